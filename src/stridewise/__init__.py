@@ -1,0 +1,33 @@
+"""PyTorch's GPU primitives in Python and Triton. `stridewise.enable()` switches them on."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stridewise import functional
+    from stridewise.eager.switch import disable, enable, enabled
+    from stridewise.runtime.tracing import trace
+
+__version__ = "0.1.0"
+__all__ = ["disable", "enable", "enabled", "functional", "trace"]
+
+# Loaded on first use, so that the command line and the compile workers start without PyTorch.
+_HOMES = {
+    "disable": "eager.switch",
+    "enable": "eager.switch",
+    "enabled": "eager.switch",
+    "trace": "runtime.tracing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'stridewise' has no attribute {name!r}")
+    module = importlib.import_module(f"stridewise.{_HOMES.get(name, name)}")
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

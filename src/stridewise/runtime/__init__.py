@@ -1,0 +1,1 @@
+"""Devices, compilation, planning and launching. Nothing here knows an operator family."""

@@ -1,0 +1,47 @@
+"""What the planner knows about a device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Arch(NamedTuple):
+    name: str  # "sm_90", "gfx942" or "interpreter"
+    platform: str  # "cuda", "hip" or "interpreter"
+    generation: str  # names the set of tiles that suits it
+    units: int  # multiprocessors or compute units
+    wave: int  # threads in a warp
+    shared_bytes: int  # shared memory (LDS) that one block may use
+
+    @property
+    def has_tf32(self) -> bool:
+        if self.platform == "cuda":
+            return int(self.name[3:]) >= 80
+        return self.name == "gfx942"
+
+    @property
+    def chains_launches(self) -> bool:
+        """Whether a kernel can start before the one before it has ended."""
+        return self.name == "sm_90"
+
+
+INTERPRETER = Arch("interpreter", "interpreter", "interpreter", 1, 32, 1 << 30)
+
+
+def nvidia(capability: int, units: int, shared_bytes: int) -> Arch:
+    generation = "hopper" if capability == 90 else "ampere"
+    return Arch(f"sm_{capability}", "cuda", generation, units, 32, shared_bytes)
+
+
+def amd(name: str, units: int) -> Arch:
+    """`name` may carry feature flags, as in "gfx942:sramecc+:xnack-"."""
+    name = name.split(":")[0]
+    if name.startswith("gfx9"):
+        return Arch(name, "hip", "cdna", units, 64, (160 if name == "gfx950" else 64) << 10)
+    return Arch(name, "hip", "rdna", units, 32, 64 << 10)
+
+
+# Cards to compile for on a machine that has none: H100 SXM, MI300X and RX 7900 XTX.
+TARGETS = {
+    arch.name: arch for arch in (nvidia(90, 132, 227 << 10), amd("gfx942", 304), amd("gfx1100", 96))
+}

@@ -1,0 +1,120 @@
+"""Runs kernels on CPU tensors in Triton's interpreter, after repairing it.
+
+The interpreter keeps bf16 as raw 16-bit integers and computes on those, and under Triton 3.6 with
+NumPy 2.4 it cannot loop to a run-time bound. Our kernels widen bf16 before anything but a matrix
+product, so casts and products are all that need mending. Two more changes halve its time.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from stridewise.runtime.triton_api import Launcher, kernel_of
+from stridewise.runtime.variant import Lowered, Variant, nest
+from stridewise.runtime.view import View
+
+_NUMPY_TYPES = {"i32": np.int32, "u32": np.uint32, "i64": np.int64, "fp32": np.float32}
+_LOCK = threading.Lock()  # the interpreter patches Triton's modules for the length of a launch
+_patched_modules: set[str] = set()  # whose functions this launch has called
+
+
+class InterpretedKernel:
+    def __init__(self, variant: Variant) -> None:
+        _repair()
+        self._kernel = kernel_of(variant)
+
+    def bind(self, lowered: Lowered) -> Launcher:
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            values = [_scalar(kind, value, addresses) for kind, value in lowered.values]
+            arguments = nest(lowered.variant, values)
+            with _LOCK, np.errstate(all="ignore"):
+                _patched_modules.clear()
+                self._kernel[(lowered.grid,)](
+                    *[_Opaque(a) if isinstance(a, tuple) else a for a in arguments]
+                )
+
+        return launch
+
+
+class _Opaque:
+    """A tuple that the interpreter passes on as it is; it would make tensors of the constants."""
+
+    def __init__(self, items: tuple[Any, ...]) -> None:
+        self._items = items
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._items, name)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._items[index]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+def _scalar(kind: str, value: Any, addresses: Sequence[int]) -> Any:
+    """An argument of exactly the type that the compiled kernel would get."""
+    if type(value) is View:
+        data = np.array([addresses[value.slot]], np.uint64)
+    else:
+        data = np.array([value], _NUMPY_TYPES[kind])
+    dtype = tl.str_to_ty(kind, None)
+    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+
+def _widen(handle: Any) -> Any:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    data = (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return interpreter.TensorHandle(data, tl.float32)
+
+
+def _round_to_bf16(data: Any) -> Any:
+    bits = data.astype(np.float32).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    rounded = np.where(np.isnan(data), 0x7FC0, nearest_even).astype(np.uint16)
+    return interpreter.TensorHandle(rounded, tl.bfloat16)
+
+
+@functools.cache
+def _repair() -> None:
+    builder = interpreter.InterpreterBuilder
+    cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+
+    def cast_impl(self: Any, source: Any, target: Any) -> Any:
+        if target.scalar == tl.bfloat16:
+            return _round_to_bf16(_widen(source).data)
+        return cast(self, _widen(source), target)
+
+    def create_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
+        return dot(self, _widen(a), _widen(b), *rest)
+
+    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    call = interpreter.InterpretedFunction.__call__
+
+    def call_patching_once(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each call of a device function would patch the whole language again."""
+        if _LOCK.locked() and self.fn.__module__ in _patched_modules:
+            return self.rewrite()(*args, **kwargs)
+        _patched_modules.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_patching_once
+    # These checks are computed for every integer operation, and read only in debug mode.
+    options = interpreter.interpreter_builder.options
+    interpreter.interpreter_builder.options = dataclasses.replace(
+        options, sanitize_overflow=options.debug
+    )
+    builder.cast_impl, builder.create_dot = cast_impl, create_dot
+    interpreter._patch_lang_tensor = patch_lang_tensor

@@ -1,0 +1,19 @@
+"""Warnings that are given once."""
+
+from __future__ import annotations
+
+import warnings
+
+_given: set[object] = set()
+
+
+class StridewiseWarning(UserWarning):
+    pass
+
+
+def warn_once(message: str, key: object = None) -> None:
+    """Warnings with the same `key` (by default, the same text) count as one."""
+    key = message if key is None else key
+    if key not in _given:
+        _given.add(key)
+        warnings.warn(f"stridewise: {message}", StridewiseWarning, stacklevel=2)

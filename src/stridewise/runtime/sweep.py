@@ -1,0 +1,66 @@
+"""Compiles many candidates in parallel, then checks and times each."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Candidate, Family, Trial
+from stridewise.runtime.handle import Handle
+from stridewise.runtime.timing import Stopwatch
+from stridewise.runtime.triton_api import KernelError, precompile
+from stridewise.runtime.variant import Variant, lower
+
+
+class Outcome(NamedTuple):
+    candidate: Candidate
+    microseconds: float | None  # a candidate that failed has no time
+    failure: str | None = None
+
+
+def variants_of(
+    family: Family, problem: Any, arch: Arch, candidates: Iterable[Candidate]
+) -> list[Variant]:
+    launches = [launch for c in candidates for launch in family.build(problem, arch, c).launches]
+    return list(dict.fromkeys(lower(launch, arch.platform).variant for launch in launches))
+
+
+def compile_in_processes(variants: Iterable[Variant], arch: Arch) -> Iterator[str | None]:
+    """Fill Triton's disk cache on every core. Yields each variant's failure, or None.
+
+    The workers import the main module again, so this is for our own commands alone.
+    """
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(functools.partial(precompile, arch=arch), dict.fromkeys(variants))
+
+
+def measure(
+    handle: Handle,
+    family: Family,
+    problem: Any,
+    trial: Trial,
+    candidates: Sequence[Candidate],
+    stopwatch: Stopwatch,
+    repeats: int = 5,
+) -> Iterator[Outcome]:
+    for candidate in candidates:
+        try:
+            plan = handle.bind(candidate, family.build(problem, handle.arch, candidate))
+            run = functools.partial(plan.run, trial.addresses)
+            trial.result.fill_(float("nan"))
+            run()
+            excess = excess_error(trial.result, trial.exact, trial.tf32)
+        except (KernelError, torch.OutOfMemoryError) as error:
+            yield Outcome(candidate, None, str(error))
+            continue
+        if excess > 1:
+            yield Outcome(candidate, None, f"wrong values: {excess:.3g} times the allowed error")
+        else:
+            yield Outcome(candidate, stopwatch.medians([run], repeats)[0])

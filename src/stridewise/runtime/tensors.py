@@ -1,0 +1,41 @@
+"""Between tensors and their descriptions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from stridewise.runtime.view import VECTOR_BYTES, View, make_view
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def view_of(tensor: Tensor, slot: int) -> View:
+    aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+    return make_view(slot, DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), aligned)
+
+
+def random_tensor(view: View, generator: torch.Generator, scale: float = 1.0) -> Tensor:
+    """Normal values with the view's strides and alignment, on the generator's device."""
+    offset = 0 if view.aligned else 1
+    memory = torch.empty(view.span + offset, dtype=DTYPES[view.dtype], device=generator.device)
+    memory.normal_(0, scale, generator=generator)
+    return memory.as_strided(view.shape, view.strides, offset)
+
+
+def looks_channels_last(tensor: Tensor) -> bool:
+    """PyTorch's judgement of [N, C, ...] strides, which reads those of size-1 dimensions too.
+
+    The strides must grow from the channels through the axes, innermost first, to the batch. If
+    they could as well be channels-first, they are.
+    """
+    shape, strides = tensor.shape, tensor.stride()
+    reached = strides[1]
+    if reached == 0 or 0 in shape:
+        return False
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[dim] < reached or (dim == 0 and reached == strides[1]):
+            return False
+        reached = strides[dim] * shape[dim]
+    return True

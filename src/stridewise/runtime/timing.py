@@ -1,0 +1,38 @@
+"""Times GPU work by the benchmark's method."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from stridewise.runtime import torch_api
+
+_FLUSH_BYTES = 256 << 20
+_CYCLES_PER_US = 2000  # at or above the clock of any current card
+
+
+class Stopwatch:
+    """Device time between events, with a cold L2 and the host's work hidden behind a GPU sleep."""
+
+    def __init__(self, device: torch.device, sleep_us: int = 1500) -> None:
+        self._flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
+        self._cycles = sleep_us * _CYCLES_PER_US
+
+    def medians(self, runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+        """The median microseconds of each of `runs`, which take turns."""
+        events = []
+        with torch.cuda.device(self._flush.device):
+            for _ in range(repeats):
+                for run in runs:
+                    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                    self._flush.max()
+                    torch_api.gpu_sleep(self._cycles)
+                    start.record()
+                    run()
+                    end.record()
+                    events.append((start, end))
+            torch.cuda.synchronize()
+        times = [1000 * start.elapsed_time(end) for start, end in events]
+        return [statistics.median(times[i :: len(runs)]) for i in range(len(runs))]

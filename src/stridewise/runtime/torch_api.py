@@ -1,0 +1,91 @@
+"""PyTorch's private names, all in one place. `tests/test_private_names.py` pins them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from stridewise.runtime.tensors import looks_channels_last
+
+_C: Any = torch._C
+_KEY = _C.DispatchKey
+
+cudnn_enabled = _C._get_cudnn_enabled
+# A build for the CPU alone has neither, and needs neither.
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+
+def _key_bits(*keys: Any) -> int:
+    found = _C.DispatchKeySet(keys[0])
+    for key in keys[1:]:
+        found = found.add(key)
+    return int(found.raw_repr())
+
+
+# An absent optional tensor that C++ passes on adds AutogradOther.
+_PLAIN_KEYS = {
+    _key_bits(device, *autograd, *other)
+    for device, own in ((_KEY.CUDA, _KEY.AutogradCUDA), (_KEY.CPU, _KEY.AutogradCPU))
+    for autograd in ((), (own,))
+    for other in ((), (_KEY.AutogradOther,))
+}
+
+
+def is_plain_call(keys: Any) -> bool:
+    """Whether a composite op was called eagerly, with no tracer, subclass or transform."""
+    return keys.raw_repr() in _PLAIN_KEYS and forward_ad._current_level < 0
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether the tensors' memory is all there is to them, and nothing watches the call."""
+    watched = (
+        forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
+    )
+    return not watched and all(
+        t is None
+        or (
+            type(t) in (Tensor, torch.nn.Parameter)
+            and _C._has_storage(t)
+            and not (t.is_neg() or t.is_nested or t._is_zerotensor())
+        )
+        for t in tensors
+    )
+
+
+def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -> bool:
+    """The layout that stock gives a 2-D or 3-D convolution's output and gradients.
+
+    `settings` are the arguments of `aten::convolution` after the bias.
+    """
+    if not x.is_cuda:  # the interpreter stands in for a GPU with cuDNN
+        return bool(cudnn_enabled()) and (looks_channels_last(x) or looks_channels_last(w))
+    backend = _C._select_conv_backend(x, w, None, *settings, None)
+    return bool(_C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format)
+
+
+def conv_may_use_tf32() -> bool:
+    """The most specific of PyTorch's settings that is not "none" decides."""
+    for scope in (("cuda", "conv"), ("cuda", "all"), ("generic", "all")):
+        precision = _C._get_fp32_precision_getter(*scope)
+        if precision != "none":
+            return bool(precision == "tf32")
+    return False
+
+
+def gpu_sleep(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable` does, with no wrapper to pay for and no Dynamo to import."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -1,0 +1,71 @@
+"""A tensor described without its data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+VECTOR_BYTES = 16  # the widest load or store of one thread
+
+
+class View(NamedTuple):
+    """The shape and strides of an operand; `slot` says which address it takes at run time.
+
+    Dimensions of size 1 have stride 0, so that PyTorch's ambiguous strides compare equal.
+    """
+
+    slot: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # the address is a multiple of VECTOR_BYTES
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def lanes(self) -> int:
+        """The number of elements in the widest access."""
+        return VECTOR_BYTES // ITEM_BYTES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def span(self) -> int:
+        """The number of elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum([(n - 1) * s for n, s in zip(self.shape, self.strides, strict=True)])
+
+    def swapped(self) -> View:
+        """The same memory with the first two dimensions exchanged."""
+        (a, b, *sizes), (p, q, *strides) = self.shape, self.strides
+        return View(self.slot, self.dtype, (b, a, *sizes), (q, p, *strides), self.aligned)
+
+
+def make_view(
+    slot: int, dtype: str, shape: Sequence[int], strides: Sequence[int], aligned: bool = True
+) -> View:
+    used = [s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]
+    return View(slot, dtype, tuple(shape), tuple(used), aligned)
+
+
+def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    """The strides of a fresh [N, C, ...] tensor in either layout."""
+    order = list(range(len(shape) - 1, -1, -1))
+    if channels_last:
+        order.insert(0, order.pop(-2))
+    strides, stride = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = stride
+        stride *= shape[dim] if channels_last else max(shape[dim], 1)
+    return tuple(strides)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
