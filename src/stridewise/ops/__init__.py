@@ -1,0 +1,1 @@
+"""The operator families: for each, its problem, solvers, kernels and reference."""

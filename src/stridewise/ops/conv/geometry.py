@@ -1,0 +1,82 @@
+"""The forward pass and the input gradient as one gather.
+
+Along each axis, position `o` of a phase sums its taps `j`:
+
+    result[o * phases + phase] = sum of source[o * step + origin + j * reach] * weight[tap j]
+
+The forward pass has one phase. The input gradient has `stride` of them, each a stride-1 gather
+over just those taps that land on it, so no product with an inserted zero is ever formed.
+"""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import NamedTuple
+
+from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
+from stridewise.ops.shared.walks import Divisor, Stride, divisor
+from stridewise.runtime.view import cdiv
+
+
+class Axis(NamedTuple):
+    """One spatial axis, as a kernel takes it."""
+
+    size: int  # of the source
+    stride: Stride | int  # of the source
+    step: int
+    origin: int
+    reach: int
+    taps: int  # in a phase, or one fewer than that in its `Phasing.longer` first phases
+    tap_stride: Stride | int  # between the filter's neighbouring taps
+
+
+class Phasing(NamedTuple):
+    """How an input gradient's axis falls into phases. `phases.py` is the device side.
+
+    Phase number `i` starts at tap `i % period` and takes every `period`-th. Numbers past `period`
+    are the positions that no tap reaches, where stride and dilation share a factor.
+    """
+
+    phases: Divisor
+    period: Divisor
+    dilation: int
+    shift: int  # -padding, raised by whole strides (`Axis.origin` of them) to be no less than 0
+    longer: int
+    size: int  # of the result
+
+
+class Gather(NamedTuple):
+    """A problem's axes, each tuple innermost first."""
+
+    positions: tuple[int, ...]  # in one phase
+    phases: tuple[int, ...]
+    axes: tuple[Axis, ...]
+    phasings: tuple[Phasing, ...] | None  # None when there is one phase
+
+
+def gather_of(problem: ConvProblem) -> Gather:
+    """Also describes how a weight gradient reads x, which is as the forward pass does."""
+    backward = problem.direction == INPUT_GRAD
+    phased = backward and max(problem.stride) > 1
+    source, target = (problem.y, problem.x) if backward else (problem.x, problem.y)
+    positions, phases, axes, phasings = [], [], [], []
+    for i in reversed(range(len(problem.stride))):
+        stride, padding, dilation = problem.stride[i], problem.padding[i], problem.dilation[i]
+        taps, size = problem.w.shape[i + 2], target.shape[i + 2]
+        if backward:
+            period = stride // gcd(stride, dilation)
+            origin = cdiv(padding, stride)
+            motion = (1, origin, -dilation * period // stride, taps // period)
+            if phased:
+                shift = origin * stride - padding
+                phasings.append(
+                    Phasing(divisor(stride), divisor(period), dilation, shift, taps % period, size)
+                )
+        else:
+            motion = (stride, -padding, dilation, taps)
+        phases.append(stride if backward else 1)
+        positions.append(cdiv(size, phases[-1]))
+        axes.append(
+            Axis(source.shape[i + 2], source.strides[i + 2], *motion, problem.w.strides[i + 2])
+        )
+    return Gather(tuple(positions), tuple(phases), tuple(axes), tuple(phasings) or None)

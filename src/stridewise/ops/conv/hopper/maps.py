@@ -1,0 +1,128 @@
+"""Boxes of positions, and the TMA descriptors that move them."""
+
+from __future__ import annotations
+
+import functools
+from math import prod
+
+from stridewise.ops.conv.hopper.arguments import Boxes
+from stridewise.ops.shared.walks import divisor, merge_dimensions
+from stridewise.runtime.recipe import TensorMap
+from stridewise.runtime.view import View, cdiv
+
+Four = tuple[int, ...]  # a number for each of W, H, D and N
+
+MAX_STEP = 8  # TMA's limits: the distance between the elements of a box,
+_MAX_EXTENT = 256  # the length that a box covers,
+_WIDEST_SWIZZLE = 128  # and the bytes in one of its rows
+
+
+def four(spatial: tuple[int, ...], batch: int, filler: int = 1) -> Four:
+    """`spatial` is innermost first."""
+    return (*spatial, *(filler,) * (3 - len(spatial)), batch)
+
+
+def addressable(view: View, inner: int) -> bool:
+    """Whether TMA can reach the tensor with dimension `inner` as its contiguous one."""
+    if not view.aligned or view.strides[inner] != 1 or max(view.shape) >= 1 << 30:
+        return False
+    inner %= len(view.shape)
+    return all(
+        size == 1 or (0 < stride < 1 << 38 and stride % view.lanes == 0)
+        for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
+        if dim != inner
+    )
+
+
+def flat_taps(weights: View) -> tuple[int, int] | None:
+    """The count and stride of the taps, if one index can run through them."""
+    merged = merge_dimensions(weights.shape[2:], weights.strides[2:])
+    return merged[0] if len(merged) == 1 else None
+
+
+@functools.lru_cache(4096)
+def best_box(positions: Four, steps: Four, rows: int, least_width: int = 1) -> tuple[int, Four]:
+    """The fewest boxes of `rows` positions that cover all, and their sides; wide ones win a tie."""
+    best: dict[int, tuple[int, Four]] = {1: (1, ())}  # by the rows that the axes so far take
+    for axis, (size, step) in enumerate(zip(positions, steps, strict=True)):
+        grown: dict[int, tuple[int, Four]] = {}
+        for used, (count, sides) in best.items():
+            side = min(rows // used, 1 << (_MAX_EXTENT // step).bit_length() - 1)
+            least = rows // used if axis == 3 else least_width if axis == 0 else 1
+            if size == 1 and axis < 3:
+                side = min(side, least)
+            while side >= least:
+                total = count * -(-size // side)
+                if used * side not in grown or total < grown[used * side][0]:
+                    grown[used * side] = (total, (*sides, side))
+                side //= 2
+        best = grown
+    return best.get(rows, (0, ()))
+
+
+def boxes_of(positions: Four, box: Four) -> Boxes:
+    counts = [divisor(cdiv(size, side)) for size, side in zip(positions[:3], box, strict=False)]
+    return Boxes(tuple(counts), tuple([side.bit_length() - 1 for side in box]))
+
+
+def leading(box: Four, rows: int) -> Four:
+    """The box made of the first `rows` positions of `box`."""
+    sides = []
+    for side in box:
+        sides.append(min(side, rows))
+        rows //= sides[-1]
+    return tuple(sides)
+
+
+def channels_map(
+    view: View, box: Four, steps: Four, channels: int, tf32: bool = False
+) -> TensorMap:
+    """Moves [pixels of the box, channels] of a channels-last activation."""
+    swizzle = min(_WIDEST_SWIZZLE, channels * view.item_bytes)
+    return TensorMap(
+        view.slot,
+        view.dtype,
+        (view.shape[1], *four(view.shape[:1:-1], view.shape[0])),
+        (1, *four(view.strides[:1:-1], view.strides[0], 0)),
+        (swizzle // view.item_bytes, *box),
+        (1, *steps),
+        prod(box),
+        channels,
+        swizzle,
+        tf32,
+    )
+
+
+def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
+    """Moves [channels, pixels of one row] of a channels-first activation."""
+    width, *sizes = four(view.shape[:1:-1], view.shape[0])
+    _, *strides = four(view.strides[:1:-1], view.strides[0], 0)
+    return TensorMap(
+        view.slot,
+        view.dtype,
+        (width, view.shape[1], *sizes),
+        (1, view.strides[1], *strides),
+        (_WIDEST_SWIZZLE // view.item_bytes, channels, 1, 1, 1),
+        (1,) * 5,
+        channels,
+        pixels,
+        _WIDEST_SWIZZLE,
+    )
+
+
+def filter_map(weights: View, rows: int, columns: int, tf32: bool) -> TensorMap:
+    """Moves [rows, columns] of one tap of `weights`, whose second dimension is contiguous."""
+    taps, tap_stride = merge_dimensions(weights.shape[2:], weights.strides[2:])[0]
+    swizzle = min(_WIDEST_SWIZZLE, columns * weights.item_bytes)
+    return TensorMap(
+        weights.slot,
+        weights.dtype,
+        (weights.shape[1], weights.shape[0], taps),
+        (1, weights.strides[0], tap_stride),
+        (swizzle // weights.item_bytes, rows, 1),
+        (1, 1, 1),
+        rows,
+        columns,
+        swizzle,
+        tf32,
+    )

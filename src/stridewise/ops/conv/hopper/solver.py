@@ -1,0 +1,219 @@
+"""Ranks and launches the Hopper kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import gcd, prod
+
+from stridewise.ops.conv.geometry import Axis, Gather, Phasing, gather_of
+from stridewise.ops.conv.hopper import maps
+from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
+from stridewise.ops.conv.hopper.maps import Four, addressable, best_box, four
+from stridewise.ops.conv.problem import PARTS, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solver import FINISH_US, splits
+from stridewise.ops.conv.tiles import Tile, Work, memory_time, predict, tiles_for
+from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
+from stridewise.ops.shared.walks import divisor
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import WORKSPACE_LIMIT, Recipe, TensorMap
+from stridewise.runtime.view import View, cdiv
+
+NAME = "hopper"
+
+_SLICE = 64  # columns of the accumulator that leave at once
+_ONES = (1, 1, 1, 1)
+_UNIT_AXIS = Axis(0, 0, 1, 0, 1, 1, 0)
+_UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)
+
+
+def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
+    if arch.generation != "hopper":
+        return "it needs a Hopper GPU"
+    if problem.groups > 1:
+        return "it takes one group"
+    if problem.precision == "fp32" or (problem.tf32 and problem.direction == WEIGHT_GRAD):
+        return "the matrix units cannot read these fp32 operands"
+    if max(problem.stride) > maps.MAX_STEP:
+        return f"TMA takes strides up to {maps.MAX_STEP}"
+    if max(problem.padding) + max(problem.dilation) * max(problem.w.shape[2:]) >= 1 << 29:
+        return "the padding or dilation is too large"
+    if not addressable(problem.source, 1):
+        return "the input is not channels-last in whole vectors"
+    if problem.direction == WEIGHT_GRAD:
+        if prod(problem.w.shape) >= 1 << 30:
+            return "the filter is too large"
+        return (
+            None
+            if addressable(problem.y, 1)
+            else "the gradient is not channels-last in whole vectors"
+        )
+    weights, residual = problem.filter, problem.epilogue.residual
+    transposable = not problem.tf32 and addressable(weights, 0)
+    if maps.flat_taps(weights) is None or not (addressable(weights, 1) or transposable):
+        return "the filter is not channels-last in whole vectors"
+    inner = 1 if problem.result.strides[1] == 1 else -1
+    gather = gather_of(problem)
+    if not addressable(problem.result, inner) or (inner == -1 and gather.phasings):
+        return "TMA cannot write this output"
+    if residual and not addressable(residual, inner):
+        return "the residual's layout is not the output's"
+    if residual and any(
+        axis.taps == 0 or p.period != p.phases
+        for axis, p in zip(gather.axes, gather.phasings or (), strict=False)
+    ):
+        return "a phase with no taps cannot fetch its residual"
+    return None
+
+
+def _grid(problem: ConvProblem, gather: Gather) -> tuple[Four, Four]:
+    """The positions along each axis, and the stride that limits a box's side."""
+    return four(gather.positions, problem.x.shape[0]), four(problem.stride[::-1], 1)
+
+
+def _slices(tile: Tile) -> int:
+    return cdiv(tile.width if tile.swap else tile.outs, _SLICE)
+
+
+def choices(problem: ConvProblem, arch: Arch) -> Iterator[tuple[float, Tile, int]]:
+    gather, (outs, channels) = gather_of(problem), problem.filter.shape[:2]
+    positions, steps = _grid(problem, gather)
+    nbytes = problem.nbytes
+    if problem.direction == WEIGHT_GRAD:
+        direct, part_bytes = _writes_directly(problem.w), 4 * prod(problem.w.shape)
+        for tile, cost in tiles_for(arch, "hopper.weight_grad", problem.precision):
+            columns = problem.taps * cdiv(channels, tile.chunk) * tile.chunk
+            blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
+            work = Work(blocks, best_box(positions, steps, tile.depth)[0], nbytes)
+            for time, _, parts in splits(problem, arch, tile, cost, work):
+                if parts > 1 or direct:
+                    yield time, tile, parts
+                elif part_bytes <= WORKSPACE_LIMIT:
+                    yield time + FINISH_US + memory_time(part_bytes, arch.units), tile, parts
+        return
+    rows_out, phases = problem.result.strides[1] != 1, prod(gather.phases)
+    for tile, cost in tiles_for(arch, "hopper.gather", problem.precision):
+        if (rows_out and not tile.swap) or (
+            problem.epilogue.residual and tile.chunk < _slices(tile)
+        ):
+            continue
+        boxes = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)[0]
+        blocks = boxes * phases * cdiv(outs, tile.outs)
+        if 0 < blocks < 1 << 30:
+            work = Work(blocks, problem.taps * cdiv(channels, tile.depth) / phases, nbytes)
+            yield predict(cost, tile.resident, work, arch.units), tile, 1
+
+
+def _writes_directly(w: View) -> bool:
+    return w.aligned and w.strides == partial_sums(w, PARTS).strides
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
+    if problem.direction == WEIGHT_GRAD:
+        _add_weight_grad(recipe, problem, arch, tile, parts)
+    else:
+        _add_gather(recipe, problem, arch, tile)
+
+
+def _options(tile: Tile) -> dict[str, int]:
+    # The loading warp is rounded up to a warp group, which then gives away most of its registers.
+    registers = 2048 // (tile.resident * (tile.warps + 4)) // 8 * 8
+    return {"num_warps": tile.warps, "maxnreg": min(registers, 248)}
+
+
+def _three_axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
+    """TMA knows the source's sizes and strides, and taps go by one flat index."""
+    axes, pitch = [], 1
+    for axis, taps in zip(gather.axes, problem.w.shape[:1:-1], strict=True):
+        axes.append(Axis(0, 0, *axis[2:6], pitch))
+        pitch *= taps
+    return (*axes, *(_UNIT_AXIS,) * (3 - len(axes)))
+
+
+def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+    gather, weights, epilogue = gather_of(problem), problem.filter, problem.epilogue
+    (outs, channels), (positions, steps) = weights.shape[:2], _grid(problem, gather)
+    rows_out, outs_inner = problem.result.strides[1] != 1, not addressable(weights, 1)
+    boxes, box = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)
+    phases, phasings = prod(gather.phases), gather.phasings
+    even = not phasings or all(p.longer == 0 and p.period == p.phases for p in phasings)
+    order = (cdiv(outs, tile.outs), phases if even else 1, boxes)
+    tiles = order[0] * phases * boxes
+
+    def result_map(view: View) -> TensorMap:
+        spacing = four(gather.phases, 1)
+        if rows_out:
+            return maps.rows_map(view, _SLICE, tile.outs)
+        if tile.swap:
+            return maps.channels_map(view, maps.leading(box, _SLICE), spacing, tile.outs)
+        return maps.channels_map(view, box, spacing, min(tile.outs, _SLICE))
+
+    if outs_inner:
+        t_filter = maps.filter_map(weights.swapped(), tile.depth, tile.outs, problem.tf32)
+    else:
+        t_filter = maps.filter_map(weights, tile.outs, tile.depth, problem.tf32)
+    source_steps = four(tuple([axis.step for axis in gather.axes]), 1)
+    recipe.launch(
+        "stridewise.ops.conv.hopper.gather_kernel:gather",
+        min(tiles, arch.units * tile.resident),
+        _options(tile),
+        t_source=maps.channels_map(problem.source, box, source_steps, tile.depth, problem.tf32),
+        t_filter=t_filter,
+        t_result=result_map(problem.result),
+        t_residual=epilogue.residual and result_map(epilogue.residual),
+        p_bias=epilogue.bias,
+        schedule=Schedule(tiles, tuple([divisor(n) for n in order]), cdiv(channels, tile.depth)),
+        boxes=maps.boxes_of(positions, box),
+        axes=_three_axes(problem, gather),
+        phasings=phasings and (*phasings, *(_UNIT_PHASING,) * (3 - len(phasings))),
+        fused=epilogue.fused,
+        outs=outs,
+        BO=tile.outs,
+        STAGES=tile.stages,
+        BUFFERS=tile.chunk,
+        OUTS_INNER=outs_inner,
+        SWAP=tile.swap,
+        PIXELS_INNER=rows_out,
+    )
+
+
+def _add_weight_grad(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int
+) -> None:
+    gather, w = gather_of(problem), problem.w
+    (outs, channels), (positions, steps) = w.shape[:2], _grid(problem, gather)
+    boxes, box = best_box(positions, steps, tile.depth)
+    axes, chunks = _three_axes(problem, gather), cdiv(channels, tile.chunk)
+    order = (cdiv(outs, tile.outs), cdiv(problem.taps * chunks * tile.chunk, tile.width))
+    tiles, lanes = prod(order) * parts, gcd(channels, 2)
+    direct, part = parts == 1 and _writes_directly(w), partial_sums(w, PARTS)
+    # A box's overhang multiplies x by zeros. Hide the elements that no output reads, or a NaN
+    # among them would show.
+    read = [
+        min(axis.size, max(1, (n - 1) * axis.step + axis.origin + (axis.taps - 1) * axis.reach + 1))
+        for n, axis in zip(gather.positions, gather.axes, strict=True)
+    ]
+    x = problem.x._replace(shape=(*problem.x.shape[:2], *read[::-1]))
+    recipe.launch(
+        "stridewise.ops.conv.hopper.weight_grad_kernel:weight_grad",
+        min(tiles, arch.units * tile.resident),
+        _options(tile),
+        t_x=maps.channels_map(x, box, steps, tile.chunk),
+        t_y=maps.channels_map(problem.y, box, _ONES, tile.outs),
+        p_w=w if direct else stacked(part, parts),
+        parts=Parts(tiles, tuple([divisor(n) for n in order]), cdiv(boxes, parts), boxes),
+        boxes=maps.boxes_of(positions, box),
+        axes=axes,
+        columns=Columns(
+            (divisor(chunks), *[divisor(axis.taps) for axis in axes]),
+            problem.taps,
+            channels // lanes,
+            lanes,
+        ),
+        outs=outs,
+        BC=tile.width,
+        TAIL=tile.width - (1 << tile.width.bit_length() - 1),
+        STAGES=tile.stages,
+    )
+    if not direct:
+        recipe.reserve(part, parts)
+        add_repack(recipe, arch, part, w, parts=parts)

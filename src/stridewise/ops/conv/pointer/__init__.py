@@ -1,0 +1,1 @@
+"""The portable solver: masked loads through pointers, for any layout on any device."""

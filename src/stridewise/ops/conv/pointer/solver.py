@@ -1,0 +1,249 @@
+"""Ranks and launches the pointer kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import gcd, prod
+
+from stridewise.ops.conv.geometry import Axis, Gather, gather_of
+from stridewise.ops.conv.pointer.arguments import Filter, Source, Target
+from stridewise.ops.conv.problem import INPUT_GRAD, PARTS, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solver import splits
+from stridewise.ops.conv.tiles import Tile, Work, tiles_for
+from stridewise.ops.layout.repack import add_repack, partial_sums, pixels_inner, stacked
+from stridewise.ops.shared import walks
+from stridewise.ops.shared.epilogue import PLAIN
+from stridewise.ops.shared.walks import Addressing, divisor
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import Int, Recipe
+from stridewise.runtime.view import View, cdiv
+
+NAME = "pointer"
+
+
+def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
+    taps = problem.w.shape[2:]
+    if problem.taps * max(taps[1:], default=1) >= 1 << 31:
+        return "the filter has too many taps"
+    if problem.taps * max(problem.w.shape[:2]) >= 1 << 30:
+        return "one output channel's filter is too large"
+    reach = [
+        n * d + p + s
+        for n, d, p, s in zip(taps, problem.dilation, problem.padding, problem.stride, strict=True)
+    ]
+    if max(reach) >= 1 << 30 or prod(problem.stride) >= 1 << 24:
+        return "the stride, padding or dilation is too large"
+    return None
+
+
+def choices(problem: ConvProblem, arch: Arch) -> Iterator[tuple[float, Tile, int]]:
+    gather, (outs, channels) = gather_of(problem), problem.filter.shape[:2]
+    pixels, terms = problem.x.shape[0] * prod(gather.positions), problem.taps * channels
+    drag, nbytes = _drag(problem, gather, arch), problem.nbytes
+    if problem.direction == WEIGHT_GRAD:
+        kernel, width, depth, copies = "pointer.weight_grad", terms, pixels, problem.groups
+    else:
+        phases = prod(gather.phases)
+        kernel, width, depth = "pointer.gather", pixels, cdiv(terms, phases)
+        copies = problem.groups * phases
+        if phases > 1 and pixels_inner(problem.x):  # each phase writes a part of every sector
+            nbytes += 2 * min(gather.phases[0], 16) * problem.x.nbytes
+    for tile, cost in tiles_for(arch, kernel, problem.precision):
+        blocks = copies * cdiv(outs, tile.outs) * cdiv(width, tile.width)
+        if blocks < 1 << 31:
+            work = Work(blocks, cdiv(depth, tile.depth), nbytes, drag)
+            yield from splits(problem, arch, tile, cost, work)
+
+
+def _drag(problem: ConvProblem, gather: Gather, arch: Arch) -> float:
+    if arch.platform == "interpreter":
+        return 1.0
+    source, weights = problem.source, problem.filter
+    lanes = max(_pixel_lanes(source, gather), _lanes(source, source.strides[1], weights.shape[1]))
+    if problem.direction == WEIGHT_GRAD:
+        y = problem.y
+        inner_size = y.shape[-1] if y.strides[-1] == 1 else weights.shape[0]
+        other = _lanes(y, 1, inner_size) if 1 in y.strides else 1
+    else:
+        other = max(_lanes(weights, weights.strides[i], weights.shape[i]) for i in (0, 1))
+    # By the bytes in one load: narrower than 4, it cannot be made asynchronously.
+    slowdown = {16: 0.0, 8: 0.25, 4: 0.8, 2: 2.5}
+    return 1 + slowdown[lanes * source.item_bytes] + slowdown[other * source.item_bytes]
+
+
+def _lanes(view: View, stride: int, size: int) -> int:
+    """How many elements of a dimension one load can take."""
+    if stride != 1 or not view.aligned:
+        return 1
+    return gcd(view.lanes, size, *[s for s in view.strides if s != 1])
+
+
+def _pixel_lanes(source: View, gather: Gather) -> int:
+    inner = gather.axes[0]
+    untouched = (inner.step, inner.origin, inner.taps) == (1, 0, 1)
+    if not untouched or gather.phasings or inner.size != gather.positions[0]:
+        return 1
+    return _lanes(source, source.strides[-1], inner.size)
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
+    result, epilogue = problem.result, problem.epilogue
+    written, whole, part_stride = result, result, Int(0, "i32", 16)
+    if parts > 1:
+        written = partial_sums(result, PARTS)
+        whole, part_stride = stacked(written, parts), Int(written.span, "i32", gcd(written.span, 4))
+        recipe.reserve(written, parts)
+        name = {WEIGHT_GRAD: "w", INPUT_GRAD: "x"}.get(problem.direction, "y")
+        problem = problem._replace(epilogue=PLAIN, **{name: written})  # type: ignore[arg-type]
+    add = _add_weight_grad if problem.direction == WEIGHT_GRAD else _add_gather
+    add(recipe, problem, arch, tile, parts, whole, part_stride)
+    if parts > 1:
+        add_repack(recipe, arch, written, result, epilogue, parts)
+
+
+def _options(arch: Arch, tile: Tile) -> dict[str, int]:
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if arch.generation == "cdna":
+        options["matrix_instr_nonkdim"] = 16
+    if arch.platform == "cuda" and tile.resident * tile.warps > 8:
+        options["maxnreg"] = 2048 // (tile.resident * tile.warps) // 8 * 8
+    return options
+
+
+def _add_gather(
+    recipe: Recipe,
+    problem: ConvProblem,
+    arch: Arch,
+    tile: Tile,
+    parts: int,
+    p_result: View,
+    part_stride: Int,
+) -> None:
+    gather, epilogue, groups = gather_of(problem), problem.epilogue, problem.groups
+    outs, channels = problem.filter.shape[:2]
+    pixel_tiles = cdiv(problem.x.shape[0] * prod(gather.positions), tile.width)
+    order = (cdiv(outs, tile.outs), groups, prod(gather.phases), pixel_tiles)
+    most_taps = problem.taps
+    if gather.phasings:
+        most_taps = prod(
+            [a.taps + (p.longer > 0) for a, p in zip(gather.axes, gather.phasings, strict=True)]
+        )
+    recipe.launch(
+        "stridewise.ops.conv.pointer.gather_kernel:gather",
+        prod(order) * parts,
+        _options(arch, tile),
+        p_source=problem.source,
+        p_filter=problem.w,
+        p_result=p_result,
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        order=tuple([divisor(n) for n in order]),
+        axes=_axes(problem, gather),
+        phasings=gather.phasings,
+        source=_source(problem, gather),
+        weights=_filter(problem),
+        result=_target(problem.result, gather, groups),
+        residual=epilogue.residual and _target(epilogue.residual, gather, groups),
+        fused=epilogue.fused,
+        part_steps=cdiv(cdiv(most_taps * channels, tile.depth), parts),
+        part_stride=part_stride,
+        BP=tile.width,
+        BO=tile.outs,
+        BR=tile.depth,
+        ONE_TAP=channels % tile.depth == 0,
+        SWAP=tile.swap,
+        PIXELS_INNER=pixels_inner(problem.result),
+        TF32=problem.tf32,
+        CHAINED=arch.chains_launches,
+    )
+
+
+def _add_weight_grad(
+    recipe: Recipe,
+    problem: ConvProblem,
+    arch: Arch,
+    tile: Tile,
+    parts: int,
+    p_w: View,
+    part_stride: Int,
+) -> None:
+    gather, (outs, channels) = gather_of(problem), problem.filter.shape[:2]
+    steps = cdiv(problem.x.shape[0] * prod(gather.positions), tile.depth)
+    order = (cdiv(problem.taps * channels, tile.width), cdiv(outs, tile.outs), problem.groups)
+    recipe.launch(
+        "stridewise.ops.conv.pointer.weight_grad_kernel:weight_grad",
+        prod(order) * parts,
+        _options(arch, tile),
+        p_x=problem.x,
+        p_y=problem.y,
+        p_w=p_w,
+        order=tuple([divisor(n) for n in order]),
+        axes=_axes(problem, gather),
+        tap_counts=tuple([divisor(axis.taps) for axis in gather.axes]),
+        x=_source(problem, gather),
+        y=_target(problem.y, gather, problem.groups),
+        w=_filter(problem),
+        steps=steps,
+        part_steps=cdiv(steps, parts),
+        part_stride=part_stride,
+        BP=tile.depth,
+        BO=tile.outs,
+        BC=tile.width,
+        ONE_ROW=gather.positions[0] % tile.depth == 0,
+        SWAP=tile.swap,
+        TF32=problem.tf32,
+        CHAINED=arch.chains_launches,
+    )
+
+
+def _axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
+    source, weights = Addressing(problem.source), Addressing(problem.w)
+    return tuple(
+        [
+            Axis(a[0], source.stride(stride), *a[2:6], weights.stride(tap_stride))
+            for a, stride, tap_stride in zip(
+                gather.axes, problem.source.strides[:1:-1], problem.w.strides[:1:-1], strict=True
+            )
+        ]
+    )
+
+
+def _source(problem: ConvProblem, gather: Gather) -> Source:
+    view, channels = problem.source, problem.filter.shape[1]
+    addressing, pixels = Addressing(view), view.shape[0] * prod(gather.positions)
+    farthest = max([n * a.step for n, a in zip(gather.positions, gather.axes, strict=True)])
+    wide = max(pixels * max(gather.phases), 2 * farthest) >= walks.INDEX_LIMIT
+    pixel_lanes, channel_lanes = _pixel_lanes(view, gather), gcd(channels, view.lanes)
+    positions = (gather.positions[0] // pixel_lanes, *gather.positions[1:])
+    return Source(
+        walks.index(pixels // pixel_lanes, wide),
+        tuple([divisor(n, wide) for n in positions]),
+        addressing.stride(view.strides[0]),
+        divisor(channels // channel_lanes),
+        addressing.stride(view.strides[1]),
+        addressing.stride(channels * view.strides[1] if problem.groups > 1 else 0),
+        pixel_lanes,
+        channel_lanes,
+    )
+
+
+def _filter(problem: ConvProblem) -> Filter:
+    view, addressing = problem.filter, Addressing(problem.w)
+    group_stride = problem.w.shape[0] // problem.groups * problem.w.strides[0]
+    return Filter(
+        addressing.walk(view.shape[:1], view.strides[:1]),
+        addressing.stride(view.strides[1]),
+        addressing.stride(group_stride if problem.groups > 1 else 0),
+    )
+
+
+def _target(view: View, gather: Gather, groups: int) -> Target:
+    addressing, outs = Addressing(view), view.shape[1] // groups
+    strides = [s * n for s, n in zip(view.strides[2:], gather.phases[::-1], strict=True)]
+    phase_strides = tuple([addressing.stride(s) for s in view.strides[:1:-1]])
+    return Target(
+        addressing.walk((view.shape[0], *gather.positions[::-1]), (view.strides[0], *strides)),
+        addressing.walk((outs,), view.strides[1:2]),
+        addressing.stride(outs * view.strides[1] if groups > 1 else 0),
+        phase_strides if gather.phasings else None,
+    )

@@ -1,0 +1,197 @@
+"""Checks a call's tensors, lays out its outputs and plans it. Done once for each kind of call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.problem import (
+    BIAS,
+    BIAS_GRAD,
+    FORWARD,
+    INPUT_GRAD,
+    RESIDUAL,
+    WEIGHT_GRAD,
+    ConvProblem,
+    W,
+    X,
+    Y,
+)
+from stridewise.ops.conv.shapes import output_shape
+from stridewise.ops.layout import family as layout
+from stridewise.ops.layout.repack import packed
+from stridewise.ops.shared.epilogue import PLAIN, Epilogue
+from stridewise.runtime import planner, torch_api
+from stridewise.runtime.family import Unsupported
+from stridewise.runtime.handle import Handle
+from stridewise.runtime.plan import Plan
+from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, view_of
+from stridewise.runtime.view import View, dense_strides, make_view
+
+
+class Geometry(NamedTuple):
+    """The arguments of `aten::convolution` after its tensors."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool
+    output_padding: Sequence[int]
+    groups: int
+
+
+class Output(NamedTuple):
+    """A tensor to allocate, and the plan that fills it; with no plan it is zero."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    plan: Plan | None
+
+
+class Backward(NamedTuple):
+    gradients: list[Output | str | None]  # each is ours, the reason why not, or not asked for
+    shared_copy: Output | None  # of the output's gradient, when two plans would each make one
+
+
+def forward(
+    handle: Handle,
+    geometry: Geometry,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    alpha: float,
+    activation: str | None,
+    keep: bool,
+) -> Output:
+    """With `keep`, a channels-last input gives a channels-last output whatever stock would do."""
+    geometry, shape = _validated(geometry, x, w, bias, residual)
+    if bias is not None and bias.shape != shape[1:2]:
+        raise Unsupported("invalid arguments: the bias does not have one value a channel")
+    if residual is not None and residual.shape != shape:
+        raise Unsupported("the residual is not shaped as the output")
+    if shape[0] == 0:
+        return Output(shape, dense_strides(shape, False), None)
+    strides = dense_strides(shape, _is_channels_last(x, w, geometry, keep))
+    epilogue = Epilogue(
+        None if bias is None else view_of(bias, BIAS),
+        None if residual is None else view_of(residual, RESIDUAL),
+        float(alpha),
+        activation,
+    )
+    result = make_view(0, DTYPE_NAMES[x.dtype], shape, strides)
+    direction = INPUT_GRAD if geometry.transposed else FORWARD
+    problem = _problem(handle, direction, view_of(x, 0), view_of(w, W), result, geometry, epilogue)
+    return Output(shape, strides, planner.plan_for(handle, conv, problem))
+
+
+def backward(
+    handle: Handle,
+    geometry: Geometry,
+    grad: Tensor,
+    x: Tensor,
+    w: Tensor,
+    mask: Sequence[bool],
+    keep: bool,
+) -> Backward:
+    geometry, shape = _validated(geometry, x, w, grad)
+    if grad.shape != shape:
+        raise Unsupported("invalid arguments: the gradient is not shaped as the output")
+    last = _is_channels_last(x, w, geometry, keep) if shape[0] else looks_channels_last(w)
+    shapes = tuple(x.shape), tuple(w.shape), shape[1:2]
+    layouts = dense_strides(x.shape, last), dense_strides(w.shape, last), (1,)
+    views = view_of(x, 0), view_of(w, W), view_of(grad, 0)
+
+    def gradient(i: int) -> Output | str:
+        if shape[0] == 0:
+            return Output(shapes[i], layouts[i], None)
+        result = make_view(W, views[0].dtype, shapes[i], layouts[i])
+        if i == 0:
+            direction = FORWARD if geometry.transposed else INPUT_GRAD
+            problem = _problem(handle, direction, result, views[1], views[2], geometry)
+        elif i == 1:
+            problem = _problem(handle, WEIGHT_GRAD, views[0], result, views[2], geometry)
+        else:
+            summed = views[2]._replace(slot=Y)
+            problem = ConvProblem(BIAS_GRAD, summed._replace(slot=X), result, summed, (), (), ())
+        try:
+            return Output(shapes[i], layouts[i], planner.plan_for(handle, conv, problem))
+        except Unsupported as reason:
+            return str(reason)
+
+    gradients = [gradient(i) if mask[i] else None for i in range(3)]
+    letter = "x" if geometry.transposed else "y"
+    plans = [g.plan if isinstance(g, Output) else None for g in gradients[:2]]
+    if not all(plan and letter in plan.candidate.config.route for plan in plans):
+        return Backward(gradients, None)
+    copy = packed(views[2], 1)
+    repack = layout.RepackProblem(views[2], copy)
+    plan = planner.first_plan(handle, layout, repack, layout.candidates(repack, handle.arch))
+    return Backward(gradients, Output(copy.shape, copy.strides, plan))
+
+
+def _validated(
+    geometry: Geometry, x: Tensor, w: Tensor, *others: Tensor | None
+) -> tuple[Geometry, tuple[int, ...]]:
+    """The geometry with a value for each axis, and the output's shape."""
+    tensors = [t for t in (w, *others) if t is not None]
+    if any(t.dtype != x.dtype or t.device != x.device for t in tensors):
+        raise Unsupported("the operands differ in dtype or device")
+    if x.dtype not in DTYPE_NAMES:
+        raise Unsupported(f"{x.dtype} is not supported: only float32, float16 and bfloat16 are")
+
+    def expanded(value: Any) -> Any:
+        if isinstance(value, int):
+            return value
+        return tuple(value) * (w.dim() - 2) if len(value) == 1 else tuple(value)
+
+    geometry = Geometry._make(map(expanded, geometry))
+    try:
+        return geometry, output_shape(x.shape, w.shape, *geometry)
+    except ValueError as error:
+        raise Unsupported(f"invalid arguments: {error}") from None
+
+
+def _problem(
+    handle: Handle,
+    direction: str,
+    given: View,
+    w: View,
+    produced: View,
+    geometry: Geometry,
+    epilogue: Epilogue = PLAIN,
+) -> ConvProblem:
+    """`given` and `produced` are the input and the output of the convolution as it was called."""
+    x, y = (produced, given) if geometry.transposed else (given, produced)
+    tf32 = w.dtype == "fp32" and handle.arch.has_tf32 and torch_api.conv_may_use_tf32()
+    return ConvProblem(
+        direction,
+        x._replace(slot=X),
+        w,
+        y._replace(slot=Y),
+        tuple(geometry.stride),
+        tuple(geometry.padding),
+        tuple(geometry.dilation),
+        geometry.groups,
+        epilogue,
+        tf32,
+    )
+
+
+def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, keep: bool) -> bool:
+    if keep and looks_channels_last(x):
+        return True
+    if x.dim() == 3:
+        # Stock makes the input contiguous and adds an axis, so only the weight has a say.
+        x, w = x.new_empty(()).expand(x.shape).unsqueeze(2), w.unsqueeze(2)
+        stride, padding, dilation, transposed, extra, groups = geometry
+        geometry = Geometry(
+            (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups
+        )
+    try:
+        return torch_api.stock_conv_is_channels_last(x, w, geometry)
+    except RuntimeError as error:
+        raise Unsupported(f"invalid arguments: {error}") from None

@@ -1,0 +1,112 @@
+"""One convolution to compute, described without tensors."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.ops.shared.epilogue import PLAIN, Epilogue
+from stridewise.runtime.view import View
+
+# The slots of the operands, then those of the workspace.
+X, W, Y, BIAS, RESIDUAL, PACKED_X, PACKED_W, PACKED_Y, PARTS = range(9)
+
+FORWARD, INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = "forward", "input_grad", "weight_grad", "bias_grad"
+
+
+class ConvProblem(NamedTuple):
+    """One tensor of y = conv(x, w), to be computed from the others.
+
+    FORWARD writes y. INPUT_GRAD writes x and WEIGHT_GRAD writes w, each reading y as the output's
+    gradient. BIAS_GRAD writes the vector w from y alone. A transposed convolution is the same
+    relation with its input as y and its output as x.
+    """
+
+    direction: str
+    x: View  # [N, C, ...]
+    w: View  # [K, C / groups, ...]
+    y: View  # [N, K, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]  # before the first element; the shapes imply what comes after
+    dilation: tuple[int, ...]
+    groups: int = 1
+    epilogue: Epilogue = PLAIN
+    tf32: bool = False
+
+    @property
+    def result(self) -> View:
+        return {FORWARD: self.y, INPUT_GRAD: self.x}.get(self.direction, self.w)
+
+    @property
+    def source(self) -> View:
+        """The activation that the taps slide over."""
+        return self.y if self.direction == INPUT_GRAD else self.x
+
+    @property
+    def filter(self) -> View:
+        """The weights of the first group as [result channels, source channels, ...]."""
+        w = self.w._replace(shape=(self.w.shape[0] // self.groups, *self.w.shape[1:]))
+        return w.swapped() if self.direction == INPUT_GRAD else w
+
+    @property
+    def taps(self) -> int:
+        return prod(self.w.shape[2:])
+
+    @property
+    def precision(self) -> str:
+        return "tf32" if self.tf32 else "fp32" if self.y.dtype == "fp32" else "half"
+
+    @property
+    def flops(self) -> int:
+        return 2 * prod(self.y.shape) * prod(self.w.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self.x.nbytes + self.w.nbytes + self.y.nbytes
+
+
+def simplified(problem: ConvProblem) -> ConvProblem:
+    """The same sums over the fewest axes: axes that the filter leaves alone are merged."""
+    x, w, y, epilogue = problem.x, problem.w, problem.y, problem.epilogue
+    if 1 not in w.shape[2:]:
+        return problem
+    views = [x, y] if epilogue.residual is None else [x, y, epilogue.residual]
+    # An axis is its settings (taps, tap stride, stride, padding, dilation) and, for each view, its
+    # (size, stride). The batch is the first.
+    plain = (1, 0, 1, 0, 1)
+    axes = [(plain, [(v.shape[0], v.strides[0]) for v in views])]
+    for i, settings in enumerate(
+        zip(problem.stride, problem.padding, problem.dilation, strict=True)
+    ):
+        extent = [(v.shape[i + 2], v.strides[i + 2]) for v in views]
+        size = x.shape[i + 2]
+        untouched = w.shape[i + 2] == 1 and settings[1] == 0 and size == y.shape[i + 2]
+        if not (untouched and (settings[0] == 1 or size == 1)):
+            axes.append(((w.shape[i + 2], w.strides[i + 2], *settings), extent))
+        elif size > 1:
+            outer = axes[-1][1]
+            pairs = list(zip(outer, extent, strict=True))
+            if axes[-1][0] is plain and all(m == 1 or s == n * t for (m, s), (n, t) in pairs):
+                axes[-1] = (plain, [(m * n, t) for (m, _), (n, t) in pairs])
+            else:
+                axes.append((plain, extent))
+    if len(axes) == 1:
+        axes.insert(0, (plain, [(1, 0)] * len(views)))
+
+    def rebuilt(i: int) -> View:
+        (n, *sizes), (n_stride, *strides) = zip(*[extent[i] for _, extent in axes], strict=True)
+        view = views[i]
+        return view._replace(
+            shape=(n, view.shape[1], *sizes), strides=(n_stride, view.strides[1], *strides)
+        )
+
+    taps, tap_strides, stride, padding, dilation = zip(*[s for s, _ in axes[1:]], strict=True)
+    return problem._replace(
+        x=rebuilt(0),
+        w=w._replace(shape=w.shape[:2] + taps, strides=w.strides[:2] + tap_strides),
+        y=rebuilt(1),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        epilogue=epilogue._replace(residual=rebuilt(2)) if epilogue.residual else epilogue,
+    )

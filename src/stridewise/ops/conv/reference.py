@@ -1,0 +1,72 @@
+"""Convolution in plain PyTorch, one tap at a time. It calls no convolution library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+
+import torch
+from torch import Tensor
+
+from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
+from stridewise.runtime.family import Trial
+from stridewise.runtime.tensors import random_tensor
+
+
+def reference(
+    problem: ConvProblem, operands: Sequence[Tensor | None], dtype: torch.dtype
+) -> Tensor:
+    """The problem's result, computed in `dtype` from the operands in their slots."""
+    x, w, y, bias, residual = (t if t is None else t.to(dtype) for t in operands)
+    assert w is not None
+    assert y is not None
+    if problem.direction == BIAS_GRAD:
+        return y.sum((0, *range(2, y.dim())))
+    assert x is not None
+    result = torch.zeros(problem.result.shape, dtype=dtype, device=y.device)
+    x, w, y = {FORWARD: (x, w, result), INPUT_GRAD: (result, w, y)}.get(
+        problem.direction, (x, result, y)
+    )
+    groups = (problem.groups, -1)
+    x, w, y = x.unflatten(1, groups), w.unflatten(0, groups), y.unflatten(1, groups)
+    for tap in product(*map(range, problem.w.shape[2:])):
+        xs, ys = zip(*(_overlap(problem, axis, t) for axis, t in enumerate(tap)), strict=True)
+        x_part, w_part, y_part = x[(..., *xs)], w[(..., *tap)], y[(..., *ys)]
+        if problem.direction == FORWARD:
+            y_part += torch.einsum("ngc...,gkc->ngk...", x_part, w_part)
+        elif problem.direction == INPUT_GRAD:
+            x_part += torch.einsum("ngk...,gkc->ngc...", y_part, w_part)
+        else:
+            w_part += torch.einsum("ngkp,ngcp->gkc", y_part.flatten(3), x_part.flatten(3))
+    if bias is not None:
+        result += bias.view(-1, *[1] * len(problem.stride))
+    if residual is not None:
+        result += problem.epilogue.alpha * residual
+    activation = problem.epilogue.activation
+    return getattr(torch.nn.functional, activation)(result) if activation else result
+
+
+def _overlap(problem: ConvProblem, axis: int, tap: int) -> tuple[slice, slice]:
+    """The elements of x and y that one tap joins along one axis."""
+    stride, start = problem.stride[axis], tap * problem.dilation[axis] - problem.padding[axis]
+    first = max(0, -(start // stride))
+    last = min(problem.y.shape[axis + 2] - 1, (problem.x.shape[axis + 2] - 1 - start) // stride)
+    if last < first:
+        return slice(0), slice(0)
+    return slice(start + first * stride, start + last * stride + 1, stride), slice(first, last + 1)
+
+
+def make_trial(
+    problem: ConvProblem, device: torch.device, dtype: torch.dtype = torch.float64
+) -> Trial:
+    """The weights are scaled so that a sum is about as large as the bias and the residual."""
+    generator = torch.Generator(device).manual_seed(0)
+    views = (problem.x, problem.w, problem.y, problem.epilogue.bias, problem.epilogue.residual)
+    scales = (1, prod(problem.w.shape[1:]) ** -0.5, 1, 1, 1)
+    operands = [
+        view and random_tensor(view, generator, s) for view, s in zip(views, scales, strict=True)
+    ]
+    result = operands[problem.result.slot]
+    assert result is not None
+    return Trial(operands, result, reference(problem, operands, dtype), problem.tf32)

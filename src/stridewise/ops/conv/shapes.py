@@ -1,0 +1,44 @@
+"""The shape of a convolution's output, and which arguments are valid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+Ints = Sequence[int]
+
+
+def output_shape(
+    x: Ints,
+    w: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> tuple[int, ...]:
+    """Raises `ValueError` for arguments that make no convolution."""
+    rank = len(w) - 2
+    if not 1 <= rank <= 3 or len(x) != len(w):
+        raise ValueError("input and weight must both have 3, 4 or 5 dimensions")
+    if any(len(values) != rank for values in (stride, padding, dilation, output_padding)):
+        raise ValueError("a setting has the wrong number of values")
+    if min(*stride, *dilation, groups) < 1 or min(*padding, *output_padding) < 0:
+        raise ValueError("a setting is out of range")
+    if 0 in w or 0 in x[1:]:
+        raise ValueError("a dimension other than the batch is empty")
+    if w[0] % groups or x[1] != (w[0] if transposed else w[1] * groups):
+        raise ValueError("the channels of input and weight do not match")
+    sizes = []
+    for n, taps, s, p, d, extra in zip(
+        x[2:], w[2:], stride, padding, dilation, output_padding, strict=True
+    ):
+        window = d * (taps - 1) + 1
+        if transposed and extra >= max(s, d):
+            raise ValueError("the output padding is too large")
+        sizes.append(
+            (n - 1) * s - 2 * p + window + extra if transposed else (n + 2 * p - window) // s + 1
+        )
+    if min(sizes) < 1:
+        raise ValueError("the output would be empty")
+    return (x[0], w[1] * groups if transposed else w[0], *sizes)

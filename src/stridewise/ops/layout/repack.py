@@ -1,0 +1,94 @@
+"""Adds to a recipe a change of layout, or the sum of a split reduction's parts."""
+
+from __future__ import annotations
+
+from math import prod
+
+from stridewise.ops.shared.epilogue import PLAIN, Epilogue
+from stridewise.ops.shared.walks import Addressing, divisor
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import Int, Recipe
+from stridewise.runtime.view import View, cdiv, dense_strides, make_view
+
+_KERNEL = "stridewise.ops.layout.repack_kernel:repack"
+
+
+def packed(view: View, slot: int) -> View:
+    """A channels-last tensor shaped as `view`, each pixel padded to whole vectors."""
+    n, c, *sizes = view.shape
+    strides = dense_strides((n, cdiv(c, view.lanes) * view.lanes, *sizes), channels_last=True)
+    return make_view(slot, view.dtype, view.shape, strides)
+
+
+def partial_sums(view: View, slot: int) -> View:
+    """One part of a split sum that ends in `view`: fp32, dense and channels-last."""
+    return make_view(slot, "fp32", view.shape, dense_strides(view.shape, channels_last=True))
+
+
+def stacked(part: View, parts: int) -> View:
+    """The memory of all the parts, as a kernel's pointer argument."""
+    return make_view(part.slot, part.dtype, (parts, part.span), (part.span, 1))
+
+
+def pixels_inner(view: View) -> bool:
+    """Whether neighbouring pixels lie closer in memory than neighbouring channels."""
+    nearest = min([s for s in (view.strides[0], *view.strides[2:]) if s], default=0)
+    return nearest > 0 and not 0 < view.strides[1] < nearest
+
+
+def add_repack(
+    recipe: Recipe, arch: Arch, src: View, dst: View, epilogue: Epilogue = PLAIN, parts: int = 1
+) -> None:
+    """`src` is the first of `parts` tensors that follow each other in memory."""
+    channels = dst.shape[1]
+    pixels = prod(dst.shape) // channels
+    src_inner, dst_inner = pixels_inner(src), pixels_inner(dst)
+    block_pixels, block_channels, unroll = _tile(arch, channels, parts, src_inner or dst_inner)
+    whole = stacked(src, parts) if parts > 1 else src
+    part_stride: Int | int = 0
+    if parts > 1:
+        part_stride = Int(src.span, "i32", 4 if src.span % 4 == 0 else 1)
+    before = recipe.launches[-1] if recipe.launches else None
+    independent = (
+        len(recipe.launches) == 1
+        and before is not None
+        and before.kernel == _KERNEL
+        and before.arguments["p_dst"].slot != src.slot
+    )
+    recipe.launch(
+        _KERNEL,
+        cdiv(pixels, block_pixels) * cdiv(channels, block_channels),
+        {"num_warps": 4, "num_stages": 1},
+        p_src=whole,
+        p_dst=dst,
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        src=Addressing(src).matrix(),
+        dst=Addressing(dst).matrix(),
+        residual=epilogue.residual and Addressing(epilogue.residual).matrix(),
+        fused=epilogue.fused,
+        channels=channels,
+        channel_tiles=divisor(cdiv(channels, block_channels)),
+        parts=parts,
+        part_stride=part_stride,
+        BP=block_pixels,
+        BC=block_channels,
+        UNROLL=unroll,
+        SRC_PIXELS_INNER=src_inner,
+        DST_PIXELS_INNER=dst_inner,
+        CHAINED=arch.chains_launches,
+        independent=int(independent),
+    )
+
+
+def _tile(arch: Arch, channels: int, parts: int, transposing: bool) -> tuple[int, int, int]:
+    """Pixels and channels in a tile, and the parts to load at once."""
+    if arch.platform == "interpreter":
+        return 256, 32, min(parts - 1, 2)
+    if parts > 8:  # few outputs and a long sum: small tiles, many loads in flight
+        return 8, 64, 16
+    if parts > 1:
+        return (32, 32, 4) if transposing else (16, 64, 4)
+    if channels <= 8:
+        return 256, 8, 0
+    return (128, 32, 0) if channels % 64 else (64, 64, 0)

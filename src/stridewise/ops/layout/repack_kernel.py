@@ -1,0 +1,82 @@
+"""dst[pixel, channel] = epilogue(sum over parts of src[part, pixel, channel]), for any strides.
+
+With one part and no epilogue this is a change of layout. With several it finishes a split sum,
+always in the same order.
+"""
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.shared.arithmetic import activate
+from stridewise.ops.shared.chaining import await_previous
+from stridewise.ops.shared.epilogue import Fused
+from stridewise.ops.shared.indexing import divide, line, walk
+from stridewise.ops.shared.walks import Divisor, Matrix
+
+
+@triton.jit
+def _locate(
+    matrix: "Matrix",
+    i_pixels: tl.tensor,
+    i_channels: tl.tensor,
+    BP: tl.constexpr,
+    BC: tl.constexpr,
+    PIXELS_INNER: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """A tile's offsets and mask: [BC, BP] if PIXELS_INNER, else [BP, BC]."""
+    o_pixel, m_pixel = walk(matrix.pixels, i_pixels, line(BP, PIXELS_INNER))
+    o_channel, m_channel = walk(matrix.channels, i_channels, line(BC, not PIXELS_INNER))
+    return o_pixel + o_channel, m_pixel & m_channel
+
+
+@triton.jit
+def repack(
+    p_src,
+    p_dst,
+    p_bias,
+    p_residual,
+    src: "Matrix",
+    dst: "Matrix",
+    residual: "Matrix",
+    fused: "Fused",
+    channels: int,
+    channel_tiles: "Divisor",
+    parts: int,
+    part_stride: int,
+    BP: tl.constexpr,
+    BC: tl.constexpr,
+    UNROLL: tl.constexpr,  # parts loaded at once; 0 when there is only one
+    SRC_PIXELS_INNER: tl.constexpr,
+    DST_PIXELS_INNER: tl.constexpr,
+    CHAINED: tl.constexpr,
+    independent: int,  # of the kernel before, which is another repack
+) -> None:
+    if CHAINED:
+        if independent == 0:
+            await_previous(CHAINED)
+    i_pixels, i_channels = divide(tl.program_id(0), channel_tiles)
+    o_src, m_src = _locate(src, i_pixels, i_channels, BP, BC, SRC_PIXELS_INNER)
+    if UNROLL == 0:
+        b_value = tl.load(p_src + o_src, m_src)
+    else:
+        b_value = tl.zeros(o_src.shape, tl.float32)
+        for i_first in range(0, parts, UNROLL):
+            for i in tl.static_range(UNROLL):
+                o_part = o_src + (i_first + i) * part_stride
+                b_value += tl.load(p_src + o_part, m_src & (i_first + i < parts), 0.0)
+    if SRC_PIXELS_INNER != DST_PIXELS_INNER:
+        b_value = tl.trans(b_value)
+
+    if p_bias is not None:
+        o_bias = i_channels * BC + line(BC, not DST_PIXELS_INNER)
+        b_bias = tl.load(p_bias + o_bias * fused.bias_stride, o_bias < channels)
+        b_value = b_value.to(tl.float32) + b_bias.to(tl.float32)
+    if p_residual is not None:
+        o_residual, m_residual = _locate(residual, i_pixels, i_channels, BP, BC, DST_PIXELS_INNER)
+        b_residual = tl.load(p_residual + o_residual, m_residual)
+        b_value = b_value.to(tl.float32) + fused.alpha * b_residual.to(tl.float32)
+    if fused.ACTIVATION is not None:
+        b_value = activate(b_value.to(tl.float32), fused.ACTIVATION)
+    o_dst, m_dst = _locate(dst, i_pixels, i_channels, BP, BC, DST_PIXELS_INNER)
+    tl.store(p_dst + o_dst, b_value.to(p_dst.dtype.element_ty), m_dst)
+    await_previous(CHAINED)

@@ -1,0 +1,40 @@
+"""Arithmetic on tiles: activations and the matrix product."""
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.shared.epilogue import LEAKY_SLOPE
+
+_LEAKY_SLOPE = tl.constexpr(LEAKY_SLOPE)
+
+
+@triton.jit
+def activate(b_x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Each form keeps a NaN, which `maximum` would not."""
+    if ACTIVATION == "relu":
+        b_x = tl.where(b_x < 0, 0.0, b_x)
+    elif ACTIVATION == "leaky_relu":
+        b_x = tl.where(b_x < 0, b_x * _LEAKY_SLOPE, b_x)
+    elif ACTIVATION == "silu":
+        b_x = b_x / (1 + tl.exp(-b_x))
+    elif ACTIVATION == "gelu":
+        b_x = 0.5 * b_x * (1 + tl.erf(b_x * 0.7071067811865476))
+    return b_x
+
+
+@triton.jit
+def round_to_tf32(b_x: tl.tensor) -> tl.tensor:
+    """The matrix units drop the low 13 bits, which would bias every sum towards zero."""
+    b_bits = (b_x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(b_x == b_x, b_bits.to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
+def multiply_add(
+    b_left: tl.tensor, b_right: tl.tensor, b_sum: tl.tensor, TF32: tl.constexpr
+) -> tl.tensor:
+    if TF32:
+        b_sum = tl.dot(round_to_tf32(b_left), round_to_tf32(b_right), b_sum, input_precision="tf32")
+    else:
+        b_sum = tl.dot(b_left, b_right, b_sum, input_precision="ieee")
+    return b_sum

@@ -1,0 +1,45 @@
+"""Flat indices to coordinates and offsets. `walks.py` describes the arguments."""
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.shared.walks import Divisor, Walk
+
+Tensors = tuple[tl.tensor, ...]
+
+
+@triton.jit
+def divide(i: tl.tensor, by: "Divisor") -> "tuple[tl.tensor, tl.tensor]":
+    if by.magic is None:
+        quotient = i // by.value
+    else:
+        product = i.to(tl.uint32).to(tl.uint64) * by.magic.to(tl.uint64)
+        quotient = (product >> by.shift.to(tl.uint64)).to(tl.int32)
+    return quotient, i - quotient * by.value
+
+
+@triton.jit
+def digits(i: tl.tensor, sizes: "tuple[Divisor, ...]") -> "Tensors":
+    """The digits of `i` in the mixed radix `sizes`, lowest first, and then what is left."""
+    found = ()  # type: Tensors
+    for place in tl.static_range(len(sizes)):
+        i, digit = divide(i, sizes[place])
+        found = found + (digit,)
+    return found + (i,)
+
+
+@triton.jit
+def walk(path: "Walk", i_block: tl.tensor, o_block: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
+    """The offsets and mask of one block of a walk. `o_block` is an arange, as a row or column."""
+    o_run = i_block.to(path.runs.dtype) * (o_block.numel // path.LANES) + o_block // path.LANES
+    o_at = digits(o_run, path.sizes)
+    offsets = (o_at[0] * path.LANES + o_block % path.LANES) * path.strides[0]
+    for place in tl.static_range(1, len(path.strides)):
+        offsets = offsets + o_at[place] * path.strides[place]
+    return offsets, o_run < path.runs
+
+
+@triton.jit
+def line(SIZE: tl.constexpr, AS_ROW: tl.constexpr) -> tl.tensor:
+    """0 to SIZE - 1, shaped [1, SIZE] or [SIZE, 1]."""
+    return tl.expand_dims(tl.arange(0, SIZE), 0 if AS_ROW else 1)

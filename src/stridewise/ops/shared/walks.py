@@ -1,0 +1,102 @@
+"""Describes to a kernel how a flat index becomes an address. `indexing.py` is the device side."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+from stridewise.runtime.recipe import Const, Int
+from stridewise.runtime.view import View
+
+# Indices and offsets at or past this take 64 bits. The margin is for a tile that overhangs.
+INDEX_LIMIT = (1 << 31) - (1 << 16)
+
+Stride = Const | Int
+
+
+class Divisor(NamedTuple):
+    """Division by `value` as `i * magic >> shift`, exact for 0 <= i < 2**31."""
+
+    value: int | Int
+    magic: Int | None  # None for 64-bit indices, which are divided plainly
+    shift: Int | None
+
+
+class Walk(NamedTuple):
+    """A run through some dimensions of a tensor, innermost first.
+
+    The innermost goes in runs of LANES elements that share one mask, so that the compiler can
+    prove a vector access safe.
+    """
+
+    runs: Int
+    sizes: tuple[Divisor, ...]  # of all dimensions but the outermost; the first counts runs
+    strides: tuple[Stride, ...]
+    LANES: int
+
+
+class Matrix(NamedTuple):
+    """An [N, C, ...] tensor seen as pixels (all but C, flattened) by channels."""
+
+    pixels: Walk
+    channels: Walk
+
+
+@functools.lru_cache(4096)
+def divisor(value: int, wide: bool = False) -> Divisor:
+    if wide:
+        return Divisor(Int(value, "i64"), None, None)
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, Int(-(-(1 << shift) // value), "u32"), Int(shift, "u32"))
+
+
+def index(value: int, wide: bool) -> Int:
+    return Int(value, "i64" if wide else "i32")
+
+
+class Addressing:
+    """Makes the strides and walks of one tensor, with true hints and wide enough types."""
+
+    def __init__(self, view: View) -> None:
+        self._view, self._lanes = view, view.lanes
+        self._type = "i64" if view.span >= INDEX_LIMIT else "i32"
+
+    def stride(self, value: int) -> Stride:
+        if value == 1:
+            return Const(1)
+        # A stride past 32 bits in a smaller tensor is only ever multiplied by zero or masked.
+        kind = self._type if abs(value) < 1 << 31 else "i64"
+        return Int(value, kind, gcd(value, self._lanes))
+
+    def walk(self, sizes: Sequence[int], strides: Sequence[int]) -> Walk:
+        """`sizes` and `strides` are outermost first, as PyTorch lists them."""
+        merged = merge_dimensions(sizes, strides)
+        (inner, inner_stride), count = merged[0], prod(sizes)
+        lanes = gcd(inner, self._lanes) if inner_stride == 1 else 1
+        wide = count >= INDEX_LIMIT
+        counts = [inner // lanes] + [size for size, _ in merged[1:]]
+        return Walk(
+            index(count // lanes, wide),
+            tuple([divisor(size, wide) for size in counts[:-1]]),
+            tuple([self.stride(stride) for _, stride in merged]),
+            lanes,
+        )
+
+    def matrix(self) -> Matrix:
+        (n, c, *sizes), (n_stride, c_stride, *strides) = self._view.shape, self._view.strides
+        return Matrix(self.walk((n, *sizes), (n_stride, *strides)), self.walk((c,), (c_stride,)))
+
+
+def merge_dimensions(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """The fewest (size, stride) pairs that visit the same addresses, innermost first."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
+        if size == 1:
+            continue
+        if merged and stride == merged[-1][0] * merged[-1][1]:
+            merged[-1] = (merged[-1][0] * size, merged[-1][1])
+        else:
+            merged.append((size, stride))
+    return merged or [(1, 0)]
