@@ -1,0 +1,1 @@
+"""The `stridewise` command. Each module imports PyTorch only once its command runs."""

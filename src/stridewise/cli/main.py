@@ -1,0 +1,56 @@
+"""The entry point."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+import stridewise
+from stridewise.cli import bench, run
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"stridewise {stridewise.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Fast GPU primitives for PyTorch, in Python and Triton."""
+
+
+@app.command()
+def demo() -> None:
+    """Run a VAE decoder on stock PyTorch and on Stridewise. Needs no GPU and no network."""
+    from stridewise.tools.demo import run_demo
+
+    if not run_demo(typer.echo):
+        raise typer.Exit(1)
+
+
+app.command(context_settings=run.PASS_ON)(run.run)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    try:
+        app(prog_name="stridewise")
+    except run.Handover as handover:
+        program = handover.program
+    else:
+        return
+    program()

@@ -1,0 +1,144 @@
+"""The convolution ops that we take over."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.eager.registry import override_backend, override_composite
+from stridewise.ops.conv import calls
+from stridewise.runtime import settings
+from stridewise.runtime.handle import interpreting
+from stridewise.runtime.tensors import looks_channels_last
+
+Ints = Sequence[int]
+
+
+def _convolution(
+    stock: Any, keys: Any, x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any
+) -> Any:
+    y = calls.convolution("convolution", x, w, bias, rest[:6])
+    if type(y) is str:
+        calls.decline("convolution", y)
+        return NotImplemented
+    return y
+
+
+def _convolution_backward(
+    stock: Any, keys: Any, grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Ints | None, *rest: Any
+) -> Any:
+    geometry, mask = rest[:6], rest[6]
+    theirs = functools.partial(stock, keys, grad, x, w, bias_sizes, *geometry)
+    return tuple(calls.convolution_backward(grad, x, w, geometry, mask, theirs))
+
+
+def _vendor_op(op: str, translate: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
+    """`translate` maps the op's arguments after the weight to those of `calls.convolution`."""
+
+    def ours(stock: Any, keys: Any, x: Tensor, w: Tensor, *args: Any) -> Any:
+        y: Tensor | str = "the vendor's entry points take 4 or 5 dimensions"
+        if x.dim() > 3:
+            y = calls.convolution(op, x, w, *translate(*args))
+        if type(y) is str:
+            calls.decline(op, y)
+            return NotImplemented
+        return y
+
+    return ours
+
+
+def _relu(
+    bias: Tensor | None, stride: Ints, padding: Ints, dilation: Ints, groups: int
+) -> tuple[Any, ...]:
+    return _add_relu(None, None, bias, stride, padding, dilation, groups)
+
+
+def _add_relu(
+    z: Tensor | None,
+    alpha: float | None,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+) -> tuple[Any, ...]:
+    return (
+        bias,
+        (stride, padding, dilation, False, (0,), groups),
+        z,
+        1.0 if alpha is None else alpha,
+        "relu",
+    )
+
+
+def _miopen(
+    bias: Tensor | None, padding: Ints, stride: Ints, dilation: Ints, groups: int, *hints: bool
+) -> tuple[Any, ...]:
+    return bias, (stride, padding, dilation, False, (0,), groups)
+
+
+def _miopen_transpose(
+    bias: Tensor | None,
+    padding: Ints,
+    output_padding: Ints,
+    stride: Ints,
+    dilation: Ints,
+    groups: int,
+    *hints: bool,
+) -> tuple[Any, ...]:
+    return bias, (stride, padding, dilation, True, output_padding, groups)
+
+
+_VENDOR_OPS: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "cudnn_convolution_relu": _relu,
+    "cudnn_convolution_add_relu": _add_relu,
+    "miopen_convolution_relu": _relu,
+    "miopen_convolution_add_relu": _add_relu,
+    "miopen_convolution": _miopen,
+    "miopen_depthwise_convolution": _miopen,
+    "miopen_convolution_transpose": _miopen_transpose,
+}
+
+
+def _through_2d(
+    function: Callable[..., Tensor], fillers: tuple[int | None, ...]
+) -> Callable[..., Any]:
+    """Stock's 1-D convolutions drop channels-last, and its 2-D ones keep it.
+
+    `fillers` has, for each argument after the bias, its value along the added axis.
+    """
+
+    def ours(
+        stock: Any, keys: Any, x: Tensor, w: Tensor, bias: Tensor | None = None, *args: Any
+    ) -> Any:
+        active = settings.active
+        applies = active and active.keep_channels_last and (x.is_cuda or interpreting())
+        if not (applies and x.dim() == w.dim() == 3 and looks_channels_last(x)):
+            return NotImplemented
+        widened = [
+            [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
+        ]
+        try:
+            return function(x.unsqueeze(2), w.unsqueeze(2), bias, *widened).squeeze(2)
+        except RuntimeError:
+            return NotImplemented  # stock words the error for the shapes that the caller gave
+
+    return ours
+
+
+def install(active: settings.Settings) -> None:
+    # `convolution` calls this one, and `jit.trace` records it. A kernel above it would be traced.
+    override_backend("_convolution", _convolution)
+    override_backend("convolution_backward", _convolution_backward)
+    for op, translate in _VENDOR_OPS.items():
+        override_backend(op, _vendor_op(op, translate))
+    if active.keep_channels_last:
+        override_composite("conv1d", _through_2d(torch.conv2d, (1, 0, 1, None)))
+        override_composite("conv1d.padding", _through_2d(torch.conv2d, (1, None, 1, None)))
+        override_composite(
+            "conv_transpose1d", _through_2d(torch.conv_transpose2d, (1, 0, 0, None, 1))
+        )

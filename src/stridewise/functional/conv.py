@@ -1,0 +1,160 @@
+"""The six convolutions, with the arguments of `torch.nn.functional`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from stridewise.functional.epilogue import check_activation, finish
+from stridewise.functional.fused_conv import fused_conv
+from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.conv.shapes import output_shape
+from stridewise.runtime import torch_api
+from stridewise.runtime.handle import interpreting
+
+Size = int | Sequence[int]
+
+
+def _plain(rank: int) -> Callable[..., Tensor]:
+    name = f"conv{rank}d"
+
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Size = 1,
+        padding: Size | str = 0,
+        dilation: Size = 1,
+        groups: int = 1,
+        *,
+        residual: Tensor | None = None,
+        alpha: float = 1.0,
+        activation: str | None = None,
+    ) -> Tensor:
+        def stock() -> Tensor:
+            return getattr(torch, name)(input, weight, bias, stride, padding, dilation, groups)  # type: ignore[no-any-return]
+
+        sizes = (stride, padding, dilation, 0)
+        return _run(
+            name, rank, stock, input, weight, bias, sizes, groups, residual, alpha, activation
+        )
+
+    return _named(conv, name)
+
+
+def _transposed(rank: int) -> Callable[..., Tensor]:
+    name = f"conv_transpose{rank}d"
+
+    def conv(
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Size = 1,
+        padding: Size = 0,
+        output_padding: Size = 0,
+        groups: int = 1,
+        dilation: Size = 1,
+        *,
+        residual: Tensor | None = None,
+        alpha: float = 1.0,
+        activation: str | None = None,
+    ) -> Tensor:
+        def stock() -> Tensor:
+            arguments = (stride, padding, output_padding, groups, dilation)
+            return getattr(torch, name)(input, weight, bias, *arguments)  # type: ignore[no-any-return]
+
+        sizes = (stride, padding, dilation, output_padding)
+        return _run(
+            name, rank, stock, input, weight, bias, sizes, groups, residual, alpha, activation
+        )
+
+    return _named(conv, name)
+
+
+def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = (
+        f"`activation(torch.nn.functional.{name}(...) + alpha * residual)` in one kernel.\n\n"
+        '`activation` is "relu", "leaky_relu" (slope 0.01), "silu", "gelu" or None.'
+    )
+    return function
+
+
+def _run(
+    name: str,
+    rank: int,
+    stock: Callable[[], Tensor],
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    sizes: tuple[Size | str, ...],
+    groups: int,
+    residual: Tensor | None,
+    alpha: float,
+    activation: str | None,
+) -> Tensor:
+    check_activation(activation)
+    ours = not torch.compiler.is_compiling() and torch_api.are_plain(x, w, bias, residual)
+    if not (ours and (x.is_cuda or (x.is_cpu and interpreting())) and x.is_floating_point()):
+        return finish(stock(), residual, alpha, activation)
+    unbatched = x.dim() == rank + 1
+    x = x.unsqueeze(0) if unbatched else x
+    try:
+        geometry, overhang = _geometry(rank, w, "transpose" in name, sizes, groups)
+        if any(overhang):
+            x = torch.nn.functional.pad(x, [n for extra in overhang[::-1] for n in (0, extra)])
+        shape = output_shape(x.shape, w.shape, *geometry)
+    except (ValueError, TypeError):
+        return finish(stock(), residual, alpha, activation)  # which raises PyTorch's own error
+    if torch.is_autocast_enabled(x.device.type):
+        x, w, bias = _autocast(x), _autocast(w), bias if bias is None else _autocast(bias)
+
+    if residual is None or _fits(residual, shape[unbatched:], x):
+        residual = residual if residual is None else residual.expand(shape)
+        y = fused_conv(name, x, w, bias, geometry, residual, alpha, activation)
+        return y.squeeze(0) if unbatched else y
+    y = fused_conv(name, x, w, bias, geometry, None, 1.0, None)
+    return finish(y.squeeze(0) if unbatched else y, residual, alpha, activation)
+
+
+def _geometry(
+    rank: int, w: Tensor, transposed: bool, sizes: tuple[Size | str, ...], groups: int
+) -> tuple[Geometry, Sequence[int]]:
+    """Also the zeros that padding "same" needs after each axis, beyond those before it."""
+
+    def expanded(size: Size | str) -> tuple[int, ...]:
+        values = tuple(size) if isinstance(size, Sequence) else (size,)
+        if w.dim() != rank + 2 or any(type(value) is not int for value in (*values, groups)):
+            raise TypeError
+        return values * rank if len(values) == 1 else values  # type: ignore[return-value]
+
+    stride, dilation, extra = expanded(sizes[0]), expanded(sizes[2]), expanded(sizes[3])
+    overhang: Sequence[int] = ()
+    if sizes[1] == "same" and not transposed and max(stride) == 1:
+        totals = [d * (n - 1) for d, n in zip(dilation, w.shape[2:], strict=True)]
+        padding, overhang = tuple(t // 2 for t in totals), [t % 2 for t in totals]
+    else:
+        padding = expanded(0 if sizes[1] == "valid" and not transposed else sizes[1])
+    return Geometry(stride, padding, dilation, transposed, extra, groups), overhang
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
+
+
+def _fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
+    """Whether adding the residual changes neither the output's shape nor its dtype."""
+    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
+    alike = residual.dtype == x.dtype and residual.device == x.device
+    return alike and residual.dim() <= len(shape) and all(n in (1, m) for n, m in sizes)
+
+
+conv1d, conv2d, conv3d = _plain(1), _plain(2), _plain(3)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (
+    _transposed(1),
+    _transposed(2),
+    _transposed(3),
+)

@@ -1,0 +1,1 @@
+"""What the commands do: the benchmark, the sweep and the demo."""

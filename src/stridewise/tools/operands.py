@@ -1,0 +1,32 @@
+"""Runs a benchmark case through PyTorch, on whichever kernels are switched on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from stridewise.runtime.view import dense_strides
+from stridewise.tools.cases import ConvCase
+
+
+def stock_call(
+    case: ConvCase, which: str, operands: Sequence[Tensor | None]
+) -> Callable[[], Tensor]:
+    """One pass of the case. `operands` start with the x, w and y of the case's problem."""
+    x, w, y = (_as_allocated(t) for t in operands[:3] if t is not None)
+    source, grad = (y, x) if case.transposed else (x, y)
+    settings = case[4:]
+    if which == "fwd":
+        return lambda: torch.convolution(source, w, None, *settings)
+    wanted = ("dgrad", "wgrad").index(which)
+    mask = [i == wanted for i in range(3)]
+    backward = torch.ops.aten.convolution_backward.default
+    return lambda: backward(grad, source, w, None, *settings, mask)[wanted]
+
+
+def _as_allocated(tensor: Tensor) -> Tensor:
+    """With the strides that PyTorch would give the dimensions of size 1."""
+    last = tensor.stride(1) == 1
+    return tensor.as_strided(tensor.shape, dense_strides(tensor.shape, last))

@@ -1,0 +1,64 @@
+"""Compiles kernels for a card that need not be present: python cross_compile.py ARCH
+
+It runs in its own process, since one that interprets Triton cannot also compile it.
+"""
+
+import json
+import re
+import sys
+
+from stridewise.ops.conv import family
+from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, W
+from stridewise.ops.shared.epilogue import Epilogue
+from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.cuda_driver import check_interface
+from stridewise.runtime.triton_api import compile_variant
+from stridewise.runtime.variant import lower
+from stridewise.runtime.view import make_view
+from stridewise.tools.cases import PASSES, load_cases
+
+CASES = {case.name: case for case in load_cases()}
+
+
+def choices(arch):
+    """Each tile once, and then the planner's pick for one problem of each kind."""
+    for which, dtype in (("fwd", "bf16"), ("wgrad", "fp16"), ("dgrad", "fp32"), ("wgrad", "fp32")):
+        problem = CASES["resnet.3x3.14"].problem("last", which, dtype)
+        problem = problem._replace(tf32=problem.tf32 and arch.has_tf32)
+        tiles = {(c.solver, c.config.tile): c for c in family.candidates(problem, arch)[::-1]}
+        yield from ((problem, candidate) for candidate in tiles.values())
+    problems = [CASES["gan.up"].problem("first", which) for which in PASSES]
+    problems += [CASES["resnet.1x1.up"].problem("first", "fwd")]
+    problems += [CASES["resnet.stem"].problem("last", "fwd", "fp32")._replace(tf32=False)]
+    problems += [CASES["vae.128"]._replace(input=(33, 128, 1024, 1024)).problem("first", "wgrad")]
+    fused = CASES["resnet.3x3.s2"].problem("last", "dgrad")
+    bias = make_view(BIAS, "bf16", (256,), (1,))
+    problems += [
+        fused._replace(epilogue=Epilogue(bias, fused.x._replace(slot=RESIDUAL), 1.0, "gelu"))
+    ]
+    problems += [fused._replace(direction=BIAS_GRAD, w=bias._replace(slot=W))]
+    yield from ((problem, family.candidates(problem, arch)[0]) for problem in problems)
+
+
+def describe(launch, arch):
+    variant = lower(launch, arch.platform).variant
+    compiled = compile_variant(variant, arch)
+    if arch.platform == "cuda":
+        check_interface(compiled, variant)
+    code = compiled.asm["ptx" if arch.platform == "cuda" else "amdgcn"]
+    views = [a for a in launch.arguments.values() if hasattr(a, "span")]
+    return {
+        "kernel": launch.kernel,
+        "half": any(getattr(a, "dtype", "fp32") != "fp32" for a in launch.arguments.values()),
+        "matrix_units": bool(re.search(r"wgmma\.mma|mma\.sync|v_mfma|v_wmma", code)),
+        "tma": "cp.async.bulk.tensor" in code,
+        "spills": sum(map(int, re.findall(r"vgpr_spill_count:\s+(\d+)", code))),
+        "past_2_gib": any(view.span * view.item_bytes >= 2**31 for view in views),
+        "buffer_loads": "buffer_load" in code,
+    }
+
+
+if __name__ == "__main__":
+    arch = TARGETS[sys.argv[1]]
+    recipes = [family.build(problem, arch, candidate) for problem, candidate in choices(arch)]
+    print(json.dumps([describe(launch, arch) for recipe in recipes for launch in recipe.launches]))

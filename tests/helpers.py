@@ -1,0 +1,97 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import stridewise
+from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime.handle import CPU, handle_for, interpreting
+from stridewise.runtime.view import dense_strides
+
+ROOT = Path(__file__).parent.parent
+ON_GPU = not interpreting()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def handle():
+    return handle_for(0 if ON_GPU else CPU)
+
+
+def sized(interpreter, gpu):
+    return gpu if ON_GPU else interpreter
+
+
+def randn(*shape, dtype=torch.float32, layout="first"):
+    """Normal values. The layouts with gaps have NaN in them, so that a stray read shows."""
+    values = torch.randn(shape, device=DEVICE).to(dtype)
+    if layout == "expanded":
+        return values[:1, :, ..., :1].expand(shape)
+    last = "last" in layout
+    if layout.startswith("sliced"):
+        wider = (shape[0] + 1, shape[1] + 8, *[2 * n + 1 for n in shape[2:]])
+        where = (slice(1, None), slice(8, None), *[slice(1, None, 2)] * (len(shape) - 2))
+        target = torch.empty_strided(wider, dense_strides(wider, last), dtype=dtype, device=DEVICE)
+        return target.fill_(float("nan"))[where].copy_(values)
+    offset = int(layout.startswith("unaligned"))
+    memory = torch.full((values.numel() + offset,), float("nan"), dtype=dtype, device=DEVICE)
+    return memory.as_strided(shape, dense_strides(shape, last), offset).copy_(values)
+
+
+def exact(tensor):
+    """A float64 copy, whose convolutions are never ours."""
+    return None if tensor is None else tensor.detach().double().contiguous()
+
+
+def assert_right(result, expected, tf32=False):
+    assert result.shape == expected.shape
+    assert excess_error(result.detach(), expected.detach(), tf32) <= 1
+
+
+@contextlib.contextmanager
+def poisoned():
+    """Every new tensor starts as NaN, so that an element that no kernel writes shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def only_ours(**settings):
+    """Enables our kernels, and asserts that they took every call."""
+    with stridewise.enabled(backend="triton", **settings), stridewise.trace() as trace:
+        yield trace
+    assert trace.calls
+    assert {call.backend for call in trace.calls} == {"triton"}, str(trace)
+
+
+def check_convolution(x, w, bias, geometry, grad_layout="first"):
+    """Runs all four directions on our kernels and compares them with PyTorch in float64."""
+    backward = torch.ops.aten.convolution_backward
+    expected = torch.convolution(exact(x), exact(w), exact(bias), *geometry)
+    grad = randn(*expected.shape, dtype=x.dtype, layout=grad_layout)
+    rest = (expected.shape[1:2], *geometry, [True, True, True])
+    with only_ours() as trace, poisoned():
+        results = (torch.convolution(x, w, bias, *geometry), *backward(grad, x, w, *rest))
+    answers = (expected, *backward(exact(grad), exact(x), exact(w), *rest))
+    for result, answer in zip(results, answers, strict=True):
+        assert result.dtype == x.dtype
+        assert_right(result, answer)
+    return results, trace
+
+
+def python(*arguments, cwd=None, **variables):
+    """Runs Python on this checkout. A variable set to None is removed."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "COLUMNS": "200", **variables}
+    environment = {name: value for name, value in environment.items() if value is not None}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)
+
+
+def cli(*arguments, **options):
+    return python("-m", "stridewise", *arguments, **options)

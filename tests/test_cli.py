@@ -1,0 +1,74 @@
+import json
+
+import pytest
+from helpers import ON_GPU, cli
+
+PROGRAM = """
+import sys, torch, stridewise
+import neighbour
+device = "cuda" if torch.cuda.is_available() else "cpu"
+with stridewise.trace() as trace:
+    torch.conv1d(torch.ones(1, 1, 3, device=device), torch.ones(1, 1, 2, device=device))
+print(__name__, sys.argv[1:], trace.calls[0].backend)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_run_passes_on_arguments_and_exit_status(tmp_path, as_module):
+    (tmp_path / "job.py").write_text(PROGRAM)
+    (tmp_path / "neighbour.py").touch()
+    target, cwd = (["-m", "job"], tmp_path) if as_module else ([tmp_path / "job.py"], None)
+    arguments = ["--help", "-m", "a b", "--", "--backend"]
+    done = cli("run", "--backend", "triton", *target, *arguments, cwd=cwd)
+    assert (done.returncode, done.stdout) == (7, f"__main__ {arguments} triton\n"), done.stderr
+
+
+def test_run_shows_the_programs_own_error(tmp_path):
+    (tmp_path / "job.py").write_text("raise EOFError('mine')")
+    done = cli("run", tmp_path / "job.py")
+    assert done.returncode == 1
+    assert done.stderr.endswith("EOFError: mine\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.py"], "cannot open 'absent.py'"),
+        (["run", "-m", "absent"], "No module named absent"),
+        (["run", "--backend", "fast", __file__], "unknown backend 'fast'"),
+        (["bench", "sparse"], "unknown family or case 'sparse': choose from dense"),
+        (["bench", "--layout", "nhwc"], "unknown layout 'nhwc': choose from last, first"),
+    ],
+)
+def test_bad_input(arguments, message):
+    done = cli(*arguments)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_demo():
+    done = cli("demo", TRITON_INTERPRET=None)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert "The results agree." in done.stdout
+    assert (" ms: " in done.stdout) == ON_GPU
+
+
+def test_bench_says_that_it_needs_a_gpu():
+    done = cli("bench", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "needs a GPU" in done.stderr
+
+
+@pytest.mark.gpu
+def test_bench():
+    arguments = ("bench", "resnet.3x3.14", "--layout", "last", "--backend", "triton")
+    report = json.loads(cli(*arguments, "--json").stdout)
+    assert [row["which"] for row in report["rows"]] == ["fwd", "dgrad", "wgrad"]
+    for row in report["rows"]:
+        assert row["solver"] != "vendor"
+        assert row["speedup"] == pytest.approx(row["stock_us"] / row["ours_us"])
+        assert row["floor_us"] == pytest.approx(37.3, abs=0.1)
+    assert "geometric mean" in cli(*arguments).stdout

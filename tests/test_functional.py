@@ -1,0 +1,153 @@
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_right, exact, only_ours, randn, sized
+
+import stridewise
+from stridewise import functional
+
+C, S = sized((8, 5), (64, 19))
+
+
+def composed(name, x, w, bias, residual, alpha, activation, **settings):
+    y = getattr(F, name)(x, w, bias, **settings) + alpha * residual
+    return getattr(F, activation)(y) if activation else y
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("conv1d", "gelu"),
+        ("conv2d", None),
+        ("conv2d", "relu"),
+        ("conv3d", "silu"),
+        ("conv_transpose1d", "leaky_relu"),
+        ("conv_transpose2d", "silu"),
+        ("conv_transpose3d", "relu"),
+    ],
+)
+def test_values_gradients_and_layout(name, activation):
+    rank, settings = int(name[-2]), {"stride": 2, "padding": 1}
+    x = randn(2, C, *[3, 4, S][-rank:], layout="last")
+    w, bias = randn(C, C, *[3] * rank) / C, randn(1, C)[0]
+    residual = randn(*getattr(F, name)(x, w, **settings).shape)
+    tensors = [t.requires_grad_() for t in (x, w, bias, residual)]
+    doubles = [exact(t).requires_grad_() for t in tensors]
+    expected = composed(name, *doubles, -0.5, activation, **settings)
+    grad = randn(*expected.shape, layout="last")
+    settings |= {"residual": residual, "alpha": -0.5, "activation": activation}
+    with only_ours() as trace:
+        with torch.no_grad():
+            fused = getattr(functional, name)(x, w, bias, **settings)
+        y = getattr(functional, name)(x, w, bias, **settings)
+        gradients = torch.autograd.grad(y, tensors, grad)
+    assert [call.op for call in trace.calls] == [name, name, "convolution_backward"]
+    assert fused.stride(1) == y.stride(1) == gradients[0].stride(1) == 1
+    answers = (expected, expected, *torch.autograd.grad(expected, doubles, exact(grad)))
+    for result, answer in zip((fused, y, *gradients), answers, strict=True):
+        assert_right(result, answer)
+
+
+def test_works_without_enable(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    x, w = randn(2, C, S, S), randn(C, C, 3, 3)
+    with stridewise.trace() as trace:
+        y = functional.conv2d(x, w, activation="relu")
+    assert [call.backend for call in trace.calls] == ["triton"]
+    assert_right(y, F.conv2d(exact(x), exact(w)).relu())
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("padding", "taps"), [("same", 3), ("same", 4), ("valid", 2), ((2, 0), 3)])
+def test_padding_and_unbatched_input(padding, taps):
+    x, w, residual = randn(1, C, S, S)[0], randn(C, C, taps, 3), randn(C, 1, 1)
+    with only_ours():
+        y = functional.conv2d(x, w, padding=padding, residual=residual)
+    assert_right(y, F.conv2d(exact(x), exact(w), padding=padding) + residual)
+
+
+def test_residual_that_widens_the_result():
+    x, w = randn(1, C, S, S, dtype=torch.float16), randn(C, C, 1, 1, dtype=torch.float16)
+    residual = randn(3, C, S, S)
+    with only_ours():
+        y = functional.conv2d(x, w, residual=residual, activation="relu")
+    assert y.dtype == torch.float32
+    torch.testing.assert_close(y, (F.conv2d(x, w) + residual).relu(), rtol=2e-3, atol=2e-2)
+
+
+def test_autocast():
+    x, w = randn(2, C, S, S), randn(C, C, 3, 3).requires_grad_()
+    with only_ours():
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = functional.conv2d(x, w, activation="relu")
+        y.sum().backward()
+    assert (y.dtype, w.grad.dtype) == (torch.bfloat16, torch.float32)
+    assert_right(y, F.conv2d(exact(x.bfloat16()), exact(w.bfloat16())).relu())
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "silu", "gelu"])
+def test_activation_keeps_nan(activation):
+    x, w = randn(1, C, S, S).fill_(float("nan")), randn(C, C, 1, 1)
+    with only_ours():
+        assert functional.conv2d(x, w, activation=activation).isnan().all()
+
+
+def test_double_backward():
+    def penalty(conv, x, w):
+        (dx,) = torch.autograd.grad(conv(x, w).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), w)[0]
+
+    x, w = randn(2, 4, 5, 5).requires_grad_(), randn(4, 4, 3, 3).requires_grad_()
+    with only_ours():
+        result = penalty(lambda x, w: functional.conv2d(x, w, activation="leaky_relu"), x, w)
+    doubles = exact(x).requires_grad_(), exact(w).requires_grad_()
+    assert_right(result, penalty(lambda x, w: F.leaky_relu(F.conv2d(x, w)), *doubles))
+
+
+def test_transforms_and_compile():
+    x, w = randn(3, 2, 4, 5, 5), randn(4, 4, 3, 3)
+
+    def fused(x):
+        return functional.conv2d(x, w, activation="silu")
+
+    expected = F.silu(F.conv2d(exact(x).flatten(0, 1), exact(w))).unflatten(0, (3, 2))
+    assert_right(torch.vmap(fused)(x), expected)
+    assert_right(torch.compile(fused, backend="aot_eager", fullgraph=True)(x[0]), expected[0])
+
+
+def test_float64_is_left_to_pytorch():
+    x, w = (
+        randn(2, 4, 5, 5, dtype=torch.float64, layout="last"),
+        randn(4, 4, 3, 3, dtype=torch.float64),
+    )
+    with stridewise.trace() as trace:
+        y = functional.conv2d(x, w, activation="gelu")
+    assert "float64" in trace.calls[0].reason
+    assert y.stride(1) == 1
+    torch.testing.assert_close(y, F.gelu(F.conv2d(x, w)))
+
+
+def test_bad_arguments():
+    x, w = randn(2, 4, 5, 5), randn(4, 4, 3, 3)
+    with pytest.raises(
+        ValueError, match="unknown activation 'tanh': choose one of relu, leaky_relu"
+    ):
+        functional.conv2d(x, w, activation="tanh")
+    with pytest.raises(RuntimeError, match="must match the size"):
+        functional.conv2d(x, w, residual=x)
+    with pytest.raises(RuntimeError, match="to have 4 channels, but got 3"):
+        functional.conv2d(x[:, :3], w)
+    with pytest.raises(RuntimeError, match="not supported for strided"):
+        functional.conv2d(x, w, stride=2, padding="same")
+    with pytest.raises(RuntimeError, match="input to conv1d"):
+        functional.conv1d(x, w)
+    with pytest.raises(TypeError):
+        functional.conv2d(x, w, stride=1.5)
+
+
+def test_signatures():
+    names = list(inspect.signature(functional.conv_transpose2d).parameters)
+    assert names[3:8] == ["stride", "padding", "output_padding", "groups", "dilation"]
+    assert names[8:] == ["residual", "alpha", "activation"]

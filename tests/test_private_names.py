@@ -1,0 +1,59 @@
+"""Pins what `runtime/torch_api.py` takes from PyTorch's internals. Triton's are pinned by the
+cross-compilation and by every interpreted kernel."""
+
+import itertools
+
+import pytest
+import torch
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from stridewise.runtime import torch_api
+from stridewise.runtime.tensors import looks_channels_last
+
+
+def test_plain_tensors():
+    x = torch.ones(2)
+    assert torch_api.are_plain(x, None, torch.nn.Parameter(x))
+    assert not torch_api.are_plain(x.to_sparse())
+    assert not torch_api.are_plain(torch._neg_view(x))
+    assert not torch_api.are_plain(FakeTensorMode().from_tensor(x))
+    for watcher in (forward_ad.dual_level(), FlopCounterMode(display=False)):
+        with watcher:
+            assert not torch_api.are_plain(x)
+
+
+def test_plain_keys():
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    assert torch_api.is_plain_call(keys)
+    assert torch_api.is_plain_call(keys.add(torch._C.DispatchKey.AutogradCUDA))
+    assert not torch_api.is_plain_call(keys.add(torch._C.DispatchKey.Python))
+
+
+def test_tf32_follows_both_of_pytorchs_switches():
+    for allowed in (True, False):
+        torch.backends.cudnn.allow_tf32 = allowed
+        assert torch_api.conv_may_use_tf32() == allowed
+    for precision in ("tf32", "ieee"):
+        torch.backends.cudnn.conv.fp32_precision = precision
+        assert torch_api.conv_may_use_tf32() == (precision == "tf32")
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a build for the CPU alone")
+def test_gpu_names_exist():
+    assert callable(torch_api.current_device)
+    assert callable(torch_api.current_stream)
+    assert callable(torch.cuda._sleep)
+    assert callable(torch._C._select_conv_backend)
+    assert callable(torch._C._conv_determine_backend_memory_format)
+
+
+def test_layout_is_judged_as_pytorch_judges_it():
+    for shape in itertools.product([1, 2], repeat=4):
+        for strides in itertools.product([0, 1, 2, 4, 8], repeat=4):
+            tensor = torch.empty_strided(shape, strides)
+            assert looks_channels_last(tensor) == (
+                suggest_memory_format(tensor) == torch.channels_last
+            )
