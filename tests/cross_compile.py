@@ -31,6 +31,9 @@ def choices(arch):
     problems += [CASES["resnet.1x1.up"].problem("first", "fwd")]
     problems += [CASES["resnet.stem"].problem("last", "fwd", "fp32")._replace(tf32=False)]
     problems += [CASES["vae.128"]._replace(input=(33, 128, 1024, 1024)).problem("first", "wgrad")]
+    mono = CASES["vae.out"]._replace(input=(1, 1, 46400, 46400), weight=(1, 1, 3, 3))
+    problems += [mono.problem("first", which) for which in PASSES]  # 64-bit indices
+    problems += [CASES["resnet.3x3.7"].problem("first", "fwd")]
     fused = CASES["resnet.3x3.s2"].problem("last", "dgrad")
     bias = make_view(BIAS, "bf16", (256,), (1,))
     problems += [
@@ -38,6 +41,12 @@ def choices(arch):
     ]
     problems += [fused._replace(direction=BIAS_GRAD, w=bias._replace(slot=W))]
     yield from ((problem, family.candidates(problem, arch)[0]) for problem in problems)
+
+
+def is_serialised(compiled):
+    """Whether ptxas gave up on keeping several matrix products in flight."""
+    products = re.findall(r"HGMMA.*", compiled.asm["sass"])
+    return len(products) > 1 and all("gsb0" in line for line in products)
 
 
 def describe(launch, arch):
@@ -52,6 +61,7 @@ def describe(launch, arch):
         "half": any(getattr(a, "dtype", "fp32") != "fp32" for a in launch.arguments.values()),
         "matrix_units": bool(re.search(r"wgmma\.mma|mma\.sync|v_mfma|v_wmma", code)),
         "tma": "cp.async.bulk.tensor" in code,
+        "serialised": "wgmma" in code and is_serialised(compiled),
         "spills": sum(map(int, re.findall(r"vgpr_spill_count:\s+(\d+)", code))),
         "past_2_gib": any(view.span * view.item_bytes >= 2**31 for view in views),
         "buffer_loads": "buffer_load" in code,

@@ -158,7 +158,9 @@ def repacking(monkeypatch, replanning):
     """Ranks first the candidates that copy the most."""
     ranked = family.candidates
     monkeypatch.setattr(
-        family, "candidates", lambda *a: sorted(ranked(*a), key=lambda c: -len(c.config.route))
+        family,
+        "candidates",
+        lambda *a: sorted(ranked(*a), key=lambda c: -len(c.config.route.strip("~"))),
     )
 
 

@@ -156,7 +156,7 @@ def test_reference_agrees_with_pytorch(which):
 
     grouped = case((2, 6, 9, 8), (4, 3, 3, 2), 2, 3, 2, groups=2)
     trial = make_trial(grouped.problem("first", which, "fp32"), torch.device("cpu"))
-    expected = stock_call(grouped, which, [t.double() for t in trial.operands[:3]])()
+    expected = stock_call(grouped, "first", which, [t.double() for t in trial.operands[:3]])()
     torch.testing.assert_close(trial.exact, expected)
 
 

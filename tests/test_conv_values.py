@@ -29,15 +29,33 @@ SHAPES = {
     "1-D transposed by 8": ((N, C, S), (C, 16, 16), (8,), (4,), (1,), True, (0,), 1),
     "stem": ((N, 3, 2 * S, 2 * S), (C, 3, 7, 7), (2, 2), (3, 3), (1, 1), False, (0, 0), 1),
     "strided pointwise": ((N, C, S, S), (C, C, 1, 1), (2, 2), (0, 0), (1, 1), False, (0, 0), 1),
-    "padding past the filter": ((N, C, S, 4), (5, C, 1, 2), (1, 3), (2, 4), (1, 1), False, (0, 0), 1),
+    "padding past the filter": (
+        (N, C, S, 4),
+        (5, C, 1, 2),
+        (1, 3),
+        (2, 4),
+        (1, 1),
+        False,
+        (0, 0),
+        1,
+    ),
     "grouped": ((N, 3 * C, S, S), (12, C, 3, 3), (1, 2), (1, 0), (2, 1), False, (0, 0), 3),
     "depthwise times 2": ((N, 3, S, S), (6, 1, 3, 3), (1, 1), (1, 1), (1, 1), False, (0, 0), 3),
     "output padding": ((N, C, S, 5), (C, 6, 3, 2), (2, 3), (1, 0), (1, 2), True, (1, 2), 2),
     "output padding past the stride": ((N, C, S), (C, C, 2), (1,), (0,), (3,), True, (2,), 1),
     "one pixel": ((N, C, 1, 1), (C, C, 3, 3), (1, 1), (1, 1), (1, 1), False, (0, 0), 1),
     "3-D": ((N, C, 3, S, 6), (C, C, 3, 1, 3), (1, 1, 2), (1, 0, 1), (1, 1, 1), False, (0, 0, 0), 1),
-    "3-D transposed": ((1, C, 3, 4, S), (C, 8, 2, 2, 2), (2, 2, 2), (0, 0, 0), (1, 1, 1), True, (0, 0, 0), 1),
-}  # fmt: skip
+    "3-D transposed": (
+        (1, C, 3, 4, S),
+        (C, 8, 2, 2, 2),
+        (2, 2, 2),
+        (0, 0, 0),
+        (1, 1, 1),
+        True,
+        (0, 0, 0),
+        1,
+    ),
+}
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

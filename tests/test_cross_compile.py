@@ -15,6 +15,7 @@ def test_kernels_compile_and_use_the_matrix_units(target):
     for kernel in kernels:
         if ".conv." in kernel["kernel"] and kernel["half"]:
             assert kernel["matrix_units"], kernel
+            assert not kernel["serialised"], kernel
             assert kernel["spills"] == 0, kernel
         assert kernel["tma"] == (".hopper." in kernel["kernel"])
         if kernel["past_2_gib"] and "repack" in kernel["kernel"]:

@@ -66,7 +66,8 @@ import torch
 stridewise.enable(keep_channels_last=True)
 with stridewise.trace() as trace:
     torch.conv1d(torch.ones(1, 5, 2).mT, torch.ones(2, 2, 3))
-    print(stridewise.functional.conv1d(torch.ones(1, 1, 2), -torch.ones(1, 1, 2), alpha=3, residual=torch.ones(1)).item())
+    x = torch.ones(1, 1, 2)
+    print(stridewise.functional.conv1d(x, -x, alpha=3, residual=torch.ones(1)).item())
 assert not trace.calls and not torch.cuda.is_initialized() and "triton" not in sys.modules
 """
     done = python("-W", "error", "-c", program, TRITON_INTERPRET=None)
@@ -128,13 +129,17 @@ def in_inference_mode(x, w):
 MACHINERY = {
     "double backward": second_derivative,
     "inference mode": in_inference_mode,
-    "per-sample gradients": lambda x, w: torch.vmap(torch.func.grad(loss, 1), (0, None))(x[:, None], w),
+    "per-sample gradients": lambda x, w: torch.vmap(torch.func.grad(loss, 1), (0, None))(
+        x[:, None], w
+    ),
     "forward mode": lambda x, w: torch.func.jvp(F.conv2d, (x, w), (x.cos(), w.cos()))[1],
-    "checkpoint": lambda x, w: torch.autograd.grad(checkpoint(loss, x, w.requires_grad_(), use_reentrant=False), w)[0],
+    "checkpoint": lambda x, w: torch.autograd.grad(
+        checkpoint(loss, x, w.requires_grad_(), use_reentrant=False), w
+    )[0],
     "compile": lambda x, w: torch.compile(F.conv2d, backend="aot_eager", fullgraph=True)(x, w),
     "negated view": lambda x, w: F.conv2d(torch._neg_view(x), w),
     "trace": lambda x, w: torch.jit.trace(lambda a, b: F.conv2d(a, b), (x, w))(x.cos(), w),
-}  # fmt: skip
+}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

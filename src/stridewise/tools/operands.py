@@ -12,10 +12,10 @@ from stridewise.tools.cases import ConvCase
 
 
 def stock_call(
-    case: ConvCase, which: str, operands: Sequence[Tensor | None]
+    case: ConvCase, layout: str, which: str, operands: Sequence[Tensor | None]
 ) -> Callable[[], Tensor]:
     """One pass of the case. `operands` start with the x, w and y of the case's problem."""
-    x, w, y = (_as_allocated(t) for t in operands[:3] if t is not None)
+    x, w, y = (_as_allocated(t, layout) for t in operands[:3] if t is not None)
     source, grad = (y, x) if case.transposed else (x, y)
     settings = case[4:]
     if which == "fwd":
@@ -26,7 +26,6 @@ def stock_call(
     return lambda: backward(grad, source, w, None, *settings, mask)[wanted]
 
 
-def _as_allocated(tensor: Tensor) -> Tensor:
+def _as_allocated(tensor: Tensor, layout: str) -> Tensor:
     """With the strides that PyTorch would give the dimensions of size 1."""
-    last = tensor.stride(1) == 1
-    return tensor.as_strided(tensor.shape, dense_strides(tensor.shape, last))
+    return tensor.as_strided(tensor.shape, dense_strides(tensor.shape, layout == "last"))

@@ -74,12 +74,12 @@ def main(
     count = sum(1 for _ in sweep.compile_in_processes(variants, handle.arch))
     print(f"compiled {count} kernels in {time.monotonic() - began:.0f} s")
 
-    stopwatch = Stopwatch(handle.device, sleep_us=150)
+    stopwatch = Stopwatch(handle.device, sleep_us=200)
     with output.open("a") as lines:
         for case, setting, problem, found in jobs:
             trial = make_trial(problem, handle.device, torch.float32)
             outcomes = list(sweep.measure(handle, conv, problem, trial, found, stopwatch, 3))
-            stock = stock_call(case, setting[1], trial.operands)
+            stock = stock_call(case, setting[0], setting[1], trial.operands)
             stock()
             record = {
                 "case": case,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -53,7 +54,7 @@ class Output(NamedTuple):
 
 class Backward(NamedTuple):
     gradients: list[Output | str | None]  # each is ours, the reason why not, or not asked for
-    shared_copy: Output | None  # of the output's gradient, when two plans would each make one
+    shared_copy: Output | None  # of the output's gradient, made for one plan and read by all
 
 
 def forward(
@@ -101,8 +102,12 @@ def backward(
     if grad.shape != shape:
         raise Unsupported("invalid arguments: the gradient is not shaped as the output")
     last = _is_channels_last(x, w, geometry, keep) if shape[0] else looks_channels_last(w)
+    # cuDNN's wrapper lays out this one by the input alone, and a contiguous input that is
+    # channels-last as well (one channel, or one pixel) counts as channels-first.
+    either_way = x.is_cuda and x.is_contiguous() and 1 in (x.shape[1], prod(x.shape[2:]))
+    w_last = last and not (either_way and not keep and (x.dim() == 3 or not looks_channels_last(x)))
     shapes = tuple(x.shape), tuple(w.shape), shape[1:2]
-    layouts = dense_strides(x.shape, last), dense_strides(w.shape, last), (1,)
+    layouts = dense_strides(x.shape, last), dense_strides(w.shape, w_last), (1,)
     views = view_of(x, 0), view_of(w, W), view_of(grad, 0)
 
     def gradient(i: int) -> Output | str:
@@ -124,8 +129,8 @@ def backward(
 
     gradients = [gradient(i) if mask[i] else None for i in range(3)]
     letter = "x" if geometry.transposed else "y"
-    plans = [g.plan if isinstance(g, Output) else None for g in gradients[:2]]
-    if not all(plan and letter in plan.candidate.config.route for plan in plans):
+    dx, dw = (g.plan if isinstance(g, Output) else None for g in gradients[:2])
+    if not (dx and dw and letter in dx.candidate.config.route):
         return Backward(gradients, None)
     copy = packed(views[2], 1)
     repack = layout.RepackProblem(views[2], copy)

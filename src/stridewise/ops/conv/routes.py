@@ -24,15 +24,23 @@ from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.view import View
 
-Route = str  # the letters of the repacked operands, such as "wx"
+Route = str  # the letters of the repacked operands, such as "wx", and perhaps MIRROR
 
-_REPACK_US = 3.0  # a launch, beside its traffic
+# A stride-1 weight gradient can slide y under x just as well as x under y. Only the operand that
+# slides needs its channels contiguous, so this lets x stay channels-first.
+MIRROR = "~"
+
+# On an H100: the launch, and the time of the traffic over a plain copy's.
+_REPACK_US, _REPACK_DRAG = 2.0, 1.05
 
 
 def routes(problem: ConvProblem) -> list[Route]:
     x, y = _repackable(problem.x), _repackable(problem.y)
     if problem.direction == WEIGHT_GRAD:
-        return ["", "x" * x + "y" * y] if x or y else [""]
+        found = ["", "x" * x, "x" * x + "y" * y]
+        if x and problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
+            found.append("y" * y + MIRROR)
+        return list(dict.fromkeys(found))
     source, result = ("x" * x, "y" * y) if problem.direction == FORWARD else ("y" * y, "x" * x)
     if problem.epilogue.residual:
         result = ""  # the residual is added in the result's own layout, before any rounding
@@ -68,20 +76,29 @@ def routed(problem: ConvProblem, route: Route) -> ConvProblem:
             w=_packed_filter(problem) if "w" in route else problem.w,
             y=packed(problem.y, PACKED_Y) if "y" in route else problem.y,
         )
+    if MIRROR in route:
+        problem = problem._replace(
+            x=problem.y,
+            w=problem.w.swapped(),
+            y=problem.x,
+            padding=tuple([-p for p in problem.padding]),
+            dilation=tuple([-d for d in problem.dilation]),
+        )
     return simplified(problem)
 
 
 def route_time(problem: ConvProblem, route: Route, arch: Arch) -> float:
-    sizes = [
-        packed(view, 0).span * view.item_bytes + view.nbytes
-        for view in (getattr(problem, name) for name in route)
-    ]
-    return _REPACK_US * len(route) + memory_time(sum(sizes), arch.units)
+    time = 0.0
+    for name in route.rstrip(MIRROR):
+        view = getattr(problem, name)
+        padded = view.nbytes // view.shape[1] * max(view.shape[1], view.lanes)
+        time += _REPACK_US + memory_time(_REPACK_DRAG * (view.nbytes + padded), arch.units)
+    return time
 
 
 def add_inward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
     """Reserve the copies, and fill those that the solver reads."""
-    for name in route:
+    for name in route.rstrip(MIRROR):
         view = getattr(problem, name)
         if name == "w":
             copy = _packed_filter(problem)

@@ -10,7 +10,7 @@ import triton.language as tl
 from stridewise.ops.shared.arithmetic import activate
 from stridewise.ops.shared.chaining import await_previous
 from stridewise.ops.shared.epilogue import Fused
-from stridewise.ops.shared.indexing import divide, line, walk
+from stridewise.ops.shared.indexing import along_rows, divide, line, walk
 from stridewise.ops.shared.walks import Divisor, Matrix
 
 
@@ -57,7 +57,9 @@ def repack(
     i_pixels, i_channels = divide(tl.program_id(0), channel_tiles)
     o_src, m_src = _locate(src, i_pixels, i_channels, BP, BC, SRC_PIXELS_INNER)
     if UNROLL == 0:
-        b_value = tl.load(p_src + o_src, m_src)
+        SCALAR_SRC: tl.constexpr = src.pixels.LANES * src.channels.LANES == 1
+        b_value = tl.load(p_src + along_rows(o_src, SCALAR_SRC), along_rows(m_src, SCALAR_SRC))
+        b_value = tl.reshape(b_value, o_src.shape)
     else:
         b_value = tl.zeros(o_src.shape, tl.float32)
         for i_first in range(0, parts, UNROLL):
@@ -78,5 +80,7 @@ def repack(
     if fused.ACTIVATION is not None:
         b_value = activate(b_value.to(tl.float32), fused.ACTIVATION)
     o_dst, m_dst = _locate(dst, i_pixels, i_channels, BP, BC, DST_PIXELS_INNER)
-    tl.store(p_dst + o_dst, b_value.to(p_dst.dtype.element_ty), m_dst)
+    SCALAR: tl.constexpr = dst.pixels.LANES * dst.channels.LANES == 1
+    b_dst = along_rows(b_value.to(p_dst.dtype.element_ty), SCALAR)
+    tl.store(p_dst + along_rows(o_dst, SCALAR), b_dst, along_rows(m_dst, SCALAR))
     await_previous(CHAINED)

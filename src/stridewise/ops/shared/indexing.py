@@ -10,7 +10,7 @@ Tensors = tuple[tl.tensor, ...]
 
 @triton.jit
 def divide(i: tl.tensor, by: "Divisor") -> "tuple[tl.tensor, tl.tensor]":
-    if by.magic is None:
+    if by.value.dtype == tl.int64:
         quotient = i // by.value
     else:
         product = i.to(tl.uint32).to(tl.uint64) * by.magic.to(tl.uint64)
@@ -43,3 +43,10 @@ def walk(path: "Walk", i_block: tl.tensor, o_block: tl.tensor) -> "tuple[tl.tens
 def line(SIZE: tl.constexpr, AS_ROW: tl.constexpr) -> tl.tensor:
     """0 to SIZE - 1, shaped [1, SIZE] or [SIZE, 1]."""
     return tl.expand_dims(tl.arange(0, SIZE), 0 if AS_ROW else 1)
+
+
+@triton.jit
+def along_rows(tile: tl.tensor, SCALAR: tl.constexpr) -> tl.tensor:
+    """Makes neighbouring threads take neighbouring columns where no vector shows which way memory
+    runs. Triton would choose the rows, which is ten times slower for a store."""
+    return tl.reshape(tile, (tile.numel,)) if SCALAR else tile

@@ -20,8 +20,8 @@ class Divisor(NamedTuple):
     """Division by `value` as `i * magic >> shift`, exact for 0 <= i < 2**31."""
 
     value: int | Int
-    magic: Int | None  # None for 64-bit indices, which are divided plainly
-    shift: Int | None
+    magic: Int  # unused for a 64-bit `value`, which divides plainly
+    shift: Int
 
 
 class Walk(NamedTuple):
@@ -47,7 +47,7 @@ class Matrix(NamedTuple):
 @functools.lru_cache(4096)
 def divisor(value: int, wide: bool = False) -> Divisor:
     if wide:
-        return Divisor(Int(value, "i64"), None, None)
+        return Divisor(Int(value, "i64"), Int(0, "u32"), Int(0, "u32"))
     shift = 31 + (value - 1).bit_length()
     return Divisor(value, Int(-(-(1 << shift) // value), "u32"), Int(shift, "u32"))
 

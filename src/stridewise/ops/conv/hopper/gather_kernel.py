@@ -1,6 +1,6 @@
 """The forward pass and the input gradient on Hopper.
 
-    result[pixel, out] = sum over (tap, channel) of source[pixel + tap, channel] * filter[out, tap, channel]
+    result[pixel, out] = sum over (tap, c) of source[pixel + tap, c] * filter[out, tap, c]
 
 A tile is a box of BP positions, which may span several images, by BO result channels. For each
 tap, TMA reads the box moved by that tap and fills what lies outside the tensor with zeros: that

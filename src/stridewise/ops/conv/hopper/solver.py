@@ -21,6 +21,7 @@ from stridewise.runtime.view import View, cdiv
 NAME = "hopper"
 
 _SLICE = 64  # columns of the accumulator that leave at once
+_RAGGED_DRAG = 0.8  # on an H100
 _ONES = (1, 1, 1, 1)
 _UNIT_AXIS = Axis(0, 0, 1, 0, 1, 1, 0)
 _UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)
@@ -35,18 +36,16 @@ def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
         return "the matrix units cannot read these fp32 operands"
     if max(problem.stride) > maps.MAX_STEP:
         return f"TMA takes strides up to {maps.MAX_STEP}"
-    if max(problem.padding) + max(problem.dilation) * max(problem.w.shape[2:]) >= 1 << 29:
+    if max(map(abs, problem.padding + problem.dilation)) * max(problem.w.shape[2:]) >= 1 << 28:
         return "the padding or dilation is too large"
     if not addressable(problem.source, 1):
         return "the input is not channels-last in whole vectors"
     if problem.direction == WEIGHT_GRAD:
         if prod(problem.w.shape) >= 1 << 30:
             return "the filter is too large"
-        return (
-            None
-            if addressable(problem.y, 1)
-            else "the gradient is not channels-last in whole vectors"
-        )
+        if not (addressable(problem.y, 1) or addressable(problem.y, -1)):
+            return "TMA cannot read this gradient"
+        return None
     weights, residual = problem.filter, problem.epilogue.residual
     transposable = not problem.tf32 and addressable(weights, 0)
     if maps.flat_taps(weights) is None or not (addressable(weights, 1) or transposable):
@@ -80,11 +79,14 @@ def choices(problem: ConvProblem, arch: Arch) -> Iterator[tuple[float, Tile, int
     nbytes = problem.nbytes
     if problem.direction == WEIGHT_GRAD:
         direct, part_bytes = _writes_directly(problem.w), 4 * prod(problem.w.shape)
+        rows_in = problem.y.strides[1] != 1
         for tile, cost in tiles_for(arch, "hopper.weight_grad", problem.precision):
             columns = problem.taps * cdiv(channels, tile.chunk) * tile.chunk
             blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
-            work = Work(blocks, best_box(positions, steps, tile.depth)[0], nbytes)
-            for time, _, parts in splits(problem, arch, tile, cost, work):
+            boxes = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)[0]
+            drag = _drag(channels, tile.chunk) * (1 if rows_in else _drag(outs, tile.outs) ** 0.5)
+            work = Work(blocks, boxes, nbytes, drag)
+            for time, _, parts in splits(problem, arch, tile, cost, work) if boxes else ():
                 if parts > 1 or direct:
                     yield time, tile, parts
                 elif part_bytes <= WORKSPACE_LIMIT:
@@ -99,8 +101,14 @@ def choices(problem: ConvProblem, arch: Arch) -> Iterator[tuple[float, Tile, int
         boxes = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)[0]
         blocks = boxes * phases * cdiv(outs, tile.outs)
         if 0 < blocks < 1 << 30:
-            work = Work(blocks, problem.taps * cdiv(channels, tile.depth) / phases, nbytes)
+            length = problem.taps * cdiv(channels, tile.depth) / phases
+            work = Work(blocks, length, nbytes, _drag(channels, tile.depth))
             yield predict(cost, tile.resident, work, arch.units), tile, 1
+
+
+def _drag(channels: int, chunk: int) -> float:
+    """TMA is slower on a row that it has to finish with zeros."""
+    return 1 + _RAGGED_DRAG / cdiv(channels, chunk) if channels % chunk else 1.0
 
 
 def _writes_directly(w: View) -> bool:
@@ -181,7 +189,8 @@ def _add_weight_grad(
 ) -> None:
     gather, w = gather_of(problem), problem.w
     (outs, channels), (positions, steps) = w.shape[:2], _grid(problem, gather)
-    boxes, box = best_box(positions, steps, tile.depth)
+    rows_in = problem.y.strides[1] != 1
+    boxes, box = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)
     axes, chunks = _three_axes(problem, gather), cdiv(channels, tile.chunk)
     order = (cdiv(outs, tile.outs), cdiv(problem.taps * chunks * tile.chunk, tile.width))
     tiles, lanes = prod(order) * parts, gcd(channels, 2)
@@ -189,16 +198,20 @@ def _add_weight_grad(
     # A box's overhang multiplies x by zeros. Hide the elements that no output reads, or a NaN
     # among them would show.
     read = [
-        min(axis.size, max(1, (n - 1) * axis.step + axis.origin + (axis.taps - 1) * axis.reach + 1))
-        for n, axis in zip(gather.positions, gather.axes, strict=True)
+        min(a.size, max(1, (n - 1) * a.step + a.origin + max((a.taps - 1) * a.reach, 0) + 1))
+        for n, a in zip(gather.positions, gather.axes, strict=True)
     ]
     x = problem.x._replace(shape=(*problem.x.shape[:2], *read[::-1]))
+    if rows_in:
+        t_y = maps.rows_map(problem.y, tile.depth, tile.outs)
+    else:
+        t_y = maps.channels_map(problem.y, box, _ONES, tile.outs)
     recipe.launch(
         "stridewise.ops.conv.hopper.weight_grad_kernel:weight_grad",
         min(tiles, arch.units * tile.resident),
         _options(tile),
         t_x=maps.channels_map(x, box, steps, tile.chunk),
-        t_y=maps.channels_map(problem.y, box, _ONES, tile.outs),
+        t_y=t_y,
         p_w=w if direct else stacked(part, parts),
         parts=Parts(tiles, tuple([divisor(n) for n in order]), cdiv(boxes, parts), boxes),
         boxes=maps.boxes_of(positions, box),
@@ -213,6 +226,7 @@ def _add_weight_grad(
         BC=tile.width,
         TAIL=tile.width - (1 << tile.width.bit_length() - 1),
         STAGES=tile.stages,
+        PIXELS_INNER=rows_in,
     )
     if not direct:
         recipe.reserve(part, parts)

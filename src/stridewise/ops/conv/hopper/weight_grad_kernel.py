@@ -47,6 +47,7 @@ def _load(
     boxes: "Boxes",
     axes: "tuple[Axis, ...]",
     columns: "Columns",
+    PIXELS_INNER: gl.constexpr,
 ) -> None:
     STAGES: gl.constexpr = s_full.shape[0]
     MAIN: gl.constexpr = s_x.shape[0] // STAGES
@@ -74,7 +75,10 @@ def _load(
             s_ready = s_full.index(i_stage)
             mbarrier.wait(s_empty.index(i_stage), parity)
             mbarrier.expect(s_ready, NBYTES)
-            at = [n, d, h, w, i_outs * s_y.shape[5]]
+            if PIXELS_INNER:
+                at = [n, d, h, i_outs * s_y.shape[4], w]
+            else:
+                at = [n, d, h, w, i_outs * s_y.shape[5]]
             tma.async_copy_global_to_shared(t_y, at, s_ready, s_y.index(i_stage))
             for j in gl.static_range(CHUNKS):
                 at = [n, x_d + moves[j][3], x_h + moves[j][2], x_w + moves[j][1], moves[j][0]]
@@ -131,8 +135,9 @@ def _multiply(
     outs: int,
     BC: gl.constexpr,
     CHUNK: gl.constexpr,
+    PIXELS_INNER: gl.constexpr,
 ) -> None:
-    BO: gl.constexpr = s_y.shape[2]
+    BO: gl.constexpr = s_y.shape[1 if PIXELS_INNER else 2]
     i_stage, parity = gl.to_tensor(0), gl.to_tensor(0)
     for i_tile in range(gl.program_id(0), parts.tiles, gl.num_programs(0)):
         i_outs, i_columns, i_part = digits(i_tile, parts.order)
@@ -142,7 +147,7 @@ def _multiply(
             b_tail = _zeros(BO, s_tail.shape[2])
         for i_step in range(steps):
             mbarrier.wait(s_full.index(i_stage), parity)
-            s_left = operand(s_y, i_stage, True)
+            s_left = operand(s_y, i_stage, not PIXELS_INNER)
             pending = hopper.warpgroup_mma(s_left, s_x.index(i_stage), b_sum, is_async=True)
             if s_tail is None:
                 b_sum = hopper.warpgroup_mma_wait(1, deps=(pending,))
@@ -192,6 +197,7 @@ def weight_grad(
     BC: gl.constexpr,
     TAIL: gl.constexpr,  # columns in the second panel
     STAGES: gl.constexpr,
+    PIXELS_INNER: gl.constexpr,  # of y
 ) -> None:
     CHUNK: gl.constexpr = t_x.block_shape[4]
     s_x, s_x_flat = _panel(t_x, STAGES, BC - TAIL)
@@ -220,9 +226,26 @@ def weight_grad(
                     outs,
                     BC,
                     CHUNK,
+                    PIXELS_INNER,
                 ),
             ),
-            (_load, (t_x, t_y, s_x, s_tail, s_y, s_full, s_empty, parts, boxes, axes, columns)),
+            (
+                _load,
+                (
+                    t_x,
+                    t_y,
+                    s_x,
+                    s_tail,
+                    s_y,
+                    s_full,
+                    s_empty,
+                    parts,
+                    boxes,
+                    axes,
+                    columns,
+                    PIXELS_INNER,
+                ),
+            ),
         ],
         [1],
         [72],

@@ -1,6 +1,6 @@
 """The forward pass and the input gradient.
 
-    result[pixel, out] = sum over (tap, channel) of source[pixel + tap, channel] * filter[out, tap, channel]
+    result[pixel, out] = sum over (tap, c) of source[pixel + tap, c] * filter[out, tap, c]
 
 One program computes BP pixels of one phase by BO result channels of one group, over one part of
 the sum, BR terms at a step. With SWAP the tiles are transposed, which makes the pixels the
@@ -16,7 +16,7 @@ from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.conv.pointer.source_tile import load_source, locate_pixels
 from stridewise.ops.shared.arithmetic import activate, multiply_add
 from stridewise.ops.shared.chaining import await_previous
-from stridewise.ops.shared.indexing import digits, divide, line, walk
+from stridewise.ops.shared.indexing import along_rows, digits, divide, line, walk
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
@@ -106,15 +106,18 @@ def gather(
     b_sum = tl.zeros((BO, BP) if SWAP else (BP, BO), tl.float32)
     i_first = i_part * part_steps
     await_previous(CHAINED)
-    for i_step in range(i_first, tl.minimum(i_first + part_steps, tl.cdiv(runs, BR // LANES))):
-        i_run = i_step * tl.full((), BR // LANES, tl.int32)
+    # An empty sum takes one masked step: a loop that may not run makes ptxas serialise the products.
+    for i_step in range(
+        tl.maximum(tl.minimum(part_steps, tl.cdiv(runs, BR // LANES) - i_first), 1)
+    ):
+        i_run = (i_first + i_step) * (BR // LANES)
         if ONE_TAP:
             i_tap, i_channel = divide(i_run, source.channel_runs)
             taps = _tap_digits(i_tap, counts, inverses)
             taps_t = taps
             o_channel = i_channel * LANES + o_terms
             o_channel_t = i_channel * LANES + o_terms_t
-            m_source, m_filter = m_pixel, m_out
+            m_source, m_filter = m_pixel & (i_run < runs), m_out & (i_run < runs)
         else:
             o_run, o_run_t = i_run + o_terms // LANES, i_run + o_terms_t // LANES
             o_tap, o_channel = divide(o_run, source.channel_runs)
@@ -154,4 +157,6 @@ def gather(
             m_other = m_result
         b_sum += fused.alpha * tl.load(p_residual + o_other, m_other).to(tl.float32)
     b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
-    tl.store(p_result + (o_result + i_part * part_stride), b_result, m_result)
+    SCALAR: tl.constexpr = result.pixels.LANES * result.outs.LANES == 1
+    o_result = along_rows(o_result + i_part * part_stride, SCALAR)
+    tl.store(p_result + o_result, along_rows(b_result, SCALAR), along_rows(m_result, SCALAR))

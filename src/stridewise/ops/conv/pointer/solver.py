@@ -15,10 +15,13 @@ from stridewise.ops.shared import walks
 from stridewise.ops.shared.epilogue import PLAIN
 from stridewise.ops.shared.walks import Addressing, divisor
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Int, Recipe
+from stridewise.runtime.recipe import Const, Int, Recipe
 from stridewise.runtime.view import View, cdiv
 
 NAME = "pointer"
+
+# By the bytes in one load, on an H100. Narrower than 4, it cannot be made asynchronously.
+_SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
 
 
 def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
@@ -28,7 +31,7 @@ def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
     if problem.taps * max(problem.w.shape[:2]) >= 1 << 30:
         return "one output channel's filter is too large"
     reach = [
-        n * d + p + s
+        n * abs(d) + abs(p) + s
         for n, d, p, s in zip(taps, problem.dilation, problem.padding, problem.stride, strict=True)
     ]
     if max(reach) >= 1 << 30 or prod(problem.stride) >= 1 << 24:
@@ -40,14 +43,16 @@ def choices(problem: ConvProblem, arch: Arch) -> Iterator[tuple[float, Tile, int
     gather, (outs, channels) = gather_of(problem), problem.filter.shape[:2]
     pixels, terms = problem.x.shape[0] * prod(gather.positions), problem.taps * channels
     drag, nbytes = _drag(problem, gather, arch), problem.nbytes
+    if drag > 1 + _SLOWDOWN[4]:  # scalar loads also keep memory from its full rate
+        nbytes += 2 * problem.source.nbytes
     if problem.direction == WEIGHT_GRAD:
         kernel, width, depth, copies = "pointer.weight_grad", terms, pixels, problem.groups
     else:
         phases = prod(gather.phases)
         kernel, width, depth = "pointer.gather", pixels, cdiv(terms, phases)
         copies = problem.groups * phases
-        if phases > 1 and pixels_inner(problem.x):  # each phase writes a part of every sector
-            nbytes += 2 * min(gather.phases[0], 16) * problem.x.nbytes
+        if pixels_inner(problem.result):  # each phase writes a part of every sector
+            nbytes += 4 * (min(gather.phases[0], 16) - 1) * problem.result.nbytes
     for tile, cost in tiles_for(arch, kernel, problem.precision):
         blocks = copies * cdiv(outs, tile.outs) * cdiv(width, tile.width)
         if blocks < 1 << 31:
@@ -66,9 +71,7 @@ def _drag(problem: ConvProblem, gather: Gather, arch: Arch) -> float:
         other = _lanes(y, 1, inner_size) if 1 in y.strides else 1
     else:
         other = max(_lanes(weights, weights.strides[i], weights.shape[i]) for i in (0, 1))
-    # By the bytes in one load: narrower than 4, it cannot be made asynchronously.
-    slowdown = {16: 0.0, 8: 0.25, 4: 0.8, 2: 2.5}
-    return 1 + slowdown[lanes * source.item_bytes] + slowdown[other * source.item_bytes]
+    return 1 + _SLOWDOWN[lanes * source.item_bytes] + _SLOWDOWN[other * source.item_bytes]
 
 
 def _lanes(view: View, stride: int, size: int) -> int:
@@ -198,14 +201,14 @@ def _add_weight_grad(
 
 def _axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
     source, weights = Addressing(problem.source), Addressing(problem.w)
-    return tuple(
-        [
-            Axis(a[0], source.stride(stride), *a[2:6], weights.stride(tap_stride))
-            for a, stride, tap_stride in zip(
-                gather.axes, problem.source.strides[:1:-1], problem.w.strides[:1:-1], strict=True
-            )
-        ]
-    )
+    strides = zip(problem.source.strides[:1:-1], problem.w.strides[:1:-1], strict=True)
+    axes = [
+        Axis(axis.size, source.stride(stride), *axis[2:6], weights.stride(tap_stride))
+        for axis, (stride, tap_stride) in zip(gather.axes, strides, strict=True)
+    ]
+    if _pixel_lanes(problem.source, gather) > 1:  # show the compiler that no tap shifts a vector
+        axes[0] = axes[0]._replace(reach=Const(0))  # type: ignore[arg-type]
+    return tuple(axes)
 
 
 def _source(problem: ConvProblem, gather: Gather) -> Source:

@@ -61,8 +61,8 @@ def weight_grad(
     b_sum = tl.zeros((BC, BO) if SWAP else (BO, BC), tl.float32)
     i_first = i_part * part_steps
     await_previous(CHAINED)
-    for i in range(i_first, tl.minimum(i_first + part_steps, steps)):
-        i_step = tl.cast(i, tl.int32)
+    for i in range(tl.maximum(tl.minimum(part_steps, steps - i_first), 1)):  # as in the gather
+        i_step = i_first + i
         o_pixel, m_pixel = walk(y.pixels, i_step, line(BP, not SWAP))
         b_y = tl.load(p_y + (o_pixel + o_out), m_pixel & m_out, 0.0)  # [BO, BP]
         corners, o_corner, m_corner = locate_pixels(
