@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import stridewise
 from stridewise.ops.conv import family
+from stridewise.ops.conv.problem import PARTS
 from stridewise.runtime import arch as archs
 from stridewise.runtime import plan
 from stridewise.runtime.recipe import WORKSPACE_LIMIT
@@ -160,7 +161,7 @@ def repacking(monkeypatch, replanning):
     monkeypatch.setattr(
         family,
         "candidates",
-        lambda *a: sorted(ranked(*a), key=lambda c: -len(c.config.route.strip("~"))),
+        lambda *a, **k: sorted(ranked(*a[:2]), key=lambda c: -len(c.config.route.strip("~"))),
     )
 
 
@@ -198,7 +199,7 @@ def test_workspace_is_bounded_and_channels_last_is_never_copied(target):
             problem = case.problem(layout, which)
             recipes = [family.build(problem, arch, c) for c in family.candidates(problem, arch)[:3]]
             for recipe in recipes:
-                assert recipe.scratch.get(family.PARTS, 0) <= WORKSPACE_LIMIT
+                assert recipe.scratch.get(PARTS, 0) <= WORKSPACE_LIMIT
                 assert layout == "first" or recipe.copies == 0
                 assert sum(recipe.scratch.values()) <= WORKSPACE_LIMIT + problem.nbytes, case
 

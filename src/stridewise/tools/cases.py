@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, W, X, Y
 from stridewise.ops.conv.shapes import output_shape
@@ -29,6 +29,11 @@ class ConvCase(NamedTuple):
     output_padding: tuple[int, ...]
     groups: int
 
+    @classmethod
+    def from_json(cls, row: list[Any]) -> ConvCase:
+        """`row` has the fields in order."""
+        return cls._make(tuple(value) if isinstance(value, list) else value for value in row)
+
     @property
     def output(self) -> tuple[int, ...]:
         return output_shape(*self[2:])
@@ -48,6 +53,4 @@ class ConvCase(NamedTuple):
 
 
 def load_cases(path: Path = BENCHMARK) -> list[ConvCase]:
-    """Each row of the file has the fields of a `ConvCase`, in order."""
-    rows = json.loads(path.read_text())
-    return [ConvCase._make(tuple(v) if isinstance(v, list) else v for v in row) for row in rows]
+    return [ConvCase.from_json(row) for row in json.loads(path.read_text())]

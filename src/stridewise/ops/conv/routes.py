@@ -6,8 +6,7 @@ repacked. One that is channels-last or expanded is always read in place.
 
 from __future__ import annotations
 
-from itertools import product
-
+from stridewise.ops.conv.costs import MEMORY_BYTES
 from stridewise.ops.conv.problem import (
     FORWARD,
     INPUT_GRAD,
@@ -18,7 +17,6 @@ from stridewise.ops.conv.problem import (
     ConvProblem,
     simplified,
 )
-from stridewise.ops.conv.tiles import memory_time
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Recipe
@@ -34,28 +32,32 @@ MIRROR = "~"
 _REPACK_US, _REPACK_DRAG = 2.0, 1.05
 
 
-def routes(problem: ConvProblem) -> list[Route]:
-    x, y = _repackable(problem.x), _repackable(problem.y)
+def routes(problem: ConvProblem, units: int) -> list[tuple[Route, float]]:
+    """Each route with the microseconds that its copies take, the likeliest to win first."""
+    x, y = "x" * _repackable(problem.x), "y" * _repackable(problem.y)
+    w, weights = problem.w, ""
     if problem.direction == WEIGHT_GRAD:
-        found = ["", "x" * x, "x" * x + "y" * y]
+        found = [x + y, x, ""]
         if x and problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
-            found.append("y" * y + MIRROR)
-        return list(dict.fromkeys(found))
-    source, result = ("x" * x, "y" * y) if problem.direction == FORWARD else ("y" * y, "x" * x)
-    if problem.epilogue.residual:
-        result = ""  # the residual is added in the result's own layout, before any rounding
-    w = problem.w
-    wanted = _packed_filter(problem)
-    weights = "w" if w.shape[1] > 1 and (w.strides != wanted.strides or not w.aligned) else ""
-    found = [
-        weights + a + b for a, b in product(("", source), ("", result)) if a or not (b and source)
-    ]
-    return list(dict.fromkeys(["", *found]))
+            found.insert(2, y + MIRROR)
+    else:
+        source, result = (x, y) if problem.direction == FORWARD else (y, x)
+        if problem.epilogue.residual:
+            result = ""  # the residual is added in the result's own layout, before any rounding
+        if w.shape[1] > 1 and (w.strides != _packed_filter(problem).strides or not w.aligned):
+            weights = "w"
+        found = [weights + source, weights + source + result, weights, ""]
+    tolls = {MIRROR: 0.0}
+    for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
+        if name:
+            padded = view.nbytes // view.shape[1] * max(view.shape[1], view.lanes)
+            tolls[name] = _REPACK_US + _REPACK_DRAG * (view.nbytes + padded) / (MEMORY_BYTES * units)
+    return [(route, sum([tolls[name] for name in route])) for route in dict.fromkeys(found)]
 
 
 def _repackable(view: View) -> bool:
-    expanded = any(n > 1 and s == 0 for n, s in zip(view.shape, view.strides, strict=True))
-    return view.shape[1] > 1 and pixels_inner(view) and not expanded
+    expanded = view.strides.count(0) > view.shape.count(1)
+    return view.strides[1] > 1 and not expanded and pixels_inner(view)
 
 
 def _packed_filter(problem: ConvProblem) -> View:
@@ -85,15 +87,6 @@ def routed(problem: ConvProblem, route: Route) -> ConvProblem:
             dilation=tuple([-d for d in problem.dilation]),
         )
     return simplified(problem)
-
-
-def route_time(problem: ConvProblem, route: Route, arch: Arch) -> float:
-    time = 0.0
-    for name in route.rstrip(MIRROR):
-        view = getattr(problem, name)
-        padded = view.nbytes // view.shape[1] * max(view.shape[1], view.lanes)
-        time += _REPACK_US + memory_time(_REPACK_DRAG * (view.nbytes + padded), arch.units)
-    return time
 
 
 def add_inward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:

@@ -1,7 +1,8 @@
-"""The tiles that each kernel may be compiled with, and the time that each is expected to take.
+"""The tiles that each kernel may be compiled with, and what each costs.
 
 `tuned/<generation>.json` maps "solver.kernel.precision" to a list of tiles. A tile that was timed
-carries its `cost`; for any other the cost follows from its arithmetic and traffic.
+carries its `cost`; for any other the cost follows from its arithmetic and traffic. A generation
+that was timed also has the vendor's rates, under "vendor.kind.precision".
 """
 
 from __future__ import annotations
@@ -9,17 +10,15 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.view import cdiv
+from stridewise.ops.conv.costs import Cost
 
 FOLDER = Path(__file__).with_name("tuned")
 
-# Rates of one H100 multiprocessor, for each microsecond. On other cards only their ratios matter.
-_FLOPS = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.35e6}
+# Rates of one H100 multiprocessor, for each microsecond.
+_FLOPS = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}
 _CACHE_BYTES = 60e3
-_MEMORY_BYTES = 21.5e3
 
 
 class Tile(NamedTuple):
@@ -33,54 +32,32 @@ class Tile(NamedTuple):
     chunk: int = 0  # Hopper: output buffers of a gather; channels in a weight gradient's load
 
 
-class Cost(NamedTuple):
-    """Microseconds."""
-
-    launch: float
-    block: float  # set-up and epilogue of one block
-    step: float  # one step, with the multiprocessor kept busy
-    lone_step: float  # one step, with nothing else to hide its latency
-
-
-class Work(NamedTuple):
-    """What one launch has to do."""
-
-    blocks: int
-    steps: float  # in each block
-    nbytes: int  # to and from memory
-    drag: float = 1.0  # how much slower a step is for loads that are not whole vectors
-
-
-def predict(cost: Cost, resident: int, work: Work, units: int) -> float:
-    each = cdiv(work.blocks, units)
-    steps = work.steps * work.drag
-    busy = each * (cost.block + steps * cost.step)
-    waiting = cdiv(each, resident) * (cost.block + steps * cost.lone_step)
-    memory = memory_time(work.nbytes, units)
-    return cost.launch + (max(busy, waiting) ** 4 + memory**4) ** 0.25
-
-
-def memory_time(nbytes: float, units: int) -> float:
-    return nbytes / (_MEMORY_BYTES * units)
-
-
-def tiles_for(arch: Arch, kernel: str, precision: str) -> list[tuple[Tile, Cost]]:
-    return _table(arch.generation).get(f"{kernel}.{precision}", [])
+@functools.cache
+def table(generation: str) -> dict[str, Any]:
+    return dict(json.loads((FOLDER / f"{generation}.json").read_text()))
 
 
 @functools.cache
-def _table(generation: str) -> dict[str, list[tuple[Tile, Cost]]]:
-    table: dict[str, list[tuple[Tile, Cost]]] = {}
-    for key, rows in json.loads((FOLDER / f"{generation}.json").read_text()).items():
-        for row in rows:
-            tile = Tile(*row["tile"])
-            cost = Cost(*row["cost"]) if "cost" in row else _estimate(tile, key.split(".")[-1])
-            table.setdefault(key, []).append((tile, cost))
-    return table
+def tiles_for(generation: str, kernel: str, precision: str) -> list[tuple[Tile, Cost]]:
+    found, key = [], f"{kernel}.{precision}"
+    for row in table(generation).get(key, []):
+        tile = Tile(*row["tile"])
+        found.append((tile, Cost(*row["cost"]) if "cost" in row else estimate(tile, key)))
+    return found
 
 
-def _estimate(tile: Tile, precision: str) -> Cost:
+@functools.cache
+def peak_flops(generation: str, kernel: str, precision: str) -> float:
+    """The most that any of the kernel's tiles does in a microsecond."""
+    tiles = tiles_for(generation, kernel, precision)
+    return max([2 * t.outs * t.width * t.depth / cost.step for t, cost in tiles], default=0.0)
+
+
+def estimate(tile: Tile, key: str) -> Cost:
+    solver, _, precision = key.split(".")
     item = 2 if precision == "half" else 4
     arithmetic = 2 * tile.outs * tile.width * tile.depth / _FLOPS[precision]
     step = max(arithmetic, (tile.outs + tile.width) * tile.depth * item / _CACHE_BYTES)
-    return Cost(4.0, 0.3 + tile.outs * tile.width / 30e3, step, max(step, 0.25))
+    if (solver, precision) == ("pointer", "tf32"):  # its operands are rounded in registers
+        step *= 3
+    return Cost(4.5, 0.3 + tile.outs * tile.width / 20e3, step, max(step, 0.25), 0.2)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from math import gcd, prod
 
+from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.geometry import Axis, Gather, Phasing, gather_of
 from stridewise.ops.conv.hopper import maps
 from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
 from stridewise.ops.conv.hopper.maps import Four, addressable, best_box, four
 from stridewise.ops.conv.problem import PARTS, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import FINISH_US, splits
-from stridewise.ops.conv.tiles import Tile, Work, memory_time, predict, tiles_for
+from stridewise.ops.conv.solver import Choices
+from stridewise.ops.conv.tiles import Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
 from stridewise.ops.shared.walks import divisor
 from stridewise.runtime.arch import Arch
@@ -21,13 +21,13 @@ from stridewise.runtime.view import View, cdiv
 NAME = "hopper"
 
 _SLICE = 64  # columns of the accumulator that leave at once
-_RAGGED_DRAG = 0.8  # on an H100
+_STRADDLING = 0.7  # against a ragged row, on an H100
 _ONES = (1, 1, 1, 1)
 _UNIT_AXIS = Axis(0, 0, 1, 0, 1, 1, 0)
 _UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)
 
 
-def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
+def _obstacle(problem: ConvProblem, gather: Gather, arch: Arch) -> str | None:
     if arch.generation != "hopper":
         return "it needs a Hopper GPU"
     if problem.groups > 1:
@@ -51,7 +51,6 @@ def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
     if maps.flat_taps(weights) is None or not (addressable(weights, 1) or transposable):
         return "the filter is not channels-last in whole vectors"
     inner = 1 if problem.result.strides[1] == 1 else -1
-    gather = gather_of(problem)
     if not addressable(problem.result, inner) or (inner == -1 and gather.phasings):
         return "TMA cannot write this output"
     if residual and not addressable(residual, inner):
@@ -73,42 +72,52 @@ def _slices(tile: Tile) -> int:
     return cdiv(tile.width if tile.swap else tile.outs, _SLICE)
 
 
-def choices(problem: ConvProblem, arch: Arch) -> Iterator[tuple[float, Tile, int]]:
-    gather, (outs, channels) = gather_of(problem), problem.filter.shape[:2]
-    positions, steps = _grid(problem, gather)
-    nbytes = problem.nbytes
+def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) -> Choices | str:
+    if obstacle := _obstacle(problem, gather, arch):
+        return obstacle
     if problem.direction == WEIGHT_GRAD:
-        direct, part_bytes = _writes_directly(problem.w), 4 * prod(problem.w.shape)
-        rows_in = problem.y.strides[1] != 1
-        for tile, cost in tiles_for(arch, "hopper.weight_grad", problem.precision):
-            columns = problem.taps * cdiv(channels, tile.chunk) * tile.chunk
-            blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
-            boxes = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)[0]
-            drag = _drag(channels, tile.chunk) * (1 if rows_in else _drag(outs, tile.outs) ** 0.5)
-            work = Work(blocks, boxes, nbytes, drag)
-            for time, _, parts in splits(problem, arch, tile, cost, work) if boxes else ():
-                if parts > 1 or direct:
-                    yield time, tile, parts
-                elif part_bytes <= WORKSPACE_LIMIT:
-                    yield time + FINISH_US + memory_time(part_bytes, arch.units), tile, parts
-        return
+        return _weight_grad_choices(problem, gather, arch)
+    (outs, channels), (positions, steps) = problem.filter.shape[:2], _grid(problem, gather)
     rows_out, phases = problem.result.strides[1] != 1, prod(gather.phases)
-    for tile, cost in tiles_for(arch, "hopper.gather", problem.precision):
-        if (rows_out and not tile.swap) or (
-            problem.epilogue.residual and tile.chunk < _slices(tile)
-        ):
+    nbytes, taps, residual = problem.nbytes, problem.taps / phases, problem.epilogue.residual
+    aligned_run, found = _aligned_run(problem.source), []
+    for tile, cost in tiles_for(arch.generation, "hopper.gather", problem.precision):
+        if (rows_out and not tile.swap) or (residual and tile.chunk < _slices(tile)):
             continue
         boxes = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)[0]
-        blocks = boxes * phases * cdiv(outs, tile.outs)
+        blocks, chunks = boxes * phases * cdiv(outs, tile.outs), cdiv(channels, tile.depth)
         if 0 < blocks < 1 << 30:
-            length = problem.taps * cdiv(channels, tile.depth) / phases
-            work = Work(blocks, length, nbytes, _drag(channels, tile.depth))
-            yield predict(cost, tile.resident, work, arch.units), tile, 1
+            stress = _stress(channels, tile.depth, aligned_run)
+            found.append((tile, cost, Work(blocks, taps * chunks, nbytes, stress)))
+    return found
 
 
-def _drag(channels: int, chunk: int) -> float:
-    """TMA is slower on a row that it has to finish with zeros."""
-    return 1 + _RAGGED_DRAG / cdiv(channels, chunk) if channels % chunk else 1.0
+def _weight_grad_choices(problem: ConvProblem, gather: Gather, arch: Arch) -> Choices:
+    (outs, channels), (positions, steps) = problem.w.shape[:2], _grid(problem, gather)
+    staged, part_bytes = not _writes_directly(problem.w), 4 * prod(problem.w.shape)
+    if staged and part_bytes > WORKSPACE_LIMIT:
+        return []
+    rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
+    aligned_run, found = _aligned_run(problem.x), []
+    for tile, cost in tiles_for(arch.generation, "hopper.weight_grad", problem.precision):
+        columns = taps * cdiv(channels, tile.chunk) * tile.chunk
+        blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
+        boxes = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)[0]
+        stress = _stress(channels, tile.chunk, aligned_run) + _stress(outs, tile.outs, 1024) / 2
+        if 0 < boxes < 1 << 30:
+            found.append((tile, cost, Work(blocks, boxes, nbytes, stress, 1.0, part_bytes, staged)))
+    return found
+
+
+def _aligned_run(view: View) -> int:
+    """The longest run of channels that every pixel starts in step with."""
+    return gcd(view.strides[-1], 1024)
+
+
+def _stress(channels: int, chunk: int, aligned_run: int) -> float:
+    """TMA is slower on a row that it has to finish with zeros, or that straddles cache lines."""
+    ragged = 1 / cdiv(channels, chunk) if channels % chunk else 0.0
+    return ragged + (_STRADDLING if aligned_run < chunk else 0.0)
 
 
 def _writes_directly(w: View) -> bool:

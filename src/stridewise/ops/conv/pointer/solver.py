@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from math import gcd, prod
 
+from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.geometry import Axis, Gather, gather_of
 from stridewise.ops.conv.pointer.arguments import Filter, Source, Target
 from stridewise.ops.conv.problem import INPUT_GRAD, PARTS, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import splits
-from stridewise.ops.conv.tiles import Tile, Work, tiles_for
+from stridewise.ops.conv.solver import Choices
+from stridewise.ops.conv.tiles import Tile, peak_flops, tiles_for
 from stridewise.ops.layout.repack import add_repack, partial_sums, pixels_inner, stacked
 from stridewise.ops.shared import walks
 from stridewise.ops.shared.epilogue import PLAIN
@@ -24,40 +24,36 @@ NAME = "pointer"
 _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
 
 
-def obstacle(problem: ConvProblem, arch: Arch) -> str | None:
-    taps = problem.w.shape[2:]
-    if problem.taps * max(taps[1:], default=1) >= 1 << 31:
-        return "the filter has too many taps"
-    if problem.taps * max(problem.w.shape[:2]) >= 1 << 30:
-        return "one output channel's filter is too large"
-    reach = [
-        n * abs(d) + abs(p) + s
-        for n, d, p, s in zip(taps, problem.dilation, problem.padding, problem.stride, strict=True)
-    ]
-    if max(reach) >= 1 << 30 or prod(problem.stride) >= 1 << 24:
+def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) -> Choices | str:
+    weight_grad, taps = problem.direction == WEIGHT_GRAD, problem.taps
+    kernel = "pointer.weight_grad" if weight_grad else "pointer.gather"
+    drag = _drag(problem, gather, arch)
+    if drag * problem.flops > ceiling * arch.units * peak_flops(arch.generation, kernel, problem.precision):
+        return []
+    if taps * max(problem.w.shape[3:], default=1) >= 1 << 31 or taps * max(problem.w.shape[:2]) >= 1 << 30:
+        return "the filter is too large"
+    farthest = max(map(abs, problem.dilation + problem.padding)) * max(problem.w.shape[2:])
+    if farthest >= 1 << 28 or prod(problem.stride) >= 1 << 24:
         return "the stride, padding or dilation is too large"
-    return None
-
-
-def choices(problem: ConvProblem, arch: Arch) -> Iterator[tuple[float, Tile, int]]:
-    gather, (outs, channels) = gather_of(problem), problem.filter.shape[:2]
-    pixels, terms = problem.x.shape[0] * prod(gather.positions), problem.taps * channels
-    drag, nbytes = _drag(problem, gather, arch), problem.nbytes
+    (outs, channels), nbytes = problem.filter.shape[:2], problem.nbytes
+    pixels, terms = problem.x.shape[0] * prod(gather.positions), taps * channels
     if drag > 1 + _SLOWDOWN[4]:  # scalar loads also keep memory from its full rate
         nbytes += 2 * problem.source.nbytes
-    if problem.direction == WEIGHT_GRAD:
-        kernel, width, depth, copies = "pointer.weight_grad", terms, pixels, problem.groups
+    # A step is cheaper while it stays within one `run`: a row of pixels, or a tap's channels.
+    if weight_grad:
+        width, depth, run, copies = terms, pixels, gather.positions[0], problem.groups
     else:
         phases = prod(gather.phases)
-        kernel, width, depth = "pointer.gather", pixels, cdiv(terms, phases)
-        copies = problem.groups * phases
+        width, depth, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
         if pixels_inner(problem.result):  # each phase writes a part of every sector
             nbytes += 4 * (min(gather.phases[0], 16) - 1) * problem.result.nbytes
-    for tile, cost in tiles_for(arch, kernel, problem.precision):
+    part_bytes, found = 4 * prod(problem.result.shape), []
+    for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
         blocks = copies * cdiv(outs, tile.outs) * cdiv(width, tile.width)
+        stress = len(gather.axes) if run % tile.depth else 0
         if blocks < 1 << 31:
-            work = Work(blocks, cdiv(depth, tile.depth), nbytes, drag)
-            yield from splits(problem, arch, tile, cost, work)
+            found.append((tile, cost, Work(blocks, cdiv(depth, tile.depth), nbytes, stress, drag, part_bytes)))
+    return found
 
 
 def _drag(problem: ConvProblem, gather: Gather, arch: Arch) -> float:

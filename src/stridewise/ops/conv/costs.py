@@ -1,0 +1,79 @@
+"""How long a launch should take, and into how many parts its sum is worth cutting."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stridewise.runtime.recipe import WORKSPACE_LIMIT
+
+# Measured on an H100. On other cards only the ratios of such figures matter.
+MEMORY_BYTES = 21.5e3  # for each microsecond and multiprocessor
+FINISH_US = 2.5  # the launch that adds up the parts
+FINISH_DRAG = 0.8  # its traffic, much of which hits the cache, against memory's
+
+# The matrix units truncate as they accumulate. Over 130,000 terms that costs an H100 as much as
+# rounding to bf16 does, so a longer sum than this is split, unless there is no memory for it.
+_LONGEST_SUM = 49_152
+_LAST_RESORT = 1e12
+
+
+class Cost(NamedTuple):
+    """What one tile takes, in microseconds."""
+
+    launch: float
+    block: float  # set-up and epilogue of one block
+    step: float  # one step, with the multiprocessor kept busy
+    lone_step: float  # one step, with nothing else to hide its latency
+    strain: float = 0.0  # the share by which a unit of `Work.stress` slows a step
+
+
+class Work(NamedTuple):
+    """What one launch has to do, with its sum in one part."""
+
+    blocks: int
+    steps: float  # in each block
+    nbytes: int  # to and from memory
+    stress: float = 0.0  # how awkward the loads are; each solver has its own measure
+    drag: float = 1.0  # how much slower a step is for loads that are not whole vectors
+    part_bytes: int = 0  # of one partial result; 0 if the sum cannot be split
+    always_finished: bool = False  # even one part is copied to the result afterwards
+
+
+def predict(cost: Cost, resident: int, work: Work, parts: int, units: int) -> float:
+    launch, block, step, lone_step, strain = cost
+    blocks, steps, nbytes, stress, drag, part_bytes, always_finished = work
+    rate = MEMORY_BYTES * units
+    if parts > 1 or always_finished:
+        launch += FINISH_US + FINISH_DRAG * parts * part_bytes / rate
+        steps = -(-steps // parts)
+    each = -(-blocks * parts // units)
+    steps *= drag * (1 + strain * stress)
+    busy = each * (block + steps * step)
+    waiting = -(-each // resident) * (block + steps * lone_step)
+    return float(launch + ((busy if busy > waiting else waiting) ** 4 + (nbytes / rate) ** 4) ** 0.25)
+
+
+def lower_bound(cost: Cost, work: Work, units: int) -> float:
+    """No split is predicted to be faster than this."""
+    return cost.launch + work.blocks * (cost.block + work.steps * work.drag * cost.step) / units
+
+
+def splits(work: Work, depth: int, units: int) -> list[tuple[int, float]]:
+    """(Parts, penalty): the sum whole, and cut so as to fill one or more waves of blocks."""
+    if not work.part_bytes:
+        return [(1, 0.0)]
+    blocks, steps = work.blocks, int(work.steps)
+    most = min(steps // 2, WORKSPACE_LIMIT // work.part_bytes)
+    least = min(most, -(-steps * depth // _LONGEST_SUM))
+    if least > 1:
+        found, spent, seen = [(1, _LAST_RESORT)], (least * blocks - 1) // units, least - 1
+    else:
+        found, spent, seen = [(1, 0.0)], 0, 1
+        if blocks >= 4 * units or most < 2:
+            return found
+    for waves in (0.25, 0.5, 1, 2, 3, 4):
+        wanted = min(most, int((spent + waves) * units) // blocks)
+        if wanted > seen:
+            seen = wanted
+            found.append((-(-steps // -(-steps // wanted)), 0.0))  # with no part left empty
+    return found

@@ -1,0 +1,69 @@
+"""When `auto` leaves a convolution to the vendor's library."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.ops.conv.costs import MEMORY_BYTES
+from stridewise.ops.conv.problem import BIAS_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.tiles import table
+from stridewise.ops.layout.repack import pixels_inner
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.view import cdiv
+
+# Measured on an H100 with cuDNN 9.19.
+_COPY_US, _COPY_DRAG = 3.0, 1.2  # each transposition around a channels-first convolution
+_ROW_COPY_DRAG = 3.0  # PyTorch's own copies around a 1-D channels-last one
+_ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
+_MARGIN = 1.04  # the rates are those of the vendor's better cases
+
+
+class Rates(NamedTuple):
+    """For one multiprocessor and microsecond."""
+
+    launch: float
+    flops: float
+    cache_bytes: float
+    memory_bytes: float
+
+
+def kind_of(problem: ConvProblem) -> str:
+    kernel = "weight_grad" if problem.direction == WEIGHT_GRAD else "gather"
+    return f"vendor.{kernel}{'_1x1' if problem.taps == 1 else ''}.{problem.precision}"
+
+
+def vendor_time(problem: ConvProblem, rates: Rates, units: int) -> float:
+    """Channels-last, as the slowest of arithmetic, re-reading the input, and memory."""
+    outs, channels = problem.filter.shape[:2]
+    gathered = prod(problem.y.shape) // problem.y.shape[1] * problem.taps * channels
+    gathered *= problem.y.item_bytes * cdiv(outs, 256)
+    bounds = problem.flops / rates.flops, gathered / rates.cache_bytes, problem.nbytes / rates.memory_bytes
+    return float(rates.launch + sum([bound**4 for bound in bounds]) ** 0.25 / units)
+
+
+def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> str | None:
+    """Why the vendor should take a problem for which we predict that time, if it should."""
+    if problem.direction == BIAS_GRAD or arch.platform == "interpreter":
+        return None
+    if problem.groups > 1:
+        return "auto: the vendor is expected to be faster on grouped convolutions"
+    x, y = problem.x, problem.y
+    row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1
+    rates = table(arch.generation).get(kind_of(problem))
+    if rates is None:  # never timed: only where the portable solver won severalfold
+        if row_copies and problem.precision == "half" and not any(n % 8 for n in problem.w.shape[:2]):
+            return None
+        return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+    theirs = vendor_time(problem, Rates(*rates), arch.units)
+    rate = MEMORY_BYTES * arch.units
+    if row_copies:
+        theirs += _ROW_COPY_DRAG * 2 * (x.nbytes + y.nbytes) / rate
+    elif problem.taps > 1 or max(problem.stride) > 1:
+        copied = [view.nbytes for view in (x, problem.w, y) if pixels_inner(view)]
+        theirs += _COPY_US * len(copied) + _COPY_DRAG * 2 * sum(copied) / rate
+    if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
+        theirs += _COPY_US + 2 * problem.result.nbytes / rate
+    if microseconds <= _MARGIN * theirs + _ALLOWANCE_US:
+        return None
+    return "auto: the vendor is expected to be faster"
