@@ -28,18 +28,26 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh_state():
     import stridewise
+    from stridewise.ops.families import selection
+    from stridewise.runtime import notices
 
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     yield
     stridewise.disable()
+    for family in selection.vendors:
+        selection.prefer(family, None)
+    notices._given.clear()
 
 
 @pytest.fixture
-def replanning():
-    """For a test that changes how plans are made: no plan is carried in or out."""
-    from helpers import handle
+def new_process(monkeypatch, tmp_path):
+    """An empty cache and no handles. Calling it forgets the handles again, as a restart would."""
+    from stridewise.runtime import handle
 
-    handle().calls.clear()
-    yield
-    handle().calls.clear()
+    earlier = dict(handle._handles)
+    handle._handles.clear()
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path / "cache"))
+    yield handle._handles.clear
+    handle._handles.clear()
+    handle._handles.update(earlier)

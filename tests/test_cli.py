@@ -72,3 +72,25 @@ def test_bench():
         assert row["speedup"] == pytest.approx(row["stock_us"] / row["ours_us"])
         assert row["floor_us"] == pytest.approx(37.3, abs=0.1)
     assert "geometric mean" in cli(*arguments).stdout
+
+
+def test_doctor(tmp_path):
+    done = cli("doctor", cwd=tmp_path, STRIDEWISE_CACHE_DIR=str(tmp_path / "cache"))
+    assert done.returncode == 0, done.stderr
+    for expected in ("torch 2.", "triton 3.", "USE_ROCM_CK_GEMM", "C compiler", "cache (writable)"):
+        assert expected in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+def test_self_test_writes_a_report(tmp_path):
+    done = cli("doctor", "--self-test", cwd=tmp_path, TRITON_INTERPRET=None)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = (tmp_path / "stridewise-report.md").read_text()
+    print(report)
+    for expected in (
+        "torch 2.",
+        "pointer conv weight_grad fp16 first: ok",
+        "channel_sum",
+        "Every check passed",
+    ):
+        assert expected in report

@@ -155,7 +155,7 @@ def test_unsupported_dtype_goes_to_stock_with_a_reason():
 
 
 @pytest.fixture
-def repacking(monkeypatch, replanning):
+def repacking(monkeypatch, new_process):
     """Ranks first the candidates that copy the most."""
     ranked = family.candidates
     monkeypatch.setattr(
@@ -214,6 +214,6 @@ def test_new_sizes_reuse_kernels():
     w = randn(16, 16, 3, 3, layout="last")
     with only_ours():
         F.conv2d(randn(2, 16, 6, 7, layout="last"), w)
-        loaded = len(handle()._kernels)
+        loaded = len(handle().kernels)
         F.conv2d(randn(1, 16, 9, 8, layout="last"), w)
-    assert len(handle()._kernels) == loaded
+    assert len(handle().kernels) == loaded

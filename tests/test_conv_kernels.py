@@ -7,6 +7,7 @@ from helpers import ON_GPU, assert_right, handle, sized
 from stridewise.ops.conv import family
 from stridewise.ops.conv.problem import BIAS, RESIDUAL, WEIGHT_GRAD
 from stridewise.ops.conv.reference import make_trial
+from stridewise.ops.layout import repack
 from stridewise.ops.shared import walks
 from stridewise.ops.shared.epilogue import Epilogue
 from stridewise.runtime import arch as archs
@@ -126,6 +127,7 @@ def test_split_sums(layout, which, parts):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_64_bit_indices(layout, which, monkeypatch):
     monkeypatch.setattr(walks, "INDEX_LIMIT", 1)
+    monkeypatch.setattr(repack, "_launch", repack._launch.__wrapped__)
     problem = CASES["uneven phases"].problem(layout, which)
     check(problem, [c for c in best_of_each(problem, lambda c: c.solver) if c.solver == "pointer"])
 
@@ -155,7 +157,7 @@ def test_reference_agrees_with_pytorch(which):
     from stridewise.tools.operands import stock_call
 
     grouped = case((2, 6, 9, 8), (4, 3, 3, 2), 2, 3, 2, groups=2)
-    trial = make_trial(grouped.problem("first", which, "fp32"), torch.device("cpu"))
+    trial = make_trial(grouped.problem("first", which, "fp32"), torch.device("cpu"), on_host=True)
     expected = stock_call(grouped, "first", which, [t.double() for t in trial.operands[:3]])()
     torch.testing.assert_close(trial.exact, expected)
 

@@ -6,12 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stridewise import functional
+    from stridewise import backends, functional
     from stridewise.eager.switch import disable, enable, enabled
     from stridewise.runtime.tracing import trace
 
 __version__ = "0.1.0"
-__all__ = ["disable", "enable", "enabled", "functional", "trace"]
+__all__ = ["backends", "disable", "enable", "enabled", "functional", "trace"]
 
 # Loaded on first use, so that the command line and the compile workers start without PyTorch.
 _HOMES = {

@@ -15,7 +15,7 @@ from rich.progress import track
 from rich.table import Table
 
 from stridewise.cli.common import checked, fail, gpu_handle
-from stridewise.ops.conv.family import SOLVERS
+from stridewise.ops.conv.ranking import SOLVERS
 from stridewise.runtime.settings import BACKENDS, Settings
 from stridewise.runtime.view import ITEM_BYTES
 from stridewise.tools.cases import LAYOUTS, PASSES, load_cases

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import stridewise
-from stridewise.cli import bench, run
+from stridewise.cli import bench, db, doctor, run, tune
 
 app = typer.Typer(
     add_completion=False,
@@ -44,6 +44,9 @@ def demo() -> None:
 
 app.command(context_settings=run.PASS_ON)(run.run)
 app.command()(bench.bench)
+app.command(context_settings=run.PASS_ON)(tune.tune)
+app.add_typer(db.app, name="db")
+app.command()(doctor.doctor)
 
 
 def main() -> None:

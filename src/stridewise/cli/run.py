@@ -22,6 +22,7 @@ Target = Annotated[str, typer.Argument(metavar="SCRIPT", help="A script, or with
 Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on to it.")
 ]
+Backend = Annotated[str | None, typer.Option(help="auto, triton or vendor.")]
 AsModule = Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")]
 
 
@@ -36,23 +37,23 @@ def run(
     target: Target,
     arguments: Arguments = None,
     module: AsModule = False,
-    backend: Annotated[str | None, typer.Option(help="auto, triton or vendor.")] = None,
+    backend: Backend = None,
     report: Annotated[
         bool, typer.Option("--report", help="At the end, list who took the calls.")
     ] = False,
 ) -> None:
     """Run a Python program with Stridewise enabled. Its arguments and exit status pass through."""
-    check_target(target, module)
-    try:
-        stridewise.enable(backend=backend)
-    except ValueError as error:
-        fail(str(error), 2)
+    prepare(target, module, backend, tune=False)
     raise Handover(functools.partial(execute, target, arguments or [], module, report))
 
 
-def check_target(target: str, module: bool) -> None:
+def prepare(target: str, module: bool, backend: str | None, tune: bool) -> None:
     if not module and not os.path.exists(target):
         fail(f"cannot open {target!r}: no such file", 2)
+    try:
+        stridewise.enable(backend=backend, tune=tune)
+    except ValueError as error:
+        fail(str(error), 2)
 
 
 def execute(target: str, arguments: list[str], module: bool, report: bool) -> None:

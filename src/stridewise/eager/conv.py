@@ -17,11 +17,17 @@ from stridewise.runtime.tensors import looks_channels_last
 
 Ints = Sequence[int]
 
+_JUST_DISABLED = settings.Choice("vendor")  # by another thread, during this call
+
+
+def _choice() -> settings.Choice:
+    return settings.choices.get("conv", _JUST_DISABLED)
+
 
 def _convolution(
     stock: Any, keys: Any, x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any
 ) -> Any:
-    y = calls.convolution("convolution", x, w, bias, rest[:6])
+    y = calls.convolution("convolution", _choice(), x, w, bias, rest[:6])
     if type(y) is str:
         calls.decline("convolution", y)
         return NotImplemented
@@ -33,7 +39,7 @@ def _convolution_backward(
 ) -> Any:
     geometry, mask = rest[:6], rest[6]
     theirs = functools.partial(stock, keys, grad, x, w, bias_sizes, *geometry)
-    return tuple(calls.convolution_backward(grad, x, w, geometry, mask, theirs))
+    return tuple(calls.convolution_backward(_choice(), grad, x, w, geometry, mask, theirs))
 
 
 def _vendor_op(op: str, translate: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
@@ -42,7 +48,7 @@ def _vendor_op(op: str, translate: Callable[..., tuple[Any, ...]]) -> Callable[.
     def ours(stock: Any, keys: Any, x: Tensor, w: Tensor, *args: Any) -> Any:
         y: Tensor | str = "the vendor's entry points take 4 or 5 dimensions"
         if x.dim() > 3:
-            y = calls.convolution(op, x, w, *translate(*args))
+            y = calls.convolution(op, _choice(), x, w, *translate(*args))
         if type(y) is str:
             calls.decline(op, y)
             return NotImplemented

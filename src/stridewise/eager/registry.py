@@ -57,10 +57,10 @@ def _install(name: str, key: str, device: str, ours: Override) -> None:
     with _lock:
         if (name, key) in _installed:
             return
-        stock = _stock_kernel(name, device)
+        stock, passing = _stock_kernel(name, device), settings.passing_threads
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if settings.active is not None:
+            if settings.active is not None and not (passing and threading.get_ident() in passing):
                 result = ours(stock, keys, *args, **kwargs)
                 if result is not NotImplemented:
                     return result

@@ -6,11 +6,15 @@ import contextlib
 from collections.abc import Iterator
 
 from stridewise.eager import conv
+from stridewise.ops.families import selection
 from stridewise.runtime import settings
+from stridewise.runtime.selection import normalised
 from stridewise.runtime.settings import Settings
 
 
-def enable(*, backend: str | None = None, keep_channels_last: bool = False) -> None:
+def enable(
+    *, backend: str | None = None, keep_channels_last: bool = False, tune: bool = False
+) -> None:
     """Run PyTorch's convolutions on Stridewise's kernels.
 
     Args:
@@ -18,37 +22,54 @@ def enable(*, backend: str | None = None, keep_channels_last: bool = False) -> N
             takes ours wherever one applies, and "vendor" takes none.
         keep_channels_last: give a channels-last input a channels-last output, also where PyTorch
             would not. Code that calls `.view` on such an output may need `.reshape`.
+        tune: time the candidates for each new problem, and store the winner for later runs.
     """
-    if backend is not None and backend not in settings.BACKENDS:
-        raise ValueError(
-            f"unknown backend {backend!r}: choose one of {', '.join(settings.BACKENDS)}"
-        )
-    switch_to(Settings(backend, bool(keep_channels_last)))
+    if backend is not None:
+        backend = normalised(backend, settings.BACKENDS, "backend")
+    switch_to(Settings(backend, bool(keep_channels_last), bool(tune)))
 
 
 def disable() -> None:
-    """Hand every call back to PyTorch."""
+    """Hand every call back to PyTorch, and restore any of its switches that we changed."""
     switch_to(None)
 
 
 @contextlib.contextmanager
-def enabled(*, backend: str | None = None, keep_channels_last: bool = False) -> Iterator[None]:
+def enabled(
+    *, backend: str | None = None, keep_channels_last: bool = False, tune: bool = False
+) -> Iterator[None]:
     """`enable` for the length of a block, after which the earlier state returns."""
     with restoring():
-        enable(backend=backend, keep_channels_last=keep_channels_last)
+        enable(backend=backend, keep_channels_last=keep_channels_last, tune=tune)
         yield
 
 
 @contextlib.contextmanager
 def restoring() -> Iterator[None]:
-    earlier = settings.active
+    earlier, driven = settings.active, selection.driven()
     try:
         yield
     finally:
         switch_to(earlier)
+        if earlier is None:
+            selection.resume(driven)
 
 
 def switch_to(wanted: Settings | None) -> None:
-    if wanted is not None:
-        conv.install(wanted)
-    settings.active = wanted
+    with selection.lock:
+        settings.active = wanted
+        if wanted is None:
+            settings.choices.clear()
+            selection.restore_all()
+        else:
+            selection.apply_all()
+            install_hooks()
+
+
+def install_hooks() -> None:
+    """A family that is the vendor's from the start is not hooked, and so pays nothing."""
+    active = settings.active
+    if active and (
+        active.keep_channels_last or settings.choices["conv"].backend in ("auto", "triton")
+    ):
+        conv.install(active)

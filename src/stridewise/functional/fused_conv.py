@@ -11,6 +11,7 @@ from torch import Tensor
 from stridewise.functional.epilogue import FUSED_IN_TRAINING, activation_backward, finish
 from stridewise.ops.conv import calls
 from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.families import selection
 from stridewise.runtime import settings, torch_api
 from stridewise.runtime.tensors import looks_channels_last
 from stridewise.runtime.view import dense_strides
@@ -35,6 +36,10 @@ def fused_conv(
     return finish(y, None, 1, None if fused else activation)
 
 
+def _choice() -> settings.Choice:
+    return settings.choices.get("conv") or selection.choice("conv")
+
+
 def _forward(
     op: str,
     x: Tensor,
@@ -45,7 +50,9 @@ def _forward(
     alpha: float,
     activation: str | None,
 ) -> Tensor:
-    y = calls.convolution(op, x, w, bias, geometry, residual, alpha, activation, keep=True)
+    y = calls.convolution(
+        op, _choice(), x, w, bias, geometry, residual, alpha, activation, keep=True
+    )
     if not isinstance(y, str):
         return y
     if settings.active is None:  # or else the hook records it
@@ -86,7 +93,9 @@ class _FusedConv(torch.autograd.Function):
         if torch.is_grad_enabled() or not torch_api.are_plain(grad):
             gradients = stock(mask)  # differentiable in its turn
         else:
-            gradients = calls.convolution_backward(grad, x, w, geometry, mask, stock, keep=True)
+            gradients = calls.convolution_backward(
+                _choice(), grad, x, w, geometry, mask, stock, keep=True
+            )
         residual_grad = (grad if alpha == 1 else alpha * grad) if ctx.needs_input_grad[3] else None
         wanted = [g if asked else None for g, asked in zip(gradients, mask, strict=True)]
         return *wanted, residual_grad, None, None, None, None

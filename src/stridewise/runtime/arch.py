@@ -14,10 +14,20 @@ class Arch(NamedTuple):
     shared_bytes: int  # shared memory (LDS) that one block may use
 
     @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, as in 90; otherwise 0."""
+        return int(self.name[3:]) if self.platform == "cuda" else 0
+
+    @property
+    def is_supported(self) -> bool:
+        """By Triton: from Turing, CDNA 1 and RDNA 2 on."""
+        if self.platform == "hip":
+            return self.name not in ("gfx803", "gfx900", "gfx906") and self.name[:6] != "gfx101"
+        return self.platform != "cuda" or self.capability >= 75
+
+    @property
     def has_tf32(self) -> bool:
-        if self.platform == "cuda":
-            return int(self.name[3:]) >= 80
-        return self.name == "gfx942"
+        return self.capability >= 80 or self.name == "gfx942"
 
     @property
     def chains_launches(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import re
 import struct
 import sys
@@ -19,8 +20,8 @@ from typing import Any
 
 from stridewise.runtime.recipe import TensorMap
 from stridewise.runtime.triton_api import KernelError, Launcher
-from stridewise.runtime.variant import Lowered, Variant
-from stridewise.runtime.view import ITEM_BYTES, VECTOR_BYTES, View
+from stridewise.runtime.variant import Lowered, Variant, value_types
+from stridewise.runtime.view import ITEM_BYTES, VECTOR_BYTES
 
 # Values of the enumerations in cuda.h.
 _INVALID_CONTEXT = 201
@@ -84,15 +85,23 @@ def expected_sizes(variant: Variant) -> list[int]:
     Our kernels read none of those.
     """
 
-    def visit(kind: Any) -> list[int]:
-        if isinstance(kind, tuple):
-            return [size for inner in kind for size in visit(inner)]
-        if kind.startswith("tensordesc"):
-            rank = kind.partition("]")[0].count(",") + 1
-            return [_MAP_BYTES] + [4] * rank + [8] * rank
-        return [] if kind == "constexpr" else [8 if kind == "i64" or kind[0] == "*" else 4]
+    sizes = []
+    for kind in value_types(variant):
+        if rank := _descriptor_rank(kind):
+            sizes += [_MAP_BYTES] + [4] * rank + [8] * rank
+        else:
+            sizes.append(8 if kind == "i64" or kind[0] == "*" else 4)
+    return [*sizes, 8, 8]
 
-    return [*visit(variant.types), 8, 8]
+
+def _descriptor_rank(kind: str) -> int:
+    return kind.partition("]")[0].count(",") + 1 if kind.startswith("tensordesc") else 0
+
+
+def version() -> str:
+    number = c_int()
+    _check(_driver().cuDriverGetVersion(byref(number)), "reading the driver's version")
+    return f"{number.value // 1000}.{number.value % 1000 // 10}"
 
 
 def check_interface(compiled: Any, variant: Variant) -> None:
@@ -102,88 +111,96 @@ def check_interface(compiled: Any, variant: Variant) -> None:
 
 
 class DriverKernel:
-    """A compiled kernel loaded on `device`, which must be the current one."""
+    """A compiled kernel loaded on `device`, which must be the current one.
+
+    Its plans share one block of arguments, which the driver copies before a launch returns.
+    """
 
     def __init__(self, compiled: Any, variant: Variant, device: int) -> None:
         check_interface(compiled, variant)
         _ensure_context(device)
-        driver, module, self._function = _driver(), c_void_p(), c_void_p()
-        self._device, self._action = device, f"launching {variant.kernel}"
-        self._threads, self._shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-        self._chained = "griddepcontrol.wait" in compiled.asm["ptx"]
-        action, name = f"loading {variant.kernel}", compiled.metadata.name.encode()
-        _check(driver.cuModuleLoadData(byref(module), compiled.asm["cubin"]), action, KernelError)
-        _check(driver.cuModuleGetFunction(byref(self._function), module, name), action, KernelError)
-        status = driver.cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_BYTES, self._shared)
-        _check(status, action, KernelError)
+        driver, module, function = _driver(), c_void_p(), c_void_p()
+        self.fingerprint, self._device, self._name = compiled.hash, device, variant.kernel
+        shared, action = compiled.metadata.shared, f"loading {variant.kernel}"
+        for call, *arguments in (
+            (driver.cuModuleLoadData, byref(module), compiled.asm["cubin"]),
+            (driver.cuModuleGetFunction, byref(function), module, compiled.metadata.name.encode()),
+            (driver.cuFuncSetAttribute, function, _MAX_DYNAMIC_SHARED_BYTES, shared),
+        ):
+            _check(call(*arguments), action, KernelError)
+
+        # One 8-byte word for each value, then a word of zeros for the unread parameters.
+        types = value_types(variant)
+        self._words = (c_uint64 * (len(types) + 1))()
+        base, places = ctypes.addressof(self._words), []
+        zeros = base + 8 * len(types)
+        self._maps: list[tuple[int, int]] = []  # (position among values, among parameters)
+        for index, kind in enumerate(types):
+            if _descriptor_rank(kind):
+                self._maps.append((index, len(places)))
+            places += [base + 8 * index] + [zeros] * (2 * _descriptor_rank(kind))
+        self._table = (c_void_p * (len(places) + 2))(*places, zeros, zeros)
+        self._pointers = [index for index, kind in enumerate(types) if kind[0] == "*"]
+        self._pack = struct.Struct("=" + "".join(_FORMATS.get(kind, "8x") for kind in types)).pack
+        self._numbers = operator.itemgetter(
+            *[i for i, kind in enumerate(types) if kind in _FORMATS]
+        )
+        self._config = _LaunchConfig((1, 1, 1), (32 * compiled.metadata.num_warps, 1, 1), shared)
+        if "griddepcontrol.wait" in compiled.asm["ptx"]:
+            self._config.attributes, self._config.attribute_count = _START_EARLY, 1
+        self._submit = functools.partial(
+            driver.cuLaunchKernelEx, byref(self._config), function, self._table, None
+        )
+        self._lock = threading.Lock()
 
     def bind(self, lowered: Lowered) -> Launcher:
-        # One 8-byte word for each value, then a word of zeros for the unread parameters.
-        words = (c_uint64 * (len(lowered.values) + 1))()
-        base = ctypes.addressof(words)
-        zeros = base + 8 * len(lowered.values)
-        layout, numbers, places, pointers, maps = "=", [], [], [], []
-        for index, (kind, value) in enumerate(lowered.values):
-            if type(value) is TensorMap:
-                maps.append(_EncodedMap(value, self._device))
-                places += [maps[-1].place] + [zeros] * (2 * len(value.sizes))
-                layout += "8x"
-                continue
-            places.append(base + 8 * index)
-            if type(value) is View:
-                pointers.append((index, value.slot))
-                layout += "8x"
-            else:
-                numbers.append(value)
-                layout += _FORMATS[kind]
-        struct.pack_into(layout, words, 0, *numbers)
-        table = struct.pack(f"{len(places) + 2}P", *places, zeros, zeros)
-        config = _LaunchConfig((lowered.grid, 1, 1), (self._threads, 1, 1), self._shared)
-        if self._chained:
-            config.attributes, config.attribute_count = _START_EARLY, 1
-        submit = functools.partial(
-            _driver().cuLaunchKernelEx, byref(config), self._function, table, None
-        )
-        lock = threading.Lock()  # the driver copies the arguments before it returns
+        _, blocks, values = lowered
+        numbers = self._pack(*self._numbers(values))
+        pointers = [(index, values[index].slot) for index in self._pointers]
+        maps = [(place, _EncodedMap(values[index], self._device)) for index, place in self._maps]
+        words, table, config, submit = self._words, self._table, self._config, self._submit
+        block, grid, lock = memoryview(words).cast("B")[: len(numbers)], config.grid, self._lock
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             with lock:
+                block[:] = numbers
                 for index, slot in pointers:
                     words[index] = addresses[slot]
-                for encoded in maps:
+                for place, encoded in maps:
                     if addresses[encoded.slot] != encoded.address:
                         encoded.point_at(addresses[encoded.slot])
-                config.stream = stream
+                    table[place] = encoded.place
+                grid[0], config.stream = blocks, stream
                 status = submit()
                 if status:
                     if status == _INVALID_CONTEXT:
                         _ensure_context(self._device)
                         status = submit()
-                    _check(status, self._action)
+                    _check(status, f"launching {self._name}")
 
-        launch.words = words  # type: ignore[attr-defined]  # `table` points into it
         return launch
+
+
+_MapMemory = ctypes.c_char * (2 * _MAP_BYTES)
 
 
 class _EncodedMap:
     """A CUtensorMap, encoded again whenever its tensor moves."""
 
     def __init__(self, source: TensorMap, device: int) -> None:
-        self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        self._memory = _MapMemory()
         self.place = -(-ctypes.addressof(self._memory) // _MAP_BYTES) * _MAP_BYTES
         self.slot, self.address, self._device = source.slot, 0, device
         rank, item = len(source.sizes), ITEM_BYTES[source.dtype]
-        extents = [n * step for n, step in zip(source.box, source.steps, strict=True)]
-        self._target = c_void_p()
-        self._encode = functools.partial(
-            _driver().cuTensorMapEncodeTiled,
+        self._head = (
             c_void_p(self.place),
             _MAP_TYPES["tf32" if source.tf32 else source.dtype],
             rank,
-            self._target,
+        )
+        self._tail = (
             struct.pack(f"{rank}Q", *source.sizes),
             struct.pack(f"{rank - 1}Q", *[s * item or VECTOR_BYTES for s in source.strides[1:]]),
-            struct.pack(f"{rank}I", *extents),
+            struct.pack(f"{rank}I", *map(operator.mul, source.box, source.steps)),
             struct.pack(f"{rank}I", *source.steps),
             0,  # not interleaved
             _SWIZZLES[source.swizzle_bytes],
@@ -192,8 +209,11 @@ class _EncodedMap:
         )
 
     def point_at(self, address: int) -> None:
-        self._target.value = address
-        if self._encode():
+        encode, arguments = (
+            _driver().cuTensorMapEncodeTiled,
+            (*self._head, c_void_p(address), *self._tail),
+        )
+        if encode(*arguments):
             _ensure_context(self._device)
-            _check(self._encode(), "encoding a TMA descriptor")
+            _check(encode(*arguments), "encoding a TMA descriptor")
         self.address = address

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Recipe
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
 class Unsupported(Exception):
-    """None of our solvers takes the problem. The message is the reason that a trace shows."""
+    """The problem is left to the vendor. The message is the reason that a trace shows."""
+
+
+class NotNow(Unsupported):
+    """As `Unsupported`, for this call only."""
 
 
 class Candidate(NamedTuple):
@@ -35,11 +41,26 @@ class Trial(NamedTuple):
 
 
 class Family(Protocol):
-    """A module with these names. Both functions are pure: they touch no device."""
+    """A module with these names. All up to `miniatures` are pure: they touch no device."""
 
     NAME: str
+    KERNEL_PACKAGES: tuple[str, ...]  # where the device code that it launches stands
 
-    def candidates(self, problem: Any, arch: Arch) -> list[Candidate]:
+    def candidates(self, problem: Any, arch: Arch, only_best: bool = False) -> list[Candidate]:
         """Every way to solve the problem, the fastest first. Raises `Unsupported` if none."""
 
     def build(self, problem: Any, arch: Arch, candidate: Candidate) -> Recipe: ...
+
+    def leave_to_vendor(self, problem: Any, arch: Arch, microseconds: float) -> str | None:
+        """Why `auto` should not take a problem for which we predict that time, if so."""
+
+    def describe(self, problem: Any) -> str: ...
+
+    def miniatures(self, problem: Any, candidate: Candidate) -> Iterator[tuple[Any, Candidate]]:
+        """Problems of a modest size that may well run on the same kernels, most searching first."""
+
+    def make_trial(self, problem: Any, device: torch.device, on_host: bool = False) -> Trial:
+        """With `on_host`, the answer is worked out on the CPU in float64."""
+
+    def vendor_call(self, problem: Any, trial: Trial) -> Callable[[], object] | None:
+        """What stock PyTorch would run."""

@@ -6,26 +6,29 @@ import functools
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from stridewise.runtime import arch as archs
-from stridewise.runtime.cuda_driver import DriverKernel
+from stridewise.runtime import cuda_driver, notices, triton_api
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.recipe import Recipe
-from stridewise.runtime.triton_api import KernelError, TritonKernel, compile_variant
-from stridewise.runtime.variant import Variant, lower
+from stridewise.runtime.store import Store
+from stridewise.runtime.triton_api import KernelError
+from stridewise.runtime.variant import Lowered, Variant, lower
 
 CPU = -1  # the index that `Tensor.get_device` gives a CPU tensor
 CACHE_ENTRIES = 4096
+_NOTICE_SECONDS = 3.0
 
 MISSING_TRITON = (
     "Triton is not installed. Install the one that goes with your PyTorch: `triton` for NVIDIA on "
-    "Linux, `triton-rocm` from PyTorch's ROCm index for AMD, or `triton-windows`"
+    "Linux, the one from PyTorch's ROCm index for AMD, or `triton-windows`"
 )
 
 
@@ -45,50 +48,92 @@ class Cache(dict[Any, Any]):
 
 
 class Handle:
+    """Holds no tensor and no stream. Its kernels are few, since sizes are not compiled in."""
+
     def __init__(self, device: torch.device, arch: archs.Arch) -> None:
         self.device, self.arch = device, arch
         self.calls = Cache()  # for the families: a call's arguments -> what to launch
-        self._kernels: dict[Variant, Any] = {}  # a loaded kernel, or why there is none
-        self._lock = threading.RLock()
+        self.kernels: dict[Variant, Any] = {}  # a loaded kernel, or why there is none
+        self.checked: set[Variant] = set()
+        self.faults: dict[tuple[Variant, ...], str] = {}
+        self.compile_seconds = 0.0
+        self.lock = threading.RLock()  # for compiling, checking and tuning; never for a launch
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return Store()
+
+    @functools.cached_property
+    def driver(self) -> str:
+        """The card and the software under our kernels."""
+        if self.device.type != "cuda":
+            return self.arch.name
+        version = torch.version.hip or cuda_driver.version()
+        return f"{torch.cuda.get_device_name(self.device)}, {self.arch.platform} {version}"
+
+    def capturing(self) -> bool:
+        if self.device.type != "cuda":
+            return False
+        with torch.cuda.device(self.device):
+            return torch.cuda.is_current_stream_capturing()
+
+    def fingerprint(self, variant: Variant) -> str:
+        """Names the binary of a loaded kernel."""
+        return str(self.kernels[variant].fingerprint)
+
+    def lower(self, recipe: Recipe) -> list[Lowered]:
+        return [lower(launch, self.arch.platform) for launch in recipe.launches]
 
     def bind(
-        self, candidate: Candidate, recipe: Recipe, frugal: Callable[[], Plan] | None = None
+        self,
+        candidate: Candidate,
+        recipe: Recipe,
+        launches: Sequence[Lowered] | None = None,
+        frugal: Callable[[], Plan] | None = None,
     ) -> Plan:
-        """Compile and load what the recipe needs. Raises `KernelError`."""
-        launches = [lower(launch, self.arch.platform) for launch in recipe.launches]
-        kernels = self._load([launch.variant for launch in launches])
-        launchers = [kernel.bind(launch) for kernel, launch in zip(kernels, launches, strict=True)]
+        """Compile and load what the recipe needs, unchecked. Raises `KernelError`."""
+        launchers = []
+        for launch in launches or (launches := self.lower(recipe)):
+            kernel = self.kernels.get(launch.variant)
+            if kernel is None:
+                self.load(other.variant for other in launches)
+                kernel = self.kernels[launch.variant]
+            if type(kernel) is str:
+                raise KernelError(kernel)
+            launchers.append(kernel.bind(launch))
         return Plan(self.device, candidate, recipe, launchers, frugal)
 
-    def _load(self, variants: list[Variant]) -> list[Any]:
-        kernels = [self._kernels.get(variant) for variant in variants]
-        if None in kernels:
-            with self._lock:
-                self._load_new(v for v in dict.fromkeys(variants) if v not in self._kernels)
-            kernels = [self._kernels[variant] for variant in variants]
-        for kernel in kernels:
-            if isinstance(kernel, str):
-                raise KernelError(kernel)
-        return kernels
+    def load(self, variants: Iterable[Variant]) -> None:
+        """Compile side by side those that are new."""
+        with self.lock:
+            new = [variant for variant in dict.fromkeys(variants) if variant not in self.kernels]
+            start, pool = time.monotonic(), ThreadPoolExecutor(os.cpu_count())
+            try:
+                for variant, job in [(v, pool.submit(self._compile, v)) for v in new]:
+                    try:
+                        self.kernels[variant] = self._open(job.result(), variant)
+                    except KernelError as error:
+                        self.kernels[variant] = str(error)
+            finally:
+                pool.shutdown(cancel_futures=True)
+            self.compile_seconds += time.monotonic() - start
+        if self.compile_seconds > _NOTICE_SECONDS and self.arch.platform != "interpreter":
+            notices.tell_once("compiling kernels for this GPU. They are cached for later runs.")
 
-    def _load_new(self, variants: Iterable[Variant]) -> None:
+    def _compile(self, variant: Variant) -> Any:
+        if self.arch.platform == "interpreter":
+            return None
+        return triton_api.compile_variant(variant, self.arch)
+
+    def _open(self, compiled: Any, variant: Variant) -> Any:
         if self.arch.platform == "interpreter":
             from stridewise.runtime.interpreter import InterpretedKernel
 
-            self._kernels.update({variant: InterpretedKernel(variant) for variant in variants})
-            return
-        with ThreadPoolExecutor() as pool, torch.cuda.device(self.device):
-            jobs = {v: pool.submit(compile_variant, v, self.arch) for v in variants}
-            for variant, job in jobs.items():
-                try:
-                    self._kernels[variant] = self._open(job.result(), variant)
-                except KernelError as error:
-                    self._kernels[variant] = str(error)
-
-    def _open(self, compiled: Any, variant: Variant) -> DriverKernel | TritonKernel:
-        if self.arch.platform == "cuda":
-            return DriverKernel(compiled, variant, self.device.index)
-        return TritonKernel(compiled)
+            return InterpretedKernel(variant)
+        with torch.cuda.device(self.device):
+            if self.arch.platform == "cuda":
+                return cuda_driver.DriverKernel(compiled, variant, self.device.index)
+            return triton_api.TritonKernel(compiled)
 
 
 def arch_of(index: int) -> archs.Arch:
@@ -99,15 +144,47 @@ def arch_of(index: int) -> archs.Arch:
     return archs.nvidia(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-@functools.cache
-def handle_for(index: int) -> Handle:
-    """Raises `Unsupported` for a device on which our kernels cannot run."""
+def obstacle(index: int) -> str | None:
+    """Why our kernels cannot run on a device, if they cannot."""
     if index == CPU and not interpreting():
-        raise Unsupported("the tensor is not on a GPU")
+        return "the tensor is not on a GPU"
     if index != CPU and interpreting():
-        raise Unsupported("with TRITON_INTERPRET=1 our kernels take CPU tensors only")
+        return "with TRITON_INTERPRET=1 our kernels take CPU tensors only"
     if importlib.util.find_spec("triton") is None:
-        raise Unsupported(MISSING_TRITON)
+        return MISSING_TRITON
+    if index == CPU:
+        return None
+    arch = arch_of(index)
+    if not arch.is_supported:
+        return f"Triton does not support the architecture {arch.name}"
+    return triton_api.launcher_obstacle() if arch.platform == "hip" else None
+
+
+_handles: dict[int, Handle | str] = {}
+
+
+def handle_for(index: int | None = None) -> Handle:
+    """The handle of the device that PyTorch numbers so; by default, of its current device.
+
+    Raises `Unsupported` for a device on which our kernels cannot run.
+    """
+    if index is None:
+        index = CPU if interpreting() else torch.cuda.current_device()
+    found = _handles.get(index) or _handles.setdefault(index, _make_handle(index))
+    if isinstance(found, str):
+        raise Unsupported(found)
+    return found
+
+
+def _make_handle(index: int) -> Handle | str:
+    if why := obstacle(index):
+        if index != CPU or interpreting():
+            notices.warn_once(f"{why}. PyTorch's own kernels are used.")
+        return why
     if index == CPU:
         return Handle(torch.device("cpu"), archs.INTERPRETER)
     return Handle(torch.device("cuda", index), arch_of(index))
+
+
+if hasattr(os, "register_at_fork"):  # a child inherits neither GPU contexts nor unlocked locks
+    os.register_at_fork(after_in_child=_handles.clear)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from stridewise.runtime.triton_api import Launcher, kernel_of
-from stridewise.runtime.variant import Lowered, Variant, nest
+from stridewise.runtime.variant import Lowered, Variant, nest, value_types
 from stridewise.runtime.view import View
 
 _NUMPY_TYPES = {"i32": np.int32, "u32": np.uint32, "i64": np.int64, "fp32": np.float32}
@@ -26,14 +27,27 @@ _LOCK = threading.Lock()  # the interpreter patches Triton's modules for the len
 _patched_modules: set[str] = set()  # whose functions this launch has called
 
 
+def _renew_lock() -> None:
+    global _LOCK
+    _LOCK = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 class InterpretedKernel:
     def __init__(self, variant: Variant) -> None:
         _repair()
-        self._kernel = kernel_of(variant)
+        self._kernel, self._types = kernel_of(variant), value_types(variant)
+        self.fingerprint = repr(variant)
 
     def bind(self, lowered: Lowered) -> Launcher:
         def launch(addresses: Sequence[int], stream: int) -> None:
-            values = [_scalar(kind, value, addresses) for kind, value in lowered.values]
+            values = [
+                _scalar(kind, value, addresses)
+                for kind, value in zip(self._types, lowered.values, strict=True)
+            ]
             arguments = nest(lowered.variant, values)
             with _LOCK, np.errstate(all="ignore"):
                 _patched_modules.clear()

@@ -1,7 +1,8 @@
-"""Warnings that are given once."""
+"""What we tell the user, on standard error."""
 
 from __future__ import annotations
 
+import sys
 import warnings
 
 _given: set[object] = set()
@@ -17,3 +18,13 @@ def warn_once(message: str, key: object = None) -> None:
     if key not in _given:
         _given.add(key)
         warnings.warn(f"stridewise: {message}", StridewiseWarning, stacklevel=2)
+
+
+def tell(message: str) -> None:
+    print(f"stridewise: {message}", file=sys.stderr, flush=True)
+
+
+def tell_once(message: str) -> None:
+    if message not in _given:
+        _given.add(message)
+        tell(message)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import torch
 
 from stridewise.runtime import torch_api
-from stridewise.runtime.family import Candidate
+from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.triton_api import Launcher
 
@@ -32,7 +33,8 @@ class Plan:
             self.workspace_bytes += -(-nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._padding = [0] * (max(recipe.scratch, default=0) + 1)
         self._device, self._index = device, device.index
-        self._launchers, self._frugal = launchers, frugal
+        self._launchers, self._make_frugal = launchers, frugal
+        self._frugal: Plan | None = None
 
     def run(self, addresses: list[int]) -> Plan:
         """Launch on the device's current stream, and return the plan that ran.
@@ -51,9 +53,12 @@ class Plan:
                     self.workspace_bytes, dtype=torch.uint8, device=self._device
                 )
             except torch.OutOfMemoryError:
+                if self._frugal is None and self._make_frugal is not None:
+                    with contextlib.suppress(Unsupported):
+                        self._frugal = self._make_frugal()
                 if self._frugal is None:
                     raise
-                return self._frugal().run(addresses)
+                return self._frugal.run(addresses)
             base, addresses = workspace.data_ptr(), addresses + self._padding
             for slot, offset in self._offsets:
                 addresses[slot] = base + offset

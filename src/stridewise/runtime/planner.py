@@ -1,19 +1,86 @@
-"""From a problem to a plan."""
+"""From a problem to a plan: preference, stored tuning, ranking, compilation, spot check."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stridewise.runtime import settings
+import torch
+
+from stridewise.runtime import identity, torch_api, tuner
 from stridewise.runtime.family import Candidate, Family, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.notices import warn_once
 from stridewise.runtime.plan import Plan
+from stridewise.runtime.settings import Choice
+from stridewise.runtime.spot_check import require_checked
+from stridewise.runtime.store import Record
 from stridewise.runtime.triton_api import KernelError
 
-_ATTEMPTS = 6  # after so many kernels have failed, the fault is not in one config
+_ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
+
+
+def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
+    """Raises `Unsupported` if the call is the vendor's."""
+    if choice.backend not in ("auto", "triton"):
+        raise Unsupported(f"the {family.NAME} backend is set to {choice.backend}")
+    if choice.solver:
+        ranked = family.candidates(problem, handle.arch)
+        return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
+    # With the vendor's library switched off, stock is far slower than anything that we compare.
+    auto = choice.backend == "auto" and torch_api.cudnn_enabled()
+    if tuned := _tuned(handle, family, problem, choice):
+        best, record = tuned
+        if auto and record.vendor_microseconds and record.vendor_microseconds < record.microseconds:
+            raise Unsupported("auto: the vendor was faster when this was tuned")
+    else:
+        best = family.candidates(problem, handle.arch, only_best=True)[0]
+        if auto and (reason := family.leave_to_vendor(problem, handle.arch, best.microseconds)):
+            raise Unsupported(reason)
+    return first_plan(handle, family, problem, _starting_with(best, handle, family, problem))
+
+
+def _tuned(
+    handle: Handle, family: Family, problem: Any, choice: Choice
+) -> tuple[Candidate, Record] | None:
+    if not (choice.tune or handle.store):
+        return None
+    key = identity.record_key(family, problem, handle.arch)
+    with handle.lock:
+        record = handle.store.get(key, fresh=choice.tune)
+        if found := record and _candidate_of(record, handle, family, problem):
+            return found, record  # type: ignore[return-value]
+        # Timing picks differently from run to run, and a capture can time nothing.
+        repeatable = (
+            torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+        )
+        if not choice.tune or repeatable or handle.capturing():
+            return None
+        record = tuner.tune(handle, family, problem, key)
+        if record is None:
+            return None
+        handle.store.put(record)
+        found = _candidate_of(record, handle, family, problem)
+        return found and (found, record)
+
+
+def _candidate_of(record: Record, handle: Handle, family: Family, problem: Any) -> Candidate | None:
+    for candidate in family.candidates(problem, handle.arch):
+        if candidate.solver == record.solver and identity.plain(candidate.config) == record.config:
+            return candidate
+    handle.store.distrust(handle.store.path_of(record.key), "its config is not one of the solver's")
+    return None
+
+
+def _starting_with(
+    best: Candidate, handle: Handle, family: Family, problem: Any
+) -> Iterator[Candidate]:
+    """The others follow with each solver's best first, in case a whole solver is broken."""
+    yield best
+    others = [c for c in family.candidates(problem, handle.arch) if c[1:] != best[1:]]
+    leaders = list({c.solver: c for c in reversed(others)}.values())
+    yield from sorted(others, key=lambda candidate: candidate not in leaders)
 
 
 def first_plan(
@@ -23,32 +90,28 @@ def first_plan(
 
     With `frugal`, only candidates that need no workspace count.
     """
-    failures = []
-    for candidate in ranked:
-        recipe = family.build(problem, handle.arch, candidate)
-        if frugal and recipe.scratch:
-            continue
-        fallback = functools.cache(functools.partial(_frugal_plan, handle, family, problem))
-        try:
-            return handle.bind(candidate, recipe, fallback)
-        except KernelError as error:
-            warn_once(f"{error}. That kernel is set aside.")
-            failures.append(str(error))
-            if len(failures) == _ATTEMPTS:
-                break
-    raise Unsupported(failures[0] if failures else "no solver applies")
+    failures: list[str] = []
+    try:
+        for candidate in ranked:
+            recipe = family.build(problem, handle.arch, candidate)
+            if frugal and recipe.scratch:
+                continue
+            launches = handle.lower(recipe)
+            fallback = functools.partial(_frugal_plan, handle, family, problem)
+            try:
+                plan = handle.bind(candidate, recipe, launches, fallback)
+                require_checked(handle, family, problem, candidate, [v for v, _, _ in launches])
+                return plan
+            except KernelError as error:
+                failures.append(str(error))
+                if len(failures) == _ATTEMPTS:
+                    break
+        raise Unsupported(failures[0] if failures else "no solver applies")
+    finally:
+        if failures:
+            kernel = failures[0].split()[0]
+            warn_once(f"{failures[0]}. It is set aside, and results stay right.", kernel)
 
 
 def _frugal_plan(handle: Handle, family: Family, problem: Any) -> Plan:
     return first_plan(handle, family, problem, family.candidates(problem, handle.arch), frugal=True)
-
-
-def plan_for(handle: Handle, family: Family, problem: Any) -> Plan:
-    """The plan that the settings ask for. Raises `Unsupported` if the call is the vendor's."""
-    active = settings.active or settings.Settings()
-    if active.backend == "vendor":
-        raise Unsupported("the backend is set to vendor")
-    ranked = family.candidates(problem, handle.arch)
-    if active.solver:
-        ranked = [candidate for candidate in ranked if candidate.solver == active.solver]
-    return first_plan(handle, family, problem, ranked)

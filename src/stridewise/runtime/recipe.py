@@ -4,7 +4,7 @@ A launch names its arguments in the kernel's order. An argument is one of:
 
 - a `View` (a pointer) or a `TensorMap`;
 - an `int`, a `float` or an `Int`, known only at run time;
-- a `Const`, `None`, or anything under an UPPERCASE name, compiled in;
+- a `Const`, a `bool`, a `str` or `None`, compiled in;
 - a tuple or named tuple of the last two kinds.
 
 Nothing is specialised on a value unless the solver says so, which is why a new size reuses
@@ -55,6 +55,11 @@ class Launch(NamedTuple):
     grid: int
     arguments: dict[str, Any]
     options: dict[str, int]
+    lowered: dict[str, Any]  # by platform; `variant.lower` keeps its result here
+
+    @classmethod
+    def of(cls, kernel: str, grid: int, options: dict[str, int], /, **arguments: Any) -> Launch:
+        return cls(kernel, grid, arguments, options, {})
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Recipe:
     copies: int = 0  # activation-sized layout copies among the launches
 
     def launch(self, kernel: str, grid: int, options: dict[str, int], /, **arguments: Any) -> None:
-        self.launches.append(Launch(kernel, grid, arguments, options))
+        self.launches.append(Launch(kernel, grid, arguments, options, {}))
 
     def reserve(self, view: View, count: int = 1) -> None:
         """Give the view's slot workspace for `count` such tensors, one after another."""

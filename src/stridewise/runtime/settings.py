@@ -2,15 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 BACKENDS = ("auto", "triton", "vendor")
 
 
 class Settings(NamedTuple):
+    """The arguments of `enable`."""
+
     backend: str | None = None
     keep_channels_last: bool = False
+    tune: bool = False
     solver: str | None = None  # the benchmark's way to time one solver alone
 
 
+class Choice(NamedTuple):
+    """All that the settings and preferences mean for the plans of one family."""
+
+    backend: str
+    tune: bool = False
+    solver: str | None = None
+
+
 active: Settings | None = None  # None while Stridewise is disabled
+choices: dict[str, Choice] = {}  # by family, while it is enabled
+passing_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def passing_on() -> Iterator[None]:
+    """In this block, this thread's calls all go to stock."""
+    passing_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        passing_threads.discard(threading.get_ident())

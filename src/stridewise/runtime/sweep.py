@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
@@ -23,6 +24,23 @@ class Outcome(NamedTuple):
     candidate: Candidate
     microseconds: float | None  # a candidate that failed has no time
     failure: str | None = None
+
+
+def shortlist(ranked: Sequence[Candidate], slack: float, alike: int = 2) -> list[Candidate]:
+    """Of each solver, what is predicted within `slack` times its best.
+
+    At most `alike` are kept of those whose configs differ in the last field alone.
+    """
+    best: dict[str, float] = {}
+    seen: Counter[Any] = Counter()
+    found = []
+    for candidate in ranked:
+        key = (candidate.solver, candidate.config[:-1])
+        seen[key] += 1
+        limit = slack * best.setdefault(candidate.solver, candidate.microseconds)
+        if candidate.microseconds <= limit and seen[key] <= alike:
+            found.append(candidate)
+    return found
 
 
 def variants_of(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import timeit
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,11 +18,14 @@ class Stopwatch:
     """Device time between events, with a cold L2 and the host's work hidden behind a GPU sleep."""
 
     def __init__(self, device: torch.device, sleep_us: int = 1500) -> None:
-        self._flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
+        on_gpu = device.type == "cuda"
+        self._flush = torch.zeros(_FLUSH_BYTES // 4 * on_gpu, dtype=torch.float32, device=device)
         self._cycles = sleep_us * _CYCLES_PER_US
 
     def medians(self, runs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
         """The median microseconds of each of `runs`, which take turns."""
+        if not self._flush.is_cuda:  # the interpreter
+            return [1e6 * timeit.timeit(run, number=1) for run in runs]
         events = []
         with torch.cuda.device(self._flush.device):
             for _ in range(repeats):
@@ -33,6 +37,6 @@ class Stopwatch:
                     run()
                     end.record()
                     events.append((start, end))
-            torch.cuda.synchronize()
+            events[-1][1].synchronize()
         times = [1000 * start.elapsed_time(end) for start, end in events]
         return [statistics.median(times[i :: len(runs)]) for i in range(len(runs))]

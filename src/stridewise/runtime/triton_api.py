@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import json
+import os
+import shutil
+import struct
+import sys
+import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.variant import Lowered, Variant, nest
+from stridewise.runtime.notices import warn_once
+from stridewise.runtime.variant import Lowered, Variant, nest, signature
 from stridewise.runtime.view import View
 
 Launcher = Callable[[Sequence[int], int], None]  # (address of each slot, stream)
+
+_CACHE_ERRORS = (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, StopIteration)
+_PRIVATE_CACHE = threading.Lock()
 
 
 class KernelError(RuntimeError):
@@ -27,24 +39,11 @@ def kernel_of(variant: Variant) -> Any:
 
 def compile_variant(variant: Variant, arch: Arch) -> Any:
     """Compile for `arch`, or read the result from Triton's disk cache. Needs no device."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    attributes: dict[tuple[int, ...], list[list[Any]]] = {}
-    for path, name, value in variant.hints:
-        attributes.setdefault(path, []).append([name, value])
-    signature = dict(zip(variant.names, variant.types, strict=True))
-    chip = int(arch.name[3:]) if arch.platform == "cuda" else arch.name
     try:
-        kernel, source_type = kernel_of(variant), ASTSource
-        if kernel.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource
-
-            source_type = GluonASTSource
-        source = source_type(kernel, signature, dict(variant.constants), attributes)
-        target = GPUTarget(arch.platform, chip, arch.wave)
-        compiled = triton.compile(source, target=target, options=dict(variant.options))
+        try:
+            compiled = _compile(variant, arch)
+        except _CACHE_ERRORS as error:
+            compiled = _compile_privately(variant, arch, error)
     except Exception as error:
         raise KernelError(f"{variant.kernel} does not compile for {arch.name}: {error}") from error
     if compiled.metadata.shared > arch.shared_bytes:
@@ -53,6 +52,59 @@ def compile_variant(variant: Variant, arch: Arch) -> Any:
             f"and {arch.name} has {arch.shared_bytes}"
         )
     return compiled
+
+
+def _compile(variant: Variant, arch: Arch) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    kernel, source_type = kernel_of(variant), ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
+    types, constants, attributes = signature(variant)
+    source = source_type(
+        kernel, dict(zip(variant.names, types, strict=True)), constants, attributes
+    )
+    target = GPUTarget(arch.platform, arch.capability or arch.name, arch.wave)
+    compiled = triton.compile(source, target=target, options=dict(variant.options))
+    if not _is_whole(compiled.kernel):
+        raise OSError(f"its binary of {variant.kernel} is cut short")
+    return compiled
+
+
+def _is_whole(binary: bytes) -> bool:
+    """Whether an ELF file reaches the end of its tables. A driver would read on past a cut."""
+    if len(binary) < 64 or binary[:4] != b"\x7fELF":
+        return False
+    programs, sections, *sizes = struct.unpack_from("<QQ6x4H", binary, 32)
+    return len(binary) >= max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+
+
+def _compile_privately(variant: Variant, arch: Arch, error: Exception) -> Any:
+    """Triton's cache raises on a damaged entry, a full or read-only disk, and when ranks race on
+    a network file system. A folder of our own has none of those troubles."""
+    import triton
+
+    warn_once(f"cannot use Triton's cache, so kernels compile anew: {error}", "triton's cache")
+    with _PRIVATE_CACHE, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = _private_folder().name
+        return _compile(variant, arch)
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True)
+
+
+def launcher_obstacle() -> str | None:
+    """Why Triton could not build the C code that it launches kernels with, if so."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang", "cl"]
+    if sys.platform == "win32" or any(map(shutil.which, names)):  # there Triton brings its own
+        return None
+    return f"Triton needs a C compiler for its launchers, and none of {', '.join(names)} is found"
 
 
 def precompile(variant: Variant, arch: Arch) -> str | None:
@@ -72,10 +124,10 @@ class TritonKernel:
             self._run = compiled.run  # loads the binary and builds the launcher
         except Exception as error:
             raise KernelError(f"{compiled.name} does not load: {error}") from error
-        self._compiled = compiled
+        self._compiled, self.fingerprint = compiled, compiled.hash
 
     def bind(self, lowered: Lowered) -> Launcher:
-        arguments = nest(lowered.variant, [value for _, value in lowered.values])
+        arguments = nest(lowered.variant, lowered.values)
         pointers = [(i, a.slot) for i, a in enumerate(arguments) if type(a) is View]
         run, grid = self._run, lowered.grid
         fixed = (self._compiled.function, self._compiled.packed_metadata, None, None, None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stridewise.runtime.recipe import Const, Int, Launch, TensorMap
@@ -9,78 +10,134 @@ from stridewise.runtime.view import ITEM_BYTES, VECTOR_BYTES, View
 
 Path = tuple[int, ...]  # an argument's position, then its position within each tuple
 
+_I32, _I64, _FP32 = ("i32", 1), ("i64", 1), ("fp32", 1)
+_I32_LIMIT = 1 << 31
+
 
 class Variant(NamedTuple):
-    """One compiled form of a kernel. Hashable and picklable."""
+    """One compiled form of a kernel. Hashable and picklable.
+
+    `form` lists the arguments depth first. A constant is a `Const`. A run-time value is (type,
+    multiple), and a pointer has a third entry that says whether it spans under 2 GiB. A tuple is
+    (its class, its length), and its items follow.
+    """
 
     kernel: str
     names: tuple[str, ...]
-    types: tuple[Any, ...]  # Triton's type names, nested as the arguments are
-    constants: tuple[tuple[Path, Any], ...]
-    hints: tuple[tuple[Path, str, int], ...]
+    form: tuple[Any, ...]
     options: tuple[tuple[str, int], ...]
 
 
 class Lowered(NamedTuple):
     variant: Variant
     grid: int
-    values: list[tuple[str, Any]]  # (type, number or View or TensorMap), flattened
+    values: list[Any]  # the run-time ones, depth first: numbers, views and tensor maps
+
+
+class Signature(NamedTuple):
+    """A variant in Triton's terms."""
+
+    types: tuple[Any, ...]  # nested as the arguments are
+    constants: dict[Path, Any]
+    attributes: dict[Path, list[list[Any]]]
 
 
 def lower(launch: Launch, platform: str) -> Lowered:
-    constants: list[tuple[Path, Any]] = []
-    hints: list[tuple[Path, str, int]] = []
-    values: list[tuple[str, Any]] = []
-
-    def visit(items: Any, names: Any, parent: Path) -> list[Any]:
-        types: list[Any] = []
-        for index, item in enumerate(items):
-            kind = type(item)
-            if item is None or kind is Const or (names and names[index].isupper()):
-                constants.append(((*parent, index), item.value if kind is Const else item))
-                types.append("constexpr")
-                continue
-            if kind is int:
-                name = "i32" if -(1 << 31) <= item < 1 << 31 else "i64"
-            elif kind is Int:
-                item, name, multiple = item
-                if multiple > 1:
-                    hints.append(((*parent, index), "tt.divisibility", multiple))
-            elif kind is float:
-                name = "fp32"
-            elif kind is View:
-                name = "*" + item.dtype
-                if item.aligned:
-                    hints.append(((*parent, index), "tt.divisibility", VECTOR_BYTES))
-                if platform == "hip" and item.span * item.item_bytes < 1 << 31:
-                    hints.append(((*parent, index), "tt.pointer_range", 32))  # buffer loads
-            elif kind is TensorMap:
-                name = _descriptor_type(item)
-            else:
-                inner = visit(item, getattr(kind, "_fields", None), (*parent, index))
-                types.append(tuple.__new__(kind, inner))
-                continue
-            types.append(name)
-            values.append((name, item))
-        return types
-
-    names = tuple(launch.arguments)
-    types = tuple(visit(launch.arguments.values(), names, ()))
+    if platform in launch.lowered:
+        return launch.lowered[platform]  # type: ignore[no-any-return]
+    form: list[Any] = []
+    values: list[Any] = []
+    _flatten(launch.arguments.values(), form, values, platform == "hip")
     options = tuple(launch.options.items())
-    variant = Variant(launch.kernel, names, types, tuple(constants), tuple(hints), options)
-    return Lowered(variant, launch.grid, values)
+    variant = Variant(launch.kernel, tuple(launch.arguments), tuple(form), options)
+    lowered = launch.lowered[platform] = Lowered(variant, launch.grid, values)
+    return lowered
 
 
-def nest(variant: Variant, values: list[Any], constant: Any = lambda value: value) -> list[Any]:
-    """Put flattened run-time values, and the constants, back into the kernel's argument list."""
-    constants, remaining = dict(variant.constants), iter(values)
+def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
+    for item in items:
+        kind = type(item)
+        if kind is int:
+            form.append(_I32 if -_I32_LIMIT <= item < _I32_LIMIT else _I64)
+            values.append(item)
+        elif kind is Int:
+            form.append(item[1:])
+            values.append(item[0])
+        elif kind is Const:
+            form.append(item)
+        elif item is None or kind is bool or kind is str:
+            form.append(Const(item))
+        elif kind is View:
+            small = hip and item.span * item.item_bytes < _I32_LIMIT  # AMD's buffer loads
+            form.append(("*" + item.dtype, VECTOR_BYTES if item.aligned else 1, small))
+            values.append(item)
+        elif kind is float or kind is TensorMap:
+            form.append(_FP32 if kind is float else (_descriptor_type(item), 1))
+            values.append(item)
+        else:
+            form.append((kind, len(item)))
+            _flatten(item, form, values, hip)
 
-    def visit(kind: Any, path: Path) -> Any:
-        if isinstance(kind, tuple):
-            return tuple.__new__(type(kind), [visit(k, (*path, i)) for i, k in enumerate(kind)])
-        return constant(constants[path]) if kind == "constexpr" else next(remaining)
 
-    return list(visit(variant.types, ()))
+def value_types(variant: Variant) -> list[str]:
+    """The type of each of `Lowered.values`."""
+    return [e[0] for e in variant.form if type(e) is not Const and isinstance(e[0], str)]
+
+
+def _nested(variant: Variant, leaf: Any) -> tuple[Any, ...]:
+    """The argument list, with `leaf(entry of the form, path)` for all but the tuples."""
+
+    def take(entries: Iterator[Any], path: Path) -> Any:
+        entry = next(entries)
+        if type(entry) is Const or isinstance(entry[0], str):
+            return leaf(entry, path)
+        return tuple.__new__(entry[0], [take(entries, (*path, i)) for i in range(entry[1])])
+
+    entries = iter(variant.form)
+    return tuple([take(entries, (i,)) for i in range(len(variant.names))])
+
+
+def nest(variant: Variant, values: list[Any]) -> list[Any]:
+    """Put the run-time values and the constants back into the kernel's argument list."""
+    left = iter(values)
+    return list(_nested(variant, lambda e, _: e.value if type(e) is Const else next(left)))
+
+
+def signature(variant: Variant) -> Signature:
+    constants: dict[Path, Any] = {}
+    attributes: dict[Path, list[list[Any]]] = {}
+
+    def leaf(entry: Any, path: Path) -> str:
+        if type(entry) is Const:
+            constants[path] = entry.value
+            return "constexpr"
+        if entry[1] > 1:
+            attributes.setdefault(path, []).append(["tt.divisibility", entry[1]])
+        if entry[2:] == (True,):
+            attributes.setdefault(path, []).append(["tt.pointer_range", 32])
+        return str(entry[0])
+
+    return Signature(_nested(variant, leaf), constants, attributes)
+
+
+def conform(lowered: Lowered, variant: Variant) -> Lowered | None:
+    """The same launch through `variant`, if its values keep every promise that variant makes."""
+    own = lowered.variant
+    if (own.kernel, own.options, len(own.form)) != (
+        variant.kernel,
+        variant.options,
+        len(variant.form),
+    ):
+        return None
+    for have, need in zip(own.form, variant.form, strict=True):
+        if have == need:
+            continue
+        if Const in (type(have), type(need)) or not isinstance(have[0], str):
+            return None
+        fits = have[0] == need[0] or (have[0], need[0]) == ("i32", "i64")
+        if not fits or have[1] % need[1] or have[2:] < need[2:]:
+            return None
+    return lowered._replace(variant=variant)
 
 
 def _descriptor_type(tensor_map: TensorMap) -> str:

@@ -69,3 +69,22 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def resized(view: View, shape: Sequence[int]) -> View:
+    """A view of another shape that is laid out alike.
+
+    Strides keep their order. One that was dense stays dense, one after a gap keeps a gap and its
+    remainder by a vector, and an expanded dimension stays expanded. One of size 1 that grows goes
+    outermost.
+    """
+    strides, old_reach, reach = [0] * len(shape), 1, 1
+    for dim in sorted(range(len(shape)), key=lambda d: (view.shape[d] == 1, view.strides[d], -d)):
+        old = view.strides[dim]
+        if view.shape[dim] == 1:
+            strides[dim] = reach
+        elif old:
+            gap = 0 if old == old_reach else 1 + (old - reach - 1) % view.lanes
+            strides[dim], old_reach = reach + gap, old * view.shape[dim]
+        reach = max(reach, strides[dim] * shape[dim])
+    return make_view(view.slot, view.dtype, shape, strides, view.aligned)

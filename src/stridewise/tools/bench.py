@@ -62,7 +62,7 @@ def needed_kernels(jobs: Iterable[Job], handle: Handle, solver: str | None) -> l
 
 def measure(job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch) -> Row:
     problem = job.case.problem(*job[1:])
-    trial = make_trial(problem, handle.device, torch.float32)
+    trial = make_trial(problem, handle.device)
     call = stock_call(job.case, job.layout, job.which, trial.operands)
     ours = ours._replace(keep_channels_last=job.layout == "last")
 

@@ -1,7 +1,7 @@
 """Fits a generation's cost tables to the output of `stridewise.tools.sweep`. Needs SciPy.
 
-    python -m stridewise.tools.fit sm_90 times.jsonl ...          # rewrites the tables
-    python -m stridewise.tools.fit sm_90 times.jsonl --check      # only scores them
+python -m stridewise.tools.fit sm_90 times.jsonl ...          # rewrites the tables
+python -m stridewise.tools.fit sm_90 times.jsonl --check      # only scores them
 """
 
 from __future__ import annotations
@@ -52,7 +52,9 @@ def read(paths: Sequence[Path]) -> list[Swept]:
     return found
 
 
-def _least_squares(errors: Callable[[Any], Any], guess: Sequence[float], trust: Sequence[float]) -> list[float]:
+def _least_squares(
+    errors: Callable[[Any], Any], guess: Sequence[float], trust: Sequence[float]
+) -> list[float]:
     """Positive parameters, each held to its guess by its `trust`. Outliers count little."""
     from scipy.optimize import least_squares
 
@@ -93,16 +95,24 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
 def fit_vendor(sweeps: Sequence[Swept], arch: Arch) -> dict[str, list[float]]:
     samples: dict[str, list[Swept]] = defaultdict(list)
     for swept in sweeps:
-        if swept.layout == "last" and len(swept.problem.stride) > 1:  # no copies in stock's time
+        if (
+            swept.stock and swept.layout == "last" and len(swept.problem.stride) > 1
+        ):  # no copies in stock's time
             samples[kind_of(swept.problem)].append(swept)
 
     def fitted(found: list[Swept]) -> list[float]:
         def errors(values: Any) -> Any:
-            logs = np.log([vendor_time(s.problem, Rates(*values), arch.units) / s.stock for s in found])
+            logs = np.log(
+                [vendor_time(s.problem, Rates(*values), arch.units) / s.stock for s in found]
+            )
             return np.where(logs > 0, _OPTIMISM * logs, logs)
 
         slower = 2 if found[0].problem.tf32 else 1
-        return _least_squares(errors, _VENDOR_GUESS._replace(flops=_VENDOR_GUESS.flops / slower), (0.3,) * 4)
+        return _least_squares(
+            errors,
+            _VENDOR_GUESS._replace(flops=_VENDOR_GUESS.flops / slower),
+            (0.3, 0.05, 0.1, 0.1),
+        )
 
     return {kind: fitted(found) for kind, found in sorted(samples.items())}
 
@@ -138,7 +148,9 @@ def main(target: str, paths: list[Path], check: bool = False) -> None:
         write(table, tiles.FOLDER / f"{arch.generation}.json")
         tiles.tiles_for.cache_clear()
     found = regrets(sweeps, arch)
-    print(f"{len(found)} problems: the default plan takes {geometric_mean(found):.3f} times the best")
+    print(
+        f"{len(found)} problems: the default plan takes {geometric_mean(found):.3f} times the best"
+    )
     print(f"90th percentile {np.percentile(found, 90):.2f}, worst {max(found):.2f}")
 
 

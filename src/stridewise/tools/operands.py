@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from stridewise.runtime.view import dense_strides
+from stridewise.ops.conv.stock import as_allocated
 from stridewise.tools.cases import ConvCase
 
 
@@ -15,7 +15,7 @@ def stock_call(
     case: ConvCase, layout: str, which: str, operands: Sequence[Tensor | None]
 ) -> Callable[[], Tensor]:
     """One pass of the case. `operands` start with the x, w and y of the case's problem."""
-    x, w, y = (_as_allocated(t, layout) for t in operands[:3] if t is not None)
+    x, w, y = (as_allocated(t, layout == "last") for t in operands[:3] if t is not None)
     source, grad = (y, x) if case.transposed else (x, y)
     settings = case[4:]
     if which == "fwd":
@@ -24,8 +24,3 @@ def stock_call(
     mask = [i == wanted for i in range(3)]
     backward = torch.ops.aten.convolution_backward.default
     return lambda: backward(grad, source, w, None, *settings, mask)[wanted]
-
-
-def _as_allocated(tensor: Tensor, layout: str) -> Tensor:
-    """With the strides that PyTorch would give the dimensions of size 1."""
-    return tensor.as_strided(tensor.shape, dense_strides(tensor.shape, layout == "last"))

@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import re
 import time
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,18 +21,6 @@ if TYPE_CHECKING:
 Names = Annotated[list[str] | None, typer.Option()]
 
 
-def shortlist(ranked: list[Candidate], slack: float, per_tile: int) -> Iterator[Candidate]:
-    """For each solver, what is predicted within `slack` times its best."""
-    best: dict[str, float] = {}
-    seen: dict[Any, int] = {}
-    for candidate in ranked:
-        key = (candidate.solver, *candidate.config[:2])
-        seen[key] = seen.get(key, 0) + 1
-        limit = slack * best.setdefault(candidate.solver, candidate.microseconds)
-        if candidate.microseconds <= limit and seen[key] <= per_tile:
-            yield candidate
-
-
 def main(
     output: Path,
     family: Names = None,
@@ -44,6 +31,8 @@ def main(
     match: Annotated[str, typer.Option(help="A pattern for the cases' names.")] = "",
     models: Annotated[bool, typer.Option(help="Take the convolutions of real models.")] = False,
     every: Annotated[int, typer.Option(help="Take every n-th case.")] = 1,
+    stock: Annotated[bool, typer.Option(help="Time stock PyTorch too.")] = True,
+    skip: Annotated[int, typer.Option(help="Start at this case.")] = 0,
     slack: float = 2.0,
     per_tile: int = 2,
 ) -> None:
@@ -60,7 +49,7 @@ def main(
     handle, began = handle_for(torch.cuda.current_device()), time.monotonic()
     chosen = cases.load_cases(cases.REAL_MODELS if models else cases.BENCHMARK)
     chosen = [c for c in chosen if c.family in (family or ("dense", "sequence"))]
-    chosen = [c for c in chosen if re.search(match, c.name)][::every]
+    chosen = [c for c in chosen if re.search(match, c.name)][skip::every]
     jobs: list[tuple[Any, tuple[str, str, str], ConvProblem, list[Candidate]]] = []
     for case, *setting in product(
         chosen, layout or ["last"], which or cases.PASSES, dtype or ["bf16"]
@@ -69,7 +58,7 @@ def main(
         ranked = [
             c for c in conv.candidates(problem, handle.arch) if c.solver in (solver or conv.SOLVERS)
         ]
-        jobs.append((case, tuple(setting), problem, list(shortlist(ranked, slack, per_tile))))
+        jobs.append((case, tuple(setting), problem, sweep.shortlist(ranked, slack, per_tile)))
     variants = [v for *_, p, found in jobs for v in sweep.variants_of(conv, p, handle.arch, found)]
     count = sum(1 for _ in sweep.compile_in_processes(variants, handle.arch))
     print(f"compiled {count} kernels in {time.monotonic() - began:.0f} s")
@@ -77,14 +66,13 @@ def main(
     stopwatch = Stopwatch(handle.device, sleep_us=200)
     with output.open("a") as lines:
         for case, setting, problem, found in jobs:
-            trial = make_trial(problem, handle.device, torch.float32)
+            trial = make_trial(problem, handle.device)
             outcomes = list(sweep.measure(handle, conv, problem, trial, found, stopwatch, 3))
-            stock = stock_call(case, setting[0], setting[1], trial.operands)
-            stock()
+            call = stock_call(case, setting[0], setting[1], trial.operands)
             record = {
                 "case": case,
                 "setting": setting,
-                "stock": stopwatch.medians([stock], 3)[0],
+                "stock": stopwatch.medians([call], 5)[0] if stock else None,
                 "times": [[o.candidate.solver, o.candidate.config, *o[1:]] for o in outcomes],
             }
             print(json.dumps(record), file=lines, flush=True)

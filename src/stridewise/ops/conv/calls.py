@@ -10,9 +10,10 @@ from torch import Tensor
 
 from stridewise.ops.conv import prepare
 from stridewise.ops.conv.prepare import Geometry, Output
-from stridewise.runtime import settings, tracing
-from stridewise.runtime.family import Unsupported
+from stridewise.runtime import tracing
+from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import handle_for
+from stridewise.runtime.settings import Choice
 from stridewise.runtime.torch_api import conv_may_use_tf32, cudnn_enabled
 
 Gradients = Sequence[Tensor | None]
@@ -26,6 +27,7 @@ def _traits(t: Tensor, address: int) -> tuple[Any, ...]:
 
 def _prepared(
     make: Callable[..., Any],
+    choice: Choice,
     key: tuple[Any, ...],
     x: Tensor,
     geometry: Sequence[Any],
@@ -40,14 +42,16 @@ def _prepared(
     key = (
         *key,
         (*stride, None, *padding, None, *dilation, None, *extra, transposed, groups),
-        settings.active,
+        choice,
         cudnn_enabled(),
         x.dtype is _FP32 and conv_may_use_tf32(),
     )
     found = handle.calls.get(key)
     if found is None:
         try:
-            found = make(handle, Geometry._make(geometry), *arguments)
+            found = make(handle, choice, Geometry._make(geometry), *arguments)
+        except NotNow as reason:
+            return str(reason)
         except Unsupported as reason:
             found = str(reason)
         handle.calls.remember(key, found)
@@ -56,6 +60,7 @@ def _prepared(
 
 def convolution(
     op: str,
+    choice: Choice,
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
@@ -78,7 +83,7 @@ def convolution(
         keep,
     )
     output = _prepared(
-        prepare.forward, key, x, geometry, x, w, bias, residual, alpha, activation, keep
+        prepare.forward, choice, key, x, geometry, x, w, bias, residual, alpha, activation, keep
     )
     if type(output) is str:
         return output
@@ -95,6 +100,7 @@ def convolution(
 
 
 def convolution_backward(
+    choice: Choice,
     grad: Tensor,
     x: Tensor,
     w: Tensor,
@@ -103,23 +109,25 @@ def convolution_backward(
     stock: Callable[[Sequence[bool]], Gradients],
     keep: bool = False,
     copies: int = 0,
+    may_copy: bool = True,
 ) -> Gradients:
     """The gradients of the input, weight and bias. `stock` computes those that are not ours."""
     at_grad, at_x, at_w = grad.data_ptr(), x.data_ptr(), w.data_ptr()
-    key = (_traits(grad, at_grad), _traits(x, at_x), _traits(w, at_w), tuple(mask), keep)
-    prepared = _prepared(prepare.backward, key, x, geometry, grad, x, w, mask, keep)
+    key = (_traits(grad, at_grad), _traits(x, at_x), _traits(w, at_w), tuple(mask), keep, may_copy)
+    prepared = _prepared(
+        prepare.backward, choice, key, x, geometry, grad, x, w, mask, keep, may_copy
+    )
     if type(prepared) is str:
         decline("convolution_backward", prepared)
         return stock(mask)
     if prepared.shared_copy is not None:
         shape, strides, plan = prepared.shared_copy
         try:
-            copy = grad.new_empty_strided(shape, strides)
-        except torch.OutOfMemoryError:
-            pass  # each plan then finds its own way
-        else:
+            copy, copies = grad.new_empty_strided(shape, strides), 1
             plan.run([at_grad, copy.data_ptr()])
-            return convolution_backward(copy, x, w, geometry, mask, stock, keep, copies=1)
+        except torch.OutOfMemoryError:
+            copy, copies = grad, 0  # each plan then finds its own way
+        return convolution_backward(choice, copy, x, w, geometry, mask, stock, keep, copies, False)
 
     results: list[Tensor | None] = [None, None, None]
     solvers, reason = [], None

@@ -37,20 +37,25 @@ class Work(NamedTuple):
     drag: float = 1.0  # how much slower a step is for loads that are not whole vectors
     part_bytes: int = 0  # of one partial result; 0 if the sum cannot be split
     always_finished: bool = False  # even one part is copied to the result afterwards
+    store_bytes: float = 0.0  # stores that are not whole vectors, as traffic that nothing hides
 
 
 def predict(cost: Cost, resident: int, work: Work, parts: int, units: int) -> float:
     launch, block, step, lone_step, strain = cost
-    blocks, steps, nbytes, stress, drag, part_bytes, always_finished = work
+    blocks, steps, nbytes, stress, drag, part_bytes, always_finished, store_bytes = work
     rate = MEMORY_BYTES * units
     if parts > 1 or always_finished:
         launch += FINISH_US + FINISH_DRAG * parts * part_bytes / rate
         steps = -(-steps // parts)
+    else:
+        launch += store_bytes / rate
     each = -(-blocks * parts // units)
     steps *= drag * (1 + strain * stress)
     busy = each * (block + steps * step)
     waiting = -(-each // resident) * (block + steps * lone_step)
-    return float(launch + ((busy if busy > waiting else waiting) ** 4 + (nbytes / rate) ** 4) ** 0.25)
+    return float(
+        launch + ((busy if busy > waiting else waiting) ** 4 + (nbytes / rate) ** 4) ** 0.25
+    )
 
 
 def lower_bound(cost: Cost, work: Work, units: int) -> float:

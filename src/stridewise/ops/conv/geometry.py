@@ -46,7 +46,7 @@ class Phasing(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """A problem's axes, each tuple innermost first."""
+    """A problem's axes, each tuple innermost first. The solver fills in their strides."""
 
     positions: tuple[int, ...]  # in one phase
     phases: tuple[int, ...]
@@ -76,7 +76,5 @@ def gather_of(problem: ConvProblem) -> Gather:
             motion = (stride, -padding, dilation, taps)
         phases.append(stride if backward else 1)
         positions.append(cdiv(size, phases[-1]))
-        axes.append(
-            Axis(source.shape[i + 2], source.strides[i + 2], *motion, problem.w.strides[i + 2])
-        )
+        axes.append(Axis(source.shape[i + 2], 0, *motion, 0))
     return Gather(tuple(positions), tuple(phases), tuple(axes), tuple(phasings) or None)

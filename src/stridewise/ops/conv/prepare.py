@@ -23,12 +23,12 @@ from stridewise.ops.conv.problem import (
 )
 from stridewise.ops.conv.shapes import output_shape
 from stridewise.ops.layout import family as layout
-from stridewise.ops.layout.repack import packed
 from stridewise.ops.shared.epilogue import PLAIN, Epilogue
 from stridewise.runtime import planner, torch_api
-from stridewise.runtime.family import Unsupported
+from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.plan import Plan
+from stridewise.runtime.settings import Choice
 from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, view_of
 from stridewise.runtime.view import View, dense_strides, make_view
 
@@ -54,11 +54,14 @@ class Output(NamedTuple):
 
 class Backward(NamedTuple):
     gradients: list[Output | str | None]  # each is ours, the reason why not, or not asked for
-    shared_copy: Output | None  # of the output's gradient, made for one plan and read by all
+    shared_copy: (
+        Output | None
+    )  # or else, first, this copy of the output's gradient, made for one plan and read by all
 
 
 def forward(
     handle: Handle,
+    choice: Choice,
     geometry: Geometry,
     x: Tensor,
     w: Tensor,
@@ -86,17 +89,19 @@ def forward(
     result = make_view(0, DTYPE_NAMES[x.dtype], shape, strides)
     direction = INPUT_GRAD if geometry.transposed else FORWARD
     problem = _problem(handle, direction, view_of(x, 0), view_of(w, W), result, geometry, epilogue)
-    return Output(shape, strides, planner.plan_for(handle, conv, problem))
+    return Output(shape, strides, planner.plan_for(handle, conv, problem, choice))
 
 
 def backward(
     handle: Handle,
+    choice: Choice,
     geometry: Geometry,
     grad: Tensor,
     x: Tensor,
     w: Tensor,
     mask: Sequence[bool],
     keep: bool,
+    may_copy: bool,
 ) -> Backward:
     geometry, shape = _validated(geometry, x, w, grad)
     if grad.shape != shape:
@@ -123,19 +128,19 @@ def backward(
             summed = views[2]._replace(slot=Y)
             problem = ConvProblem(BIAS_GRAD, summed._replace(slot=X), result, summed, (), (), ())
         try:
-            return Output(shapes[i], layouts[i], planner.plan_for(handle, conv, problem))
+            return Output(shapes[i], layouts[i], planner.plan_for(handle, conv, problem, choice))
+        except NotNow:
+            raise
         except Unsupported as reason:
             return str(reason)
 
-    gradients = [gradient(i) if mask[i] else None for i in range(3)]
-    letter = "x" if geometry.transposed else "y"
-    dx, dw = (g.plan if isinstance(g, Output) else None for g in gradients[:2])
-    if not (dx and dw and letter in dx.candidate.config.route):
-        return Backward(gradients, None)
-    copy = packed(views[2], 1)
-    repack = layout.RepackProblem(views[2], copy)
+    first = gradient(0) if mask[0] else None
+    route = first.plan.candidate.config.route if isinstance(first, Output) and first.plan else ""
+    if not (may_copy and mask[1] and ("x" if geometry.transposed else "y") in route):
+        return Backward([first, *(gradient(i) if mask[i] else None for i in (1, 2))], None)
+    repack = layout.RepackProblem(views[2])
     plan = planner.first_plan(handle, layout, repack, layout.candidates(repack, handle.arch))
-    return Backward(gradients, Output(copy.shape, copy.strides, plan))
+    return Backward([], Output(repack.dst.shape, repack.dst.strides, plan))
 
 
 def _validated(

@@ -45,7 +45,9 @@ class ConvProblem(NamedTuple):
     @property
     def filter(self) -> View:
         """The weights of the first group as [result channels, source channels, ...]."""
-        w = self.w._replace(shape=(self.w.shape[0] // self.groups, *self.w.shape[1:]))
+        w = self.w
+        if self.groups > 1:
+            w = w._replace(shape=(w.shape[0] // self.groups, *w.shape[1:]))
         return w.swapped() if self.direction == INPUT_GRAD else w
 
     @property
@@ -110,3 +112,20 @@ def simplified(problem: ConvProblem) -> ConvProblem:
         dilation=dilation,
         epilogue=epilogue._replace(residual=rebuilt(2)) if epilogue.residual else epilogue,
     )
+
+
+def describe(problem: ConvProblem) -> str:
+    def by(values: tuple[int, ...]) -> str:
+        return "x".join(map(str, values))
+
+    layout = "last" if problem.source.strides[1] == 1 else "first"
+    dtype = "tf32" if problem.tf32 else problem.y.dtype
+    words = [f"conv {problem.direction} {dtype} {layout} x={by(problem.x.shape)}"]
+    words += [f"w={by(problem.w.shape)}"]
+    for name in ("stride", "padding", "dilation"):
+        if any(value != (name != "padding") for value in getattr(problem, name)):
+            words.append(f"{name}={by(getattr(problem, name))}")
+    if problem.groups > 1:
+        words.append(f"groups={problem.groups}")
+    words += [f"+{name}" for name in ("bias", "residual") if getattr(problem.epilogue, name)]
+    return " ".join([*words, problem.epilogue.activation or ""]).rstrip()

@@ -12,13 +12,15 @@ from stridewise.ops.conv.hopper import solver as hopper
 from stridewise.ops.conv.pointer import solver as pointer
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTS, ConvProblem
 from stridewise.ops.conv.solver import Solver
-from stridewise.ops.conv.tiles import Tile
+from stridewise.ops.conv.tiles import Tile, peak_flops
 from stridewise.ops.reduce.channel_sum import add_channel_sum, best_parts
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.recipe import Recipe
 
 SOLVERS: dict[str, Solver] = {solver.NAME: solver for solver in (hopper, pointer)}
+
+_SCALAR_DRAG = 4  # loading element by element slows a step by more than this
 
 
 class Config(NamedTuple):
@@ -34,11 +36,16 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
         counts = dict.fromkeys((best_parts(problem.y, arch), 1))
         return [Candidate(time, "channel_sum", Config("", None, parts)) for parts in counts]
     found, obstacles, ceiling = [], {}, inf
+    floor = problem.flops / (units * peak_flops(arch.generation, "", problem.precision))
+    common = gather_of(problem)
     for route, toll in routes.routes(problem, units):
-        if toll >= ceiling:
+        if (
+            toll + floor * (_SCALAR_DRAG if routes.reads_scalars(problem, route, arch) else 1)
+            >= ceiling
+        ):
             continue
         inner = routes.routed(problem, route)
-        gather = gather_of(inner)
+        gather = common if inner.dilation is problem.dilation else gather_of(inner)
         for name, solver in SOLVERS.items():
             choices = solver.choices(inner, gather, arch, ceiling - toll)
             if isinstance(choices, str):

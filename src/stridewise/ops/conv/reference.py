@@ -57,16 +57,16 @@ def _overlap(problem: ConvProblem, axis: int, tap: int) -> tuple[slice, slice]:
     return slice(start + first * stride, start + last * stride + 1, stride), slice(first, last + 1)
 
 
-def make_trial(
-    problem: ConvProblem, device: torch.device, dtype: torch.dtype = torch.float64
-) -> Trial:
+def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False) -> Trial:
     """The weights are scaled so that a sum is about as large as the bias and the residual."""
     generator = torch.Generator(device).manual_seed(0)
     views = (problem.x, problem.w, problem.y, problem.epilogue.bias, problem.epilogue.residual)
     scales = (1, prod(problem.w.shape[1:]) ** -0.5, 1, 1, 1)
-    operands = [
-        view and random_tensor(view, generator, s) for view, s in zip(views, scales, strict=True)
-    ]
+    operands = [v and random_tensor(v, generator, s) for v, s in zip(views, scales, strict=True)]
     result = operands[problem.result.slot]
     assert result is not None
-    return Trial(operands, result, reference(problem, operands, dtype), problem.tf32)
+    # A product of 16-bit numbers is exact in fp32, even if the user lets matmul use TF32.
+    dtype = torch.float64 if on_host or problem.precision == "fp32" else torch.float32
+    inputs = [t.cpu() if on_host and t is not None else t for t in operands]
+    with torch.autocast(device.type, enabled=False):
+        return Trial(operands, result, reference(problem, inputs, dtype), problem.tf32)

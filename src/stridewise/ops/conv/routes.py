@@ -51,8 +51,20 @@ def routes(problem: ConvProblem, units: int) -> list[tuple[Route, float]]:
     for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
         if name:
             padded = view.nbytes // view.shape[1] * max(view.shape[1], view.lanes)
-            tolls[name] = _REPACK_US + _REPACK_DRAG * (view.nbytes + padded) / (MEMORY_BYTES * units)
+            tolls[name] = _REPACK_US + _REPACK_DRAG * (view.nbytes + padded) / (
+                MEMORY_BYTES * units
+            )
     return [(route, sum([tolls[name] for name in route])) for route in dict.fromkeys(found)]
+
+
+def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
+    """Whether the route leaves taps to slide along the rows of a channels-first tensor."""
+    if problem.w.shape[-1] == 1 or MIRROR in route or arch.platform == "interpreter":
+        return False
+    return (
+        problem.source.strides[1] > 1
+        and ("y" if problem.direction == INPUT_GRAD else "x") not in route
+    )
 
 
 def _repackable(view: View) -> bool:
@@ -73,10 +85,12 @@ def _stages_result(problem: ConvProblem, route: Route) -> bool:
 def routed(problem: ConvProblem, route: Route) -> ConvProblem:
     """The problem that is left for the solver."""
     if route:
-        problem = problem._replace(
-            x=packed(problem.x, PACKED_X) if "x" in route else problem.x,
-            w=_packed_filter(problem) if "w" in route else problem.w,
-            y=packed(problem.y, PACKED_Y) if "y" in route else problem.y,
+        problem = ConvProblem(
+            problem.direction,
+            packed(problem.x, PACKED_X) if "x" in route else problem.x,
+            _packed_filter(problem) if "w" in route else problem.w,
+            packed(problem.y, PACKED_Y) if "y" in route else problem.y,
+            *problem[4:],
         )
     if MIRROR in route:
         problem = problem._replace(

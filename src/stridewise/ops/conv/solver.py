@@ -19,11 +19,15 @@ class Solver(Protocol):
 
     NAME: str
 
-    def choices(self, problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) -> Choices | str:
+    def choices(
+        self, problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float
+    ) -> Choices | str:
         """What each tile would have to do, or why the solver does not apply.
 
         It may leave out what cannot take under `ceiling` microseconds.
         """
 
-    def build(self, recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
+    def build(
+        self, recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int
+    ) -> None:
         """Add the launches."""

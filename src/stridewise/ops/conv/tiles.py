@@ -48,9 +48,12 @@ def tiles_for(generation: str, kernel: str, precision: str) -> list[tuple[Tile, 
 
 @functools.cache
 def peak_flops(generation: str, kernel: str, precision: str) -> float:
-    """The most that any of the kernel's tiles does in a microsecond."""
-    tiles = tiles_for(generation, kernel, precision)
-    return max([2 * t.outs * t.width * t.depth / cost.step for t, cost in tiles], default=0.0)
+    """The most that a tile does in a microsecond, of the kernels whose names start so."""
+    kernels = {key.rpartition(".")[0] for key in table(generation) if not key.startswith("vendor")}
+    tiles = [
+        t for k in kernels if k.startswith(kernel) for t in tiles_for(generation, k, precision)
+    ]
+    return max([2 * t.outs * t.width * t.depth / cost.step for t, cost in tiles], default=1.0)
 
 
 def estimate(tile: Tile, key: str) -> Cost:

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.ops.conv.costs import MEMORY_BYTES
-from stridewise.ops.conv.problem import BIAS_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.tiles import table
 from stridewise.ops.layout.repack import pixels_inner
 from stridewise.runtime.arch import Arch
@@ -30,7 +30,13 @@ class Rates(NamedTuple):
 
 def kind_of(problem: ConvProblem) -> str:
     kernel = "weight_grad" if problem.direction == WEIGHT_GRAD else "gather"
-    return f"vendor.{kernel}{'_1x1' if problem.taps == 1 else ''}.{problem.precision}"
+    if problem.taps == 1 and max(problem.stride) == 1:
+        kernel += "_1x1"
+    elif problem.direction == INPUT_GRAD and max(problem.stride) > 1:
+        kernel += "_phased"
+    elif max(problem.dilation) > 1:
+        kernel += "_dilated"
+    return f"vendor.{kernel}.{problem.precision}"
 
 
 def vendor_time(problem: ConvProblem, rates: Rates, units: int) -> float:
@@ -38,7 +44,11 @@ def vendor_time(problem: ConvProblem, rates: Rates, units: int) -> float:
     outs, channels = problem.filter.shape[:2]
     gathered = prod(problem.y.shape) // problem.y.shape[1] * problem.taps * channels
     gathered *= problem.y.item_bytes * cdiv(outs, 256)
-    bounds = problem.flops / rates.flops, gathered / rates.cache_bytes, problem.nbytes / rates.memory_bytes
+    bounds = (
+        problem.flops / rates.flops,
+        gathered / rates.cache_bytes,
+        problem.nbytes / rates.memory_bytes,
+    )
     return float(rates.launch + sum([bound**4 for bound in bounds]) ** 0.25 / units)
 
 
@@ -52,14 +62,18 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
     row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1
     rates = table(arch.generation).get(kind_of(problem))
     if rates is None:  # never timed: only where the portable solver won severalfold
-        if row_copies and problem.precision == "half" and not any(n % 8 for n in problem.w.shape[:2]):
+        if (
+            row_copies
+            and problem.precision == "half"
+            and not any(n % 8 for n in problem.w.shape[:2])
+        ):
             return None
         return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
     theirs = vendor_time(problem, Rates(*rates), arch.units)
     rate = MEMORY_BYTES * arch.units
     if row_copies:
         theirs += _ROW_COPY_DRAG * 2 * (x.nbytes + y.nbytes) / rate
-    elif problem.taps > 1 or max(problem.stride) > 1:
+    elif problem.taps > 1 or max(problem.stride) > 1 or prod(x.shape[2:]) % x.lanes:
         copied = [view.nbytes for view in (x, problem.w, y) if pixels_inner(view)]
         theirs += _COPY_US * len(copied) + _COPY_DRAG * 2 * sum(copied) / rate
     if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:

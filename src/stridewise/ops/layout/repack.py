@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from math import prod
 
 from stridewise.ops.shared.epilogue import PLAIN, Epilogue
 from stridewise.ops.shared.walks import Addressing, divisor
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Int, Recipe
+from stridewise.runtime.recipe import Const, Int, Launch, Recipe
 from stridewise.runtime.view import View, cdiv, dense_strides, make_view
 
 _KERNEL = "stridewise.ops.layout.repack_kernel:repack"
 
 
+@functools.lru_cache(1024)
 def packed(view: View, slot: int) -> View:
     """A channels-last tensor shaped as `view`, each pixel padded to whole vectors."""
     n, c, *sizes = view.shape
@@ -20,6 +22,7 @@ def packed(view: View, slot: int) -> View:
     return make_view(slot, view.dtype, view.shape, strides)
 
 
+@functools.lru_cache(1024)
 def partial_sums(view: View, slot: int) -> View:
     """One part of a split sum that ends in `view`: fp32, dense and channels-last."""
     return make_view(slot, "fp32", view.shape, dense_strides(view.shape, channels_last=True))
@@ -40,6 +43,18 @@ def add_repack(
     recipe: Recipe, arch: Arch, src: View, dst: View, epilogue: Epilogue = PLAIN, parts: int = 1
 ) -> None:
     """`src` is the first of `parts` tensors that follow each other in memory."""
+    # Two repacks that open a recipe and share no memory can run at once.
+    first = recipe.launches[0] if len(recipe.launches) == 1 else None
+    independent = bool(
+        first and first.kernel == _KERNEL and first.arguments["p_dst"].slot != src.slot
+    )
+    recipe.launches.append(_launch(arch, src, dst, epilogue, parts, independent))
+
+
+@functools.lru_cache(1024)  # a filter's repack is the same at every image size
+def _launch(
+    arch: Arch, src: View, dst: View, epilogue: Epilogue, parts: int, independent: bool
+) -> Launch:
     channels = dst.shape[1]
     pixels = prod(dst.shape) // channels
     src_inner, dst_inner = pixels_inner(src), pixels_inner(dst)
@@ -48,14 +63,7 @@ def add_repack(
     part_stride: Int | int = 0
     if parts > 1:
         part_stride = Int(src.span, "i32", 4 if src.span % 4 == 0 else 1)
-    before = recipe.launches[-1] if recipe.launches else None
-    independent = (
-        len(recipe.launches) == 1
-        and before is not None
-        and before.kernel == _KERNEL
-        and before.arguments["p_dst"].slot != src.slot
-    )
-    recipe.launch(
+    return Launch.of(
         _KERNEL,
         cdiv(pixels, block_pixels) * cdiv(channels, block_channels),
         {"num_warps": 4, "num_stages": 1},
@@ -71,9 +79,9 @@ def add_repack(
         channel_tiles=divisor(cdiv(channels, block_channels)),
         parts=parts,
         part_stride=part_stride,
-        BP=block_pixels,
-        BC=block_channels,
-        UNROLL=unroll,
+        BP=Const(block_pixels),
+        BC=Const(block_channels),
+        UNROLL=Const(unroll),
         SRC_PIXELS_INNER=src_inner,
         DST_PIXELS_INNER=dst_inner,
         CHAINED=arch.chains_launches,

@@ -7,7 +7,7 @@ from math import prod
 from stridewise.ops.layout.repack import add_repack, partial_sums, pixels_inner, stacked
 from stridewise.ops.shared.walks import Addressing, divisor
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Recipe
+from stridewise.runtime.recipe import Const, Recipe
 from stridewise.runtime.view import View, cdiv, make_view
 
 _BLOCKS_PER_UNIT = 4
@@ -48,8 +48,8 @@ def add_channel_sum(
         channel_tiles=divisor(channel_tiles),
         pixel_tiles=pixel_tiles,
         parts=parts,
-        BP=block_pixels,
-        BC=block_channels,
+        BP=Const(block_pixels),
+        BC=Const(block_channels),
         PIXELS_INNER=pixels_inner(src),
         CHAINED=arch.chains_launches,
     )

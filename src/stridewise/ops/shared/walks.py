@@ -34,7 +34,7 @@ class Walk(NamedTuple):
     runs: Int
     sizes: tuple[Divisor, ...]  # of all dimensions but the outermost; the first counts runs
     strides: tuple[Stride, ...]
-    LANES: int
+    LANES: Const
 
 
 class Matrix(NamedTuple):
@@ -81,7 +81,7 @@ class Addressing:
             index(count // lanes, wide),
             tuple([divisor(size, wide) for size in counts[:-1]]),
             tuple([self.stride(stride) for _, stride in merged]),
-            lanes,
+            Const(lanes),
         )
 
     def matrix(self) -> Matrix:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stridewise.ops.shared.walks import Divisor
+from stridewise.runtime.recipe import Const
 
 
 class Boxes(NamedTuple):
@@ -41,4 +42,4 @@ class Columns(NamedTuple):
     order: tuple[Divisor, ...]  # chunks in a tap, then taps along W, H and D
     taps: int
     runs: int  # of LANES channels in a tap
-    LANES: int
+    LANES: Const

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from math import prod
+from math import gcd, prod
 
 from stridewise.ops.conv.hopper.arguments import Boxes
 from stridewise.ops.shared.walks import divisor, merge_dimensions
@@ -26,31 +26,40 @@ def addressable(view: View, inner: int) -> bool:
     """Whether TMA can reach the tensor with dimension `inner` as its contiguous one."""
     if not view.aligned or view.strides[inner] != 1 or max(view.shape) >= 1 << 30:
         return False
-    inner %= len(view.shape)
-    return all(
-        size == 1 or (0 < stride < 1 << 38 and stride % view.lanes == 0)
-        for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
-        if dim != inner
-    )
+    others = list(view.strides)
+    del others[inner]
+    expanded = others.count(0) > view.shape.count(1)
+    return not expanded and max(others) < 1 << 38 and gcd(*others) % view.lanes == 0
 
 
+@functools.lru_cache(1024)
 def flat_taps(weights: View) -> tuple[int, int] | None:
     """The count and stride of the taps, if one index can run through them."""
     merged = merge_dimensions(weights.shape[2:], weights.strides[2:])
     return merged[0] if len(merged) == 1 else None
 
 
+def _longest_side(step: int) -> int:
+    return 1 << (_MAX_EXTENT // step).bit_length() - 1
+
+
 @functools.lru_cache(4096)
 def best_box(positions: Four, steps: Four, rows: int, least_width: int = 1) -> tuple[int, Four]:
     """The fewest boxes of `rows` positions that cover all, and their sides; wide ones win a tie."""
+    exact, left = [], rows  # most often, sides that divide the sizes make up a box
+    for size, step in zip(positions, steps, strict=True):
+        exact.append(min(size & -size, left, _longest_side(step)))
+        left //= exact[-1]
+    if left == 1 and exact[0] >= least_width:
+        return prod(positions) // rows, tuple(exact)
     best: dict[int, tuple[int, Four]] = {1: (1, ())}  # by the rows that the axes so far take
     for axis, (size, step) in enumerate(zip(positions, steps, strict=True)):
         grown: dict[int, tuple[int, Four]] = {}
         for used, (count, sides) in best.items():
-            side = min(rows // used, 1 << (_MAX_EXTENT // step).bit_length() - 1)
+            side = min(rows // used, _longest_side(step))
             least = rows // used if axis == 3 else least_width if axis == 0 else 1
-            if size == 1 and axis < 3:
-                side = min(side, least)
+            if axis < 3:  # a side past the size only adds overhang, and the batch can take that
+                side = min(side, max(least, 1 << (size - 1).bit_length()))
             while side >= least:
                 total = count * -(-size // side)
                 if used * side not in grown or total < grown[used * side][0]:
@@ -110,6 +119,7 @@ def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
     )
 
 
+@functools.lru_cache(1024)
 def filter_map(weights: View, rows: int, columns: int, tf32: bool) -> TensorMap:
     """Moves [rows, columns] of one tap of `weights`, whose second dimension is contiguous."""
     taps, tap_stride = merge_dimensions(weights.shape[2:], weights.strides[2:])[0]

@@ -15,7 +15,7 @@ from stridewise.ops.conv.tiles import Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
 from stridewise.ops.shared.walks import divisor
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import WORKSPACE_LIMIT, Recipe, TensorMap
+from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Recipe, TensorMap
 from stridewise.runtime.view import View, cdiv
 
 NAME = "hopper"
@@ -81,11 +81,15 @@ def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) ->
     rows_out, phases = problem.result.strides[1] != 1, prod(gather.phases)
     nbytes, taps, residual = problem.nbytes, problem.taps / phases, problem.epilogue.residual
     aligned_run, found = _aligned_run(problem.source), []
+    pixels = prod(positions) * phases
     for tile, cost in tiles_for(arch.generation, "hopper.gather", problem.precision):
+        chunks, out_tiles = cdiv(channels, tile.depth), cdiv(outs, tile.outs)
+        if pixels / tile.width * out_tiles * taps * chunks * cost.step > ceiling * arch.units:
+            continue
         if (rows_out and not tile.swap) or (residual and tile.chunk < _slices(tile)):
             continue
         boxes = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)[0]
-        blocks, chunks = boxes * phases * cdiv(outs, tile.outs), cdiv(channels, tile.depth)
+        blocks = boxes * phases * out_tiles
         if 0 < blocks < 1 << 30:
             stress = _stress(channels, tile.depth, aligned_run)
             found.append((tile, cost, Work(blocks, taps * chunks, nbytes, stress)))
@@ -184,9 +188,9 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         phasings=phasings and (*phasings, *(_UNIT_PHASING,) * (3 - len(phasings))),
         fused=epilogue.fused,
         outs=outs,
-        BO=tile.outs,
-        STAGES=tile.stages,
-        BUFFERS=tile.chunk,
+        BO=Const(tile.outs),
+        STAGES=Const(tile.stages),
+        BUFFERS=Const(tile.chunk),
         OUTS_INNER=outs_inner,
         SWAP=tile.swap,
         PIXELS_INNER=rows_out,
@@ -229,12 +233,12 @@ def _add_weight_grad(
             (divisor(chunks), *[divisor(axis.taps) for axis in axes]),
             problem.taps,
             channels // lanes,
-            lanes,
+            Const(lanes),
         ),
         outs=outs,
-        BC=tile.width,
-        TAIL=tile.width - (1 << tile.width.bit_length() - 1),
-        STAGES=tile.stages,
+        BC=Const(tile.width),
+        TAIL=Const(tile.width - (1 << tile.width.bit_length() - 1)),
+        STAGES=Const(tile.stages),
         PIXELS_INNER=rows_in,
     )
     if not direct:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from stridewise.ops.shared.walks import Divisor, Stride, Walk
-from stridewise.runtime.recipe import Int
+from stridewise.runtime.recipe import Const, Int
 
 
 class Source(NamedTuple):
@@ -20,8 +20,8 @@ class Source(NamedTuple):
     channel_runs: Divisor
     channel_stride: Stride
     group_stride: Stride
-    PIXEL_LANES: int
-    CHANNEL_LANES: int
+    PIXEL_LANES: Const
+    CHANNEL_LANES: Const
 
 
 class Filter(NamedTuple):

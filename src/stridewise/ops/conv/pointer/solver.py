@@ -22,15 +22,21 @@ NAME = "pointer"
 
 # By the bytes in one load, on an H100. Narrower than 4, it cannot be made asynchronously.
 _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
+_STORE_DRAG = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
 
 
 def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) -> Choices | str:
     weight_grad, taps = problem.direction == WEIGHT_GRAD, problem.taps
     kernel = "pointer.weight_grad" if weight_grad else "pointer.gather"
     drag = _drag(problem, gather, arch)
-    if drag * problem.flops > ceiling * arch.units * peak_flops(arch.generation, kernel, problem.precision):
+    if drag * problem.flops > ceiling * arch.units * peak_flops(
+        arch.generation, kernel, problem.precision
+    ):
         return []
-    if taps * max(problem.w.shape[3:], default=1) >= 1 << 31 or taps * max(problem.w.shape[:2]) >= 1 << 30:
+    if (
+        taps * max(problem.w.shape[3:], default=1) >= 1 << 31
+        or taps * max(problem.w.shape[:2]) >= 1 << 30
+    ):
         return "the filter is too large"
     farthest = max(map(abs, problem.dilation + problem.padding)) * max(problem.w.shape[2:])
     if farthest >= 1 << 28 or prod(problem.stride) >= 1 << 24:
@@ -39,20 +45,39 @@ def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) ->
     pixels, terms = problem.x.shape[0] * prod(gather.positions), taps * channels
     if drag > 1 + _SLOWDOWN[4]:  # scalar loads also keep memory from its full rate
         nbytes += 2 * problem.source.nbytes
+    stores = 0.0
     # A step is cheaper while it stays within one `run`: a row of pixels, or a tap's channels.
     if weight_grad:
         width, depth, run, copies = terms, pixels, gather.positions[0], problem.groups
     else:
         phases = prod(gather.phases)
         width, depth, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
-        if pixels_inner(problem.result):  # each phase writes a part of every sector
-            nbytes += 4 * (min(gather.phases[0], 16) - 1) * problem.result.nbytes
+        if pixels_inner(result := problem.result):  # each phase writes a part of every sector
+            lanes = 1 if gather.phasings else _lanes(result, 1, prod(result.shape[2:]))
+            stores = (
+                _STORE_DRAG[lanes * result.item_bytes] * min(gather.phases[0], 16) * result.nbytes
+            )
     part_bytes, found = 4 * prod(problem.result.shape), []
     for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
         blocks = copies * cdiv(outs, tile.outs) * cdiv(width, tile.width)
         stress = len(gather.axes) if run % tile.depth else 0
         if blocks < 1 << 31:
-            found.append((tile, cost, Work(blocks, cdiv(depth, tile.depth), nbytes, stress, drag, part_bytes)))
+            found.append(
+                (
+                    tile,
+                    cost,
+                    Work(
+                        blocks,
+                        cdiv(depth, tile.depth),
+                        nbytes,
+                        stress,
+                        drag,
+                        part_bytes,
+                        False,
+                        stores,
+                    ),
+                )
+            )
     return found
 
 
@@ -146,9 +171,9 @@ def _add_gather(
         fused=epilogue.fused,
         part_steps=cdiv(cdiv(most_taps * channels, tile.depth), parts),
         part_stride=part_stride,
-        BP=tile.width,
-        BO=tile.outs,
-        BR=tile.depth,
+        BP=Const(tile.width),
+        BO=Const(tile.outs),
+        BR=Const(tile.depth),
         ONE_TAP=channels % tile.depth == 0,
         SWAP=tile.swap,
         PIXELS_INNER=pixels_inner(problem.result),
@@ -185,9 +210,9 @@ def _add_weight_grad(
         steps=steps,
         part_steps=cdiv(steps, parts),
         part_stride=part_stride,
-        BP=tile.depth,
-        BO=tile.outs,
-        BC=tile.width,
+        BP=Const(tile.depth),
+        BO=Const(tile.outs),
+        BC=Const(tile.width),
         ONE_ROW=gather.positions[0] % tile.depth == 0,
         SWAP=tile.swap,
         TF32=problem.tf32,
@@ -221,8 +246,8 @@ def _source(problem: ConvProblem, gather: Gather) -> Source:
         divisor(channels // channel_lanes),
         addressing.stride(view.strides[1]),
         addressing.stride(channels * view.strides[1] if problem.groups > 1 else 0),
-        pixel_lanes,
-        channel_lanes,
+        Const(pixel_lanes),
+        Const(channel_lanes),
     )
 
 

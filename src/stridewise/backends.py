@@ -1,0 +1,55 @@
+"""Chooses, family by family, between our kernels and the vendor's libraries.
+
+The families are conv, gemm, attention, norm, reduce and layout. `docs/backends.md` lists the
+backends of each.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from stridewise.eager import switch
+from stridewise.ops.families import selection
+from stridewise.runtime.handle import CPU, interpreting
+from stridewise.runtime.selection import BackendUnavailable, normalised
+
+__all__ = ["BackendUnavailable", "available", "prefer", "preferred"]
+
+
+def prefer(family: str, backend: str | None) -> None:
+    """Use `backend` for a family, whatever `enable` and the variables say. None withdraws that.
+
+    Raises `ValueError` for an unknown name and `BackendUnavailable` for a backend that cannot be
+    used here. Either leaves everything as it was.
+    """
+    family = normalised(family, selection.vendors, "family")
+    if backend is not None:
+        backend = normalised(backend, selection.names(family), f"{family} backend")
+    selection.prefer(family, backend)
+    switch.install_hooks()
+
+
+def preferred(family: str) -> str:
+    """The backend in effect for a family."""
+    return selection.preferred(normalised(family, selection.vendors, "family"))
+
+
+def available(family: str, device: torch.device | str | int | None = None) -> list[str]:
+    """The backends that a family can use on `device`, by default the current one.
+
+    A vendor's library is listed only if it suits every visible device.
+    """
+    family, index = normalised(family, selection.vendors, "family"), _index_of(device)
+    return [n for n in selection.names(family) if selection.obstacle(family, n, index) is None]
+
+
+def _index_of(device: torch.device | str | int | None) -> int:
+    count = torch.cuda.device_count()
+    if device is None:
+        return torch.cuda.current_device() if count and not interpreting() else CPU
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cpu":
+        return CPU
+    if device.type != "cuda" or (device.index or 0) >= count:
+        raise ValueError(f"{device} is not a visible GPU: PyTorch sees {count}")
+    return torch.cuda.current_device() if device.index is None else device.index

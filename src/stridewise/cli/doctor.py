@@ -1,0 +1,50 @@
+"""`stridewise doctor`: what is installed, and what works."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stridewise.cli.common import fail
+
+
+def doctor(
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Run every solver, and write a report.")
+    ] = False,
+    report: Annotated[Path, typer.Option(help="Where the self-test writes.")] = Path(
+        "stridewise-report.md"
+    ),
+) -> None:
+    """Show versions, devices, backends and the cache."""
+    import torch
+
+    if self_test and not torch.cuda.device_count():
+        os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, which fixes its mode
+
+    from stridewise.runtime import storage
+    from stridewise.tools import doctor as tool
+    from stridewise.tools.self_test import run_self_test
+
+    lines = list(tool.describe_installation())
+    typer.echo("\n".join(lines))
+    if not self_test:
+        return
+    typer.echo("\nSelf-test")
+    lines, failures = [*lines, "", "Self-test"], 0
+    for line, passed in run_self_test():
+        typer.echo(line)
+        lines.append(line)
+        failures += not passed
+    lines.append(f"{failures} checks failed." if failures else "Every check passed.")
+    text = "\n".join(["```text", *lines, "```", ""]).replace(str(Path.home()), "~")
+    try:
+        storage.write_text(report, text)
+    except OSError as error:
+        fail(f"cannot write the report: {error}")
+    typer.echo(f"{lines[-1]} The report is in {report}.")
+    if failures:
+        raise typer.Exit(1)

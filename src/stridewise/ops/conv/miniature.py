@@ -1,0 +1,128 @@
+"""Shrinks, or grows, a convolution to the size that a spot check needs.
+
+A kernel is specialised on which dimensions are contiguous and on what their sizes divide by, so
+sizes change by whole periods and strides keep their order and their gaps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.tiles import Tile
+from stridewise.runtime.family import Candidate
+from stridewise.runtime.view import View, cdiv, resized
+
+_MOST_PARTS = 17  # past every unrolling of the kernel that adds them up
+_SUM_PIXELS = 20_000  # for a bias gradient: more tiles than parts
+
+
+class _Rule(NamedTuple):
+    """What a miniature keeps of its problem."""
+
+    ones: bool  # dimensions of size 1
+    row_period: int  # the innermost axis's remainder by this
+    outer_period: int  # that of the batch, the other axes and the groups
+
+
+_RULES = (
+    _Rule(False, 8, 1),
+    _Rule(True, 8, 1),
+    _Rule(False, 64, 1),
+    _Rule(True, 64, 1),
+    _Rule(True, 8, 8),
+    _Rule(True, 64, 8),
+    _Rule(True, 64, 64),
+)
+
+
+def miniatures(
+    problem: ConvProblem, candidate: Candidate
+) -> Iterator[tuple[ConvProblem, Candidate]]:
+    _, tile, parts = candidate.config
+    parts = min(parts, _MOST_PARTS)
+    adapted = candidate._replace(config=candidate.config._replace(parts=parts))
+    for rule in _RULES:
+        if problem.direction == BIAS_GRAD:
+            yield _bias_miniature(problem, rule), adapted
+        else:
+            yield _miniature(problem, tile, parts, rule), adapted
+
+
+def _near(size: int, wanted: int, period: int, keep_one: bool = True) -> int:
+    """The least size from `wanted` up that leaves the same remainder."""
+    return 1 if size == 1 and keep_one else wanted + (size - wanted) % period
+
+
+def _channels(count: int, wanted: int, period: int = 64) -> int:
+    return count if count <= 8 else _near(count, max(wanted, 9), period)
+
+
+def _bias_miniature(problem: ConvProblem, rule: _Rule) -> ConvProblem:
+    batch, channels, *sizes = problem.y.shape
+    batch, *outer = (_near(n, 2, rule.outer_period, rule.ones) for n in (batch, *sizes[:-1]))
+    inner = _near(sizes[-1], cdiv(_SUM_PIXELS, batch * prod(outer)) + 1, rule.row_period, rule.ones)
+    y = resized(
+        problem.y, (batch, channels if channels <= 64 else 65 + (channels - 1) % 64, *outer, inner)
+    )
+    return problem._replace(
+        x=y._replace(slot=problem.x.slot), w=resized(problem.w, y.shape[1:2]), y=y
+    )
+
+
+def _miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> ConvProblem:
+    loop = tile.depth * max(
+        tile.stages + 2, parts + 1
+    )  # goes round the stages, and fills each part
+    if problem.direction == WEIGHT_GRAD:
+        pixels, per_tap, period = loop + 1, cdiv(tile.width + 1, problem.taps), 64
+    else:
+        phases = min(prod(problem.stride), problem.taps) if problem.direction == INPUT_GRAD else 1
+        pixels, per_tap, period = (
+            2 * tile.width + 1,
+            cdiv(loop * phases, problem.taps),
+            max(64, tile.depth),
+        )
+    outs, channels = problem.filter.shape[:2]
+    groups = min(problem.groups, _near(problem.groups, 2, rule.outer_period))
+    if groups == 1:  # the channels of a group stay as they are
+        outs, channels = _channels(outs, tile.outs + 1), _channels(channels, per_tap, period)
+    k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
+    batch, xs, ys = _pixels(problem, pixels, rule)
+    small = problem._replace(
+        x=resized(problem.x, (batch, groups * c, *xs)),
+        w=resized(problem.w, (groups * k, c, *problem.w.shape[2:])),
+        y=resized(problem.y, (batch, groups * k, *ys)),
+        groups=groups,
+    )
+    bias, residual, shape = problem.epilogue.bias, problem.epilogue.residual, small.result.shape
+    epilogue = problem.epilogue._replace(
+        bias=_resized(bias, shape[1:2]), residual=_resized(residual, shape)
+    )
+    return small._replace(epilogue=epilogue)
+
+
+def _pixels(problem: ConvProblem, wanted: int, rule: _Rule) -> tuple[int, list[int], list[int]]:
+    """The batch and the sizes of x and y: two samples, a few rows, and long enough a row."""
+    x, y = problem.x, problem.y
+    batch = _near(x.shape[0], 2, rule.outer_period, rule.ones)
+    if rule.ones and prod(y.shape[2:]) == 1:
+        batch = _near(x.shape[0], wanted, rule.row_period)
+    xs: list[int] = []
+    ys: list[int] = []
+    for axis, (stride, padding) in enumerate(zip(problem.stride, problem.padding, strict=True)):
+        old, inner = y.shape[axis + 2], axis == len(problem.stride) - 1
+        overhang = x.shape[axis + 2] - old * stride  # x grows by a stride for each element of y
+        least = cdiv(wanted, batch * prod(ys)) if inner else 3
+        least = max(least, cdiv(2 - overhang, stride), min(padding + 2, 32))
+        ys.append(
+            _near(old, least, rule.row_period if inner else min(rule.outer_period, 8), rule.ones)
+        )
+        xs.append(overhang + ys[-1] * stride)
+    return batch, xs, ys
+
+
+def _resized(view: View | None, shape: Sequence[int]) -> View | None:
+    return view and resized(view, shape)

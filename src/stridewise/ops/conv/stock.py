@@ -1,0 +1,51 @@
+"""A problem as a call of PyTorch's own ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
+from stridewise.runtime.family import Trial
+from stridewise.runtime.view import dense_strides
+
+
+def as_allocated(tensor: Tensor, channels_last: bool) -> Tensor:
+    """A dense tensor, with the strides that PyTorch would give its dimensions of size 1."""
+    wanted = dense_strides(tensor.shape, channels_last)
+    sizes = zip(tensor.shape, tensor.stride(), wanted, strict=True)
+    dense = all(n == 1 or have == want for n, have, want in sizes)
+    return tensor.as_strided(tensor.shape, wanted) if dense else tensor
+
+
+def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | None:
+    if problem.direction == BIAS_GRAD:
+        return None
+    last = 1 in (problem.x.strides[1], problem.y.strides[1])
+    x, w, y = (as_allocated(t, last) for t in trial.operands[:3] if t is not None)
+    bias, residual = trial.operands[3:]
+    _, _, alpha, activation = problem.epilogue
+    geometry = (
+        problem.stride,
+        problem.padding,
+        problem.dilation,
+        False,
+        [0] * len(problem.stride),
+        problem.groups,
+    )
+    mask = [problem.direction == INPUT_GRAD, problem.direction != INPUT_GRAD, False]
+
+    def call() -> object:
+        if problem.direction == FORWARD:
+            result = torch.convolution(x, w, None, *geometry)
+        else:
+            result = torch.ops.aten.convolution_backward(y, x, w, None, *geometry, mask)[mask[1]]
+        if bias is not None:
+            result += bias.view(-1, *[1] * len(problem.stride))
+        if residual is not None:
+            result = torch.add(result, residual, alpha=alpha)
+        return getattr(torch.nn.functional, activation)(result) if activation else result
+
+    return call

@@ -1,0 +1,18 @@
+"""The list of families, and the process's choice of backend for each."""
+
+from stridewise.ops.attention import vendors as attention
+from stridewise.ops.conv import vendors as conv
+from stridewise.ops.gemm import vendors as gemm
+from stridewise.runtime.selection import Selection
+
+selection = Selection(
+    {
+        "conv": conv.LIBRARIES,
+        "gemm": gemm.LIBRARIES,
+        "attention": attention.LIBRARIES,
+        "norm": {},
+        "reduce": {},
+        "layout": {},
+    },
+    ours=("conv",),
+)

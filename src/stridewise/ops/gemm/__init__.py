@@ -1,0 +1,1 @@
+"""Matrix products: the vendors' libraries."""

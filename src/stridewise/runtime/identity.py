@@ -1,0 +1,47 @@
+"""What a stored result depends on: the kernels' source, the compiler and the driver."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Family
+from stridewise.runtime.store import Key
+
+
+@functools.cache
+def source_digest(packages: tuple[str, ...]) -> str:
+    """Of the files in these packages that hold device code."""
+    found = hashlib.sha256()
+    for package in packages:
+        spec = importlib.util.find_spec(package)
+        assert spec is not None
+        assert spec.origin is not None
+        for path in sorted(Path(spec.origin).parent.rglob("*.py"), key=Path.as_posix):
+            text = path.read_text(encoding="utf-8")
+            if ".jit\n" in text:
+                found.update(text.encode())
+    return found.hexdigest()[:16]
+
+
+@functools.cache
+def compiler() -> str:
+    import triton
+
+    return f"triton {triton.__version__}"
+
+
+def plain(value: Any) -> Any:
+    """Named tuples as dictionaries and tuples as lists: what JSON would read back."""
+    if hasattr(value, "_fields"):
+        return {name: plain(item) for name, item in zip(value._fields, value, strict=True)}
+    return [plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def record_key(family: Family, problem: Any, arch: Arch) -> Key:
+    source = source_digest(family.KERNEL_PACKAGES)
+    return Key(f"{arch.name}/{arch.units}", family.NAME, plain(problem), source, compiler())

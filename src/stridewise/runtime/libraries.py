@@ -1,0 +1,65 @@
+"""A vendor's library: whether it can be used, and which of PyTorch's switches select it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from stridewise.runtime import handle
+from stridewise.runtime.arch import Arch
+
+
+class Switch(NamedTuple):
+    """One of PyTorch's process-wide settings."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+class Library(NamedTuple):
+    platform: str  # "cuda", "hip", or "" for both
+    switches: Mapping[Switch, Any]
+    is_built: Callable[[], bool] = lambda: True  # given the right platform
+    build_flag: str = ""
+    supports: Callable[[Arch], bool] = lambda arch: True
+    needs: str = ""  # the architectures that it supports, in words
+
+
+def platform() -> str | None:
+    """What this PyTorch was built for."""
+    return "hip" if torch.version.hip else "cuda" if torch.version.cuda else None
+
+
+def visible_archs() -> list[Arch]:
+    return [handle.arch_of(index) for index in range(torch.cuda.device_count())]
+
+
+def obstacle(library: Library) -> str | None:
+    """Every condition that fails. A switch is process-wide, so every visible device must pass."""
+    archs, failed = visible_archs(), []
+    unfit = [f"device {i} is {a.name}" for i, a in enumerate(archs) if not library.supports(a)]
+    flag = f" ({library.build_flag})" if library.build_flag else ""
+    if platform() is None or library.platform not in ("", platform()):
+        needed = {"cuda": "CUDA", "hip": "ROCm", "": "CUDA or ROCm"}[library.platform]
+        failed.append(f"this PyTorch was not built with it{flag}: it is not a {needed} build")
+    elif not unfit and archs and not library.is_built():
+        failed.append(f"this PyTorch was not built with it{flag}")
+    if not archs:
+        failed.append("no GPU is visible")
+    elif unfit:
+        failed.append(f"its architectures are {library.needs}, and {', '.join(unfit)}")
+    return "; ".join(failed) or None
+
+
+def accepts(switch: Switch, value: Any, name: str) -> bool:
+    """Whether PyTorch takes `value`, and reads it back as `name`: the one test of some builds."""
+    earlier = switch.get()
+    try:
+        switch.set(value)
+        return name in str(switch.get()).lower()
+    except RuntimeError:
+        return False
+    finally:
+        switch.set(earlier)

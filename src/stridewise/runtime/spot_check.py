@@ -1,0 +1,125 @@
+"""Runs each compiled kernel once on synthetic operands before it sees a user's.
+
+The operands belong to a miniature of the user's problem: large enough for a main loop, many
+tiles and a ragged end, and small enough for a reference in float64 on the CPU. It is launched
+through the very variants that the real problem needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stridewise.runtime import identity, storage
+from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Candidate, Family, NotNow
+from stridewise.runtime.handle import Handle
+from stridewise.runtime.notices import warn_once
+from stridewise.runtime.recipe import Recipe
+from stridewise.runtime.triton_api import KernelError
+from stridewise.runtime.variant import Lowered, Variant, conform, lower
+
+FORMAT = 1
+_UNITS = 2  # the miniature is planned for a tiny card, so that a persistent block loops
+_GUARD = 1024  # elements on each side of the result that must stay as they were
+
+
+def require_checked(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> None:
+    """Raises `KernelError` unless every one of these loaded kernels is, or now proves, right."""
+    if handle.checked.issuperset(variants):
+        return
+    with handle.lock:
+        for variant in set(variants) - handle.checked:
+            if _stored(handle, family, [variant]) == "":
+                handle.checked.add(variant)
+        # A failure is laid on the new kernels together: each may yet pass in other company.
+        suspects = [v for v in dict.fromkeys(variants) if v not in handle.checked]
+        if not suspects:
+            return
+        fault = handle.faults.get(tuple(suspects)) or _stored(handle, family, suspects)
+        if not fault:
+            if handle.capturing():
+                raise NotNow("a kernel that is not yet checked cannot be used during graph capture")
+            try:
+                fault = run_check(handle, family, problem, candidate, variants)
+            except torch.OutOfMemoryError:
+                raise NotNow("there is no memory to check a new kernel in") from None
+            for group in [suspects] if fault else [[variant] for variant in suspects]:
+                verdict = {"format": FORMAT, "kernels": [v.kernel for v in group], "fault": fault}
+                storage.write_or_warn(_path(handle, family, group), verdict)
+        if fault:
+            handle.faults[tuple(suspects)] = fault
+            names = " or ".join(dict.fromkeys(variant.kernel for variant in suspects))
+            raise KernelError(f"{names} failed its check on {handle.arch.name}: {fault}")
+        handle.checked.update(suspects)
+
+
+def _path(handle: Handle, family: Family, variants: Sequence[Variant]) -> Path:
+    source = identity.source_digest(family.KERNEL_PACKAGES)
+    kernels = [handle.fingerprint(variant) for variant in variants]
+    key = [kernels, source, identity.compiler(), handle.driver]
+    return storage.verdict_folder() / f"{storage.digest(key)}.json"
+
+
+def _stored(handle: Handle, family: Family, variants: Sequence[Variant]) -> str | None:
+    """The fault, "" for a pass, or None if there is no verdict."""
+    path = _path(handle, family, variants)
+    try:
+        verdict = storage.read(path)
+        if verdict["format"] == FORMAT and isinstance(verdict["fault"], str):
+            return verdict["fault"]
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        pass
+    warn_once(f"cannot use the verdict {path}, so its kernel is checked again", "bad record")
+    return None
+
+
+def find_miniature(
+    arch: Arch, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> tuple[Any, Recipe, list[Lowered]]:
+    """The first miniature that can be launched through `variants`; at worst the problem itself."""
+    tiny = arch._replace(units=_UNITS)
+    for small, adapted in (*family.miniatures(problem, candidate), (problem, candidate)):
+        recipe = family.build(small, tiny, adapted)
+        if len(recipe.launches) == len(variants):
+            pairs = zip(recipe.launches, variants, strict=True)
+            launches = [conform(lower(launch, arch.platform), variant) for launch, variant in pairs]
+            if None not in launches:
+                return small, recipe, [launch for launch in launches if launch]
+    raise AssertionError("a problem's kernels do not depend on the count of compute units")
+
+
+def run_check(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> str:
+    """What went wrong, or "" if nothing did."""
+    small, recipe, launches = find_miniature(handle.arch, family, problem, candidate, variants)
+    trial = family.make_trial(small, handle.device, on_host=True)
+    like, addresses = trial.result, trial.addresses
+    start = _GUARD + int(like.storage_offset())
+    memory = like.new_full(
+        (start + like.untyped_storage().nbytes() // like.itemsize + _GUARD,), torch.nan
+    )
+    result = memory.as_strided(like.shape, like.stride(), start)
+    addresses[addresses.index(like.data_ptr())] = result.data_ptr()
+    try:
+        handle.bind(candidate, recipe, launches).run(addresses)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise KernelError(f"{variants[-1].kernel} does not launch: {error}") from error
+    memory = memory.cpu()
+    result = memory.as_strided(like.shape, like.stride(), start)
+    excess = excess_error(result, trial.exact, trial.tf32)
+    if excess > 1:
+        return f"its error is {excess:.3g} times what is allowed"
+    result.fill_(torch.nan)
+    return "" if memory.isnan().all() else "it wrote outside its result"

@@ -1,0 +1,95 @@
+"""Describes the installation, one line at a time."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+
+import torch
+
+import stridewise
+from stridewise.ops.families import selection
+from stridewise.runtime import handle, identity, libraries, storage, triton_api
+from stridewise.runtime.store import Store
+
+_VARIABLES = (
+    "STRIDEWISE_",
+    "TRITON_",
+    "MIOPEN_",
+    "PYTORCH_MIOPEN_",
+    "HSA_OVERRIDE_",
+    "TORCH_BLAS_",
+)
+
+
+def describe_installation() -> Iterator[str]:
+    for title, section in (
+        ("Versions", _versions),
+        ("Devices", _devices),
+        ("Backends", _backends),
+        ("Launchers", _launchers),
+        ("Cache", _cache),
+    ):
+        yield title
+        yield from (f"  {line}" for line in section())
+
+
+def _versions() -> Iterator[str]:
+    build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    yield f"stridewise {stridewise.__version__}"
+    yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield f"torch {torch.__version__}, built for {build if libraries.platform() else 'the CPU alone'}"
+    yield identity.compiler() if importlib.util.find_spec("triton") else handle.MISSING_TRITON
+    yield from (f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES))
+
+
+def _devices() -> Iterator[str]:
+    for index, arch in enumerate(libraries.visible_archs()):
+        status = handle.obstacle(index) or handle.handle_for(index).driver
+        yield f"{index}: {arch.name}, {arch.units} compute units, waves of {arch.wave}: {status}"
+        if arch.platform == "hip":
+            yield "   our kernels for AMD are compile-checked, not run on hardware"
+    if handle.interpreting():
+        yield "CPU tensors run in Triton's interpreter"
+    elif not torch.cuda.device_count():
+        yield "no GPU is visible"
+
+
+def _backends() -> Iterator[str]:
+    for family in selection.vendors:
+        yield f"{family}: using {selection.preferred(family)}"
+        for name in selection.names(family):
+            why = selection.obstacle(family, name)
+            if name not in ("auto", "vendor"):
+                yield f"  {name:<10} {f'unavailable: {why}' if why else 'available'}"
+
+
+def _launchers() -> Iterator[str]:
+    yield triton_api.launcher_obstacle() or "Triton can build its launchers: a C compiler is found"
+    if libraries.platform() == "cuda":
+        yield "our kernels launch through the CUDA driver, which needs no C compiler"
+
+
+def _cache() -> Iterator[str]:
+    folder = storage.cache_folder()
+    try:
+        tempfile.TemporaryFile(dir=next(p for p in (folder, *folder.parents) if p.exists())).close()
+        yield f"{folder} (writable)"
+    except OSError as error:
+        yield f"{folder} (not writable: {error.strerror})"
+    store, verdicts = Store(), storage.json_files(storage.verdict_folder())
+    good, files = len(list(store.records())), len(storage.json_files(store.folder))
+    yield f"{good} tuning records" + (
+        f", and {files - good} that cannot be used" if files > good else ""
+    )
+    yield f"{len(verdicts)} spot-check verdicts"
+    for path in verdicts:
+        try:
+            verdict = storage.read(path)
+            if verdict["fault"]:
+                yield f"set aside: {', '.join(verdict['kernels'])}: {verdict['fault']}"
+        except (OSError, ValueError, KeyError, TypeError):
+            yield f"unreadable: {path.name}"

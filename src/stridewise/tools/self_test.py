@@ -1,0 +1,64 @@
+"""Runs every solver on every device, whatever verdicts are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+
+from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.problem import BIAS_GRAD, ConvProblem, W
+from stridewise.runtime.family import Unsupported
+from stridewise.runtime.handle import CPU, Handle, handle_for, interpreting
+from stridewise.runtime.spot_check import run_check
+from stridewise.runtime.sweep import variants_of
+from stridewise.runtime.triton_api import KernelError
+from stridewise.runtime.view import make_view
+from stridewise.tools.cases import PASSES, ConvCase
+
+_CASE = ConvCase("", "", (8, 64, 63, 64), (96, 64, 3, 3), (2, 1), (1, 1), (1, 1), False, (0, 0), 1)
+
+
+def run_self_test() -> Iterator[tuple[str, bool]]:
+    """A line for each check, and whether it passed."""
+    indices = [CPU] if interpreting() else list(range(torch.cuda.device_count()))
+    if not indices:
+        yield "  no GPU is visible; set TRITON_INTERPRET=1 to test in the interpreter", False
+    for index in indices:
+        try:
+            yield from _test_device(handle_for(index))
+        except Unsupported as reason:
+            yield f"  device {index}: {reason}", False
+
+
+def _problems(handle: Handle) -> Iterator[ConvProblem]:
+    settings = [("last", "bf16"), ("first", "fp16"), ("last", "fp32")]
+    for (layout, dtype), which in product(settings, PASSES):
+        problem = _CASE.problem(layout, which, dtype)
+        yield problem._replace(tf32=False)
+        if problem.tf32 and handle.arch.has_tf32:
+            yield problem
+    bias = make_view(W, "fp32", problem.y.shape[1:2], (1,))
+    yield problem._replace(direction=BIAS_GRAD, w=bias, tf32=False)
+
+
+def _test_device(handle: Handle) -> Iterator[tuple[str, bool]]:
+    jobs = []
+    for problem in _problems(handle):
+        leaders = {c.solver: c for c in reversed(conv.candidates(problem, handle.arch))}
+        jobs += [(problem, candidate) for candidate in leaders.values()]
+    handle.load(v for problem, c in jobs for v in variants_of(conv, problem, handle.arch, [c]))
+    for problem, candidate in jobs:
+        try:
+            recipe = conv.build(problem, handle.arch, candidate)
+            handle.bind(candidate, recipe)
+            variants = [launch.variant for launch in handle.lower(recipe)]
+            fault = run_check(handle, conv, problem, candidate, variants)
+        except KernelError as error:
+            fault = str(error)
+        what = " ".join(conv.describe(problem).split()[:4])
+        yield (
+            f"  {handle.arch.name} {candidate.solver} {what}: {f'FAILED: {fault}' if fault else 'ok'}",
+            not fault,
+        )

@@ -1,0 +1,173 @@
+"""The default plan, `auto`, and tuning."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROOT, assert_right, cli, exact, handle, only_ours, randn
+
+import stridewise
+from stridewise.ops.conv import family
+from stridewise.runtime import arch as archs
+from stridewise.runtime import identity, sweep, tuner
+from stridewise.runtime.notices import StridewiseWarning
+from stridewise.runtime.store import Store
+from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
+
+CASES = {case.name: case for case in load_cases()}
+H100, A100 = archs.TARGETS["sm_90"], archs.nvidia(80, 108, 163 << 10)
+
+
+def auto_takes(name, layout, which, arch, dtype="bf16"):
+    problem = CASES[name].problem(layout, which, dtype)
+    best = family.candidates(problem, arch, only_best=True)[0]
+    return family.leave_to_vendor(problem, arch, best.microseconds) is None
+
+
+@pytest.mark.parametrize("arch", [*archs.TARGETS.values(), A100], ids=lambda arch: arch.name)
+def test_pruning_finds_the_best_candidate(arch):
+    for case, layout, which in itertools.product(CASES.values(), LAYOUTS, PASSES):
+        problem = case.problem(layout, which)
+        assert (
+            family.candidates(problem, arch, only_best=True) == family.candidates(problem, arch)[:1]
+        )
+
+
+def test_auto_on_a_timed_card():
+    assert auto_takes("vae.512", "first", "fwd", H100)
+    assert auto_takes("whisper.1d", "last", "wgrad", H100)
+    assert not auto_takes("resnet.3x3.28", "last", "wgrad", H100, "fp32")  # measured at 0.4 times
+
+
+@pytest.mark.parametrize("arch", [A100, archs.TARGETS["gfx942"]], ids=lambda arch: arch.name)
+def test_auto_on_a_card_never_timed_takes_only_clear_wins(arch):
+    assert auto_takes("hifigan.1d", "last", "fwd", arch)
+    assert not auto_takes("vae.512", "last", "fwd", arch)
+
+
+def test_auto_takes_ours_when_pytorch_has_the_vendor_switched_off(monkeypatch, new_process):
+    monkeypatch.setattr(family, "leave_to_vendor", lambda *a: "auto: slower")
+    with stridewise.enabled(), stridewise.trace() as trace:
+        for enabled in (True, False):
+            monkeypatch.setattr(torch.backends.cudnn, "enabled", enabled)
+            F.conv2d(randn(1, 4, 5, 5), randn(4, 4, 3, 3))
+    assert [call.reason for call in trace.calls] == ["auto: slower", None]
+
+
+def test_nothing_is_timed_by_default(monkeypatch, new_process):
+    monkeypatch.setattr(tuner, "tune", pytest.fail)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with only_ours():
+        F.conv2d(randn(1, 4, 5, 5), randn(4, 4, 3, 3))
+    assert not Store()
+
+
+@pytest.fixture
+def tuned(new_process, capsys):
+    """Tunes one convolution. Gives the call, and the path of its record."""
+    x, w = randn(2, 16, 9, 9, layout="last"), randn(16, 16, 3, 3, layout="last")
+
+    def call(**settings):
+        new_process()
+        with stridewise.enabled(**settings), stridewise.trace() as trace:
+            y = F.conv2d(x, w)
+        assert_right(y, F.conv2d(exact(x), exact(w)))
+        return trace.calls[0], next(iter(handle().calls.values()))
+
+    assert call(backend="triton", tune=True)[0].backend == "triton"
+    assert "tuned conv forward fp32 last x=2x16x9x9 w=16x16x3x3: pointer" in capsys.readouterr().err
+    (path,) = Store().folder.iterdir()
+    return call, path
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_users_record_beats_the_shipped_tables(tuned, monkeypatch):
+    call, path = tuned
+    monkeypatch.setattr(tuner, "tune", pytest.fail)
+    ranked, candidates = [], family.candidates
+    monkeypatch.setattr(
+        family, "candidates", lambda *a, **k: ranked.append(candidates(*a, **k)) or ranked[-1]
+    )
+    call(backend="triton", tune=True)
+    second = ranked[0][1]
+    edit(path, solver=second.solver, config=identity.plain(second.config), vendor_microseconds=1e9)
+    assert call()[1].plan.candidate == second
+    edit(path, vendor_microseconds=1e-3)
+    assert call()[0].reason == "auto: the vendor was faster when this was tuned"
+    assert call(backend="triton")[0].backend == "triton"
+
+
+def test_a_config_that_no_solver_offers_is_never_used(tuned):
+    call, path = tuned
+    edit(path, config={"route": "__import__('os').abort()", "tile": {"outs": 3}, "parts": -1})
+    with pytest.warns(StridewiseWarning, match="not one of the solver's"):
+        assert call(backend="triton")[0].backend == "triton"
+
+
+def test_the_budget_stops_the_search(monkeypatch, new_process, capsys):
+    monkeypatch.setattr(tuner, "budget_seconds", 1e-6)
+    with only_ours(tune=True):
+        F.conv2d(randn(1, 16, 9, 9), randn(16, 16, 3, 3))
+    assert "(1 of " in capsys.readouterr().err
+
+
+def test_a_wrong_candidate_never_wins(monkeypatch, new_process):
+    errors = iter([2.0])
+    real = sweep.excess_error
+    monkeypatch.setattr(sweep, "excess_error", lambda *a: next(errors, None) or real(*a))
+    monkeypatch.setattr(tuner, "_SLACK", 100)
+    offered, shortlist = [], sweep.shortlist
+    monkeypatch.setattr(sweep, "shortlist", lambda *a: offered.extend(shortlist(*a)[:2]) or offered)
+    with only_ours(tune=True), pytest.warns(StridewiseWarning, match="wrong values"):
+        F.conv2d(randn(1, 16, 9, 9), randn(16, 16, 3, 3))
+    assert [record.config for record in Store().records()] == [identity.plain(offered[1].config)]
+
+
+def test_no_tuning_when_pytorch_asks_for_determinism(monkeypatch, new_process):
+    monkeypatch.setattr(tuner, "tune", pytest.fail)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with only_ours(tune=True):
+        F.conv2d(randn(1, 4, 5, 5), randn(4, 4, 3, 3))
+
+
+ENDLESS = """
+import itertools, torch
+device = "cuda" if torch.cuda.is_available() else "cpu"
+for size in itertools.count(5):
+    torch.conv1d(torch.ones(1, 4, size, device=device), torch.ones(4, 4, 3, device=device))
+    print(size, flush=True)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+def test_tune_command_keeps_its_records_on_ctrl_c(tmp_path):
+    (tmp_path / "job.py").write_text(ENDLESS)
+    variables = {"STRIDEWISE_CACHE_DIR": str(tmp_path / "cache")}
+    process = subprocess.Popen(
+        [sys.executable, "-m", "stridewise", "tune", "--budget", "1", tmp_path / "job.py"],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "src"), **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        assert [process.stdout.readline() for _ in range(2)] == ["5\n", "6\n"]
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=120)[1]
+    finally:
+        process.kill()
+    assert (process.returncode, "Traceback" in errors, "is kept" in errors) == (130, False, True), (
+        errors
+    )
+    listed = cli("db", "list", **variables).stdout
+    assert ("x=1x4x5 " in listed, "x=1x4x6 " in listed, "stale" in listed) == (True, True, False)
