@@ -54,8 +54,8 @@ def bench(
     import torch
     import triton
 
-    from stridewise.runtime.sweep import compile_in_processes
     from stridewise.runtime.timing import Stopwatch
+    from stridewise.runtime.workers import compile_on_every_core
     from stridewise.tools import bench as tool
 
     ours = Settings(backend="triton" if solver else backend, solver=solver)
@@ -65,7 +65,7 @@ def bench(
         "ours": tool.host_times(ours._replace(backend="triton")),
     }
     variants = tool.needed_kernels(jobs, handle, solver)
-    compiling = compile_in_processes(variants, handle.arch)
+    compiling = compile_on_every_core(variants, handle.arch)
     list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
     stopwatch = Stopwatch(handle.device)
     timing = track(jobs, "Timing", console=progress, transient=True, auto_refresh=False)

@@ -28,7 +28,7 @@ _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_128_BYTES = 2
+_L2_PROMOTIONS = {128: 2, 256: 3}
 _MAP_BYTES = 128
 _START_EARLY = struct.pack("i4xi60x", 6, 1)  # programmatic stream serialization, as an attribute
 
@@ -204,7 +204,7 @@ class _EncodedMap:
             struct.pack(f"{rank}I", *source.steps),
             0,  # not interleaved
             _SWIZZLES[source.swizzle_bytes],
-            _L2_PROMOTION_128_BYTES,
+            _L2_PROMOTIONS[source.fetch_bytes],
             0,  # elements out of range read as zero
         )
 

@@ -56,6 +56,9 @@ class Family(Protocol):
 
     def describe(self, problem: Any) -> str: ...
 
+    def likely_next(self, problem: Any, training: bool) -> Iterator[Any]:
+        """Problems whose kernels are worth compiling ahead, the most urgent first."""
+
     def miniatures(self, problem: Any, candidate: Candidate) -> Iterator[tuple[Any, Candidate]]:
         """Problems of a modest size that may well run on the same kernels, most searching first."""
 

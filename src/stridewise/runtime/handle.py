@@ -7,6 +7,7 @@ import importlib.util
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -56,7 +57,7 @@ class Handle:
         self.kernels: dict[Variant, Any] = {}  # a loaded kernel, or why there is none
         self.checked: set[Variant] = set()
         self.faults: dict[tuple[Variant, ...], str] = {}
-        self.compile_seconds = 0.0
+        self.compile_seconds, self.checks_run = 0.0, 0
         self.lock = threading.RLock()  # for compiling, checking and tuning; never for a launch
 
     @functools.cached_property
@@ -107,15 +108,15 @@ class Handle:
         """Compile side by side those that are new."""
         with self.lock:
             new = [variant for variant in dict.fromkeys(variants) if variant not in self.kernels]
-            start, pool = time.monotonic(), ThreadPoolExecutor(os.cpu_count())
-            try:
-                for variant, job in [(v, pool.submit(self._compile, v)) for v in new]:
-                    try:
-                        self.kernels[variant] = self._open(job.result(), variant)
-                    except KernelError as error:
-                        self.kernels[variant] = str(error)
-            finally:
-                pool.shutdown(cancel_futures=True)
+            start = time.monotonic()
+            # Triton edits the warning filters as it compiles, and threads would leave them so.
+            with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
+                jobs = [pool.submit(self._compile, variant) for variant in new]
+            for variant, job in zip(new, jobs, strict=True):
+                try:
+                    self.kernels[variant] = self._open(job.result(), variant)
+                except KernelError as error:
+                    self.kernels[variant] = str(error)
             self.compile_seconds += time.monotonic() - start
         if self.compile_seconds > _NOTICE_SECONDS and self.arch.platform != "interpreter":
             notices.tell_once("compiling kernels for this GPU. They are cached for later runs.")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from stridewise.runtime import identity, torch_api, tuner
+from stridewise.runtime import identity, sweep, torch_api, tuner, workers
 from stridewise.runtime.family import Candidate, Family, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.notices import warn_once
@@ -38,7 +39,23 @@ def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Pl
         best = family.candidates(problem, handle.arch, only_best=True)[0]
         if auto and (reason := family.leave_to_vendor(problem, handle.arch, best.microseconds)):
             raise Unsupported(reason)
-    return first_plan(handle, family, problem, _starting_with(best, handle, family, problem))
+    checks = handle.checks_run
+    plan = first_plan(handle, family, problem, _starting_with(best, handle, family, problem))
+    if handle.checks_run > checks and handle.arch.platform != "interpreter":
+        _compile_ahead(handle, family, problem, auto)  # a new kernel here means a cold cache
+    return plan
+
+
+def _compile_ahead(handle: Handle, family: Family, problem: Any, auto: bool) -> None:
+    if workers.room_in_background() <= 0:
+        return
+    arch, variants = handle.arch, []
+    for other in family.likely_next(problem, torch.is_grad_enabled()):
+        with contextlib.suppress(Unsupported):
+            best = family.candidates(other, arch, only_best=True)
+            if not (auto and family.leave_to_vendor(other, arch, best[0].microseconds)):
+                variants += sweep.variants_of(family, other, arch, best)
+    workers.compile_in_background([v for v in variants if v not in handle.kernels], arch)
 
 
 def _tuned(

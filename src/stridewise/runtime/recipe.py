@@ -48,6 +48,7 @@ class TensorMap(NamedTuple):
     columns: int
     swizzle_bytes: int
     tf32: bool = False  # round fp32 to nearest TF32 on the way in
+    fetch_bytes: int = 128  # what L2 reads from memory at once
 
 
 class Launch(NamedTuple):

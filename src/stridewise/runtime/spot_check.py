@@ -50,6 +50,7 @@ def require_checked(
                 fault = run_check(handle, family, problem, candidate, variants)
             except torch.OutOfMemoryError:
                 raise NotNow("there is no memory to check a new kernel in") from None
+            handle.checks_run += 1
             for group in [suspects] if fault else [[variant] for variant in suspects]:
                 verdict = {"format": FORMAT, "kernels": [v.kernel for v in group], "fault": fault}
                 storage.write_or_warn(_path(handle, family, group), verdict)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +14,7 @@ from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Family, Trial
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.timing import Stopwatch
-from stridewise.runtime.triton_api import KernelError, precompile
+from stridewise.runtime.triton_api import KernelError
 from stridewise.runtime.variant import Variant, lower
 
 
@@ -48,15 +46,6 @@ def variants_of(
 ) -> list[Variant]:
     launches = [launch for c in candidates for launch in family.build(problem, arch, c).launches]
     return list(dict.fromkeys(lower(launch, arch.platform).variant for launch in launches))
-
-
-def compile_in_processes(variants: Iterable[Variant], arch: Arch) -> Iterator[str | None]:
-    """Fill Triton's disk cache on every core. Yields each variant's failure, or None.
-
-    The workers import the main module again, so this is for our own commands alone.
-    """
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(functools.partial(precompile, arch=arch), dict.fromkeys(variants))
 
 
 def measure(

@@ -42,6 +42,8 @@ def compile_variant(variant: Variant, arch: Arch) -> Any:
     try:
         try:
             compiled = _compile(variant, arch)
+        except SystemError:  # Python 3.11 and 3.12 can fail so when two threads parse at once
+            compiled = _compile(variant, arch)
         except _CACHE_ERRORS as error:
             compiled = _compile_privately(variant, arch, error)
     except Exception as error:
@@ -105,15 +107,6 @@ def launcher_obstacle() -> str | None:
     if sys.platform == "win32" or any(map(shutil.which, names)):  # there Triton brings its own
         return None
     return f"Triton needs a C compiler for its launchers, and none of {', '.join(names)} is found"
-
-
-def precompile(variant: Variant, arch: Arch) -> str | None:
-    """Compile into the disk cache. Returns why that failed, if it did."""
-    try:
-        compile_variant(variant, arch)
-    except KernelError as error:
-        return str(error)
-    return None
 
 
 class TritonKernel:

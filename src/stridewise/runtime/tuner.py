@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stridewise.runtime import identity, notices, settings, sweep
+from stridewise.runtime import identity, notices, settings, sweep, workers
 from stridewise.runtime.family import Candidate, Family
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.spot_check import require_checked
@@ -18,7 +18,7 @@ from stridewise.runtime.triton_api import KernelError
 budget_seconds = 10.0  # for one problem; the default candidate is timed whatever it takes
 
 _SLACK = 2.0  # what is predicted to be this much slower than the best is not tried
-_BATCH = 8  # candidates compiled side by side
+_BATCH = 12  # candidates compiled side by side
 _MOST = 24
 
 
@@ -57,7 +57,11 @@ def _race(
             break
         if position % _BATCH == 0:
             batch = likely[position : position + _BATCH]
-            handle.load(sweep.variants_of(family, problem, handle.arch, batch))
+            variants = sweep.variants_of(family, problem, handle.arch, batch)
+            new = [variant for variant in variants if variant not in handle.kernels]
+            if len(new) > 2 and handle.arch.platform != "interpreter":
+                list(workers.compile_on_every_core(new, handle.arch))
+            handle.load(new)
         try:
             recipe = family.build(problem, handle.arch, candidate)
             handle.bind(candidate, recipe)

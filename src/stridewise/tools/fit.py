@@ -26,7 +26,7 @@ from stridewise.ops.conv.vendor_cost import Rates, kind_of, vendor_time
 from stridewise.runtime.arch import TARGETS, Arch
 from stridewise.tools.cases import ConvCase
 
-_LEAST_SAMPLES = 6
+_LEAST_SAMPLES = 2
 _VENDOR_GUESS = Rates(5.0, 5.5e6, 50e3, 21e3)
 _OPTIMISM = 3.0  # overrating the vendor's time costs this many times as much as underrating it
 

@@ -40,7 +40,7 @@ def main(
 
     from stridewise.ops.conv import family as conv
     from stridewise.ops.conv.reference import make_trial
-    from stridewise.runtime import sweep
+    from stridewise.runtime import sweep, workers
     from stridewise.runtime.handle import handle_for
     from stridewise.runtime.timing import Stopwatch
     from stridewise.tools import cases
@@ -60,7 +60,7 @@ def main(
         ]
         jobs.append((case, tuple(setting), problem, sweep.shortlist(ranked, slack, per_tile)))
     variants = [v for *_, p, found in jobs for v in sweep.variants_of(conv, p, handle.arch, found)]
-    count = sum(1 for _ in sweep.compile_in_processes(variants, handle.arch))
+    count = sum(1 for _ in workers.compile_on_every_core(variants, handle.arch))
     print(f"compiled {count} kernels in {time.monotonic() - began:.0f} s")
 
     stopwatch = Stopwatch(handle.device, sleep_us=200)

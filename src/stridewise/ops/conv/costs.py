@@ -7,9 +7,9 @@ from typing import NamedTuple
 from stridewise.runtime.recipe import WORKSPACE_LIMIT
 
 # Measured on an H100. On other cards only the ratios of such figures matter.
-MEMORY_BYTES = 21.5e3  # for each microsecond and multiprocessor
+MEMORY_BYTES = 22.3e3  # for each microsecond and multiprocessor
 FINISH_US = 2.5  # the launch that adds up the parts
-FINISH_DRAG = 0.8  # its traffic, much of which hits the cache, against memory's
+FINISH_DRAG = 1.3  # writing the parts and reading them, against moving them once
 
 # The matrix units truncate as they accumulate. Over 130,000 terms that costs an H100 as much as
 # rounding to bf16 does, so a longer sum than this is split, unless there is no memory for it.
@@ -53,9 +53,8 @@ def predict(cost: Cost, resident: int, work: Work, parts: int, units: int) -> fl
     steps *= drag * (1 + strain * stress)
     busy = each * (block + steps * step)
     waiting = -(-each // resident) * (block + steps * lone_step)
-    return float(
-        launch + ((busy if busy > waiting else waiting) ** 4 + (nbytes / rate) ** 4) ** 0.25
-    )
+    overlapped = (busy if busy > waiting else waiting) - block  # memory idles through the last one
+    return float(launch + block + (overlapped**4 + (nbytes / rate) ** 4) ** 0.25)
 
 
 def lower_bound(cost: Cost, work: Work, units: int) -> float:

@@ -1,6 +1,7 @@
 """The convolution family, as the runtime sees it."""
 
 from stridewise.ops.conv.miniature import miniatures
+from stridewise.ops.conv.outlook import likely_next
 from stridewise.ops.conv.problem import describe
 from stridewise.ops.conv.ranking import SOLVERS, build, candidates
 from stridewise.ops.conv.reference import make_trial
@@ -20,6 +21,7 @@ __all__ = [
     "candidates",
     "describe",
     "leave_to_vendor",
+    "likely_next",
     "make_trial",
     "miniatures",
     "vendor_call",

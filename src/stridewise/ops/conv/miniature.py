@@ -91,11 +91,19 @@ def _miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> Con
         outs, channels = _channels(outs, tile.outs + 1), _channels(channels, per_tap, period)
     k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
     batch, xs, ys = _pixels(problem, pixels, rule)
+    shapes = (
+        (batch, groups * c, *xs),
+        (groups * k, c, *problem.w.shape[2:]),
+        (batch, groups * k, *ys),
+    )
+    return with_shapes(problem._replace(groups=groups), *shapes)
+
+
+def with_shapes(
+    problem: ConvProblem, x: Sequence[int], w: Sequence[int], y: Sequence[int]
+) -> ConvProblem:
     small = problem._replace(
-        x=resized(problem.x, (batch, groups * c, *xs)),
-        w=resized(problem.w, (groups * k, c, *problem.w.shape[2:])),
-        y=resized(problem.y, (batch, groups * k, *ys)),
-        groups=groups,
+        x=resized(problem.x, x), w=resized(problem.w, w), y=resized(problem.y, y)
     )
     bias, residual, shape = problem.epilogue.bias, problem.epilogue.residual, small.result.shape
     epilogue = problem.epilogue._replace(

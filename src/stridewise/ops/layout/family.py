@@ -44,6 +44,10 @@ def describe(problem: RepackProblem) -> str:
     return f"repack {problem.src.dtype} {'x'.join(map(str, problem.src.shape))}"
 
 
+def likely_next(problem: RepackProblem, training: bool) -> Iterator[RepackProblem]:
+    return iter(())
+
+
 def miniatures(
     problem: RepackProblem, candidate: Candidate
 ) -> Iterator[tuple[RepackProblem, Candidate]]:

@@ -3,9 +3,8 @@
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.epilogue import LEAKY_SLOPE
-
-_LEAKY_SLOPE = tl.constexpr(LEAKY_SLOPE)
+# No kernel reads a global constant: with one, Triton's cache key depends on which kernel the
+# process compiled first, and a later run compiles again.
 
 
 @triton.jit
@@ -14,7 +13,7 @@ def activate(b_x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         b_x = tl.where(b_x < 0, 0.0, b_x)
     elif ACTIVATION == "leaky_relu":
-        b_x = tl.where(b_x < 0, b_x * _LEAKY_SLOPE, b_x)
+        b_x = tl.where(b_x < 0, b_x * 0.01, b_x)
     elif ACTIVATION == "silu":
         b_x = b_x / (1 + tl.exp(-b_x))
     elif ACTIVATION == "gelu":

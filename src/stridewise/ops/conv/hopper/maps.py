@@ -116,6 +116,7 @@ def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
         channels,
         pixels,
         _WIDEST_SWIZZLE,
+        fetch_bytes=256,  # the rows lie far apart, and the next step wants what follows
     )
 
 

@@ -21,7 +21,9 @@ from stridewise.runtime.view import View, cdiv
 NAME = "hopper"
 
 _SLICE = 64  # columns of the accumulator that leave at once
-_STRADDLING = 0.7  # against a ragged row, on an H100
+# Stress, where a row that TMA finishes with zeros counts 1. Measured on an H100.
+_STRADDLING = 0.35
+_FAR_ROWS = 0.5  # of a channels-first gradient
 _ONES = (1, 1, 1, 1)
 _UNIT_AXIS = Axis(0, 0, 1, 0, 1, 1, 0)
 _UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)
@@ -91,7 +93,7 @@ def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) ->
         boxes = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)[0]
         blocks = boxes * phases * out_tiles
         if 0 < blocks < 1 << 30:
-            stress = _stress(channels, tile.depth, aligned_run)
+            stress = _stress(channels, tile.depth, aligned_run) + _stress(outs, tile.outs, 1024) / 4
             found.append((tile, cost, Work(blocks, taps * chunks, nbytes, stress)))
     return found
 
@@ -108,6 +110,7 @@ def _weight_grad_choices(problem: ConvProblem, gather: Gather, arch: Arch) -> Ch
         blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
         boxes = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)[0]
         stress = _stress(channels, tile.chunk, aligned_run) + _stress(outs, tile.outs, 1024) / 2
+        stress += _FAR_ROWS * rows_in
         if 0 < boxes < 1 << 30:
             found.append((tile, cost, Work(blocks, boxes, nbytes, stress, 1.0, part_bytes, staged)))
     return found

@@ -49,6 +49,8 @@ def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) ->
     # A step is cheaper while it stays within one `run`: a row of pixels, or a tap's channels.
     if weight_grad:
         width, depth, run, copies = terms, pixels, gather.positions[0], problem.groups
+        if taps > 1 and pixels_inner(problem.y):  # every column tile gathers its far-apart rows
+            drag *= 1.15
     else:
         phases = prod(gather.phases)
         width, depth, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases

@@ -1,0 +1,99 @@
+"""Compiles kernels into Triton's disk cache in other processes.
+
+Threads would spend two fifths of their time waiting for Python's lock. The workers are plain
+subprocesses of this module, so they never import the user's program, or PyTorch.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.triton_api import KernelError, compile_variant
+from stridewise.runtime.variant import Variant
+
+_MOST_IN_BACKGROUND = 8
+_running: list[subprocess.Popen[bytes]] = []
+_requested: set[tuple[Variant, str]] = set()
+
+
+def _cores() -> int:
+    """This process's share, when `torchrun` has started several."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, (count or 1) // max(1, int(ranks) if ranks.isdecimal() else 1))
+
+
+def _start(variants: Sequence[Variant], arch: Arch, output: int) -> subprocess.Popen[bytes] | None:
+    if getattr(sys, "frozen", False):
+        return None
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as job:
+        pickle.dump((variants, arch), job)
+        job.seek(0)
+        command = [sys.executable, "-m", __name__]
+        return subprocess.Popen(
+            command, stdin=job, stdout=output, stderr=subprocess.DEVNULL, env=environment
+        )
+    return None
+
+
+def room_in_background() -> int:
+    _running[:] = [worker for worker in _running if worker.poll() is None]
+    return min(_cores() // 2 - 1, _MOST_IN_BACKGROUND) - len(_running)
+
+
+def compile_in_background(variants: Iterable[Variant], arch: Arch) -> None:
+    """For kernels that may be needed soon. Nothing waits for them, and nothing relies on them."""
+    new = [v for v in dict.fromkeys(variants) if (v, arch.name) not in _requested]
+    count = min(room_in_background(), 2, len(new))
+    for share in (new[i::count] for i in range(count)):
+        if worker := _start(share, arch, subprocess.DEVNULL):
+            _running.append(worker)
+            _requested.update((variant, arch.name) for variant in share)
+
+
+def compile_on_every_core(variants: Iterable[Variant], arch: Arch) -> Iterator[None]:
+    """Yields as each is done. A failure is left for whoever loads that kernel to report."""
+    wanted = list(dict.fromkeys(variants))
+    count = min(_cores(), len(wanted))
+    started = [_start(wanted[i::count], arch, subprocess.PIPE) for i in range(count)]
+    workers = [worker for worker in started if worker]
+    try:
+        busy = [worker.stdout for worker in workers if worker.stdout]
+        while busy:
+            for output in list(busy):
+                if output.readline():
+                    yield
+                else:
+                    busy.remove(output)
+    finally:
+        _stop(workers)
+
+
+def _stop(workers: list[subprocess.Popen[bytes]]) -> None:
+    for worker in workers:
+        worker.kill()  # Triton renames a cache entry into place, so none is left half written
+        worker.communicate()
+
+
+def _work() -> None:
+    variants, arch = pickle.load(sys.stdin.buffer)
+    for variant in variants:
+        with contextlib.suppress(KernelError), contextlib.redirect_stdout(sys.stderr):
+            compile_variant(variant, arch)
+        print(flush=True)
+
+
+atexit.register(_stop, _running)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_running.clear)
+if __name__ == "__main__":
+    _work()
