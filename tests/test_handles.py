@@ -203,8 +203,9 @@ from stridewise.ops.layout import family
 from stridewise.runtime import arch, triton_api, variant, view
 problem = family.RepackProblem(view.make_view(0, "fp16", (2, 8, 8), (64, 8, 1)))
 launch = family.build(problem, arch.TARGETS["sm_90"], None).launches[0]
+wanted = variant.lower(launch, "cuda").variant
 for attempt in range(3):
-    compiled = triton_api.compile_variant(variant.lower(launch, "cuda").variant, arch.TARGETS["sm_90"])
+    compiled = triton_api.compile_variant(wanted, arch.TARGETS["sm_90"])
     print(compiled.asm["cubin"][:4] == b"\\x7fELF")
     for path in pathlib.Path(sys.argv[1]).rglob(sys.argv[2]):
         path.write_text("{")

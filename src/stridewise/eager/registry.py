@@ -44,7 +44,7 @@ def override_composite(name: str, ours: Override) -> None:
 
 def _stock_kernel(name: str, device: str) -> Callable[..., Any]:
     try:
-        return torch.library.get_kernel(f"aten::{name}", device).call_boxed  # type: ignore[no-any-return]
+        return torch.library.get_kernel(f"aten::{name}", device).call_boxed
     except RuntimeError:
 
         def missing(*args: Any, **kwargs: Any) -> Any:

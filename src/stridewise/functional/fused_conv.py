@@ -32,7 +32,7 @@ def fused_conv(
     if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
         return _forward(op, x, w, bias, geometry, residual, alpha, activation)
     fused = activation if activation in FUSED_IN_TRAINING else None
-    y = _FusedConv.apply(*tensors, op, geometry, alpha, fused)  # type: ignore[no-untyped-call]
+    y = _FusedConv.apply(*tensors, op, geometry, alpha, fused)
     return finish(y, None, 1, None if fused else activation)
 
 

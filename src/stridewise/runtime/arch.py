@@ -29,11 +29,6 @@ class Arch(NamedTuple):
     def has_tf32(self) -> bool:
         return self.capability >= 80 or self.name == "gfx942"
 
-    @property
-    def chains_launches(self) -> bool:
-        """Whether a kernel can start before the one before it has ended."""
-        return self.name == "sm_90"
-
 
 INTERPRETER = Arch("interpreter", "interpreter", "interpreter", 1, 32, 1 << 30)
 

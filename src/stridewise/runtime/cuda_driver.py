@@ -30,7 +30,6 @@ _MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _L2_PROMOTIONS = {128: 2, 256: 3}
 _MAP_BYTES = 128
-_START_EARLY = struct.pack("i4xi60x", 6, 1)  # programmatic stream serialization, as an attribute
 
 _FORMATS = {"i32": "i4x", "u32": "I4x", "i64": "q", "fp32": "f4x"}  # each padded to 8 bytes
 
@@ -41,7 +40,7 @@ class _LaunchConfig(ctypes.Structure):
         ("block", c_uint * 3),
         ("shared_bytes", c_uint),
         ("stream", c_void_p),
-        ("attributes", ctypes.c_char_p),
+        ("attributes", c_void_p),
         ("attribute_count", c_uint),
     )
 
@@ -132,7 +131,8 @@ class DriverKernel:
         # One 8-byte word for each value, then a word of zeros for the unread parameters.
         types = value_types(variant)
         self._words = (c_uint64 * (len(types) + 1))()
-        base, places = ctypes.addressof(self._words), []
+        base = ctypes.addressof(self._words)
+        places: list[int] = []
         zeros = base + 8 * len(types)
         self._maps: list[tuple[int, int]] = []  # (position among values, among parameters)
         for index, kind in enumerate(types):
@@ -146,8 +146,6 @@ class DriverKernel:
             *[i for i, kind in enumerate(types) if kind in _FORMATS]
         )
         self._config = _LaunchConfig((1, 1, 1), (32 * compiled.metadata.num_warps, 1, 1), shared)
-        if "griddepcontrol.wait" in compiled.asm["ptx"]:
-            self._config.attributes, self._config.attribute_count = _START_EARLY, 1
         self._submit = functools.partial(
             driver.cuLaunchKernelEx, byref(self._config), function, self._table, None
         )

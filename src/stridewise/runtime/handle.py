@@ -94,7 +94,8 @@ class Handle:
     ) -> Plan:
         """Compile and load what the recipe needs, unchecked. Raises `KernelError`."""
         launchers = []
-        for launch in launches or (launches := self.lower(recipe)):
+        launches = launches or self.lower(recipe)
+        for launch in launches:
             kernel = self.kernels.get(launch.variant)
             if kernel is None:
                 self.load(other.variant for other in launches)
@@ -138,7 +139,7 @@ class Handle:
 
 
 def arch_of(index: int) -> archs.Arch:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
         return archs.amd(card.gcnArchName, card.multi_processor_count)
     capability = 10 * card.major + card.minor

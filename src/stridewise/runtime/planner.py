@@ -67,7 +67,7 @@ def _tuned(
     with handle.lock:
         record = handle.store.get(key, fresh=choice.tune)
         if found := record and _candidate_of(record, handle, family, problem):
-            return found, record  # type: ignore[return-value]
+            return found, record
         # Timing picks differently from run to run, and a capture can time nothing.
         repeatable = (
             torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic

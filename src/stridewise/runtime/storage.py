@@ -24,8 +24,10 @@ _OURS = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{32}\.tmp)")
 def cache_folder() -> Path:
     if chosen := os.environ.get("STRIDEWISE_CACHE_DIR", "").strip():
         return Path(chosen).expanduser()
-    import platformdirs
-
+    try:
+        import platformdirs
+    except ImportError:  # a checkout run in place
+        return Path.home() / ".cache" / "stridewise"
     return Path(platformdirs.user_cache_dir("stridewise", appauthor=False))
 
 

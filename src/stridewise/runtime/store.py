@@ -47,7 +47,7 @@ def parse(value: Any) -> Record:
     for name, kind in kinds.items():
         if not isinstance(value.get(name), kind):
             raise ValueError(f"its {name} is missing or invalid")
-    ours, theirs = value.get("microseconds"), value.get("vendor_microseconds")
+    ours, theirs = value.get("microseconds", 0), value.get("vendor_microseconds")
     for time in (ours,) if theirs is None else (ours, theirs):
         if type(time) not in (int, float) or not 0 < time < math.inf:
             raise ValueError("a time in it is not a positive number")

@@ -82,7 +82,8 @@ def _is_whole(binary: bytes) -> bool:
     if len(binary) < 64 or binary[:4] != b"\x7fELF":
         return False
     programs, sections, *sizes = struct.unpack_from("<QQ6x4H", binary, 32)
-    return len(binary) >= max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+    end: int = max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+    return len(binary) >= end
 
 
 def _compile_privately(variant: Variant, arch: Arch, error: Exception) -> Any:

@@ -48,8 +48,10 @@ class ConvCase(NamedTuple):
         if self.transposed:
             x, y, directions = y, x, [INPUT_GRAD, FORWARD, WEIGHT_GRAD]
         views = dense(X, x), dense(W, self.weight), dense(Y, y)
-        settings = self.stride, self.padding, self.dilation, self.groups
-        return ConvProblem(directions[PASSES.index(which)], *views, *settings, tf32=dtype == "fp32")
+        direction, tf32 = directions[PASSES.index(which)], dtype == "fp32"
+        return ConvProblem(
+            direction, *views, self.stride, self.padding, self.dilation, self.groups, tf32=tf32
+        )
 
 
 def load_cases(path: Path = BENCHMARK) -> list[ConvCase]:

@@ -41,7 +41,8 @@ def _versions() -> Iterator[str]:
     build = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     yield f"stridewise {stridewise.__version__}"
     yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
-    yield f"torch {torch.__version__}, built for {build if libraries.platform() else 'the CPU alone'}"
+    build = build if libraries.platform() else "the CPU alone"
+    yield f"torch {torch.__version__}, built for {build}"
     yield identity.compiler() if importlib.util.find_spec("triton") else handle.MISSING_TRITON
     yield from (f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES))
 

@@ -58,7 +58,5 @@ def _test_device(handle: Handle) -> Iterator[tuple[str, bool]]:
         except KernelError as error:
             fault = str(error)
         what = " ".join(conv.describe(problem).split()[:4])
-        yield (
-            f"  {handle.arch.name} {candidate.solver} {what}: {f'FAILED: {fault}' if fault else 'ok'}",
-            not fault,
-        )
+        outcome = f"FAILED: {fault}" if fault else "ok"
+        yield f"  {handle.arch.name} {candidate.solver} {what}: {outcome}", not fault

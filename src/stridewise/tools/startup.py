@@ -39,9 +39,8 @@ def _seconds(step: Callable[[], object]) -> float:
 
 def _workload(name: str, layout: torch.memory_format) -> Callable[..., object]:
     if name == "vae_decoder":
-        decoder = (
-            vae_decoder().to("cuda", torch.bfloat16, memory_format=layout).requires_grad_(False)
-        )  # type: ignore[call-overload]
+        decoder: Any = vae_decoder().requires_grad_(False)
+        decoder = decoder.to("cuda", torch.bfloat16, memory_format=layout)
 
         def decode(size: tuple[int, int] = (128, 128)) -> object:
             latent = torch.randn(1, LATENT_CHANNELS, *size, device="cuda", dtype=torch.bfloat16)
@@ -63,8 +62,10 @@ def _workload(name: str, layout: torch.memory_format) -> Callable[..., object]:
 
 def _further_sizes(decode: Callable[..., object]) -> dict[str, float]:
     """Compiling, and the planning of those problems that needed no new kernel."""
-    handle, plan_for, planning = handle_for(), planner.plan_for, []
-    seconds, kernels, stalls = handle.compile_seconds, len(handle.kernels), []
+    handle, plan_for = handle_for(), planner.plan_for
+    seconds, kernels = handle.compile_seconds, len(handle.kernels)
+    planning: list[float] = []
+    stalls: list[float] = []
 
     def timed(*arguments: Any) -> Any:
         known, start = len(handle.checked), time.perf_counter()

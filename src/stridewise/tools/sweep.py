@@ -50,7 +50,7 @@ def main(
     chosen = cases.load_cases(cases.REAL_MODELS if models else cases.BENCHMARK)
     chosen = [c for c in chosen if c.family in (family or ("dense", "sequence"))]
     chosen = [c for c in chosen if re.search(match, c.name)][skip::every]
-    jobs: list[tuple[Any, tuple[str, str, str], ConvProblem, list[Candidate]]] = []
+    jobs: list[tuple[Any, list[str], ConvProblem, list[Candidate]]] = []
     for case, *setting in product(
         chosen, layout or ["last"], which or cases.PASSES, dtype or ["bf16"]
     ):
@@ -58,7 +58,7 @@ def main(
         ranked = [
             c for c in conv.candidates(problem, handle.arch) if c.solver in (solver or conv.SOLVERS)
         ]
-        jobs.append((case, tuple(setting), problem, sweep.shortlist(ranked, slack, per_tile)))
+        jobs.append((case, setting, problem, sweep.shortlist(ranked, slack, per_tile)))
     variants = [v for *_, p, found in jobs for v in sweep.variants_of(conv, p, handle.arch, found)]
     count = sum(1 for _ in workers.compile_on_every_core(variants, handle.arch))
     print(f"compiled {count} kernels in {time.monotonic() - began:.0f} s")

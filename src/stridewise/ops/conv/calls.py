@@ -96,7 +96,7 @@ def convolution(
         tracing.record(
             op, "conv", plan.solver if plan else "empty", copies=plan.copies if plan else 0
         )
-    return y  # type: ignore[no-any-return]
+    return y
 
 
 def convolution_backward(

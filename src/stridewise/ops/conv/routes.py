@@ -29,7 +29,7 @@ Route = str  # the letters of the repacked operands, such as "wx", and perhaps M
 MIRROR = "~"
 
 # On an H100: the launch, and the time of the traffic over a plain copy's.
-_REPACK_US, _REPACK_DRAG = 1.5, 1.0
+_REPACK_US, _REPACK_DRAG = 2.0, 0.97
 
 
 def routes(problem: ConvProblem, units: int) -> list[tuple[Route, float]]:

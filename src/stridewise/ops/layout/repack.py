@@ -11,8 +11,6 @@ from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Int, Launch, Recipe
 from stridewise.runtime.view import View, cdiv, dense_strides, make_view
 
-_KERNEL = "stridewise.ops.layout.repack_kernel:repack"
-
 
 @functools.lru_cache(1024)
 def packed(view: View, slot: int) -> View:
@@ -43,30 +41,23 @@ def add_repack(
     recipe: Recipe, arch: Arch, src: View, dst: View, epilogue: Epilogue = PLAIN, parts: int = 1
 ) -> None:
     """`src` is the first of `parts` tensors that follow each other in memory."""
-    # Two repacks that open a recipe and share no memory can run at once.
-    first = recipe.launches[0] if len(recipe.launches) == 1 else None
-    independent = bool(
-        first and first.kernel == _KERNEL and first.arguments["p_dst"].slot != src.slot
-    )
-    recipe.launches.append(_launch(arch, src, dst, epilogue, parts, independent))
+    recipe.launches.append(_launch(arch, src, dst, epilogue, parts))
 
 
 @functools.lru_cache(1024)  # a filter's repack is the same at every image size
-def _launch(
-    arch: Arch, src: View, dst: View, epilogue: Epilogue, parts: int, independent: bool
-) -> Launch:
+def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, parts: int) -> Launch:
     channels = dst.shape[1]
     pixels = prod(dst.shape) // channels
     src_inner, dst_inner = pixels_inner(src), pixels_inner(dst)
-    block_pixels, block_channels, unroll = _tile(arch, channels, parts, src_inner or dst_inner)
+    block_pixels, block_channels, unroll = _tile(arch, channels, parts, dst_inner)
     whole = stacked(src, parts) if parts > 1 else src
     part_stride: Int | int = 0
     if parts > 1:
         part_stride = Int(src.span, "i32", 4 if src.span % 4 == 0 else 1)
     return Launch.of(
-        _KERNEL,
+        "stridewise.ops.layout.repack_kernel:repack",
         cdiv(pixels, block_pixels) * cdiv(channels, block_channels),
-        {"num_warps": 4, "num_stages": 1},
+        {"num_warps": 8 if block_pixels * block_channels > 4096 else 4, "num_stages": 1},
         p_src=whole,
         p_dst=dst,
         p_bias=epilogue.bias,
@@ -84,19 +75,19 @@ def _launch(
         UNROLL=Const(unroll),
         SRC_PIXELS_INNER=src_inner,
         DST_PIXELS_INNER=dst_inner,
-        CHAINED=arch.chains_launches,
-        independent=int(independent),
     )
 
 
-def _tile(arch: Arch, channels: int, parts: int, transposing: bool) -> tuple[int, int, int]:
-    """Pixels and channels in a tile, and the parts to load at once."""
+def _tile(arch: Arch, channels: int, parts: int, dst_inner: bool) -> tuple[int, int, int]:
+    """Pixels and channels in a tile, and the parts to load at once. Timed on an H100."""
     if arch.platform == "interpreter":
         return 256, 32, min(parts - 1, 2)
     if parts > 8:  # few outputs and a long sum: small tiles, many loads in flight
-        return 8, 64, 16
+        return 8, 32, 16
     if parts > 1:
-        return (32, 32, 4) if transposing else (16, 64, 4)
+        return (32, 32, 4) if dst_inner else (16, 64, 4)
     if channels <= 8:
         return 256, 8, 0
+    if dst_inner:  # long runs, so that few cache lines are written in two halves
+        return 256, 32, 0
     return (128, 32, 0) if channels % 64 else (64, 64, 0)

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from stridewise.ops.shared.arithmetic import activate
-from stridewise.ops.shared.chaining import await_previous
 from stridewise.ops.shared.epilogue import Fused
 from stridewise.ops.shared.indexing import along_rows, divide, line, walk
 from stridewise.ops.shared.walks import Divisor, Matrix
@@ -48,12 +47,7 @@ def repack(
     UNROLL: tl.constexpr,  # parts loaded at once; 0 when there is only one
     SRC_PIXELS_INNER: tl.constexpr,
     DST_PIXELS_INNER: tl.constexpr,
-    CHAINED: tl.constexpr,
-    independent: int,  # of the kernel before, which is another repack
 ) -> None:
-    if CHAINED:
-        if independent == 0:
-            await_previous(CHAINED)
     i_pixels, i_channels = divide(tl.program_id(0), channel_tiles)
     o_src, m_src = _locate(src, i_pixels, i_channels, BP, BC, SRC_PIXELS_INNER)
     if UNROLL == 0:
@@ -83,4 +77,3 @@ def repack(
     SCALAR: tl.constexpr = dst.pixels.LANES * dst.channels.LANES == 1
     b_dst = along_rows(b_value.to(p_dst.dtype.element_ty), SCALAR)
     tl.store(p_dst + along_rows(o_dst, SCALAR), b_dst, along_rows(m_dst, SCALAR))
-    await_previous(CHAINED)

@@ -51,7 +51,6 @@ def add_channel_sum(
         BP=Const(block_pixels),
         BC=Const(block_channels),
         PIXELS_INNER=pixels_inner(src),
-        CHAINED=arch.chains_launches,
     )
     if parts > 1:
         recipe.reserve(part, parts)

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.chaining import await_previous
 from stridewise.ops.shared.indexing import divide, line, walk
 from stridewise.ops.shared.walks import Divisor, Matrix
 
@@ -20,9 +19,7 @@ def channel_sum(
     BP: tl.constexpr,
     BC: tl.constexpr,
     PIXELS_INNER: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
-    await_previous(CHAINED)
     i_part, i_channels = divide(tl.program_id(0), channel_tiles)
     o_channel, m_channel = walk(src.channels, i_channels, line(BC, not PIXELS_INNER))
     o_tile = line(BP, PIXELS_INNER)

@@ -27,7 +27,6 @@ from stridewise.ops.conv.hopper.pipeline import (
 )
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.shared.arithmetic import activate
-from stridewise.ops.shared.chaining import await_previous
 from stridewise.ops.shared.indexing import digits
 
 if TYPE_CHECKING:
@@ -275,7 +274,6 @@ def gather(
     )
     s_full, s_empty, s_fetched = make_barriers(STAGES), make_barriers(STAGES), make_barriers(1)
     hopper.fence_async_shared()
-    await_previous(True)
     gl.warp_specialize(
         [
             (

@@ -23,7 +23,7 @@ NAME = "hopper"
 _SLICE = 64  # columns of the accumulator that leave at once
 # Stress, where a row that TMA finishes with zeros counts 1. Measured on an H100.
 _STRADDLING = 0.35
-_FAR_ROWS = 0.5  # of a channels-first gradient
+_FAR_ROWS = 0.2  # of a channels-first gradient
 _ONES = (1, 1, 1, 1)
 _UNIT_AXIS = Axis(0, 0, 1, 0, 1, 1, 0)
 _UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)

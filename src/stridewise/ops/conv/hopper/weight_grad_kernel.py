@@ -23,7 +23,6 @@ from stridewise.ops.conv.hopper.pipeline import (
     ring_shape,
     sum_layout,
 )
-from stridewise.ops.shared.chaining import await_previous
 from stridewise.ops.shared.indexing import digits, divide
 
 if TYPE_CHECKING:
@@ -209,7 +208,6 @@ def weight_grad(
         s_tail_flat: gl.constexpr = None  # type: ignore[no-redef]
     s_full, s_empty = make_barriers(STAGES), make_barriers(STAGES)
     hopper.fence_async_shared()
-    await_previous(True)
     gl.warp_specialize(
         [
             (

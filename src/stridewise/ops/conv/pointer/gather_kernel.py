@@ -15,7 +15,6 @@ import triton.language as tl
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.conv.pointer.source_tile import load_source, locate_pixels
 from stridewise.ops.shared.arithmetic import activate, multiply_add
-from stridewise.ops.shared.chaining import await_previous
 from stridewise.ops.shared.indexing import along_rows, digits, divide, line, walk
 
 if TYPE_CHECKING:
@@ -81,7 +80,6 @@ def gather(
     SWAP: tl.constexpr,
     PIXELS_INNER: tl.constexpr,  # of the result
     TF32: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     i_outs, i_group, i_phase, i_pixels, i_part = digits(tl.program_id(0), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
@@ -105,8 +103,7 @@ def gather(
     o_terms_t = line(BR, SWAP)
     b_sum = tl.zeros((BO, BP) if SWAP else (BP, BO), tl.float32)
     i_first = i_part * part_steps
-    await_previous(CHAINED)
-    # An empty sum takes one masked step: a loop that may not run makes ptxas serialise the products.
+    # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
     for i_step in range(
         tl.maximum(tl.minimum(part_steps, tl.cdiv(runs, BR // LANES) - i_first), 1)
     ):

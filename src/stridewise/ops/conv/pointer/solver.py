@@ -180,7 +180,6 @@ def _add_gather(
         SWAP=tile.swap,
         PIXELS_INNER=pixels_inner(problem.result),
         TF32=problem.tf32,
-        CHAINED=arch.chains_launches,
     )
 
 
@@ -218,7 +217,6 @@ def _add_weight_grad(
         ONE_ROW=gather.positions[0] % tile.depth == 0,
         SWAP=tile.swap,
         TF32=problem.tf32,
-        CHAINED=arch.chains_launches,
     )
 
 

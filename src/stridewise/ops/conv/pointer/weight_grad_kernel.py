@@ -14,7 +14,6 @@ import triton.language as tl
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.conv.pointer.source_tile import load_source, locate_pixels
 from stridewise.ops.shared.arithmetic import multiply_add
-from stridewise.ops.shared.chaining import await_previous
 from stridewise.ops.shared.indexing import digits, divide, line, walk
 
 if TYPE_CHECKING:
@@ -43,7 +42,6 @@ def weight_grad(
     ONE_ROW: tl.constexpr,  # a step never leaves its row of pixels
     SWAP: tl.constexpr,
     TF32: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     i_columns, i_outs, i_group, i_part = digits(tl.program_id(0), order)
     origins, _, _, _, _ = resolve_phase(axes, None, i_part)
@@ -60,7 +58,6 @@ def weight_grad(
 
     b_sum = tl.zeros((BC, BO) if SWAP else (BO, BC), tl.float32)
     i_first = i_part * part_steps
-    await_previous(CHAINED)
     for i in range(tl.maximum(tl.minimum(part_steps, steps - i_first), 1)):  # as in the gather
         i_step = i_first + i
         o_pixel, m_pixel = walk(y.pixels, i_step, line(BP, not SWAP))
