@@ -46,8 +46,19 @@ def new_process(monkeypatch, tmp_path):
     from stridewise.runtime import handle
 
     earlier = dict(handle._handles)
-    handle._handles.clear()
+    handle.forget_handles()
     monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path / "cache"))
-    yield handle._handles.clear
-    handle._handles.clear()
+    yield handle.forget_handles
+    handle.forget_handles()
     handle._handles.update(earlier)
+
+
+@pytest.fixture
+def unchecked_when_interpreted(monkeypatch):
+    """For tests of many kernels' values: interpreting a spot check of each would take minutes."""
+    from helpers import ON_GPU
+
+    from stridewise.runtime import planner
+
+    if not ON_GPU:
+        monkeypatch.setattr(planner, "require_checked", lambda *arguments: None)

@@ -3,10 +3,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import stridewise
+from stridewise.runtime import torch_api
 from stridewise.runtime.accuracy import excess_error
 from stridewise.runtime.handle import CPU, handle_for, interpreting
 from stridewise.runtime.view import dense_strides
@@ -54,9 +56,14 @@ def assert_right(result, expected, tf32=False):
 @contextlib.contextmanager
 def poisoned():
     """Every new tensor starts as NaN, so that an element that no kernel writes shows."""
+
+    def empty(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
+
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with mock.patch.object(torch_api, "empty_on_current_device", empty):
+            yield
     finally:
         torch.use_deterministic_algorithms(False)
 

@@ -199,3 +199,11 @@ def test_real_switches():
     stridewise.disable()
     assert (cuda.preferred_blas_library(), cuda.cudnn_sdp_enabled()) == (earlier, True)
     assert not selection.driven()
+
+
+def test_a_variable_that_asks_for_ours_opens_no_device(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(handle, "arch_of", pytest.fail)
+    assert backends.preferred("conv") == "triton"

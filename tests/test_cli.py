@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import ON_GPU, cli
+from helpers import ON_GPU, ROOT, cli
 
 PROGRAM = """
 import sys, torch, stridewise
@@ -24,6 +24,30 @@ def test_run_passes_on_arguments_and_exit_status(tmp_path, as_module):
     assert (done.returncode, done.stdout) == (7, f"__main__ {arguments} triton\n"), done.stderr
 
 
+LIKE_PYTHON = """
+import atexit, os, pickle, sys, threading
+os.environ["OMP_NUM_THREADS"] = "1"
+assert "torch" not in sys.modules and os.path.isabs(__file__)
+import stridewise
+from stridewise import trace
+import torch
+class Mine: ...
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Mine()))).__name__))
+def after_the_main_thread():
+    threading.main_thread().join()
+    x = torch.ones(1, 2, 3, device="cuda" if torch.cuda.is_available() else "cpu")
+    with trace() as calls:
+        print(torch.conv1d(x, x).item(), calls.calls[0].backend, torch.get_num_threads())
+threading.Thread(target=after_the_main_thread).start()
+"""
+
+
+def test_run_is_like_python_from_start_to_end(tmp_path):
+    (tmp_path / "job.py").write_text(LIKE_PYTHON)
+    done = cli("run", "--backend", "triton", "job.py", cwd=tmp_path, MKL_NUM_THREADS=None)
+    assert done.stdout == "6.0 triton 1\nMine\n", done.stderr
+
+
 def test_run_shows_the_programs_own_error(tmp_path):
     (tmp_path / "job.py").write_text("raise EOFError('mine')")
     done = cli("run", tmp_path / "job.py")
@@ -35,6 +59,9 @@ def test_run_shows_the_programs_own_error(tmp_path):
     ("arguments", "message"),
     [
         (["run", "absent.py"], "cannot open 'absent.py'"),
+        (["run", ROOT / "examples"], "can't find '__main__' module"),
+        (["db", "export", "."], "directory"),
+        (["tune", "--budget", "0", __file__], "positive number of seconds"),
         (["run", "-m", "absent"], "No module named absent"),
         (["run", "--backend", "fast", __file__], "unknown backend 'fast'"),
         (["bench", "sparse"], "unknown family or case 'sparse': choose from dense"),

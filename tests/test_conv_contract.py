@@ -16,6 +16,8 @@ from stridewise.runtime import plan
 from stridewise.runtime.recipe import WORKSPACE_LIMIT
 from stridewise.tools.cases import BENCHMARK, LAYOUTS, PASSES, REAL_MODELS, load_cases
 
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
+
 backward = torch.ops.aten.convolution_backward
 
 
@@ -127,6 +129,7 @@ INVALID = {
     "empty image": lambda: F.conv2d(randn(2, 4, 6, 6)[:, :, :0], randn(*W), padding=3),
     "output padding": lambda: F.conv_transpose2d(randn(*X), randn(4, 4, 3, 3), output_padding=1),
     "cropped away": lambda: F.conv_transpose2d(randn(*X), randn(4, 4, 1, 1), padding=4),
+    "1-D with no stride": lambda: F.conv1d(randn(2, 4, 9, layout="last"), randn(4, 4, 3), None, ()),
     "1-D channels": lambda: F.conv1d(randn(2, 3, 9, layout="last"), randn(4, 4, 3)),
 }
 
@@ -185,7 +188,7 @@ def test_no_memory_for_workspace(monkeypatch, repacking):
             raise torch.OutOfMemoryError
 
         with monkeypatch.context() as patch:
-            patch.setattr(plan.torch, "empty", refuse)
+            patch.setattr(plan.Plan, "_allocate_workspace", refuse)
             y = F.conv2d(x, w)
     assert [call.copies for call in trace.calls] == [2, 0]
     assert_right(y, F.conv2d(exact(x), exact(w)))

@@ -19,6 +19,8 @@ from hypothesis import strategies as st
 
 from stridewise.ops.conv.shapes import output_shape
 
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
+
 LAYOUTS = ["first", "last", "sliced first", "sliced last", "unaligned last", "expanded"]
 N, C, S = sized((2, 8, 7), (5, 64, 23))
 SAME = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)

@@ -77,6 +77,27 @@ def test_residual_that_widens_the_result():
     torch.testing.assert_close(y, (F.conv2d(x, w) + residual).relu(), rtol=2e-3, atol=2e-2)
 
 
+def test_alpha_as_a_tensor():
+    x, w, z = randn(1, C, S, S), randn(C, C, 1, 1), randn(1, C, S, S)
+    alpha = torch.ones((), device=DEVICE, requires_grad=True)
+    for value in (1.0, 5.0):
+        alpha.data.fill_(value)
+        with only_ours():
+            y = functional.conv2d(x, w, residual=z, alpha=alpha)
+        assert_right(y, F.conv2d(exact(x), exact(w)) + value * z)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), alpha)[0], z.sum())
+
+
+def test_padding_same_keeps_channels_last_in_one_dimension():
+    with only_ours():
+        assert (
+            functional.conv1d(randn(2, C, 9, layout="last"), randn(C, C, 2), padding="same").stride(
+                1
+            )
+            == 1
+        )
+
+
 def test_autocast():
     x, w = randn(2, C, S, S), randn(C, C, 3, 3).requires_grad_()
     with only_ours():
@@ -143,8 +164,9 @@ def test_bad_arguments():
         functional.conv2d(x, w, stride=2, padding="same")
     with pytest.raises(RuntimeError, match="input to conv1d"):
         functional.conv1d(x, w)
-    with pytest.raises(TypeError):
-        functional.conv2d(x, w, stride=1.5)
+    for weight, settings in ((w, {"stride": 1.5}), (w, {"alpha": "2"}), (None, {})):
+        with pytest.raises(TypeError):
+            functional.conv2d(x, weight, **settings)
 
 
 def test_signatures():

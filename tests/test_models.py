@@ -42,6 +42,7 @@ def decoder():
     ],
     ids=["fp32", "bf16 first", "bf16 last"],
 )
+@pytest.mark.usefixtures("unchecked_when_interpreted")
 @pytest.mark.parametrize("build", [resnet50, decoder])
 def test_training_step_is_as_accurate_as_stock(build, autocast, layout):
     model, shape = build()

@@ -41,10 +41,16 @@ def test_tf32_follows_both_of_pytorchs_switches():
         assert torch_api.conv_may_use_tf32() == (precision == "tf32")
 
 
+def test_tf32_follows_matmul_when_cudnn_is_off():
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
+        assert not torch_api.conv_may_use_tf32()
+
+
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a build for the CPU alone")
 def test_gpu_names_exist():
     assert callable(torch_api.current_device)
     assert callable(torch_api.current_stream)
+    assert callable(torch_api.empty_on_current_device)
     assert callable(torch.cuda._sleep)
     assert callable(torch._C._select_conv_backend)
     assert callable(torch._C._conv_determine_backend_memory_format)

@@ -8,8 +8,10 @@ from helpers import ON_GPU, assert_right, exact, handle, only_ours, randn
 import stridewise
 from stridewise.ops.conv import family
 from stridewise.ops.conv.problem import WEIGHT_GRAD
+from stridewise.ops.conv.reference import reference
 from stridewise.runtime import arch as archs
 from stridewise.runtime import identity, notices, spot_check, storage
+from stridewise.runtime.accuracy import excess_error
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.notices import StridewiseWarning
 from stridewise.runtime.variant import lower
@@ -93,7 +95,7 @@ def test_verdicts_are_stored_by_kernel_compiler_and_driver(monkeypatch, new_proc
         notices._given.clear()
         checks.clear()
         with only_ours(), pytest.warns(StridewiseWarning, match="failed its check"):
-            weight_gradient(randn(1, 4, 5, 5), randn(1, 4, 3, 3))
+            weight_gradient(randn(1, 4, 5, 5, layout="last"), randn(1, 4, 3, 3, layout="last"))
         return [bool(fault) for fault in checks]
 
     assert run_anew() == [True, False]
@@ -155,3 +157,25 @@ def test_miniatures_are_small_and_reach_many_tiles(target):
         assert pixels > (
             tile.stages * tile.depth if small.direction == WEIGHT_GRAD else tile.width
         ), case
+
+
+def test_a_miniature_is_one_that_its_solver_accepts():
+    """Growing this batch of one would give TMA a stride that is not whole vectors."""
+    arch, case = archs.TARGETS["sm_90"], load_cases()[17]
+    problem = case._replace(input=(1, 64, 22050), weight=(1, 64, 7)).problem("last", "wgrad")
+    hopper = next(c for c in family.candidates(problem, arch) if c.solver == "hopper")
+    for small, adapted in family.miniatures(problem, arch, hopper):
+        arguments = family.build(small, arch, adapted).launches[0].arguments
+        assert all(stride % 8 == 0 for stride in arguments["t_y"].strides[1:])
+
+
+def test_sums_that_cancel_by_chance_do_not_fail_a_right_kernel():
+    case = load_cases()[17]._replace(
+        input=(2, 1, 7), weight=(64, 1, 3), padding=(1,), dilation=(1,)
+    )
+    problem = case.problem("first", "wgrad", "fp32")
+    problem = problem._replace(y=problem.y._replace(strides=(0, 1, 0)))
+    trial = family.make_trial(problem, torch.device("cpu"), on_host=True)
+    rounded = [t if t is None else t.half() for t in trial.operands]  # as TF32 rounds them
+    result = reference(problem, rounded, torch.float32)
+    assert excess_error(result, trial.exact, True, trial.typical) <= 1

@@ -25,6 +25,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'stridewise' has no attribute {name!r}")
+    importlib.import_module("torch")  # whole, before any of ours: `stridewise run` enables then
     module = importlib.import_module(f"stridewise.{_HOMES.get(name, name)}")
     return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 

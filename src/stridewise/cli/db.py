@@ -65,7 +65,7 @@ def export(
         sys.stdout.writelines(lines)
         return
     with _disk_errors():
-        storage.write_text(file, "".join(lines))
+        file.write_text("".join(lines), encoding="utf-8")
     typer.echo(f"Exported {len(lines)} records to {file}")
 
 

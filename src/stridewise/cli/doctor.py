@@ -25,7 +25,6 @@ def doctor(
     if self_test and not torch.cuda.device_count():
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, which fixes its mode
 
-    from stridewise.runtime import storage
     from stridewise.tools import doctor as tool
     from stridewise.tools.self_test import run_self_test
 
@@ -42,7 +41,7 @@ def doctor(
     lines.append(f"{failures} checks failed." if failures else "Every check passed.")
     text = "\n".join(["```text", *lines, "```", ""]).replace(str(Path.home()), "~")
     try:
-        storage.write_text(report, text)
+        report.write_text(text, encoding="utf-8")
     except OSError as error:
         fail(f"cannot write the report: {error}")
     typer.echo(f"{lines[-1]} The report is in {report}.")

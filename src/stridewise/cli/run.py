@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import runpy
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -13,7 +11,9 @@ from typing import Annotated
 import typer
 
 import stridewise
-from stridewise.cli.common import fail
+from stridewise.cli.common import checked, fail
+from stridewise.cli.launching import after_torch, run_as_main
+from stridewise.runtime.settings import BACKENDS
 
 # Whatever follows the script's name is the script's.
 PASS_ON = {"allow_interspersed_args": False}
@@ -43,31 +43,24 @@ def run(
     ] = False,
 ) -> None:
     """Run a Python program with Stridewise enabled. Its arguments and exit status pass through."""
-    prepare(target, module, backend, tune=False)
-    raise Handover(functools.partial(execute, target, arguments or [], module, report))
+    backend = check(target, module, backend)
+
+    def program() -> None:
+        with contextlib.ExitStack() as stack:
+
+            def start() -> None:
+                stridewise.enable(backend=backend)
+                if report:
+                    stack.callback(print, stack.enter_context(stridewise.trace()), file=sys.stderr)
+
+            after_torch(start)
+            run_as_main(target, arguments or [], module)
+
+    raise Handover(program)
 
 
-def prepare(target: str, module: bool, backend: str | None, tune: bool) -> None:
+def check(target: str, module: bool, backend: str | None) -> str | None:
+    """Returns the backend's plain name."""
     if not module and not os.path.exists(target):
         fail(f"cannot open {target!r}: no such file", 2)
-    try:
-        stridewise.enable(backend=backend, tune=tune)
-    except ValueError as error:
-        fail(str(error), 2)
-
-
-def execute(target: str, arguments: list[str], module: bool, report: bool) -> None:
-    sys.argv = [target, *arguments]
-    sys.path[0] = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
-    with contextlib.ExitStack() as stack:
-        if report:
-            stack.callback(print, stack.enter_context(stridewise.trace()), file=sys.stderr)
-        if not module:
-            runpy.run_path(target, run_name="__main__")
-            return
-        try:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        except ImportError as error:
-            if error.name is None and target in str(error):  # runpy's own, not the program's
-                sys.exit(f"stridewise: {error}")
-            raise
+    return backend and checked("backend", [backend.strip().lower()], BACKENDS)[0]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Annotated
 
 import typer
 
+import stridewise
 from stridewise.cli import run
 from stridewise.cli.common import fail
+from stridewise.cli.launching import after_torch, run_as_main
+from stridewise.runtime.notices import tell
+from stridewise.runtime.store import Store
 
 _INTERRUPTED = 130
 
@@ -24,24 +27,25 @@ def tune(
     """Run a Python program, tuning each new problem. Ctrl-C keeps what was finished."""
     if not budget > 0:
         fail(f"the budget must be a positive number of seconds, not {budget}", 2)
-    run.prepare(target, module, backend, tune=True)
-    from stridewise.runtime import tuner
+    backend = run.check(target, module, backend)
 
-    tuner.budget_seconds = budget
-    raise run.Handover(functools.partial(_execute, target, arguments or [], module))
+    def start() -> None:
+        stridewise.enable(backend=backend, tune=True)
+        from stridewise.runtime import tuner
 
+        tuner.budget_seconds = budget
 
-def _execute(target: str, arguments: list[str], module: bool) -> None:
-    from stridewise.runtime.notices import tell
-    from stridewise.runtime.store import Store
+    def program() -> None:
+        before = len(list(Store().records()))
+        after_torch(start)
+        try:
+            run_as_main(target, arguments or [], module)
+        except KeyboardInterrupt:
+            tell("interrupted; what was finished is kept")
+            sys.exit(_INTERRUPTED)
+        finally:
+            store = Store()
+            count = len(list(store.records()))
+            tell(f"{count - before} new tuning records, {count} in all, in {store.folder}")
 
-    before = len(list(Store().records()))
-    try:
-        run.execute(target, arguments, module, report=False)
-    except KeyboardInterrupt:
-        tell("interrupted; what was finished is kept")
-        sys.exit(_INTERRUPTED)
-    finally:
-        store = Store()
-        count = len(list(store.records()))
-        tell(f"{count - before} new tuning records, {count} in all, in {store.folder}")
+    raise run.Handover(program)

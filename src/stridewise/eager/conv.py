@@ -13,48 +13,63 @@ from stridewise.eager.registry import override_backend, override_composite
 from stridewise.ops.conv import calls
 from stridewise.runtime import settings
 from stridewise.runtime.handle import interpreting
+from stridewise.runtime.settings import choice_here
 from stridewise.runtime.tensors import looks_channels_last
 
 Ints = Sequence[int]
 
-_JUST_DISABLED = settings.Choice("vendor")  # by another thread, during this call
+Stock = Callable[..., Any]
 
 
-def _choice() -> settings.Choice:
-    return settings.choices.get("conv", _JUST_DISABLED)
+def _convolution(stock: Stock) -> Stock:
+    def kernel(
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        stride: Ints,
+        padding: Ints,
+        dilation: Ints,
+        transposed: bool,
+        extra: Ints,
+        groups: int,
+        *flags: bool,
+    ) -> Any:
+        geometry = (stride, padding, dilation, transposed, extra, groups)
+        if choice := choice_here("conv"):
+            y = calls.convolution("convolution", choice, x, w, bias, geometry)
+            if type(y) is not str:
+                return y
+            calls.decline("convolution", y)
+        return stock(x, w, bias, *geometry, *flags)
+
+    return kernel
 
 
-def _convolution(
-    stock: Any, keys: Any, x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any
-) -> Any:
-    y = calls.convolution("convolution", _choice(), x, w, bias, rest[:6])
-    if type(y) is str:
-        calls.decline("convolution", y)
-        return NotImplemented
-    return y
+def _convolution_backward(stock: Stock) -> Stock:
+    def kernel(grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Ints | None, *rest: Any) -> Any:
+        geometry, mask = rest[:6], rest[6]
+        theirs = functools.partial(stock, grad, x, w, bias_sizes, *geometry)
+        if choice := choice_here("conv"):
+            return tuple(calls.convolution_backward(choice, grad, x, w, geometry, mask, theirs))
+        return theirs(mask)
+
+    return kernel
 
 
-def _convolution_backward(
-    stock: Any, keys: Any, grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Ints | None, *rest: Any
-) -> Any:
-    geometry, mask = rest[:6], rest[6]
-    theirs = functools.partial(stock, keys, grad, x, w, bias_sizes, *geometry)
-    return tuple(calls.convolution_backward(_choice(), grad, x, w, geometry, mask, theirs))
-
-
-def _vendor_op(op: str, translate: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
+def _vendor_op(op: str, translate: Callable[..., tuple[Any, ...]], stock: Stock) -> Stock:
     """`translate` maps the op's arguments after the weight to those of `calls.convolution`."""
 
-    def ours(stock: Any, keys: Any, x: Tensor, w: Tensor, *args: Any) -> Any:
-        y: Tensor | str = "the vendor's entry points take 4 or 5 dimensions"
-        if x.dim() > 3:
-            y = calls.convolution(op, _choice(), x, w, *translate(*args))
-        if type(y) is str:
+    def kernel(x: Tensor, w: Tensor, *args: Any) -> Any:
+        if choice := choice_here("conv"):
+            y: Tensor | str = "the vendor's entry points take 4 or 5 dimensions"
+            if x.dim() > 3:
+                y = calls.convolution(op, choice, x, w, *translate(*args))
+            if type(y) is not str:
+                return y
             calls.decline(op, y)
-            return NotImplemented
-        return y
+        return stock(x, w, *args)
 
-    return ours
+    return kernel
 
 
 def _relu(
@@ -118,12 +133,12 @@ def _through_2d(
     `fillers` has, for each argument after the bias, its value along the added axis.
     """
 
-    def ours(
-        stock: Any, keys: Any, x: Tensor, w: Tensor, bias: Tensor | None = None, *args: Any
-    ) -> Any:
+    def ours(x: Tensor, w: Tensor, bias: Tensor | None = None, *args: Any) -> Any:
         active = settings.active
         applies = active and active.keep_channels_last and (x.is_cuda or interpreting())
         if not (applies and x.dim() == w.dim() == 3 and looks_channels_last(x)):
+            return NotImplemented
+        if any(isinstance(a, list) and len(a) != 1 for a in args):
             return NotImplemented
         widened = [
             [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
@@ -141,7 +156,7 @@ def install(active: settings.Settings) -> None:
     override_backend("_convolution", _convolution)
     override_backend("convolution_backward", _convolution_backward)
     for op, translate in _VENDOR_OPS.items():
-        override_backend(op, _vendor_op(op, translate))
+        override_backend(op, functools.partial(_vendor_op, op, translate))
     if active.keep_channels_last:
         override_composite("conv1d", _through_2d(torch.conv2d, (1, 0, 1, None)))
         override_composite("conv1d.padding", _through_2d(torch.conv2d, (1, None, 1, None)))

@@ -6,6 +6,7 @@ op can crash the process. While Stridewise is disabled it passes every call on.
 
 from __future__ import annotations
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable
@@ -16,30 +17,38 @@ import torch
 from stridewise.runtime import settings, torch_api
 from stridewise.runtime.handle import interpreting
 
-# An override takes stock's kernel, the dispatch keys and then the op's arguments. It returns
-# NotImplemented to pass the call on.
-Override = Callable[..., Any]
+# Takes stock's kernel and returns ours, which passes on by itself whatever it does not take.
+MakeKernel = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _library = torch.library.Library("aten", "IMPL")
 _installed: set[tuple[str, str]] = set()
 _lock = threading.Lock()
 
 
-def override_backend(name: str, ours: Override) -> None:
+def override_backend(name: str, make: MakeKernel) -> None:
     """Replace an op below autograd. It must return exactly the strides that stock does."""
     for device in ("CUDA", "CPU") if interpreting() else ("CUDA",):
-        _install(name, device, device, ours)
+        keys = torch_api.BACKEND_KEYS[device]
+        _install(name, device, device, lambda stock: make(functools.partial(stock, keys)), False)  # noqa: B023
 
 
-def override_composite(name: str, ours: Override) -> None:
-    """Replace an op that is made of others, for plain eager calls only: tracers see stock."""
+def override_composite(name: str, ours: Callable[..., Any]) -> None:
+    """Replace an op that is made of others, for plain eager calls only: tracers see stock.
 
-    def guarded(stock: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return (
-            ours(stock, keys, *args, **kwargs) if torch_api.is_plain_call(keys) else NotImplemented
-        )
+    `ours` returns NotImplemented to pass a call on.
+    """
 
-    _install(name, "CompositeImplicitAutograd", "CUDA", guarded)
+    def make(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if settings.active is not None and torch_api.is_plain_call(keys):
+                result = ours(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return stock(keys, *args, **kwargs)
+
+        return kernel
+
+    _install(name, "CompositeImplicitAutograd", "CUDA", make, True)
 
 
 def _stock_kernel(name: str, device: str) -> Callable[..., Any]:
@@ -53,21 +62,15 @@ def _stock_kernel(name: str, device: str) -> Callable[..., Any]:
         return missing
 
 
-def _install(name: str, key: str, device: str, ours: Override) -> None:
+def _install(
+    name: str, key: str, device: str, make: Callable[[Any], Any], with_keyset: bool
+) -> None:
     with _lock:
         if (name, key) in _installed:
             return
-        stock, passing = _stock_kernel(name, device), settings.passing_threads
-
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if settings.active is not None and not (passing and threading.get_ident() in passing):
-                result = ours(stock, keys, *args, **kwargs)
-                if result is not NotImplemented:
-                    return result
-            return stock(keys, *args, **kwargs)
-
+        kernel = make(_stock_kernel(name, device))
         torch_api.hide_from_dynamo(kernel)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            _library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+            _library.impl(name, kernel, key, with_keyset=with_keyset, allow_override=True)
         _installed.add((name, key))

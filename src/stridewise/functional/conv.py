@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from stridewise.functional.epilogue import check_activation, finish
 from stridewise.functional.fused_conv import fused_conv
@@ -96,27 +97,43 @@ def _run(
     activation: str | None,
 ) -> Tensor:
     check_activation(activation)
+    if not isinstance(alpha, (int, float, Tensor)):
+        raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
     ours = not torch.compiler.is_compiling() and torch_api.are_plain(x, w, bias, residual)
-    if not (ours and (x.is_cuda or (x.is_cpu and interpreting())) and x.is_floating_point()):
+    if not (ours and x is not None and w is not None and _runs_here(x, w)):
         return finish(stock(), residual, alpha, activation)
     unbatched = x.dim() == rank + 1
     x = x.unsqueeze(0) if unbatched else x
     try:
         geometry, overhang = _geometry(rank, w, "transpose" in name, sizes, groups)
         if any(overhang):
-            x = torch.nn.functional.pad(x, [n for extra in overhang[::-1] for n in (0, extra)])
+            zeros = [n for extra in overhang[::-1] for n in (0, extra)]
+            x = (
+                pad(x.unsqueeze(2), zeros).squeeze(2) if rank == 1 else pad(x, zeros)
+            )  # keeps the layout
         shape = output_shape(x.shape, w.shape, *geometry)
     except (ValueError, TypeError):
         return finish(stock(), residual, alpha, activation)  # which raises PyTorch's own error
     if torch.is_autocast_enabled(x.device.type):
         x, w, bias = _autocast(x), _autocast(w), bias if bias is None else _autocast(bias)
+    if any(t is not None and t.dtype != x.dtype for t in (w, bias)):
+        return finish(stock(), residual, alpha, activation)
 
-    if residual is None or _fits(residual, shape[unbatched:], x):
+    if residual is None:
+        alpha = 1.0
+    if residual is None or (
+        not isinstance(alpha, Tensor) and _fits(residual, shape[unbatched:], x)
+    ):
         residual = residual if residual is None else residual.expand(shape)
         y = fused_conv(name, x, w, bias, geometry, residual, alpha, activation)
         return y.squeeze(0) if unbatched else y
     y = fused_conv(name, x, w, bias, geometry, None, 1.0, None)
     return finish(y.squeeze(0) if unbatched else y, residual, alpha, activation)
+
+
+def _runs_here(x: Tensor, w: Tensor) -> bool:
+    on_device = x.is_cuda or (x.is_cpu and interpreting())
+    return on_device and w.device == x.device and x.is_floating_point()
 
 
 def _geometry(
@@ -125,7 +142,7 @@ def _geometry(
     """Also the zeros that padding "same" needs after each axis, beyond those before it."""
 
     def expanded(size: Size | str) -> tuple[int, ...]:
-        values = tuple(size) if isinstance(size, Sequence) else (size,)
+        values = tuple(size) if isinstance(size, tuple | list) else (size,)
         if w.dim() != rank + 2 or any(type(value) is not int for value in (*values, groups)):
             raise TypeError
         return values * rank if len(values) == 1 else values  # type: ignore[return-value]

@@ -18,9 +18,15 @@ def check_activation(activation: str | None) -> None:
         )
 
 
-def finish(y: Tensor, residual: Tensor | None, alpha: float, activation: str | None) -> Tensor:
+def finish(
+    y: Tensor, residual: Tensor | None, alpha: float | Tensor, activation: str | None
+) -> Tensor:
     if residual is not None:
-        y = torch.add(y, residual, alpha=alpha)
+        y = (
+            y + alpha * residual
+            if isinstance(alpha, Tensor)
+            else torch.add(y, residual, alpha=alpha)
+        )
     return getattr(torch.nn.functional, activation)(y) if activation else y
 
 

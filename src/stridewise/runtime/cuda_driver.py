@@ -15,7 +15,7 @@ import struct
 import sys
 import threading
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
 from stridewise.runtime.recipe import TensorMap
@@ -31,18 +31,9 @@ _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _L2_PROMOTIONS = {128: 2, 256: 3}
 _MAP_BYTES = 128
 
+# A CUlaunchConfig: the grid, the block and the shared bytes; then the stream, and no attributes.
+_CONFIG_HEAD, _CONFIG_TAIL = "7I4x", "Q16x"
 _FORMATS = {"i32": "i4x", "u32": "I4x", "i64": "q", "fp32": "f4x"}  # each padded to 8 bytes
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", c_void_p),
-        ("attribute_count", c_uint),
-    )
 
 
 @functools.cache
@@ -128,49 +119,56 @@ class DriverKernel:
         ):
             _check(call(*arguments), action, KernelError)
 
-        # One 8-byte word for each value, then a word of zeros for the unread parameters.
-        types = value_types(variant)
-        self._words = (c_uint64 * (len(types) + 1))()
-        base = ctypes.addressof(self._words)
+        self._shape = (1, 1, 32 * compiled.metadata.num_warps, 1, 1, shared)
+        self._lay_out(value_types(variant), function)
+
+    def _lay_out(self, types: list[str], function: c_void_p) -> None:
+        """The block holds the numbers, the launch's config, the pointers, and a word of zeros."""
+        numbers = [index for index, kind in enumerate(types) if kind in _FORMATS]
+        self._pointers = [index for index, kind in enumerate(types) if kind[0] == "*"]
+        self._numbers = operator.itemgetter(*numbers)
+        self._fixed = struct.Struct(
+            "=" + "".join(_FORMATS[types[i]] for i in numbers) + _CONFIG_HEAD
+        )
+        whole = struct.Struct(f"={self._fixed.size}s{_CONFIG_TAIL}{len(self._pointers)}Q8x")
+        self._block = (c_uint64 * (whole.size // 8))()
+        base = ctypes.addressof(self._block)
+        zeros = base + whole.size - 8
+        homes = {index: base + 8 * n for n, index in enumerate(numbers)}
+        homes |= {index: zeros - 8 * n for n, index in enumerate(reversed(self._pointers), 1)}
         places: list[int] = []
-        zeros = base + 8 * len(types)
         self._maps: list[tuple[int, int]] = []  # (position among values, among parameters)
         for index, kind in enumerate(types):
             if _descriptor_rank(kind):
                 self._maps.append((index, len(places)))
-            places += [base + 8 * index] + [zeros] * (2 * _descriptor_rank(kind))
+            places += [homes.get(index, zeros)] + [zeros] * (2 * _descriptor_rank(kind))
         self._table = (c_void_p * (len(places) + 2))(*places, zeros, zeros)
-        self._pointers = [index for index, kind in enumerate(types) if kind[0] == "*"]
-        self._pack = struct.Struct("=" + "".join(_FORMATS.get(kind, "8x") for kind in types)).pack
-        self._numbers = operator.itemgetter(
-            *[i for i, kind in enumerate(types) if kind in _FORMATS]
-        )
-        self._config = _LaunchConfig((1, 1, 1), (32 * compiled.metadata.num_warps, 1, 1), shared)
+        self._write = functools.partial(whole.pack_into, memoryview(self._block).cast("B"), 0)
+        config = byref(self._block, 8 * len(numbers))
         self._submit = functools.partial(
-            driver.cuLaunchKernelEx, byref(self._config), function, self._table, None
+            _driver().cuLaunchKernelEx, config, function, byref(self._table), None
         )
         self._lock = threading.Lock()
 
     def bind(self, lowered: Lowered) -> Launcher:
-        _, blocks, values = lowered
-        numbers = self._pack(*self._numbers(values))
-        pointers = [(index, values[index].slot) for index in self._pointers]
+        _, grid, values = lowered
+        fixed = self._fixed.pack(*self._numbers(values), grid, *self._shape)
+        slots = [values[index].slot for index in self._pointers]
+        # An itemgetter gives a sequence for two indices or more, and for a slice.
+        pointers: Any = operator.itemgetter(
+            *(slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1) if slots else slice(0)])
+        )
         maps = [(place, _EncodedMap(values[index], self._device)) for index, place in self._maps]
-        words, table, config, submit = self._words, self._table, self._config, self._submit
-        block, grid, lock = memoryview(words).cast("B")[: len(numbers)], config.grid, self._lock
+        write, table, submit, lock = self._write, self._table, self._submit, self._lock
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             with lock:
-                block[:] = numbers
-                for index, slot in pointers:
-                    words[index] = addresses[slot]
+                write(fixed, stream, *pointers(addresses))
                 for place, encoded in maps:
                     if addresses[encoded.slot] != encoded.address:
                         encoded.point_at(addresses[encoded.slot])
                     table[place] = encoded.place
-                grid[0], config.stream = blocks, stream
-                status = submit()
-                if status:
+                if status := submit():
                     if status == _INVALID_CONTEXT:
                         _ensure_context(self._device)
                         status = submit()

@@ -34,6 +34,7 @@ class Trial(NamedTuple):
     result: Tensor  # the operand that is written
     exact: Tensor
     tf32: bool
+    typical: float = 0.0  # the size of a sum of these operands, had nothing cancelled by chance
 
     @property
     def addresses(self) -> list[int]:
@@ -59,7 +60,9 @@ class Family(Protocol):
     def likely_next(self, problem: Any, training: bool) -> Iterator[Any]:
         """Problems whose kernels are worth compiling ahead, the most urgent first."""
 
-    def miniatures(self, problem: Any, candidate: Candidate) -> Iterator[tuple[Any, Candidate]]:
+    def miniatures(
+        self, problem: Any, arch: Arch, candidate: Candidate
+    ) -> Iterator[tuple[Any, Candidate]]:
         """Problems of a modest size that may well run on the same kernels, most searching first."""
 
     def make_trial(self, problem: Any, device: torch.device, on_host: bool = False) -> Trial:

@@ -110,12 +110,11 @@ class Handle:
         with self.lock:
             new = [variant for variant in dict.fromkeys(variants) if variant not in self.kernels]
             start = time.monotonic()
-            # Triton edits the warning filters as it compiles, and threads would leave them so.
-            with warnings.catch_warnings(), ThreadPoolExecutor(os.cpu_count()) as pool:
-                jobs = [pool.submit(self._compile, variant) for variant in new]
+            with warnings.catch_warnings():  # Triton edits the filters, which threads leave edited
+                jobs = _side_by_side([functools.partial(self._compile, v) for v in new])
             for variant, job in zip(new, jobs, strict=True):
                 try:
-                    self.kernels[variant] = self._open(job.result(), variant)
+                    self.kernels[variant] = self._open(job(), variant)
                 except KernelError as error:
                     self.kernels[variant] = str(error)
             self.compile_seconds += time.monotonic() - start
@@ -136,6 +135,15 @@ class Handle:
             if self.arch.platform == "cuda":
                 return cuda_driver.DriverKernel(compiled, variant, self.device.index)
             return triton_api.TritonKernel(compiled)
+
+
+def _side_by_side(jobs: Sequence[Callable[[], Any]]) -> Sequence[Callable[[], Any]]:
+    """Runs the jobs in threads, and gives functions that return or raise as they did."""
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return [pool.submit(job).result for job in jobs]
+    except RuntimeError:  # no new threads once the main one has ended
+        return jobs
 
 
 def arch_of(index: int) -> archs.Arch:
@@ -163,6 +171,7 @@ def obstacle(index: int) -> str | None:
 
 
 _handles: dict[int, Handle | str] = {}
+known_calls: dict[int, Cache] = {}  # each handle's `calls`, by device, one lookup nearer
 
 
 def handle_for(index: int | None = None) -> Handle:
@@ -175,7 +184,13 @@ def handle_for(index: int | None = None) -> Handle:
     found = _handles.get(index) or _handles.setdefault(index, _make_handle(index))
     if isinstance(found, str):
         raise Unsupported(found)
+    known_calls[index] = found.calls
     return found
+
+
+def forget_handles() -> None:
+    _handles.clear()
+    known_calls.clear()
 
 
 def _make_handle(index: int) -> Handle | str:
@@ -189,4 +204,4 @@ def _make_handle(index: int) -> Handle | str:
 
 
 if hasattr(os, "register_at_fork"):  # a child inherits neither GPU contexts nor unlocked locks
-    os.register_at_fork(after_in_child=_handles.clear)
+    os.register_at_fork(after_in_child=forget_handles)

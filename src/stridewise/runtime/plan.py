@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from stridewise.runtime import torch_api
 from stridewise.runtime.family import Candidate, Unsupported
@@ -13,6 +15,15 @@ from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.triton_api import Launcher
 
 _SCRATCH_ALIGNMENT = 512
+
+
+class Result(NamedTuple):
+    """A tensor that a plan fills."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    slot: int
 
 
 class Plan:
@@ -41,27 +52,43 @@ class Plan:
 
         `addresses` has the operands' addresses in the order of their slots.
         """
-        index, stream = self._index, 0
-        if index is not None:
-            if torch_api.current_device() != index:
-                with torch.cuda.device(index):
-                    return self.run(addresses)
-            stream = torch_api.current_stream(index)
+        index = self._index
+        if index is None:
+            return self._launch(addresses, 0)
+        with torch.cuda.device(index):
+            return self._launch(addresses, torch_api.current_stream(index))
+
+    def produce(self, result: Result, addresses: list[int]) -> tuple[Tensor, Plan]:
+        """As `run`, after allocating the result. This is the path of every call."""
+        shape, strides, dtype, slot = result
+        index = self._index
+        if index is None or torch_api.current_device() != index:
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            addresses[slot] = tensor.data_ptr()
+            return tensor, self.run(addresses)
+        tensor = torch_api.empty_on_current_device(shape, strides, dtype)
+        addresses[slot] = tensor.data_ptr()
+        return tensor, self._launch(addresses, torch_api.current_stream(index))
+
+    def _launch(self, addresses: list[int], stream: int) -> Plan:
         if self.workspace_bytes:
             try:
-                workspace = torch.empty(
-                    self.workspace_bytes, dtype=torch.uint8, device=self._device
-                )
+                workspace = self._allocate_workspace()
             except torch.OutOfMemoryError:
                 if self._frugal is None and self._make_frugal is not None:
                     with contextlib.suppress(Unsupported):
                         self._frugal = self._make_frugal()
                 if self._frugal is None:
                     raise
-                return self._frugal.run(addresses)
+                return self._frugal._launch(addresses, stream)
             base, addresses = workspace.data_ptr(), addresses + self._padding
             for slot, offset in self._offsets:
                 addresses[slot] = base + offset
         for launch in self._launchers:
             launch(addresses, stream)
         return self
+
+    def _allocate_workspace(self) -> Any:
+        if self._index is None:
+            return torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
+        return torch_api.empty_on_current_device((self.workspace_bytes,), (1,), torch.uint8)

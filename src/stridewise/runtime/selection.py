@@ -74,6 +74,8 @@ class Selection:
             )
         elif general and name == "triton" and family not in self._ours:
             return DEFAULT
+        elif name == "triton" and family in self._ours and torch.cuda.device_count():
+            return name  # each device is judged on first use: asking now would start CUDA
         else:
             why = self.obstacle(family, name)
         if why is None:

@@ -32,6 +32,13 @@ choices: dict[str, Choice] = {}  # by family, while it is enabled
 passing_threads: set[int] = set()
 
 
+def choice_here(family: str) -> Choice | None:
+    """None if this thread's calls go straight to stock."""
+    if passing_threads and threading.get_ident() in passing_threads:
+        return None
+    return choices.get(family)
+
+
 @contextlib.contextmanager
 def passing_on() -> Iterator[None]:
     """In this block, this thread's calls all go to stock."""

@@ -88,7 +88,7 @@ def find_miniature(
 ) -> tuple[Any, Recipe, list[Lowered]]:
     """The first miniature that can be launched through `variants`; at worst the problem itself."""
     tiny = arch._replace(units=_UNITS)
-    for small, adapted in (*family.miniatures(problem, candidate), (problem, candidate)):
+    for small, adapted in (*family.miniatures(problem, arch, candidate), (problem, candidate)):
         recipe = family.build(small, tiny, adapted)
         if len(recipe.launches) == len(variants):
             pairs = zip(recipe.launches, variants, strict=True)
@@ -119,7 +119,7 @@ def run_check(
         raise KernelError(f"{variants[-1].kernel} does not launch: {error}") from error
     memory = memory.cpu()
     result = memory.as_strided(like.shape, like.stride(), start)
-    excess = excess_error(result, trial.exact, trial.tf32)
+    excess = excess_error(result, trial.exact, trial.tf32, trial.typical)
     if excess > 1:
         return f"its error is {excess:.3g} times what is allowed"
     result.fill_(torch.nan)

@@ -62,16 +62,12 @@ def read(path: Path) -> Any:
 
 
 def write(path: Path, value: Any) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, json.dumps(value) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
     """Raises `OSError`, and then leaves the earlier file as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.stem}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
+            file.write(json.dumps(value) + "\n")
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)

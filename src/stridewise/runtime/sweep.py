@@ -63,7 +63,7 @@ def measure(
             run = functools.partial(plan.run, trial.addresses)
             trial.result.fill_(float("nan"))
             run()
-            excess = excess_error(trial.result, trial.exact, trial.tf32)
+            excess = excess_error(trial.result, trial.exact, trial.tf32, trial.typical)
         except (KernelError, torch.OutOfMemoryError) as error:
             yield Outcome(candidate, None, str(error))
             continue

@@ -18,6 +18,9 @@ cudnn_enabled = _C._get_cudnn_enabled
 # A build for the CPU alone has neither, and needs neither.
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+# (shape, strides, dtype) on the current GPU, as Inductor allocates: it skips the dispatcher.
+empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
+BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
 
 
 def _key_bits(*keys: Any) -> int:
@@ -72,8 +75,12 @@ def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -
 
 
 def conv_may_use_tf32() -> bool:
-    """The most specific of PyTorch's settings that is not "none" decides."""
-    for scope in (("cuda", "conv"), ("cuda", "all"), ("generic", "all")):
+    """The most specific of PyTorch's settings that is not "none" decides.
+
+    With cuDNN off, stock's convolutions are matrix products and follow their setting.
+    """
+    own = "conv" if cudnn_enabled() else "matmul"
+    for scope in (("cuda", own), ("cuda", "all"), ("generic", "all")):
         precision = _C._get_fp32_precision_getter(*scope)
         if precision != "none":
             return bool(precision == "tf32")

@@ -12,50 +12,32 @@ from stridewise.ops.conv import prepare
 from stridewise.ops.conv.prepare import Geometry, Output
 from stridewise.runtime import tracing
 from stridewise.runtime.family import NotNow, Unsupported
-from stridewise.runtime.handle import handle_for
+from stridewise.runtime.handle import handle_for, known_calls
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.torch_api import conv_may_use_tf32, cudnn_enabled
 
 Gradients = Sequence[Tensor | None]
 
 _FP32 = torch.float32
+_NONE: dict[Any, Any] = {}
 
 
-def _traits(t: Tensor, address: int) -> tuple[Any, ...]:
-    return t.shape, t.stride(), t.dtype, t.get_device(), not address & 15
+def _traits(t: Tensor) -> tuple[Any, ...]:
+    return t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() & 15
 
 
-def _prepared(
-    make: Callable[..., Any],
-    choice: Choice,
-    key: tuple[Any, ...],
-    x: Tensor,
-    geometry: Sequence[Any],
-    *arguments: Any,
-) -> Any:
-    """What `make` gives for this kind of call, or the reason why the call is not ours."""
+def _prepare(key: tuple[Any, ...], device: int, make: Callable[..., Any], *arguments: Any) -> Any:
+    """What `make` gives for a new kind of call, or the reason why the call is not ours."""
     try:
-        handle = handle_for(x.get_device())
+        handle = handle_for(device)
     except Unsupported as reason:
         return str(reason)
-    stride, padding, dilation, transposed, extra, groups = geometry
-    key = (
-        *key,
-        (*stride, None, *padding, None, *dilation, None, *extra, transposed, groups),
-        choice,
-        cudnn_enabled(),
-        x.dtype is _FP32 and conv_may_use_tf32(),
-    )
-    found = handle.calls.get(key)
-    if found is None:
-        try:
-            found = make(handle, choice, Geometry._make(geometry), *arguments)
-        except NotNow as reason:
-            return str(reason)
-        except Unsupported as reason:
-            found = str(reason)
-        handle.calls.remember(key, found)
-    return found
+    try:
+        return handle.calls.remember(key, make(handle, *arguments))
+    except NotNow as reason:
+        return str(reason)
+    except Unsupported as reason:
+        return handle.calls.remember(key, str(reason))
 
 
 def convolution(
@@ -71,31 +53,31 @@ def convolution(
     keep: bool = False,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
-    at_x, at_w = x.data_ptr(), w.data_ptr()
-    at_bias = 0 if bias is None else bias.data_ptr()
-    at_residual = 0 if residual is None else residual.data_ptr()
+    stride, padding, dilation, transposed, extra, groups = geometry
+    at_x, at_w, device, dtype = x.data_ptr(), w.data_ptr(), x.get_device(), x.dtype
     key = (
-        _traits(x, at_x),
-        _traits(w, at_w),
-        bias is not None and _traits(bias, at_bias),
-        residual is not None and (_traits(residual, at_residual), alpha),
-        activation,
-        keep,
-    )
-    output = _prepared(
-        prepare.forward, choice, key, x, geometry, x, w, bias, residual, alpha, activation, keep
-    )
+        x.shape, x.stride(), dtype, at_x & 15,
+        w.shape, w.stride(), w.dtype, at_w & 15, w.get_device(),
+        tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups,
+        bias is None or _traits(bias), residual is None or _traits(residual), alpha, activation,
+        keep, choice, cudnn_enabled(), dtype is _FP32 and conv_may_use_tf32(),
+    )  # fmt: skip
+    output = known_calls.get(device, _NONE).get(key)
+    if output is None:
+        tensors = (x, w, bias, residual, alpha, activation, keep)
+        output = _prepare(key, device, prepare.forward, choice, Geometry._make(geometry), *tensors)
     if type(output) is str:
         return output
-    shape, strides, plan = output
-    y = x.new_empty_strided(shape, strides)
-    if plan is not None:
-        at_x, at_y = (y.data_ptr(), at_x) if geometry[3] else (at_x, y.data_ptr())
-        plan = plan.run([at_x, at_w, at_y, at_bias, at_residual])
+    result, plan = output
+    if plan is None:
+        y = x.new_empty_strided(result.shape, result.strides)
+    else:
+        at_bias = 0 if bias is None else bias.data_ptr()
+        at_residual = 0 if residual is None else residual.data_ptr()
+        y, plan = plan.produce(result, [at_x, at_w, at_x, at_bias, at_residual])  # x or y is new
     if tracing.open_traces:
-        tracing.record(
-            op, "conv", plan.solver if plan else "empty", copies=plan.copies if plan else 0
-        )
+        solver, copies = (plan.solver, plan.copies) if plan else ("empty", 0)
+        tracing.record(op, "conv", solver, copies=copies)
     return y
 
 
@@ -112,19 +94,27 @@ def convolution_backward(
     may_copy: bool = True,
 ) -> Gradients:
     """The gradients of the input, weight and bias. `stock` computes those that are not ours."""
+    stride, padding, dilation, transposed, extra, groups = geometry
+    device = x.get_device()
+    key = (
+        _traits(grad), _traits(x), _traits(w), tuple(mask),
+        tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups,
+        keep, may_copy, choice, cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32(),
+    )  # fmt: skip
+    prepared = known_calls.get(device, _NONE).get(key)
+    if prepared is None:
+        tensors = (grad, x, w, mask, keep, may_copy)
+        prepared = _prepare(
+            key, device, prepare.backward, choice, Geometry._make(geometry), *tensors
+        )
     at_grad, at_x, at_w = grad.data_ptr(), x.data_ptr(), w.data_ptr()
-    key = (_traits(grad, at_grad), _traits(x, at_x), _traits(w, at_w), tuple(mask), keep, may_copy)
-    prepared = _prepared(
-        prepare.backward, choice, key, x, geometry, grad, x, w, mask, keep, may_copy
-    )
     if type(prepared) is str:
         decline("convolution_backward", prepared)
         return stock(mask)
     if prepared.shared_copy is not None:
-        shape, strides, plan = prepared.shared_copy
+        result, plan = prepared.shared_copy
         try:
-            copy, copies = grad.new_empty_strided(shape, strides), 1
-            plan.run([at_grad, copy.data_ptr()])
+            copy, copies = plan.produce(result, [at_grad, 0])[0], 1
         except torch.OutOfMemoryError:
             copy, copies = grad, 0  # each plan then finds its own way
         return convolution_backward(choice, copy, x, w, geometry, mask, stock, keep, copies, False)
@@ -135,14 +125,12 @@ def convolution_backward(
         if type(output) is not Output:
             reason = reason or output
             continue
-        results[i] = result = x.new_empty_strided(output.shape, output.strides)
         if output.plan is None:
-            result.zero_()
+            results[i] = x.new_empty_strided(*output.result[:2]).zero_()
             solvers.append("empty")
             continue
-        at = result.data_ptr()
-        addresses = [at, at_w, at_grad] if i == 0 else [at_x, at, at_grad]
-        plan = output.plan.run(addresses[::-1] if geometry[3] and i < 2 else addresses)
+        addresses = [at_grad, at_w, at_x] if transposed and i < 2 else [at_x, at_w, at_grad]
+        results[i], plan = output.plan.produce(output.result, addresses)
         solvers.append(plan.solver)
         copies += plan.copies
     if tracing.open_traces and solvers:

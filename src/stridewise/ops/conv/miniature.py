@@ -11,7 +11,9 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.ranking import accepts
 from stridewise.ops.conv.tiles import Tile
+from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.view import View, cdiv, resized
 
@@ -39,7 +41,7 @@ _RULES = (
 
 
 def miniatures(
-    problem: ConvProblem, candidate: Candidate
+    problem: ConvProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[ConvProblem, Candidate]]:
     _, tile, parts = candidate.config
     parts = min(parts, _MOST_PARTS)
@@ -47,8 +49,8 @@ def miniatures(
     for rule in _RULES:
         if problem.direction == BIAS_GRAD:
             yield _bias_miniature(problem, rule), adapted
-        else:
-            yield _miniature(problem, tile, parts, rule), adapted
+        elif accepts(small := _miniature(problem, tile, parts, rule), arch, candidate):
+            yield small, adapted
 
 
 def _near(size: int, wanted: int, period: int, keep_one: bool = True) -> int:
@@ -87,8 +89,8 @@ def _miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> Con
         )
     outs, channels = problem.filter.shape[:2]
     groups = min(problem.groups, _near(problem.groups, 2, rule.outer_period))
-    if groups == 1:  # the channels of a group stay as they are
-        outs, channels = _channels(outs, tile.outs + 1), _channels(channels, per_tap, period)
+    wanted = _channels(outs, tile.outs + 1), _channels(channels, per_tap, period)
+    outs, channels = wanted if groups == 1 else map(min, wanted, (outs, channels))
     k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
     batch, xs, ys = _pixels(problem, pixels, rule)
     shapes = (

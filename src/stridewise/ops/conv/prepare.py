@@ -27,7 +27,7 @@ from stridewise.ops.shared.epilogue import PLAIN, Epilogue
 from stridewise.runtime import planner, torch_api
 from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import Handle
-from stridewise.runtime.plan import Plan
+from stridewise.runtime.plan import Plan, Result
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, view_of
 from stridewise.runtime.view import View, dense_strides, make_view
@@ -47,8 +47,7 @@ class Geometry(NamedTuple):
 class Output(NamedTuple):
     """A tensor to allocate, and the plan that fills it; with no plan it is zero."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    result: Result
     plan: Plan | None
 
 
@@ -78,7 +77,7 @@ def forward(
     if residual is not None and residual.shape != shape:
         raise Unsupported("the residual is not shaped as the output")
     if shape[0] == 0:
-        return Output(shape, dense_strides(shape, False), None)
+        return Output(Result(shape, dense_strides(shape, False), x.dtype, Y), None)
     strides = dense_strides(shape, _is_channels_last(x, w, geometry, keep))
     epilogue = Epilogue(
         None if bias is None else view_of(bias, BIAS),
@@ -89,7 +88,8 @@ def forward(
     result = make_view(0, DTYPE_NAMES[x.dtype], shape, strides)
     direction = INPUT_GRAD if geometry.transposed else FORWARD
     problem = _problem(handle, direction, view_of(x, 0), view_of(w, W), result, geometry, epilogue)
-    return Output(shape, strides, planner.plan_for(handle, conv, problem, choice))
+    plan = planner.plan_for(handle, conv, problem, choice)
+    return Output(Result(shape, strides, x.dtype, problem.result.slot), plan)
 
 
 def backward(
@@ -117,7 +117,7 @@ def backward(
 
     def gradient(i: int) -> Output | str:
         if shape[0] == 0:
-            return Output(shapes[i], layouts[i], None)
+            return Output(Result(shapes[i], layouts[i], x.dtype, W), None)
         result = make_view(W, views[0].dtype, shapes[i], layouts[i])
         if i == 0:
             direction = FORWARD if geometry.transposed else INPUT_GRAD
@@ -128,7 +128,8 @@ def backward(
             summed = views[2]._replace(slot=Y)
             problem = ConvProblem(BIAS_GRAD, summed._replace(slot=X), result, summed, (), (), ())
         try:
-            return Output(shapes[i], layouts[i], planner.plan_for(handle, conv, problem, choice))
+            plan = planner.plan_for(handle, conv, problem, choice)
+            return Output(Result(shapes[i], layouts[i], x.dtype, problem.result.slot), plan)
         except NotNow:
             raise
         except Unsupported as reason:
@@ -140,7 +141,7 @@ def backward(
         return Backward([first, *(gradient(i) if mask[i] else None for i in (1, 2))], None)
     repack = layout.RepackProblem(views[2])
     plan = planner.first_plan(handle, layout, repack, layout.candidates(repack, handle.arch))
-    return Backward([], Output(repack.dst.shape, repack.dst.strides, plan))
+    return Backward([], Output(Result(repack.dst.shape, repack.dst.strides, x.dtype, 1), plan))
 
 
 def _validated(

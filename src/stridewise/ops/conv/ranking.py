@@ -66,6 +66,15 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
     return [Candidate(entry[0], entry[1], Config._make(entry[2:])) for entry in found]
 
 
+def accepts(problem: ConvProblem, arch: Arch, candidate: Candidate) -> bool:
+    """Whether a candidate that was ranked for another problem can run this one."""
+    inner = routes.routed(problem, candidate.config.route)
+    choices = SOLVERS[candidate.solver].choices(inner, gather_of(inner), arch, inf)
+    return not isinstance(choices, str) and candidate.config.tile in [
+        tile for tile, _, _ in choices
+    ]
+
+
 def build(problem: ConvProblem, arch: Arch, candidate: Candidate) -> Recipe:
     recipe, (route, tile, parts) = Recipe(), candidate.config
     if problem.direction == BIAS_GRAD:

@@ -9,7 +9,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
 from stridewise.runtime.family import Trial
 from stridewise.runtime.tensors import random_tensor
 
@@ -69,4 +69,7 @@ def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False
     dtype = torch.float64 if on_host or problem.precision == "fp32" else torch.float32
     inputs = [t.cpu() if on_host and t is not None else t for t in operands]
     with torch.autocast(device.type, enabled=False):
-        return Trial(operands, result, reference(problem, inputs, dtype), problem.tf32)
+        exact = reference(problem, inputs, dtype)
+    terms = problem.flops / 2 / prod(problem.result.shape) if problem.direction != BIAS_GRAD else 0
+    typical = terms**0.5 * (1 if problem.direction == WEIGHT_GRAD else scales[1])
+    return Trial(operands, result, exact, problem.tf32, typical)

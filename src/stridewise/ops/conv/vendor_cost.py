@@ -13,10 +13,12 @@ from stridewise.runtime.arch import Arch
 from stridewise.runtime.view import cdiv
 
 # Measured on an H100 with cuDNN 9.19.
-_COPY_US, _COPY_DRAG = 3.0, 1.2  # each transposition around a channels-first convolution
-_ROW_COPY_DRAG = 3.0  # PyTorch's own copies around a 1-D channels-last one
+_COPY_US = 3.0  # each transposition around a channels-first convolution
+_COPY_DRAG = {2: 1.2, 4: 0.9}  # and its traffic, by the bytes of an element
+_ROW_COPY_BYTES = 10  # what PyTorch's copies around a 1-D channels-last one cost an element
 _ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
-_MARGIN = 1.04  # the rates are those of the vendor's better cases
+# The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
+_MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
 
 
 class Rates(NamedTuple):
@@ -72,12 +74,12 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
     theirs = vendor_time(problem, Rates(*rates), arch.units)
     rate = MEMORY_BYTES * arch.units
     if row_copies:
-        theirs += _ROW_COPY_DRAG * 2 * (x.nbytes + y.nbytes) / rate
+        theirs += _ROW_COPY_BYTES * (x.nbytes + y.nbytes) / x.item_bytes / rate
     elif problem.taps > 1 or max(problem.stride) > 1 or prod(x.shape[2:]) % x.lanes:
         copied = [view.nbytes for view in (x, problem.w, y) if pixels_inner(view)]
-        theirs += _COPY_US * len(copied) + _COPY_DRAG * 2 * sum(copied) / rate
+        theirs += _COPY_US * len(copied) + _COPY_DRAG[x.item_bytes] * 2 * sum(copied) / rate
     if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
         theirs += _COPY_US + 2 * problem.result.nbytes / rate
-    if microseconds <= _MARGIN * theirs + _ALLOWANCE_US:
+    if microseconds <= _MARGINS[problem.precision] * theirs + _ALLOWANCE_US:
         return None
     return "auto: the vendor is expected to be faster"

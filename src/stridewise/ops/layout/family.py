@@ -49,7 +49,7 @@ def likely_next(problem: RepackProblem, training: bool) -> Iterator[RepackProble
 
 
 def miniatures(
-    problem: RepackProblem, candidate: Candidate
+    problem: RepackProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[RepackProblem, Candidate]]:
     batch, channels, *sizes = problem.src.shape
     wanted = [2] * (len(sizes) - 1) + [270]
