@@ -179,3 +179,13 @@ def test_sums_that_cancel_by_chance_do_not_fail_a_right_kernel():
     rounded = [t if t is None else t.half() for t in trial.operands]  # as TF32 rounds them
     result = reference(problem, rounded, torch.float32)
     assert excess_error(result, trial.exact, True, trial.typical) <= 1
+
+
+def test_the_checks_own_sums_do_not_overflow_fp16():
+    """The gradient of a sum is one value, expanded, and a miniature adds up many thousands."""
+    x, w = randn(1, 1, 9, dtype=torch.float16), randn(64, 1, 1, dtype=torch.float16)
+    grad = x.new_ones(1, 64, 1).expand(3, 64, 9)
+    with only_ours():
+        rest = ([64], [1], [0], [1], False, [0], 1, [False, False, True])
+        sums = torch.ops.aten.convolution_backward(grad, x.expand(3, 1, 9), w, *rest)[2]
+    assert sums.tolist() == [27] * 64

@@ -32,8 +32,9 @@ _L2_PROMOTIONS = {128: 2, 256: 3}
 _MAP_BYTES = 128
 
 # A CUlaunchConfig: the grid, the block and the shared bytes; then the stream, and no attributes.
-_CONFIG_HEAD, _CONFIG_TAIL = "7I4x", "Q16x"
-_FORMATS = {"i32": "i4x", "u32": "I4x", "i64": "q", "fp32": "f4x"}  # each padded to 8 bytes
+_HEAD, _CONFIG_TAIL = struct.Struct("7I4x"), "Q16x"
+_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}
+_PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
 
 
 @functools.cache
@@ -123,19 +124,23 @@ class DriverKernel:
         self._lay_out(value_types(variant), function)
 
     def _lay_out(self, types: list[str], function: c_void_p) -> None:
-        """The block holds the numbers, the launch's config, the pointers, and a word of zeros."""
+        """The block holds the launch's config, the pointers, the numbers and two null pointers."""
         numbers = [index for index, kind in enumerate(types) if kind in _FORMATS]
         self._pointers = [index for index, kind in enumerate(types) if kind[0] == "*"]
         self._numbers = operator.itemgetter(*numbers)
-        self._fixed = struct.Struct(
-            "=" + "".join(_FORMATS[types[i]] for i in numbers) + _CONFIG_HEAD
-        )
-        whole = struct.Struct(f"={self._fixed.size}s{_CONFIG_TAIL}{len(self._pointers)}Q8x")
+        codes = "Q" * len(self._pointers) + "".join(_FORMATS[types[i]] for i in numbers)
+        self._fixed = struct.Struct(codes[len(self._pointers) :] + "QQ")
+        pointers = f"{len(self._pointers)}Q"
+        whole = struct.Struct(f"{_HEAD.size}s{_CONFIG_TAIL}{pointers}{self._fixed.size}s")
         self._block = (c_uint64 * (whole.size // 8))()
-        base = ctypes.addressof(self._block)
-        zeros = base + whole.size - 8
-        homes = {index: base + 8 * n for n, index in enumerate(numbers)}
-        homes |= {index: zeros - 8 * n for n, index in enumerate(reversed(self._pointers), 1)}
+        self._write = functools.partial(whole.pack_into, memoryview(self._block).cast("B"), 0)
+        self._size = c_uint64(struct.calcsize(pointers) + self._fixed.size)
+        end = ctypes.addressof(self._block) + whole.size
+        start, zeros = end - self._size.value, end - 8
+        homes = {
+            index: start + struct.calcsize(codes[: n + 1]) - struct.calcsize(codes[n])
+            for n, index in enumerate(self._pointers + numbers)
+        }
         places: list[int] = []
         self._maps: list[tuple[int, int]] = []  # (position among values, among parameters)
         for index, kind in enumerate(types):
@@ -143,16 +148,18 @@ class DriverKernel:
                 self._maps.append((index, len(places)))
             places += [homes.get(index, zeros)] + [zeros] * (2 * _descriptor_rank(kind))
         self._table = (c_void_p * (len(places) + 2))(*places, zeros, zeros)
-        self._write = functools.partial(whole.pack_into, memoryview(self._block).cast("B"), 0)
-        config = byref(self._block, 8 * len(numbers))
-        self._submit = functools.partial(
-            _driver().cuLaunchKernelEx, config, function, byref(self._table), None
-        )
+        # Parameters that lie in the kernel's own order go as one buffer, which is quicker.
+        size = ctypes.addressof(self._size)
+        self._buffer = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, size, 0)
+        in_order = list(homes) == list(range(len(types)))
+        parameters = (None, byref(self._buffer)) if in_order else (byref(self._table), None)
+        launch = _driver().cuLaunchKernelEx
+        self._submit = functools.partial(launch, byref(self._block), function, *parameters)
         self._lock = threading.Lock()
 
     def bind(self, lowered: Lowered) -> Launcher:
         _, grid, values = lowered
-        fixed = self._fixed.pack(*self._numbers(values), grid, *self._shape)
+        head, fixed = _HEAD.pack(grid, *self._shape), self._fixed.pack(*self._numbers(values), 0, 0)
         slots = [values[index].slot for index in self._pointers]
         # An itemgetter gives a sequence for two indices or more, and for a slice.
         pointers: Any = operator.itemgetter(
@@ -163,7 +170,7 @@ class DriverKernel:
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             with lock:
-                write(fixed, stream, *pointers(addresses))
+                write(head, stream, *pointers(addresses), fixed)
                 for place, encoded in maps:
                     if addresses[encoded.slot] != encoded.address:
                         encoded.point_at(addresses[encoded.slot])

@@ -68,7 +68,12 @@ class Plan:
             return tensor, self.run(addresses)
         tensor = torch_api.empty_on_current_device(shape, strides, dtype)
         addresses[slot] = tensor.data_ptr()
-        return tensor, self._launch(addresses, torch_api.current_stream(index))
+        stream = torch_api.current_stream(index)
+        if self.workspace_bytes:
+            return tensor, self._launch(addresses, stream)
+        for launch in self._launchers:
+            launch(addresses, stream)
+        return tensor, self
 
     def _launch(self, addresses: list[int], stream: int) -> Plan:
         if self.workspace_bytes:

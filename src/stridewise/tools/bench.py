@@ -114,13 +114,14 @@ def host_times(ours: Settings | None) -> dict[str, float]:
         )
         with switch.restoring():
             switch.switch_to(ours)
-            times[name] = statistics.median(_burst(x, w) for _ in range(15))
+            for label, bias in ((name, None), (f"{name} with bias", x.new_zeros(64))):
+                times[label] = statistics.median(_burst(x, w, bias) for _ in range(31))
     return times
 
 
-def _burst(x: Tensor, w: Tensor, calls: int = 100) -> float:
+def _burst(x: Tensor, w: Tensor, bias: Tensor | None, calls: int = 100) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
-        torch.conv2d(x, w, None, 1, 1)
+        torch.conv2d(x, w, bias, 1, 1)
     return 1e6 * (time.perf_counter() - start) / calls

@@ -56,10 +56,9 @@ def convolution(
     stride, padding, dilation, transposed, extra, groups = geometry
     at_x, at_w, device, dtype = x.data_ptr(), w.data_ptr(), x.get_device(), x.dtype
     key = (
-        x.shape, x.stride(), dtype, at_x & 15,
-        w.shape, w.stride(), w.dtype, at_w & 15, w.get_device(),
-        tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups,
-        bias is None or _traits(bias), residual is None or _traits(residual), alpha, activation,
+        x.shape, x.stride(), dtype, at_x & 15, w.shape, w.stride(), w.dtype, at_w & 15,
+        w.get_device(), *stride, None, *padding, None, *dilation, None, *extra, transposed, groups,
+        bias is None or _traits(bias), residual is None or (_traits(residual), alpha), activation,
         keep, choice, cudnn_enabled(), dtype is _FP32 and conv_may_use_tf32(),
     )  # fmt: skip
     output = known_calls.get(device, _NONE).get(key)

@@ -58,10 +58,15 @@ def _overlap(problem: ConvProblem, axis: int, tap: int) -> tuple[slice, slice]:
 
 
 def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False) -> Trial:
-    """The weights are scaled so that a sum is about as large as the bias and the residual."""
+    """One factor is scaled so that a sum is near 1, as the bias and the residual are."""
     generator = torch.Generator(device).manual_seed(0)
     views = (problem.x, problem.w, problem.y, problem.epilogue.bias, problem.epilogue.residual)
-    scales = (1, prod(problem.w.shape[1:]) ** -0.5, 1, 1, 1)
+    if problem.direction in (WEIGHT_GRAD, BIAS_GRAD):
+        terms = prod(problem.y.shape) / problem.y.shape[1]
+        scales = (1, 1, terms**-0.5, 1, 1)
+    else:
+        terms = problem.flops / 2 / prod(problem.result.shape)
+        scales = (1, terms**-0.5, 1, 1, 1)
     operands = [v and random_tensor(v, generator, s) for v, s in zip(views, scales, strict=True)]
     result = operands[problem.result.slot]
     assert result is not None
@@ -70,6 +75,4 @@ def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False
     inputs = [t.cpu() if on_host and t is not None else t for t in operands]
     with torch.autocast(device.type, enabled=False):
         exact = reference(problem, inputs, dtype)
-    terms = problem.flops / 2 / prod(problem.result.shape) if problem.direction != BIAS_GRAD else 0
-    typical = terms**0.5 * (1 if problem.direction == WEIGHT_GRAD else scales[1])
-    return Trial(operands, result, exact, problem.tf32, typical)
+    return Trial(operands, result, exact, problem.tf32, typical=1.0)
