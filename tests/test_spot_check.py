@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import ON_GPU, assert_right, exact, handle, only_ours, randn
 
 import stridewise
-from stridewise.ops.conv import family
+from stridewise.ops.conv import family, miniature
 from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.ops.conv.reference import reference
 from stridewise.runtime import arch as archs
@@ -181,8 +181,9 @@ def test_sums_that_cancel_by_chance_do_not_fail_a_right_kernel():
     assert excess_error(result, trial.exact, True, trial.typical) <= 1
 
 
-def test_the_checks_own_sums_do_not_overflow_fp16():
+def test_the_checks_own_sums_do_not_overflow_fp16(monkeypatch):
     """The gradient of a sum is one value, expanded, and a miniature adds up many thousands."""
+    monkeypatch.setattr(miniature, "_SUM_PIXELS", 40_000)
     x, w = randn(1, 1, 9, dtype=torch.float16), randn(64, 1, 1, dtype=torch.float16)
     grad = x.new_ones(1, 64, 1).expand(3, 64, 9)
     with only_ours():
