@@ -41,6 +41,17 @@ def test_tf32_follows_both_of_pytorchs_switches():
         assert torch_api.conv_may_use_tf32() == (precision == "tf32")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)))
+def test_convolution_flags_are_those_that_pytorch_passes(flags):
+    x = torch.ones(1, 1, 1)
+    enabled, benchmark, deterministic, tf32 = flags
+    with torch.backends.cudnn.flags(enabled, benchmark, None, deterministic, tf32):
+        graph = torch.jit.trace(lambda x: torch.conv1d(x, x), x, check_trace=False).graph
+        passed = [value.toIValue() for value in graph.findNode("aten::_convolution").inputs()]
+        assert tuple(passed[-4:]) == torch_api.convolution_flags()
+
+
 def test_tf32_follows_matmul_when_cudnn_is_off():
     with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
         assert not torch_api.conv_may_use_tf32()

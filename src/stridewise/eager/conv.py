@@ -15,34 +15,31 @@ from stridewise.runtime import settings
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import choice_here
 from stridewise.runtime.tensors import looks_channels_last
+from stridewise.runtime.torch_api import convolution_flags, is_jit_tracing
 
 Ints = Sequence[int]
 
 Stock = Callable[..., Any]
 
 
-def _convolution(stock: Stock) -> Stock:
-    def kernel(
-        x: Tensor,
-        w: Tensor,
-        bias: Tensor | None,
-        stride: Ints,
-        padding: Ints,
-        dilation: Ints,
-        transposed: bool,
-        extra: Ints,
-        groups: int,
-        *flags: bool,
-    ) -> Any:
-        geometry = (stride, padding, dilation, transposed, extra, groups)
+def _convolution(stock: Stock, inner: Stock) -> Stock:
+    """`convolution` only adds flags and calls `_convolution`, whose stock kernel is `inner`."""
+
+    def kernel(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+        if is_jit_tracing():  # the tracer records `_convolution`, and would record our steps
+            return stock(x, w, bias, *geometry)
         if choice := choice_here("conv"):
             y = calls.convolution("convolution", choice, x, w, bias, geometry)
             if type(y) is not str:
                 return y
             calls.decline("convolution", y)
-        return stock(x, w, bias, *geometry, *flags)
+        return inner(x, w, bias, *geometry, *convolution_flags())
 
     return kernel
+
+
+def _traced(bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
+    return bias, rest[:6]
 
 
 def _convolution_backward(stock: Stock) -> Stock:
@@ -62,7 +59,7 @@ def _vendor_op(op: str, translate: Callable[..., tuple[Any, ...]], stock: Stock)
     def kernel(x: Tensor, w: Tensor, *args: Any) -> Any:
         if choice := choice_here("conv"):
             y: Tensor | str = "the vendor's entry points take 4 or 5 dimensions"
-            if x.dim() > 3:
+            if x.dim() > 3 or translate is _traced:
                 y = calls.convolution(op, choice, x, w, *translate(*args))
             if type(y) is not str:
                 return y
@@ -152,8 +149,8 @@ def _through_2d(
 
 
 def install(active: settings.Settings) -> None:
-    # `convolution` calls this one, and `jit.trace` records it. A kernel above it would be traced.
-    override_backend("_convolution", _convolution)
+    override_backend("convolution", _convolution, "_convolution")
+    override_backend("_convolution", functools.partial(_vendor_op, "convolution", _traced))
     override_backend("convolution_backward", _convolution_backward)
     for op, translate in _VENDOR_OPS.items():
         override_backend(op, functools.partial(_vendor_op, op, translate))

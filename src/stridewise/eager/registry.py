@@ -18,18 +18,27 @@ from stridewise.runtime import settings, torch_api
 from stridewise.runtime.handle import interpreting
 
 # Takes stock's kernel and returns ours, which passes on by itself whatever it does not take.
-MakeKernel = Callable[[Callable[..., Any]], Callable[..., Any]]
+MakeKernel = Callable[..., Callable[..., Any]]
 
 _library = torch.library.Library("aten", "IMPL")
 _installed: set[tuple[str, str]] = set()
 _lock = threading.Lock()
 
 
-def override_backend(name: str, make: MakeKernel) -> None:
-    """Replace an op below autograd. It must return exactly the strides that stock does."""
+def override_backend(name: str, make: MakeKernel, *others: str) -> None:
+    """Replace an op below autograd. It must return exactly the strides that stock does.
+
+    `make` also gets stock's kernels for the `others`, which must not be replaced yet.
+    """
     for device in ("CUDA", "CPU") if interpreting() else ("CUDA",):
-        keys = torch_api.BACKEND_KEYS[device]
-        _install(name, device, device, lambda stock: make(functools.partial(stock, keys)), False)  # noqa: B023
+        _install(
+            name, device, functools.partial(_backend_kernel, make, device, name, *others), False
+        )
+
+
+def _backend_kernel(make: MakeKernel, device: str, *names: str) -> Callable[..., Any]:
+    keys = torch_api.BACKEND_KEYS[device]
+    return make(*[functools.partial(_stock_kernel(name, device), keys) for name in names])
 
 
 def override_composite(name: str, ours: Callable[..., Any]) -> None:
@@ -38,7 +47,9 @@ def override_composite(name: str, ours: Callable[..., Any]) -> None:
     `ours` returns NotImplemented to pass a call on.
     """
 
-    def make(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def make() -> Callable[..., Any]:
+        stock = _stock_kernel(name, "CUDA")
+
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             if settings.active is not None and torch_api.is_plain_call(keys):
                 result = ours(*args, **kwargs)
@@ -48,7 +59,7 @@ def override_composite(name: str, ours: Callable[..., Any]) -> None:
 
         return kernel
 
-    _install(name, "CompositeImplicitAutograd", "CUDA", make, True)
+    _install(name, "CompositeImplicitAutograd", make, True)
 
 
 def _stock_kernel(name: str, device: str) -> Callable[..., Any]:
@@ -62,13 +73,11 @@ def _stock_kernel(name: str, device: str) -> Callable[..., Any]:
         return missing
 
 
-def _install(
-    name: str, key: str, device: str, make: Callable[[Any], Any], with_keyset: bool
-) -> None:
+def _install(name: str, key: str, make: Callable[[], Any], with_keyset: bool) -> None:
     with _lock:
         if (name, key) in _installed:
             return
-        kernel = make(_stock_kernel(name, device))
+        kernel = make()
         torch_api.hide_from_dynamo(kernel)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

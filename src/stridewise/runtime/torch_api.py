@@ -14,6 +14,7 @@ from stridewise.runtime.tensors import looks_channels_last
 _C: Any = torch._C
 _KEY = _C.DispatchKey
 
+is_jit_tracing = _C._is_tracing
 cudnn_enabled = _C._get_cudnn_enabled
 # A build for the CPU alone has neither, and needs neither.
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
@@ -50,7 +51,7 @@ def are_plain(*tensors: Tensor | None) -> bool:
         forward_ad._current_level >= 0
         or _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
-        or _C._is_tracing()
+        or is_jit_tracing()
     )
     return not watched and all(
         t is None
@@ -74,17 +75,24 @@ def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -
     return bool(_C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format)
 
 
-def conv_may_use_tf32() -> bool:
-    """The most specific of PyTorch's settings that is not "none" decides.
-
-    With cuDNN off, stock's convolutions are matrix products and follow their setting.
-    """
-    own = "conv" if cudnn_enabled() else "matmul"
-    for scope in (("cuda", own), ("cuda", "all"), ("generic", "all")):
+def _allows_tf32(op: str) -> bool:
+    """The most specific of PyTorch's settings that is not "none" decides."""
+    for scope in (("cuda", op), ("cuda", "all"), ("generic", "all")):
         precision = _C._get_fp32_precision_getter(*scope)
         if precision != "none":
             return bool(precision == "tf32")
     return False
+
+
+def conv_may_use_tf32() -> bool:
+    """With cuDNN off, stock's convolutions are matrix products and follow their setting."""
+    return _allows_tf32("conv" if cudnn_enabled() else "matmul")
+
+
+def convolution_flags() -> tuple[bool, bool, bool, bool]:
+    """What `aten::convolution` adds to its arguments to call `aten::_convolution`."""
+    deterministic = _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms()
+    return _C._get_cudnn_benchmark(), deterministic, cudnn_enabled(), _allows_tf32("conv")
 
 
 def gpu_sleep(cycles: int) -> None:

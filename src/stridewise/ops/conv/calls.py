@@ -19,6 +19,7 @@ from stridewise.runtime.torch_api import conv_may_use_tf32, cudnn_enabled
 Gradients = Sequence[Tensor | None]
 
 _FP32 = torch.float32
+_MOST_ALIKE = 31  # kinds of call kept beside the newest with the same shapes
 _NONE: dict[Any, Any] = {}
 
 
@@ -26,18 +27,30 @@ def _traits(t: Tensor) -> tuple[Any, ...]:
     return t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() & 15
 
 
-def _prepare(key: tuple[Any, ...], device: int, make: Callable[..., Any], *arguments: Any) -> Any:
-    """What `make` gives for a new kind of call, or the reason why the call is not ours."""
+def _prepare(
+    shapes: tuple[Any, ...],
+    rest: tuple[Any, ...],
+    device: int,
+    make: Callable[..., Any],
+    *arguments: Any,
+) -> Any:
+    """What `make` gives for a new kind of call, or the reason why the call is not ours.
+
+    It is kept under the call's shapes, beside the rest of its description: comparing that is
+    quicker than hashing it.
+    """
     try:
         handle = handle_for(device)
     except Unsupported as reason:
         return str(reason)
     try:
-        return handle.calls.remember(key, make(handle, *arguments))
+        found = make(handle, *arguments)
     except NotNow as reason:
         return str(reason)
     except Unsupported as reason:
-        return handle.calls.remember(key, str(reason))
+        found = str(reason)
+    handle.calls.remember(shapes, ((rest, found), *handle.calls.get(shapes, ())[:_MOST_ALIKE]))
+    return found
 
 
 def convolution(
@@ -53,18 +66,19 @@ def convolution(
     keep: bool = False,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
-    stride, padding, dilation, transposed, extra, groups = geometry
     at_x, at_w, device, dtype = x.data_ptr(), w.data_ptr(), x.get_device(), x.dtype
-    key = (
-        x.shape, x.stride(), dtype, at_x & 15, w.shape, w.stride(), w.dtype, at_w & 15,
-        w.get_device(), *stride, None, *padding, None, *dilation, None, *extra, transposed, groups,
+    shapes = (x.shape, w.shape)
+    rest = (
+        geometry, x.stride(), dtype, at_x & 15, w.stride(), w.dtype, at_w & 15, w.get_device(),
         bias is None or _traits(bias), residual is None or (_traits(residual), alpha), activation,
         keep, choice, cudnn_enabled(), dtype is _FP32 and conv_may_use_tf32(),
     )  # fmt: skip
-    output = known_calls.get(device, _NONE).get(key)
-    if output is None:
-        tensors = (x, w, bias, residual, alpha, activation, keep)
-        output = _prepare(key, device, prepare.forward, choice, Geometry._make(geometry), *tensors)
+    for known, output in known_calls.get(device, _NONE).get(shapes, ()):  # noqa: B007
+        if known == rest:
+            break
+    else:
+        arguments = (Geometry._make(geometry), x, w, bias, residual, alpha, activation, keep)
+        output = _prepare(shapes, rest, device, prepare.forward, choice, *arguments)
     if type(output) is str:
         return output
     result, plan = output
@@ -93,20 +107,20 @@ def convolution_backward(
     may_copy: bool = True,
 ) -> Gradients:
     """The gradients of the input, weight and bias. `stock` computes those that are not ours."""
-    stride, padding, dilation, transposed, extra, groups = geometry
-    device = x.get_device()
-    key = (
-        _traits(grad), _traits(x), _traits(w), tuple(mask),
-        tuple(stride), tuple(padding), tuple(dilation), transposed, tuple(extra), groups,
+    at_grad, at_x, at_w, device = grad.data_ptr(), x.data_ptr(), w.data_ptr(), x.get_device()
+    shapes = (x.shape, w.shape, grad.shape)
+    rest = (
+        geometry, tuple(mask), x.stride(), x.dtype, at_x & 15,
+        w.stride(), w.dtype, at_w & 15, w.get_device(),
+        grad.stride(), grad.dtype, at_grad & 15, grad.get_device(),
         keep, may_copy, choice, cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32(),
     )  # fmt: skip
-    prepared = known_calls.get(device, _NONE).get(key)
-    if prepared is None:
-        tensors = (grad, x, w, mask, keep, may_copy)
-        prepared = _prepare(
-            key, device, prepare.backward, choice, Geometry._make(geometry), *tensors
-        )
-    at_grad, at_x, at_w = grad.data_ptr(), x.data_ptr(), w.data_ptr()
+    for known, prepared in known_calls.get(device, _NONE).get(shapes, ()):  # noqa: B007
+        if known == rest:
+            break
+    else:
+        arguments = (Geometry._make(geometry), grad, x, w, mask, keep, may_copy)
+        prepared = _prepare(shapes, rest, device, prepare.backward, choice, *arguments)
     if type(prepared) is str:
         decline("convolution_backward", prepared)
         return stock(mask)
@@ -128,7 +142,7 @@ def convolution_backward(
             results[i] = x.new_empty_strided(*output.result[:2]).zero_()
             solvers.append("empty")
             continue
-        addresses = [at_grad, at_w, at_x] if transposed and i < 2 else [at_x, at_w, at_grad]
+        addresses = [at_grad, at_w, at_x] if geometry[3] and i < 2 else [at_x, at_w, at_grad]
         results[i], plan = output.plan.produce(output.result, addresses)
         solvers.append(plan.solver)
         copies += plan.copies
@@ -138,9 +152,9 @@ def convolution_backward(
         )
     if reason:
         decline("convolution_backward", reason)
-        rest = [type(output) is str for output in prepared.gradients]
+        others = [type(output) is str for output in prepared.gradients]
         results = [
-            a if theirs else b for theirs, a, b in zip(rest, stock(rest), results, strict=True)
+            a if theirs else b for theirs, a, b in zip(others, stock(others), results, strict=True)
         ]
     return results
 
