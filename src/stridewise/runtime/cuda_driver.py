@@ -194,29 +194,28 @@ class _EncodedMap:
         self._memory = _MapMemory()
         self.place = -(-ctypes.addressof(self._memory) // _MAP_BYTES) * _MAP_BYTES
         self.slot, self.address, self._device = source.slot, 0, device
-        rank, item = len(source.sizes), ITEM_BYTES[source.dtype]
-        self._head = (
-            c_void_p(self.place),
-            _MAP_TYPES["tf32" if source.tf32 else source.dtype],
-            rank,
-        )
-        self._tail = (
-            struct.pack(f"{rank}Q", *source.sizes),
-            struct.pack(f"{rank - 1}Q", *[s * item or VECTOR_BYTES for s in source.strides[1:]]),
-            struct.pack(f"{rank}I", *map(operator.mul, source.box, source.steps)),
-            struct.pack(f"{rank}I", *source.steps),
-            0,  # not interleaved
-            _SWIZZLES[source.swizzle_bytes],
-            _L2_PROMOTIONS[source.fetch_bytes],
-            0,  # elements out of range read as zero
-        )
+        self._head, self._tail = _encoding(source)
 
     def point_at(self, address: int) -> None:
-        encode, arguments = (
-            _driver().cuTensorMapEncodeTiled,
-            (*self._head, c_void_p(address), *self._tail),
-        )
+        encode = _driver().cuTensorMapEncodeTiled
+        arguments = (c_void_p(self.place), *self._head, c_void_p(address), *self._tail)
         if encode(*arguments):
             _ensure_context(self._device)
             _check(encode(*arguments), "encoding a TMA descriptor")
         self.address = address
+
+
+@functools.lru_cache(256)
+def _encoding(source: TensorMap) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The arguments of cuTensorMapEncodeTiled before and after the tensor's address."""
+    rank, item = len(source.sizes), ITEM_BYTES[source.dtype]
+    return (_MAP_TYPES["tf32" if source.tf32 else source.dtype], rank), (
+        struct.pack(f"{rank}Q", *source.sizes),
+        struct.pack(f"{rank - 1}Q", *[s * item or VECTOR_BYTES for s in source.strides[1:]]),
+        struct.pack(f"{rank}I", *map(operator.mul, source.box, source.steps)),
+        struct.pack(f"{rank}I", *source.steps),
+        0,  # not interleaved
+        _SWIZZLES[source.swizzle_bytes],
+        _L2_PROMOTIONS[source.fetch_bytes],
+        0,  # elements out of range read as zero
+    )

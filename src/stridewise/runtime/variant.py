@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ Path = tuple[int, ...]  # an argument's position, then its position within each 
 
 _I32, _I64, _FP32 = ("i32", 1), ("i64", 1), ("fp32", 1)
 _I32_LIMIT = 1 << 31
+_LEAVES = {Const, View, TensorMap, float, bool, str, type(None)}
+_constant = functools.cache(Const)
 
 
 class Variant(NamedTuple):
@@ -55,28 +58,32 @@ def lower(launch: Launch, platform: str) -> Lowered:
 
 
 def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
+    """A fifth of planning is spent here, so the commonest kinds come first."""
     for item in items:
         kind = type(item)
         if kind is int:
-            form.append(_I32 if -_I32_LIMIT <= item < _I32_LIMIT else _I64)
+            form.append(_I32 if abs(item) < _I32_LIMIT else _I64)
             values.append(item)
         elif kind is Int:
             form.append(item[1:])
             values.append(item[0])
+        elif kind not in _LEAVES:
+            form.append((kind, len(item)))
+            _flatten(item, form, values, hip)
         elif kind is Const:
             form.append(item)
-        elif item is None or kind is bool or kind is str:
-            form.append(Const(item))
         elif kind is View:
             small = hip and item.span * item.item_bytes < _I32_LIMIT  # AMD's buffer loads
             form.append(("*" + item.dtype, VECTOR_BYTES if item.aligned else 1, small))
             values.append(item)
-        elif kind is float or kind is TensorMap:
-            form.append(_FP32 if kind is float else (_descriptor_type(item), 1))
+        elif kind is float:
+            form.append(_FP32)
+            values.append(item)
+        elif kind is TensorMap:
+            form.append(_descriptor(item.dtype, len(item.sizes), *item[6:9]))
             values.append(item)
         else:
-            form.append((kind, len(item)))
-            _flatten(item, form, values, hip)
+            form.append(_constant(item))
 
 
 def value_types(variant: Variant) -> list[str]:
@@ -140,8 +147,8 @@ def conform(lowered: Lowered, variant: Variant) -> Lowered | None:
     return lowered._replace(variant=variant)
 
 
-def _descriptor_type(tensor_map: TensorMap) -> str:
-    rank, bits = len(tensor_map.sizes), 8 * ITEM_BYTES[tensor_map.dtype]
-    block = [1] * (rank - 2) + [tensor_map.rows, tensor_map.columns]
-    layout = f"NVMMASharedLayout({tensor_map.swizzle_bytes}, {bits}, {rank})"
-    return f"tensordesc<{tensor_map.dtype}{block},{layout}>"
+@functools.cache
+def _descriptor(dtype: str, rank: int, rows: int, columns: int, swizzle: int) -> tuple[str, int]:
+    block = [1] * (rank - 2) + [rows, columns]
+    layout = f"NVMMASharedLayout({swizzle}, {8 * ITEM_BYTES[dtype]}, {rank})"
+    return f"tensordesc<{dtype}{block},{layout}>", 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -38,9 +39,8 @@ class View(NamedTuple):
     @property
     def span(self) -> int:
         """The number of elements from the first to the last, gaps included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum([(n - 1) * s for n, s in zip(self.shape, self.strides, strict=True)])
+        _, _, shape, strides, _ = self
+        return 0 if 0 in shape else 1 + sum(map(mul, shape, strides)) - sum(strides)
 
     def swapped(self) -> View:
         """The same memory with the first two dimensions exchanged."""
@@ -51,8 +51,8 @@ class View(NamedTuple):
 def make_view(
     slot: int, dtype: str, shape: Sequence[int], strides: Sequence[int], aligned: bool = True
 ) -> View:
-    used = [s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]
-    return View(slot, dtype, tuple(shape), tuple(used), aligned)
+    used = tuple([s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)])
+    return View(slot, dtype, tuple(shape), used, aligned)
 
 
 def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:

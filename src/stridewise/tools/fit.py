@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from math import inf
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -19,8 +18,8 @@ import typer
 
 from stridewise.ops.conv import ranking, routes, tiles
 from stridewise.ops.conv.costs import Cost, predict
-from stridewise.ops.conv.geometry import gather_of
 from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solver import everything
 from stridewise.ops.conv.tiles import Tile
 from stridewise.ops.conv.vendor_cost import Rates, kind_of, vendor_time
 from stridewise.runtime.arch import TARGETS, Arch
@@ -72,7 +71,7 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
         tolls = dict(routes.routes(problem, arch.units))
         for (solver, (route, tile, parts)), time in times.items():
             inner = routes.routed(problem, route)
-            choices = ranking.SOLVERS[solver].choices(inner, gather_of(inner), arch, inf)
+            choices = ranking.SOLVERS[solver].choices(inner, arch, everything)
             for known, _, work in () if isinstance(choices, str) else choices:
                 if known == tile and work.drag == 1 and route in tolls:
                     key = f"{solver}.{kernel}.{problem.precision}"

@@ -57,9 +57,9 @@ def predict(cost: Cost, resident: int, work: Work, parts: int, units: int) -> fl
     return float(launch + block + (overlapped**4 + (nbytes / rate) ** 4) ** 0.25)
 
 
-def lower_bound(cost: Cost, work: Work, units: int) -> float:
+def lower_bound(cost: Cost, blocks: int, steps: float, units: int) -> float:
     """No split is predicted to be faster than this."""
-    return cost.launch + work.blocks * (cost.block + work.steps * work.drag * cost.step) / units
+    return cost.launch + blocks * (cost.block + steps * cost.step) / units
 
 
 def splits(work: Work, depth: int, units: int) -> list[tuple[int, float]]:

@@ -10,6 +10,7 @@ over just those taps that land on it, so no product with an inserted zero is eve
 
 from __future__ import annotations
 
+import functools
 from math import gcd
 from typing import NamedTuple
 
@@ -54,6 +55,7 @@ class Gather(NamedTuple):
     phasings: tuple[Phasing, ...] | None  # None when there is one phase
 
 
+@functools.lru_cache(64)  # ranking and building both ask
 def gather_of(problem: ConvProblem) -> Gather:
     """Also describes how a weight gradient reads x, which is as the forward pass does."""
     backward = problem.direction == INPUT_GRAD

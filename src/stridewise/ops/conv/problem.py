@@ -35,7 +35,8 @@ class ConvProblem(NamedTuple):
 
     @property
     def result(self) -> View:
-        return {FORWARD: self.y, INPUT_GRAD: self.x}.get(self.direction, self.w)
+        direction = self.direction
+        return self.y if direction == FORWARD else self.x if direction == INPUT_GRAD else self.w
 
     @property
     def source(self) -> View:
@@ -64,7 +65,8 @@ class ConvProblem(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.x.nbytes + self.w.nbytes + self.y.nbytes
+        _, x, w, y = self[:4]
+        return (prod(x.shape) + prod(w.shape) + prod(y.shape)) * y.item_bytes
 
 
 def simplified(problem: ConvProblem) -> ConvProblem:

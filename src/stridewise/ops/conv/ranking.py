@@ -6,13 +6,12 @@ from math import inf
 from typing import NamedTuple
 
 from stridewise.ops.conv import routes
-from stridewise.ops.conv.costs import MEMORY_BYTES, lower_bound, predict, splits
-from stridewise.ops.conv.geometry import gather_of
+from stridewise.ops.conv.costs import MEMORY_BYTES, predict, splits
 from stridewise.ops.conv.hopper import solver as hopper
 from stridewise.ops.conv.pointer import solver as pointer
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTS, ConvProblem
-from stridewise.ops.conv.solver import Solver
-from stridewise.ops.conv.tiles import Tile, peak_flops
+from stridewise.ops.conv.solver import Solver, everything
+from stridewise.ops.conv.tiles import Tile, least_time
 from stridewise.ops.reduce.channel_sum import add_channel_sum, best_parts
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Unsupported
@@ -20,7 +19,7 @@ from stridewise.runtime.recipe import Recipe
 
 SOLVERS: dict[str, Solver] = {solver.NAME: solver for solver in (hopper, pointer)}
 
-_SCALAR_DRAG = 4  # loading element by element slows a step by more than this
+_SCALAR_DRAG = 2.5  # loading element by element slows a step by at least this
 
 
 class Config(NamedTuple):
@@ -35,25 +34,25 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
         time = problem.y.nbytes / (MEMORY_BYTES * units)
         counts = dict.fromkeys((best_parts(problem.y, arch), 1))
         return [Candidate(time, "channel_sum", Config("", None, parts)) for parts in counts]
-    found, obstacles, ceiling = [], {}, inf
-    floor = problem.flops / (units * peak_flops(arch.generation, "", problem.precision))
-    common = gather_of(problem)
+    found: list[tuple[float, str, routes.Route, Tile, int]] = []
+    obstacles, ceiling, toll = {}, inf, 0.0
+    least = {name: least_time(problem, arch, name) for name in SOLVERS}
+    streaming = problem.nbytes / (MEMORY_BYTES * units)
+
+    def may_win(microseconds: float) -> bool:
+        return toll + microseconds < ceiling
+
     for route, toll in routes.routes(problem, units):
-        if (
-            toll + floor * (_SCALAR_DRAG if routes.reads_scalars(problem, route, arch) else 1)
-            >= ceiling
-        ):
-            continue
-        inner = routes.routed(problem, route)
-        gather = common if inner.dilation is problem.dilation else gather_of(inner)
+        drag = _SCALAR_DRAG if routes.reads_scalars(problem, route, arch) else 1
         for name, solver in SOLVERS.items():
-            choices = solver.choices(inner, gather, arch, ceiling - toll)
+            launch, whole, steps = least[name]
+            if found and toll + launch + max(whole, drag * steps, streaming) >= ceiling:
+                continue
+            choices = solver.choices(routes.routed(problem, route), arch, may_win)
             if isinstance(choices, str):
                 obstacles[name] = choices
                 continue
             for tile, cost, work in choices:
-                if toll + lower_bound(cost, work, units) >= ceiling:
-                    continue
                 for parts, penalty in splits(work, tile.depth, units):
                     time = toll + penalty + predict(cost, tile.resident, work, parts, units)
                     if time < ceiling:
@@ -69,7 +68,7 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
 def accepts(problem: ConvProblem, arch: Arch, candidate: Candidate) -> bool:
     """Whether a candidate that was ranked for another problem can run this one."""
     inner = routes.routed(problem, candidate.config.route)
-    choices = SOLVERS[candidate.solver].choices(inner, gather_of(inner), arch, inf)
+    choices = SOLVERS[candidate.solver].choices(inner, arch, everything)
     return not isinstance(choices, str) and candidate.config.tile in [
         tile for tile, _, _ in choices
     ]

@@ -6,6 +6,8 @@ repacked. One that is channels-last or expanded is always read in place.
 
 from __future__ import annotations
 
+import functools
+
 from stridewise.ops.conv.costs import MEMORY_BYTES
 from stridewise.ops.conv.problem import (
     FORWARD,
@@ -50,11 +52,14 @@ def routes(problem: ConvProblem, units: int) -> list[tuple[Route, float]]:
     tolls = {MIRROR: 0.0}
     for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
         if name:
-            padded = view.nbytes // view.shape[1] * max(view.shape[1], view.lanes)
-            tolls[name] = _REPACK_US + _REPACK_DRAG * (view.nbytes + padded) / (
-                MEMORY_BYTES * units
-            )
-    return [(route, sum([tolls[name] for name in route])) for route in dict.fromkeys(found)]
+            tolls[name] = _toll(view, units)
+    return [(route, sum(map(tolls.__getitem__, route))) for route in dict.fromkeys(found)]
+
+
+@functools.lru_cache(256)
+def _toll(view: View, units: int) -> float:
+    padded = view.nbytes // view.shape[1] * max(view.shape[1], view.lanes)
+    return _REPACK_US + _REPACK_DRAG * (view.nbytes + padded) / (MEMORY_BYTES * units)
 
 
 def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
@@ -67,6 +72,7 @@ def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
     )
 
 
+@functools.lru_cache(256)
 def _repackable(view: View) -> bool:
     expanded = view.strides.count(0) > view.shape.count(1)
     return view.strides[1] > 1 and not expanded and pixels_inner(view)
@@ -82,6 +88,7 @@ def _stages_result(problem: ConvProblem, route: Route) -> bool:
     return {FORWARD: "y", INPUT_GRAD: "x"}.get(problem.direction, "-") in route
 
 
+@functools.lru_cache(64)  # ranking and building both ask
 def routed(problem: ConvProblem, route: Route) -> ConvProblem:
     """The problem that is left for the solver."""
     if route:

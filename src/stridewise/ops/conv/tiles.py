@@ -9,10 +9,16 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stridewise.ops.conv.costs import Cost
+from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.view import cdiv
 
 FOLDER = Path(__file__).with_name("tuned")
 
@@ -32,28 +38,57 @@ class Tile(NamedTuple):
     chunk: int = 0  # Hopper: output buffers of a gather; channels in a weight gradient's load
 
 
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """One kernel's tiles. Hashed by identity, so that caches can key on it cheaply."""
+
+    entries: tuple[tuple[Tile, Cost], ...]
+
+    def __iter__(self) -> Iterator[tuple[Tile, Cost]]:
+        return iter(self.entries)
+
+
 @functools.cache
 def table(generation: str) -> dict[str, Any]:
     return dict(json.loads((FOLDER / f"{generation}.json").read_text()))
 
 
 @functools.cache
-def tiles_for(generation: str, kernel: str, precision: str) -> list[tuple[Tile, Cost]]:
+def tiles_for(generation: str, kernel: str, precision: str) -> Tiles:
     found, key = [], f"{kernel}.{precision}"
     for row in table(generation).get(key, []):
         tile = Tile(*row["tile"])
         found.append((tile, Cost(*row["cost"]) if "cost" in row else estimate(tile, key)))
-    return found
+    return Tiles(tuple(found))
 
 
-@functools.cache
-def peak_flops(generation: str, kernel: str, precision: str) -> float:
-    """The most that a tile does in a microsecond, of the kernels whose names start so."""
-    kernels = {key.rpartition(".")[0] for key in table(generation) if not key.startswith("vendor")}
-    tiles = [
-        t for k in kernels if k.startswith(kernel) for t in tiles_for(generation, k, precision)
-    ]
-    return max([2 * t.outs * t.width * t.depth / cost.step for t, cost in tiles], default=1.0)
+def least_time(problem: ConvProblem, arch: Arch, solver: str) -> tuple[float, float, float]:
+    """The least that any of the solver's tiles spends, in any layout: on its launch, on its
+    blocks' own costs and steps together, and on its steps alone."""
+    outs, channels, *taps = problem.filter.shape
+    terms: float = channels * prod(taps)
+    kernel, walked = "gather", problem.result.shape
+    if problem.direction == WEIGHT_GRAD:
+        kernel, walked = "weight_grad", problem.y.shape
+    elif problem.direction == INPUT_GRAD:
+        terms /= prod(problem.stride)
+    tiles = tiles_for(arch.generation, f"{solver}.{kernel}", problem.precision)
+    launch, whole, steps = _least(tiles, kernel, outs, terms)
+    share = prod(walked) // walked[1] * problem.groups / arch.units
+    return launch, whole * share, steps * share
+
+
+@functools.lru_cache(1024)
+def _least(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float]:
+    """As `least_time`, for one pixel on one multiprocessor."""
+    found = [(inf, 0.0, 0.0)] * (not tiles.entries)
+    for tile, cost in tiles:
+        blocks, block = cdiv(outs, tile.outs) / tile.width, cost.block
+        if kernel == "weight_grad":  # which may be mirrored, so either side may overhang
+            blocks, block = outs / tile.outs / tile.width, 0.0
+        steps = terms / tile.depth * cost.step
+        found.append((cost.launch, blocks * (block + steps), blocks * steps))
+    return [min(column) for column in zip(*found, strict=True)]
 
 
 def estimate(tile: Tile, key: str) -> Cost:

@@ -31,6 +31,7 @@ def stacked(part: View, parts: int) -> View:
     return make_view(part.slot, part.dtype, (parts, part.span), (part.span, 1))
 
 
+@functools.lru_cache(256)
 def pixels_inner(view: View) -> bool:
     """Whether neighbouring pixels lie closer in memory than neighbouring channels."""
     nearest = min([s for s in (view.strides[0], *view.strides[2:]) if s], default=0)

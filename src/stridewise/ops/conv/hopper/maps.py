@@ -22,6 +22,7 @@ def four(spatial: tuple[int, ...], batch: int, filler: int = 1) -> Four:
     return (*spatial, *(filler,) * (3 - len(spatial)), batch)
 
 
+@functools.lru_cache(256)
 def addressable(view: View, inner: int) -> bool:
     """Whether TMA can reach the tensor with dimension `inner` as its contiguous one."""
     if not view.aligned or view.strides[inner] != 1 or max(view.shape) >= 1 << 30:
@@ -39,6 +40,7 @@ def flat_taps(weights: View) -> tuple[int, int] | None:
     return merged[0] if len(merged) == 1 else None
 
 
+@functools.cache
 def _longest_side(step: int) -> int:
     return 1 << (_MAX_EXTENT // step).bit_length() - 1
 
@@ -69,6 +71,7 @@ def best_box(positions: Four, steps: Four, rows: int, least_width: int = 1) -> t
     return best.get(rows, (0, ()))
 
 
+@functools.lru_cache(256)
 def boxes_of(positions: Four, box: Four) -> Boxes:
     counts = [divisor(cdiv(size, side)) for size, side in zip(positions[:3], box, strict=False)]
     return Boxes(tuple(counts), tuple([side.bit_length() - 1 for side in box]))
@@ -83,6 +86,7 @@ def leading(box: Four, rows: int) -> Four:
     return tuple(sides)
 
 
+@functools.lru_cache(256)
 def channels_map(
     view: View, box: Four, steps: Four, channels: int, tf32: bool = False
 ) -> TensorMap:
@@ -102,6 +106,7 @@ def channels_map(
     )
 
 
+@functools.lru_cache(256)
 def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
     """Moves [channels, pixels of one row] of a channels-first activation."""
     width, *sizes = four(view.shape[:1:-1], view.shape[0])

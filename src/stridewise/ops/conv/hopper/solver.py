@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from math import gcd, prod
 
-from stridewise.ops.conv.costs import Work
+from stridewise.ops.conv.costs import Cost, Work, lower_bound
 from stridewise.ops.conv.geometry import Axis, Gather, Phasing, gather_of
 from stridewise.ops.conv.hopper import maps
 from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
 from stridewise.ops.conv.hopper.maps import Four, addressable, best_box, four
 from stridewise.ops.conv.problem import PARTS, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices
-from stridewise.ops.conv.tiles import Tile, tiles_for
+from stridewise.ops.conv.solver import Choices, MayWin
+from stridewise.ops.conv.tiles import Tile, Tiles, tiles_for
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
 from stridewise.ops.shared.walks import divisor
 from stridewise.runtime.arch import Arch
@@ -74,46 +75,73 @@ def _slices(tile: Tile) -> int:
     return cdiv(tile.width if tile.swap else tile.outs, _SLICE)
 
 
-def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) -> Choices | str:
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    gather = gather_of(problem)
     if obstacle := _obstacle(problem, gather, arch):
         return obstacle
     if problem.direction == WEIGHT_GRAD:
-        return _weight_grad_choices(problem, gather, arch)
-    (outs, channels), (positions, steps) = problem.filter.shape[:2], _grid(problem, gather)
-    rows_out, phases = problem.result.strides[1] != 1, prod(gather.phases)
-    nbytes, taps, residual = problem.nbytes, problem.taps / phases, problem.epilogue.residual
-    aligned_run, found = _aligned_run(problem.source), []
-    pixels = prod(positions) * phases
-    for tile, cost in tiles_for(arch.generation, "hopper.gather", problem.precision):
-        chunks, out_tiles = cdiv(channels, tile.depth), cdiv(outs, tile.outs)
-        if pixels / tile.width * out_tiles * taps * chunks * cost.step > ceiling * arch.units:
-            continue
-        if (rows_out and not tile.swap) or (residual and tile.chunk < _slices(tile)):
+        return _weight_grad_choices(problem, gather, arch, may_win)
+    return _gather_choices(problem, gather, arch, may_win)
+
+
+def _gather_choices(problem: ConvProblem, gather: Gather, arch: Arch, may_win: MayWin) -> Choices:
+    (positions, steps), phases = _grid(problem, gather), prod(gather.phases)
+    rows_out, nbytes = problem.result.strides[1] != 1, problem.nbytes
+    share = prod(positions) * phases / arch.units
+    for rate, tile, cost, out_tiles, tile_steps, stress in _gather_tiles(
+        tiles_for(arch.generation, "hopper.gather", problem.precision),
+        *problem.filter.shape[:2],
+        problem.taps / phases,
+        _aligned_run(problem.source),
+        rows_out,
+        problem.epilogue.residual is not None,
+    ):
+        if not may_win(rate * share + cost.launch):
             continue
         boxes = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)[0]
-        blocks = boxes * phases * out_tiles
-        if 0 < blocks < 1 << 30:
-            stress = _stress(channels, tile.depth, aligned_run) + _stress(outs, tile.outs, 1024) / 4
-            found.append((tile, cost, Work(blocks, taps * chunks, nbytes, stress)))
-    return found
+        if 0 < (blocks := boxes * phases * out_tiles) < 1 << 30:
+            yield tile, cost, Work(blocks, tile_steps, nbytes, stress)
 
 
-def _weight_grad_choices(problem: ConvProblem, gather: Gather, arch: Arch) -> Choices:
+@functools.lru_cache(1024)
+def _gather_tiles(
+    tiles: Tiles,
+    outs: int,
+    channels: int,
+    taps: float,
+    aligned_run: int,
+    rows_out: bool,
+    residual: bool,
+) -> list[tuple[float, Tile, Cost, int, float, float]]:
+    """What holds at every image size: the tiles that apply, by their least time for a pixel."""
+    found = []
+    for tile, cost in tiles:
+        if (rows_out and not tile.swap) or (residual and tile.chunk < _slices(tile)):
+            continue
+        steps, out_tiles = taps * cdiv(channels, tile.depth), cdiv(outs, tile.outs)
+        stress = _stress(channels, tile.depth, aligned_run) + _stress(outs, tile.outs, 1024) / 4
+        block = cost.block + steps * (1 + cost.strain * stress) * cost.step
+        found.append((out_tiles * block / tile.width, tile, cost, out_tiles, steps, stress))
+    return sorted(found)
+
+
+def _weight_grad_choices(
+    problem: ConvProblem, gather: Gather, arch: Arch, may_win: MayWin
+) -> Choices:
     (outs, channels), (positions, steps) = problem.w.shape[:2], _grid(problem, gather)
     staged, part_bytes = not _writes_directly(problem.w), 4 * prod(problem.w.shape)
     if staged and part_bytes > WORKSPACE_LIMIT:
-        return []
+        return
     rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
-    aligned_run, found = _aligned_run(problem.x), []
+    aligned_run = _aligned_run(problem.x)
     for tile, cost in tiles_for(arch.generation, "hopper.weight_grad", problem.precision):
         columns = taps * cdiv(channels, tile.chunk) * tile.chunk
         blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
         boxes = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)[0]
         stress = _stress(channels, tile.chunk, aligned_run) + _stress(outs, tile.outs, 1024) / 2
         stress += _FAR_ROWS * rows_in
-        if 0 < boxes < 1 << 30:
-            found.append((tile, cost, Work(blocks, boxes, nbytes, stress, 1.0, part_bytes, staged)))
-    return found
+        if 0 < boxes < 1 << 30 and may_win(lower_bound(cost, blocks, boxes, arch.units)):
+            yield tile, cost, Work(blocks, boxes, nbytes, stress, 1.0, part_bytes, staged)
 
 
 def _aligned_run(view: View) -> int:

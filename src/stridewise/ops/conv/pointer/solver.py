@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from math import gcd, prod
 
-from stridewise.ops.conv.costs import Work
+from stridewise.ops.conv.costs import Work, lower_bound
 from stridewise.ops.conv.geometry import Axis, Gather, gather_of
 from stridewise.ops.conv.pointer.arguments import Filter, Source, Target
 from stridewise.ops.conv.problem import INPUT_GRAD, PARTS, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices
-from stridewise.ops.conv.tiles import Tile, peak_flops, tiles_for
+from stridewise.ops.conv.solver import Choices, MayWin
+from stridewise.ops.conv.tiles import Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, partial_sums, pixels_inner, stacked
 from stridewise.ops.shared import walks
 from stridewise.ops.shared.epilogue import PLAIN
@@ -25,14 +25,10 @@ _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
 _STORE_DRAG = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
 
 
-def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) -> Choices | str:
-    weight_grad, taps = problem.direction == WEIGHT_GRAD, problem.taps
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    weight_grad, taps, gather = problem.direction == WEIGHT_GRAD, problem.taps, gather_of(problem)
     kernel = "pointer.weight_grad" if weight_grad else "pointer.gather"
     drag = _drag(problem, gather, arch)
-    if drag * problem.flops > ceiling * arch.units * peak_flops(
-        arch.generation, kernel, problem.precision
-    ):
-        return []
     if (
         taps * max(problem.w.shape[3:], default=1) >= 1 << 31
         or taps * max(problem.w.shape[:2]) >= 1 << 30
@@ -59,28 +55,17 @@ def choices(problem: ConvProblem, gather: Gather, arch: Arch, ceiling: float) ->
             stores = (
                 _STORE_DRAG[lanes * result.item_bytes] * min(gather.phases[0], 16) * result.nbytes
             )
-    part_bytes, found = 4 * prod(problem.result.shape), []
-    for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
-        blocks = copies * cdiv(outs, tile.outs) * cdiv(width, tile.width)
-        stress = len(gather.axes) if run % tile.depth else 0
-        if blocks < 1 << 31:
-            found.append(
-                (
-                    tile,
-                    cost,
-                    Work(
-                        blocks,
-                        cdiv(depth, tile.depth),
-                        nbytes,
-                        stress,
-                        drag,
-                        part_bytes,
-                        False,
-                        stores,
-                    ),
-                )
-            )
-    return found
+    part_bytes = 4 * prod(problem.result.shape)
+
+    def each() -> Choices:
+        for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
+            blocks = copies * -(-outs // tile.outs) * -(-width // tile.width)
+            steps, stress = -(-depth // tile.depth), len(gather.axes) if run % tile.depth else 0
+            if blocks < 1 << 31 and may_win(lower_bound(cost, blocks, steps * drag, arch.units)):
+                work = Work(blocks, steps, nbytes, stress, drag, part_bytes, False, stores)
+                yield tile, cost, work
+
+    return each()
 
 
 def _drag(problem: ConvProblem, gather: Gather, arch: Arch) -> float:
