@@ -220,4 +220,6 @@ def test_trouble_with_tritons_cache_costs_one_warning(tmp_path, damaged):
         "-c", COMPILE_ONE, tmp_path, damaged, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(cache)
     )
     assert done.stdout == "True\n" * 3, done.stderr
-    assert done.stderr.count("stridewise: cannot use Triton's cache") == 1
+    warnings = done.stderr.count("stridewise: cannot use Triton's cache")
+    mended_by_triton = damaged == "*.json" and not done.stderr  # as Triton 3.8 does
+    assert warnings == 1 or mended_by_triton
