@@ -1,5 +1,7 @@
 """Tests run on the GPU if there is one, and otherwise in Triton's interpreter at smaller sizes."""
 
+import contextlib
+import importlib
 import os
 import tempfile
 
@@ -38,6 +40,52 @@ def _fresh_state():
     for family in selection.vendors:
         selection.prefer(family, None)
     notices._given.clear()
+
+
+@pytest.fixture(autouse=True)
+def _only_the_families_under_test(request, monkeypatch):
+    """A test's own sums are PyTorch's, unless it is marked as a test of ours."""
+    from stridewise.eager import norm, reduce
+
+    marker = request.node.get_closest_marker("families")
+    for name, hooks in (("norm", norm), ("reduce", reduce)):
+        if not marker or name not in marker.args:
+            monkeypatch.setattr(hooks, "choice_here", lambda family: None)
+
+
+@pytest.fixture(params=["persistent", "looped", "split"])
+def form(request, monkeypatch):
+    """One form of the reduction engine wherever it applies, with the smallest tiles."""
+    from helpers import ON_GPU
+
+    from stridewise.ops.reduce.engine import program, tiling
+    from stridewise.runtime.handle import known_calls
+
+    def forget():
+        for calls in known_calls.values():
+            calls.clear()
+
+    def unless_it_applies(*arguments):
+        found = candidates(*arguments[:3], only_best=True)
+        with monkeypatch.context() as patch, contextlib.suppress(program.Unsupported):
+            patch.setattr(program, "FORMS", [request.param])
+            found = candidates(*arguments[:3], only_best=True)
+        return found
+
+    candidates, taste = program.candidates, tiling._default_taste
+    for family in ("norm", "reduce"):
+        module = importlib.import_module(f"stridewise.ops.{family}.family")
+        monkeypatch.setattr(
+            module,
+            "candidates",
+            lambda *a, only_best=False, arrange=module.arrange: unless_it_applies(arrange, *a),
+        )
+    if not ON_GPU:
+        small = {"threads": 32, "vectors": 2, "width": 8, "share": 1}
+        monkeypatch.setattr(tiling, "_default_taste", lambda *a: taste(*a)._replace(**small))
+    forget()
+    yield request.param
+    forget()
 
 
 @pytest.fixture

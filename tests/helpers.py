@@ -77,6 +77,25 @@ def only_ours(**settings):
     assert {call.backend for call in trace.calls} == {"triton"}, str(trace)
 
 
+def with_gradients(function, tensors, grad):
+    """The output, and its gradient with respect to each tensor."""
+    leaves = [t.detach().requires_grad_() for t in tensors]
+    y = function(*leaves)
+    return y.detach(), *torch.autograd.grad(y, leaves, grad.to(y.dtype))
+
+
+def check_training(function, tensors, grad, reference=None, **settings):
+    """Runs both passes on our kernels and compares them with PyTorch in float64."""
+    answers = with_gradients(reference or function, map(exact, tensors), exact(grad))
+    with only_ours(**settings) as trace, poisoned():
+        results = with_gradients(function, tensors, grad)
+    assert [call.op.endswith("backward") for call in trace.calls] == [False, True]
+    for result, answer, like in zip(results, answers, [tensors[0], *tensors], strict=True):
+        assert result.dtype == like.dtype
+        assert_right(result, answer)
+    return results, trace
+
+
 def check_convolution(x, w, bias, geometry, grad_layout="first"):
     """Runs all four directions on our kernels and compares them with PyTorch in float64."""
     backward = torch.ops.aten.convolution_backward

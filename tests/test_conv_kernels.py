@@ -59,13 +59,13 @@ def check(problem, candidates, on=None):
     view = problem.result
     assert candidates
     for candidate in candidates:
-        memory = trial.result.new_full((view.span + 2 * GUARD,), float("nan"))
+        memory = trial.results[0].new_full((view.span + 2 * GUARD,), float("nan"))
         result = memory.as_strided(view.shape, view.strides, GUARD)
         addresses = trial.addresses
         addresses[view.slot] = result.data_ptr()
         on.bind(candidate, family.build(problem, on.arch, candidate)).run(addresses)
         try:
-            assert_right(result, trial.exact, problem.tf32)
+            assert_right(result, trial.answers[0].exact, problem.tf32)
             assert memory[:GUARD].isnan().all()
             assert memory[-GUARD:].isnan().all()
         except AssertionError as error:
@@ -159,7 +159,7 @@ def test_reference_agrees_with_pytorch(which):
     grouped = case((2, 6, 9, 8), (4, 3, 3, 2), 2, 3, 2, groups=2)
     trial = make_trial(grouped.problem("first", which, "fp32"), torch.device("cpu"), on_host=True)
     expected = stock_call(grouped, "first", which, [t.double() for t in trial.operands[:3]])()
-    torch.testing.assert_close(trial.exact, expected)
+    torch.testing.assert_close(trial.answers[0].exact, expected)
 
 
 @pytest.mark.skipif(not ON_GPU or handle().arch.generation != "hopper", reason="needs Hopper")

@@ -122,8 +122,8 @@ def test_the_budget_stops_the_search(monkeypatch, new_process, capsys):
 
 def test_a_wrong_candidate_never_wins(monkeypatch, new_process):
     errors = iter([2.0])
-    real = sweep.excess_error
-    monkeypatch.setattr(sweep, "excess_error", lambda *a: next(errors, None) or real(*a))
+    real = sweep.trial_error
+    monkeypatch.setattr(sweep, "trial_error", lambda *a: next(errors, None) or real(*a))
     monkeypatch.setattr(tuner, "_SLACK", 100)
     offered, shortlist = [], sweep.shortlist
     monkeypatch.setattr(sweep, "shortlist", lambda *a: offered.extend(shortlist(*a)[:2]) or offered)

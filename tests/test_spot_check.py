@@ -11,7 +11,7 @@ from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.ops.conv.reference import reference
 from stridewise.runtime import arch as archs
 from stridewise.runtime import identity, notices, spot_check, storage
-from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime.accuracy import trial_error
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.notices import StridewiseWarning
 from stridewise.runtime.variant import lower
@@ -178,7 +178,7 @@ def test_sums_that_cancel_by_chance_do_not_fail_a_right_kernel():
     trial = family.make_trial(problem, torch.device("cpu"), on_host=True)
     rounded = [t if t is None else t.half() for t in trial.operands]  # as TF32 rounds them
     result = reference(problem, rounded, torch.float32)
-    assert excess_error(result, trial.exact, True, trial.typical) <= 1
+    assert trial_error(trial, [result]) <= 1
 
 
 def test_the_checks_own_sums_do_not_overflow_fp16(monkeypatch):

@@ -17,7 +17,7 @@ from rich.table import Table
 from stridewise.cli.common import checked, fail, gpu_handle
 from stridewise.ops.conv.ranking import SOLVERS
 from stridewise.runtime.settings import BACKENDS, Settings
-from stridewise.runtime.view import ITEM_BYTES
+from stridewise.runtime.view import FLOATS
 from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def bench(
         [case for case in cases if case.family in wanted or case.name in wanted],
         checked("layout", layout, LAYOUTS),
         checked("pass", passes, PASSES),
-        checked("dtype", dtype or ["bf16"], list(ITEM_BYTES)),
+        checked("dtype", dtype or ["bf16"], FLOATS),
     )
     checked("backend", [backend], BACKENDS)
     checked("solver", [solver] if solver else [], list(SOLVERS))

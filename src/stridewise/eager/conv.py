@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_backend, override_composite
 from stridewise.ops.conv import calls
-from stridewise.runtime import settings
+from stridewise.runtime import settings, tracing
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import choice_here
 from stridewise.runtime.tensors import looks_channels_last
@@ -32,7 +32,7 @@ def _convolution(stock: Stock, inner: Stock) -> Stock:
             y = calls.convolution("convolution", choice, x, w, bias, geometry)
             if type(y) is not str:
                 return y
-            calls.decline("convolution", y)
+            tracing.decline("convolution", "conv", y)
         return inner(x, w, bias, *geometry, *convolution_flags())
 
     return kernel
@@ -63,7 +63,7 @@ def _vendor_op(op: str, translate: Callable[..., tuple[Any, ...]], stock: Stock)
                 y = calls.convolution(op, choice, x, w, *translate(*args))
             if type(y) is not str:
                 return y
-            calls.decline(op, y)
+            tracing.decline(op, "conv", y)
         return stock(x, w, *args)
 
     return kernel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from stridewise.eager import conv
+from stridewise.eager import conv, norm, reduce
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
 from stridewise.runtime.selection import normalised
@@ -15,7 +15,7 @@ from stridewise.runtime.settings import Settings
 def enable(
     *, backend: str | None = None, keep_channels_last: bool = False, tune: bool = False
 ) -> None:
-    """Run PyTorch's convolutions on Stridewise's kernels.
+    """Run PyTorch's convolutions, norms and reductions on Stridewise's kernels.
 
     Args:
         backend: "auto" takes whichever of our kernel and the vendor's should be faster, "triton"
@@ -69,7 +69,9 @@ def switch_to(wanted: Settings | None) -> None:
 def install_hooks() -> None:
     """A family that is the vendor's from the start is not hooked, and so pays nothing."""
     active = settings.active
-    if active and (
-        active.keep_channels_last or settings.choices["conv"].backend in ("auto", "triton")
-    ):
-        conv.install(active)
+    if active is None:
+        return
+    for name, hooks in (("conv", conv), ("norm", norm), ("reduce", reduce)):
+        ours = settings.choices[name].backend in ("auto", "triton")
+        if ours or (hooks is conv and active.keep_channels_last):
+            hooks.install(active)

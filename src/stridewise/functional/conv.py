@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stridewise.functional.epilogue import check_activation, finish
+from stridewise.functional.epilogue import check_epilogue, finish, fits
 from stridewise.functional.fused_conv import fused_conv
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.conv.shapes import output_shape
@@ -96,9 +96,7 @@ def _run(
     alpha: float,
     activation: str | None,
 ) -> Tensor:
-    check_activation(activation)
-    if not isinstance(alpha, (int, float, Tensor)):
-        raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
+    check_epilogue(alpha, activation)
     ours = not torch.compiler.is_compiling() and torch_api.are_plain(x, w, bias, residual)
     if not (ours and x is not None and w is not None and _runs_here(x, w)):
         return finish(stock(), residual, alpha, activation)
@@ -121,9 +119,7 @@ def _run(
 
     if residual is None:
         alpha = 1.0
-    if residual is None or (
-        not isinstance(alpha, Tensor) and _fits(residual, shape[unbatched:], x)
-    ):
+    if residual is None or (not isinstance(alpha, Tensor) and fits(residual, shape[unbatched:], x)):
         residual = residual if residual is None else residual.expand(shape)
         y = fused_conv(name, x, w, bias, geometry, residual, alpha, activation)
         return y.squeeze(0) if unbatched else y
@@ -160,13 +156,6 @@ def _geometry(
 def _autocast(tensor: Tensor) -> Tensor:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
-
-
-def _fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
-    """Whether adding the residual changes neither the output's shape nor its dtype."""
-    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
-    alike = residual.dtype == x.dtype and residual.device == x.device
-    return alike and residual.dim() <= len(shape) and all(n in (1, m) for n, m in sizes)
 
 
 conv1d, conv2d, conv3d = _plain(1), _plain(2), _plain(3)

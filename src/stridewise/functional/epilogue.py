@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from stridewise.ops.shared.epilogue import ACTIVATIONS, LEAKY_SLOPE
+from stridewise.runtime.tensors import looks_channels_last
+from stridewise.runtime.view import dense_strides
 
 # The activations whose derivative can be read from their output.
 FUSED_IN_TRAINING = (None, "relu", "leaky_relu")
 
 
-def check_activation(activation: str | None) -> None:
+def check_epilogue(alpha: object, activation: str | None) -> None:
+    if not isinstance(alpha, (int, float, Tensor)):
+        raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(
             f"unknown activation {activation!r}: choose one of {', '.join(ACTIVATIONS)}"
         )
+
+
+def fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
+    """Whether adding the residual changes neither the output's shape nor its dtype."""
+    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
+    alike = residual.dtype == x.dtype and residual.device == x.device
+    return alike and residual.dim() <= len(shape) and all(n in (1, m) for n, m in sizes)
+
+
+def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, copied if `x` is channels-last and it is not."""
+    if y.dim() == x.dim() > 2 and looks_channels_last(x) and y.stride(1) != 1 and y.shape[1] > 1:
+        return y.new_empty_strided(y.shape, dense_strides(y.shape, True)).copy_(y)
+    return y
 
 
 def finish(

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.functional.epilogue import FUSED_IN_TRAINING, activation_backward, finish
+from stridewise.functional.epilogue import (
+    FUSED_IN_TRAINING,
+    activation_backward,
+    finish,
+    in_layout_of,
+)
 from stridewise.ops.conv import calls
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.families import selection
-from stridewise.runtime import settings, torch_api
-from stridewise.runtime.tensors import looks_channels_last
-from stridewise.runtime.view import dense_strides
+from stridewise.runtime import settings, torch_api, tracing
 
 
 def fused_conv(
@@ -56,11 +59,9 @@ def _forward(
     if not isinstance(y, str):
         return y
     if settings.active is None:  # or else the hook records it
-        calls.decline(op, y)
-    y = finish(torch.convolution(x, w, bias, *geometry), residual, alpha, activation)
-    if looks_channels_last(x) and y.stride(1) != 1 and y.shape[1] > 1:
-        return y.new_empty_strided(y.shape, dense_strides(y.shape, True)).copy_(y)
-    return y
+        tracing.decline(op, "conv", y)
+    y = torch.convolution(x, w, bias, *geometry)
+    return in_layout_of(x, finish(y, residual, alpha, activation))
 
 
 class _FusedConv(torch.autograd.Function):

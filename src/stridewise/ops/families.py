@@ -14,5 +14,5 @@ selection = Selection(
         "reduce": {},
         "layout": {},
     },
-    ours=("conv",),
+    ours=("conv", "norm", "reduce"),
 )

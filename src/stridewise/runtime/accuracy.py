@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from stridewise.runtime.family import Trial
 
 # Rounding the result costs half a unit in its last place. The rest of the error comes from the
 # sum, and scales with the typical size of a result and not with each one's own.
 _OF_THE_SUM = 2e-4
 _OF_A_TF32_SUM = 4e-3
+
+
+def poison(result: Tensor) -> Tensor:
+    """Fill with what no kernel writes, so that an element that is left out shows."""
+    return result.fill_(torch.nan if result.is_floating_point() else -1)
+
+
+def is_poison(memory: Tensor) -> bool:
+    return bool((memory.isnan() if memory.is_floating_point() else memory == -1).all())
+
+
+def trial_error(trial: Trial, results: Sequence[Tensor]) -> float:
+    """The worst `excess_error` of a trial's results."""
+    pairs = zip(results, trial.answers, strict=True)
+    return max(excess_error(r, answer.exact, trial.tf32, answer.typical) for r, answer in pairs)
 
 
 def excess_error(result: Tensor, exact: Tensor, tf32: bool = False, least: float = 0.0) -> float:
@@ -18,9 +37,12 @@ def excess_error(result: Tensor, exact: Tensor, tf32: bool = False, least: float
     """
     if exact.numel() == 0:
         return 0.0
+    if not result.is_floating_point():
+        return 0.0 if torch.equal(result, exact) else float("inf")
     typical = exact.square().mean().sqrt().clamp_(min=least)
     limits = torch.finfo(result.dtype)
     allowed = exact.abs().mul_(0.55 * limits.eps + _OF_THE_SUM)
     allowed += typical * (_OF_A_TF32_SUM if tf32 else _OF_THE_SUM) + limits.tiny * limits.eps
-    worst = (result - exact).abs_().div_(allowed).max()
+    excess = (result - exact).abs_().div_(allowed)
+    worst = excess.masked_fill_(result == exact.to(result.dtype), 0).max()  # also past fp16's range
     return float(worst.nan_to_num(nan=float("inf"), posinf=float("inf")))

@@ -12,6 +12,7 @@ class Arch(NamedTuple):
     units: int  # multiprocessors or compute units
     wave: int  # threads in a warp
     shared_bytes: int  # shared memory (LDS) that one block may use
+    registers: int = 1 << 16  # of 32 bits, in one unit
 
     @property
     def capability(self) -> int:
@@ -42,7 +43,8 @@ def amd(name: str, units: int) -> Arch:
     """`name` may carry feature flags, as in "gfx942:sramecc+:xnack-"."""
     name = name.split(":")[0]
     if name.startswith("gfx9"):
-        return Arch(name, "hip", "cdna", units, 64, (160 if name == "gfx950" else 64) << 10)
+        shared = (160 if name == "gfx950" else 64) << 10
+        return Arch(name, "hip", "cdna", units, 64, shared, 1 << 17)
     return Arch(name, "hip", "rdna", units, 32, 64 << 10)
 
 

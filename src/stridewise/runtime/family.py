@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Recipe
@@ -27,14 +27,22 @@ class Candidate(NamedTuple):
     config: Any  # the family's own, hashable
 
 
+class Answer(NamedTuple):
+    slot: int  # of an operand that is written
+    exact: Tensor
+    typical: float = 0.0  # the size of a sum of these operands, had nothing cancelled by chance
+
+
 class Trial(NamedTuple):
-    """Seeded operands for a problem, and the answer."""
+    """Seeded operands for a problem, and its answers."""
 
     operands: list[Tensor | None]  # by slot
-    result: Tensor  # the operand that is written
-    exact: Tensor
-    tf32: bool
-    typical: float = 0.0  # the size of a sum of these operands, had nothing cancelled by chance
+    answers: list[Answer]
+    tf32: bool = False
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [cast("Tensor", self.operands[answer.slot]) for answer in self.answers]
 
     @property
     def addresses(self) -> list[int]:
@@ -42,7 +50,7 @@ class Trial(NamedTuple):
 
 
 class Family(Protocol):
-    """A module with these names. All up to `miniatures` are pure: they touch no device."""
+    """A module with these names. All up to `miniatures` touch no device."""
 
     NAME: str
     KERNEL_PACKAGES: tuple[str, ...]  # where the device code that it launches stands
@@ -51,6 +59,9 @@ class Family(Protocol):
         """Every way to solve the problem, the fastest first. Raises `Unsupported` if none."""
 
     def build(self, problem: Any, arch: Arch, candidate: Candidate) -> Recipe: ...
+
+    def vendor_is_on(self) -> bool:
+        """Whether PyTorch's switches let it use the library that we compare with."""
 
     def leave_to_vendor(self, problem: Any, arch: Arch, microseconds: float) -> str | None:
         """Why `auto` should not take a problem for which we predict that time, if so."""

@@ -2,7 +2,7 @@
 
 The interpreter keeps bf16 as raw 16-bit integers and computes on those, and under Triton 3.6 with
 NumPy 2.4 it cannot loop to a run-time bound. Our kernels widen bf16 before anything but a matrix
-product, so casts and products are all that need mending. Two more changes halve its time.
+product, so casts and products are all that need mending. The other changes are for speed.
 """
 
 from __future__ import annotations
@@ -98,6 +98,21 @@ def _round_to_bf16(data: Any) -> Any:
     return interpreter.TensorHandle(rounded, tl.bfloat16)
 
 
+_reduce_one_by_one = interpreter.ReduceOps.generic_reduce
+
+
+def _reduce_by_halves(self: Any, operands: Any) -> Any:
+    """Calls a reduction's own function on whole halves, not on one element after another."""
+    if not _LOCK.locked():  # another package's kernel
+        return _reduce_one_by_one(self, operands)
+    (tile,) = operands
+    data = tile.handle.data
+    while data.shape[self.axis] > 1:
+        halves = [self.to_tensor(half, tile.dtype) for half in np.split(data, 2, self.axis)]
+        data = self.combine_fn.fn(*halves).handle.data
+    return [self.to_tensor(data if self.keep_dims else data.squeeze(self.axis), tile.dtype)]
+
+
 @functools.cache
 def _repair() -> None:
     builder = interpreter.InterpreterBuilder
@@ -125,6 +140,7 @@ def _repair() -> None:
         return call(self, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_patching_once
+    interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     # These checks are computed for every integer operation, and read only in debug mode.
     options = interpreter.interpreter_builder.options
     interpreter.interpreter_builder.options = dataclasses.replace(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,23 @@ class Plan:
         for launch in self._launchers:
             launch(addresses, stream)
         return tensor, self
+
+    def produce_all(self, results: Sequence[Result], addresses: list[int]) -> list[Tensor]:
+        """As `produce`, for any number of results."""
+        index, tensors = self._index, []
+        here = index is not None and torch_api.current_device() == index
+        for shape, strides, dtype, slot in results:
+            if here:
+                tensor = torch_api.empty_on_current_device(shape, strides, dtype)
+            else:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            addresses[slot] = tensor.data_ptr()
+            tensors.append(tensor)
+        if here:
+            self._launch(addresses, torch_api.current_stream(index))
+        else:
+            self.run(addresses)
+        return tensors
 
     def _launch(self, addresses: list[int], stream: int) -> Plan:
         if self.workspace_bytes:

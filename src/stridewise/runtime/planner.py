@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stridewise.runtime import identity, sweep, torch_api, tuner, workers
+from stridewise.runtime import identity, sweep, tuner, workers
 from stridewise.runtime.family import Candidate, Family, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.notices import warn_once
@@ -30,7 +30,7 @@ def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Pl
         ranked = family.candidates(problem, handle.arch)
         return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
     # With the vendor's library switched off, stock is far slower than anything that we compare.
-    auto = choice.backend == "auto" and torch_api.cudnn_enabled()
+    auto = choice.backend == "auto" and family.vendor_is_on()
     if tuned := _tuned(handle, family, problem, choice):
         best, record = tuned
         if auto and record.vendor_microseconds and record.vendor_microseconds < record.microseconds:

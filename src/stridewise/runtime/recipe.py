@@ -5,7 +5,7 @@ A launch names its arguments in the kernel's order. An argument is one of:
 - a `View` (a pointer) or a `TensorMap`;
 - an `int`, a `float` or an `Int`, known only at run time;
 - a `Const`, a `bool`, a `str` or `None`, compiled in;
-- a tuple or named tuple of the last two kinds.
+- a tuple or named tuple of these, with no `None` inside a tuple of tuples.
 
 Nothing is specialised on a value unless the solver says so, which is why a new size reuses
 compiled kernels.
@@ -23,6 +23,10 @@ WORKSPACE_LIMIT = 256_000_000  # bytes of partial sums that a recipe may ask for
 
 class Const(NamedTuple):
     value: Any
+
+
+class Function(str):
+    """As the value of a `Const`: the device function "module:name", for a kernel to call."""
 
 
 class Int(NamedTuple):

@@ -42,8 +42,9 @@ def choice_here(family: str) -> Choice | None:
 @contextlib.contextmanager
 def passing_on() -> Iterator[None]:
     """In this block, this thread's calls all go to stock."""
-    passing_threads.add(threading.get_ident())
+    added = {threading.get_ident()} - passing_threads
+    passing_threads.update(added)
     try:
         yield
     finally:
-        passing_threads.discard(threading.get_ident())
+        passing_threads.difference_update(added)

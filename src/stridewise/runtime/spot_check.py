@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from stridewise.runtime import identity, storage
-from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime import identity, settings, storage
+from stridewise.runtime.accuracy import is_poison, poison, trial_error
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Family, NotNow
 from stridewise.runtime.handle import Handle
@@ -98,29 +99,34 @@ def find_miniature(
     raise AssertionError("a problem's kernels do not depend on the count of compute units")
 
 
+@settings.passing_on()  # the reference must not run on our kernels
 def run_check(
     handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:
     """What went wrong, or "" if nothing did."""
     small, recipe, launches = find_miniature(handle.arch, family, problem, candidate, variants)
     trial = family.make_trial(small, handle.device, on_host=True)
-    like, addresses = trial.result, trial.addresses
-    start = _GUARD + int(like.storage_offset())
-    memory = like.new_full(
-        (start + like.untyped_storage().nbytes() // like.itemsize + _GUARD,), torch.nan
-    )
-    result = memory.as_strided(like.shape, like.stride(), start)
-    addresses[addresses.index(like.data_ptr())] = result.data_ptr()
+    addresses, memories = trial.addresses, [_guarded(like) for like in trial.results]
+    for answer, like, memory in zip(trial.answers, trial.results, memories, strict=True):
+        addresses[answer.slot] = _within(memory, like).data_ptr()
     try:
         handle.bind(candidate, recipe, launches).run(addresses)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         raise KernelError(f"{variants[-1].kernel} does not launch: {error}") from error
-    memory = memory.cpu()
-    result = memory.as_strided(like.shape, like.stride(), start)
-    excess = excess_error(result, trial.exact, trial.tf32, trial.typical)
-    if excess > 1:
+    memories = [memory.cpu() for memory in memories]
+    results = [_within(*pair) for pair in zip(memories, trial.results, strict=True)]
+    if (excess := trial_error(trial, results)) > 1:
         return f"its error is {excess:.3g} times what is allowed"
-    result.fill_(torch.nan)
-    return "" if memory.isnan().all() else "it wrote outside its result"
+    for result in results:
+        poison(result)
+    return "" if all(map(is_poison, memories)) else "it wrote outside its result"
+
+
+def _guarded(like: Tensor) -> Tensor:
+    return poison(like.new_empty(like.untyped_storage().nbytes() // like.itemsize + 2 * _GUARD))
+
+
+def _within(memory: Tensor, like: Tensor) -> Tensor:
+    return memory.as_strided(like.shape, like.stride(), _GUARD + int(like.storage_offset()))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime.accuracy import poison, trial_error
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Family, Trial
 from stridewise.runtime.handle import Handle
@@ -61,9 +61,9 @@ def measure(
         try:
             plan = handle.bind(candidate, family.build(problem, handle.arch, candidate))
             run = functools.partial(plan.run, trial.addresses)
-            trial.result.fill_(float("nan"))
+            results = [poison(result) for result in trial.results]
             run()
-            excess = excess_error(trial.result, trial.exact, trial.tf32, trial.typical)
+            excess = trial_error(trial, results)
         except (KernelError, torch.OutOfMemoryError) as error:
             yield Outcome(candidate, None, str(error))
             continue

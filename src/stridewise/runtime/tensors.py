@@ -5,10 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from stridewise.runtime.family import Unsupported
 from stridewise.runtime.view import VECTOR_BYTES, View, make_view
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {"i64": torch.int64}
+
+
+def require_float(tensor: Tensor) -> None:
+    if tensor.dtype not in DTYPE_NAMES:
+        raise Unsupported(
+            f"{tensor.dtype} is not supported: only float32, float16 and bfloat16 are"
+        )
 
 
 def view_of(tensor: Tensor, slot: int) -> View:
@@ -19,8 +27,9 @@ def view_of(tensor: Tensor, slot: int) -> View:
 def random_tensor(view: View, generator: torch.Generator, scale: float = 1.0) -> Tensor:
     """Normal values with the view's strides and alignment, on the generator's device."""
     offset = 0 if view.aligned else 1
-    memory = torch.empty(view.span + offset, dtype=DTYPES[view.dtype], device=generator.device)
-    memory.normal_(0, scale, generator=generator)
+    memory = torch.zeros(view.span + offset, dtype=DTYPES[view.dtype], device=generator.device)
+    if memory.is_floating_point():
+        memory.normal_(0, scale, generator=generator)
     return memory.as_strided(view.shape, view.strides, offset)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from stridewise.runtime import torch_api
+from stridewise.runtime import settings, torch_api
 
 _FLUSH_BYTES = 256 << 20
 _CYCLES_PER_US = 2000  # at or above the clock of any current card
@@ -31,7 +31,8 @@ class Stopwatch:
             for _ in range(repeats):
                 for run in runs:
                     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                    self._flush.max()
+                    with settings.passing_on():
+                        self._flush.max()
                     torch_api.gpu_sleep(self._cycles)
                     start.record()
                     run()

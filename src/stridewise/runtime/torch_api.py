@@ -95,6 +95,14 @@ def convolution_flags() -> tuple[bool, bool, bool, bool]:
     return _C._get_cudnn_benchmark(), deterministic, cudnn_enabled(), _allows_tf32("conv")
 
 
+def autocasts_to_fp32(op: str, device_type: str) -> bool:
+    """For a norm, which autocast either widens or leaves alone, depending on the version."""
+    if not torch.is_autocast_enabled(device_type):
+        return False
+    key = f"Autocast{device_type.upper()}"
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
+
+
 def gpu_sleep(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

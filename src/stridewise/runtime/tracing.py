@@ -77,6 +77,11 @@ def record(
         opened.calls.append(Call(op, family, backend, solver, reason, copies, source))
 
 
+def decline(op: str, family: str, reason: str) -> None:
+    if open_traces:
+        record(op, family, None, reason)
+
+
 def _source(frame: FrameType | None) -> str:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back

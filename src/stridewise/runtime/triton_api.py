@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import json
+import operator
 import os
 import shutil
 import struct
@@ -16,7 +16,7 @@ from typing import Any
 
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.notices import warn_once
-from stridewise.runtime.variant import Lowered, Variant, nest, signature
+from stridewise.runtime.variant import Lowered, Variant, imported, nest, signature
 from stridewise.runtime.view import View
 
 Launcher = Callable[[Sequence[int], int], None]  # (address of each slot, stream)
@@ -30,8 +30,7 @@ class KernelError(RuntimeError):
 
 
 def kernel_of(variant: Variant) -> Any:
-    module, name = variant.kernel.split(":")
-    kernel = getattr(importlib.import_module(module), name)
+    kernel = imported(variant.kernel)
     if tuple(kernel.arg_names) != variant.names:
         raise TypeError(f"{variant.kernel} takes {kernel.arg_names}, not {list(variant.names)}")
     return kernel
@@ -121,15 +120,29 @@ class TritonKernel:
         self._compiled, self.fingerprint = compiled, compiled.hash
 
     def bind(self, lowered: Lowered) -> Launcher:
-        arguments = nest(lowered.variant, lowered.values)
-        pointers = [(i, a.slot) for i, a in enumerate(arguments) if type(a) is View]
+        fill = _filler(tuple(nest(lowered.variant, lowered.values)))
         run, grid = self._run, lowered.grid
         fixed = (self._compiled.function, self._compiled.packed_metadata, None, None, None)
+        assert fill is not None
 
         def launch(addresses: Sequence[int], stream: int) -> None:
-            filled = arguments.copy()
-            for index, slot in pointers:
-                filled[index] = addresses[slot]
-            run(grid, 1, 1, stream, *fixed, *filled)
+            run(grid, 1, 1, stream, *fixed, *fill(addresses))
 
         return launch
+
+
+def _filler(item: Any) -> Callable[[Sequence[int]], Any] | None:
+    """What gives the item with an address in place of each view; None if it holds no view."""
+    if type(item) is View:
+        return operator.itemgetter(item.slot)
+    inner = enumerate(map(_filler, item)) if isinstance(item, tuple) else ()
+    if not (fillers := [(index, filler) for index, filler in inner if filler]):
+        return None
+
+    def fill(addresses: Sequence[int]) -> Any:
+        filled = list(item)
+        for index, filler in fillers:
+            filled[index] = filler(addresses)
+        return tuple(filled)
+
+    return fill

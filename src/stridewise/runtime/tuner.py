@@ -47,6 +47,7 @@ def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | Non
     return Record(key, summary, best.solver, identity.plain(best.config), ours, theirs)
 
 
+@settings.passing_on()
 def _race(
     handle: Handle, family: Family, problem: Any, likely: list[Candidate], deadline: float
 ) -> tuple[list[sweep.Outcome], float | None]:
@@ -75,6 +76,5 @@ def _race(
     vendor = family.vendor_call(problem, trial) if handle.device.type == "cuda" else None
     if vendor is None:
         return outcomes, None
-    with settings.passing_on():
-        vendor()
-        return outcomes, stopwatch.medians([vendor], 5)[0]
+    vendor()
+    return outcomes, stopwatch.medians([vendor], 5)[0]

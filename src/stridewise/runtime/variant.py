@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stridewise.runtime.recipe import Const, Int, Launch, TensorMap
+from stridewise.runtime.recipe import Const, Function, Int, Launch, TensorMap
 from stridewise.runtime.view import ITEM_BYTES, VECTOR_BYTES, View
 
 Path = tuple[int, ...]  # an argument's position, then its position within each tuple
@@ -104,10 +105,19 @@ def _nested(variant: Variant, leaf: Any) -> tuple[Any, ...]:
     return tuple([take(entries, (i,)) for i in range(len(variant.names))])
 
 
+def constant(entry: Const) -> Any:
+    return imported(entry.value) if type(entry.value) is Function else entry.value
+
+
+def imported(path: str) -> Any:
+    module, name = path.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
 def nest(variant: Variant, values: list[Any]) -> list[Any]:
     """Put the run-time values and the constants back into the kernel's argument list."""
     left = iter(values)
-    return list(_nested(variant, lambda e, _: e.value if type(e) is Const else next(left)))
+    return list(_nested(variant, lambda e, _: constant(e) if type(e) is Const else next(left)))
 
 
 def signature(variant: Variant) -> Signature:
@@ -116,7 +126,7 @@ def signature(variant: Variant) -> Signature:
 
     def leaf(entry: Any, path: Path) -> str:
         if type(entry) is Const:
-            constants[path] = entry.value
+            constants[path] = constant(entry)
             return "constexpr"
         if entry[1] > 1:
             attributes.setdefault(path, []).append(["tt.divisibility", entry[1]])

@@ -79,7 +79,7 @@ def measure(job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch) -> R
             result = under(ours)()
         solver = "+".join(c.solver or "vendor" for c in trace.calls) or "vendor"
         right = bool((result - expected).norm() <= _STOCK_DIFFERENCE * expected.norm())
-        right &= solver == "vendor" or excess_error(result, trial.exact, trial.tf32) <= 1
+        right &= solver == "vendor" or excess_error(result, trial.answers[0].exact, trial.tf32) <= 1
         del expected, result
         stock_us, ours_us = stopwatch.medians([under(None), under(ours)], _REPEATS)
     rate = _H100_FLOPS / (2 if job.dtype == "fp32" else 1)

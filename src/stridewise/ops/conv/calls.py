@@ -122,7 +122,7 @@ def convolution_backward(
         arguments = (Geometry._make(geometry), grad, x, w, mask, keep, may_copy)
         prepared = _prepare(shapes, rest, device, prepare.backward, choice, *arguments)
     if type(prepared) is str:
-        decline("convolution_backward", prepared)
+        tracing.decline("convolution_backward", "conv", prepared)
         return stock(mask)
     if prepared.shared_copy is not None:
         result, plan = prepared.shared_copy
@@ -151,14 +151,9 @@ def convolution_backward(
             "convolution_backward", "conv", "+".join(dict.fromkeys(solvers)), copies=copies
         )
     if reason:
-        decline("convolution_backward", reason)
+        tracing.decline("convolution_backward", "conv", reason)
         others = [type(output) is str for output in prepared.gradients]
         results = [
             a if theirs else b for theirs, a, b in zip(others, stock(others), results, strict=True)
         ]
     return results
-
-
-def decline(op: str, reason: str) -> None:
-    if tracing.open_traces:
-        tracing.record(op, "conv", None, reason)

@@ -29,7 +29,7 @@ from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.plan import Plan, Result
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, view_of
+from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, require_float, view_of
 from stridewise.runtime.view import View, dense_strides, make_view
 
 
@@ -151,8 +151,7 @@ def _validated(
     tensors = [t for t in (w, *others) if t is not None]
     if any(t.dtype != x.dtype or t.device != x.device for t in tensors):
         raise Unsupported("the operands differ in dtype or device")
-    if x.dtype not in DTYPE_NAMES:
-        raise Unsupported(f"{x.dtype} is not supported: only float32, float16 and bfloat16 are")
+    require_float(x)
 
     def expanded(value: Any) -> Any:
         if isinstance(value, int):

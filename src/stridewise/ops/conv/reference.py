@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
-from stridewise.runtime.family import Trial
+from stridewise.runtime.family import Answer, Trial
 from stridewise.runtime.tensors import random_tensor
 
 
@@ -68,11 +68,9 @@ def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False
         terms = problem.flops / 2 / prod(problem.result.shape)
         scales = (1, terms**-0.5, 1, 1, 1)
     operands = [v and random_tensor(v, generator, s) for v, s in zip(views, scales, strict=True)]
-    result = operands[problem.result.slot]
-    assert result is not None
     # A product of 16-bit numbers is exact in fp32, even if the user lets matmul use TF32.
     dtype = torch.float64 if on_host or problem.precision == "fp32" else torch.float32
     inputs = [t.cpu() if on_host and t is not None else t for t in operands]
     with torch.autocast(device.type, enabled=False):
         exact = reference(problem, inputs, dtype)
-    return Trial(operands, result, exact, problem.tf32, typical=1.0)
+    return Trial(operands, [Answer(problem.result.slot, exact, 1.0)], problem.tf32)

@@ -9,7 +9,7 @@ import torch
 
 from stridewise.ops.layout.repack import add_repack, packed
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate, Trial
+from stridewise.runtime.family import Answer, Candidate, Trial
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.tensors import random_tensor
 from stridewise.runtime.view import View, resized
@@ -44,6 +44,10 @@ def describe(problem: RepackProblem) -> str:
     return f"repack {problem.src.dtype} {'x'.join(map(str, problem.src.shape))}"
 
 
+def vendor_is_on() -> bool:
+    return True
+
+
 def likely_next(problem: RepackProblem, training: bool) -> Iterator[RepackProblem]:
     return iter(())
 
@@ -63,7 +67,7 @@ def miniatures(
 def make_trial(problem: RepackProblem, device: torch.device, on_host: bool = False) -> Trial:
     generator = torch.Generator(device).manual_seed(0)
     src, dst = random_tensor(problem.src, generator), random_tensor(problem.dst, generator)
-    return Trial([src, dst], dst, src.cpu().double() if on_host else src.float(), False)
+    return Trial([src, dst], [Answer(1, src.cpu().double() if on_host else src.float())])
 
 
 def vendor_call(problem: RepackProblem, trial: Trial) -> None:

@@ -22,6 +22,22 @@ def activate(b_x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def activation_backward(b_grad: tl.tensor, b_x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The gradient of `activate`'s input `b_x`."""
+    if ACTIVATION == "relu":
+        b_grad = tl.where(b_x <= 0, 0.0, b_grad)
+    elif ACTIVATION == "leaky_relu":
+        b_grad = tl.where(b_x > 0, b_grad, b_grad * 0.01)
+    elif ACTIVATION == "silu":
+        b_gate = 1 / (1 + tl.exp(-b_x))
+        b_grad = b_grad * b_gate * (1 + b_x * (1 - b_gate))
+    elif ACTIVATION == "gelu":
+        b_density = tl.exp(-0.5 * b_x * b_x) * 0.3989422804014327
+        b_grad = b_grad * (0.5 * (1 + tl.erf(b_x * 0.7071067811865476)) + b_x * b_density)
+    return b_grad
+
+
+@triton.jit
 def round_to_tf32(b_x: tl.tensor) -> tl.tensor:
     """The matrix units drop the low 13 bits, which would bias every sum towards zero."""
     b_bits = (b_x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

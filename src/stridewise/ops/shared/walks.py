@@ -59,8 +59,9 @@ def index(value: int, wide: bool) -> Int:
 class Addressing:
     """Makes the strides and walks of one tensor, with true hints and wide enough types."""
 
-    def __init__(self, view: View) -> None:
-        self._view, self._lanes = view, view.lanes
+    def __init__(self, view: View, promises: bool = True) -> None:
+        """Without `promises` the compiler learns nothing of what sizes and strides divide by."""
+        self._view, self._lanes = view, view.lanes if promises else 1
         self._type = "i64" if view.span >= INDEX_LIMIT else "i32"
 
     def stride(self, value: int) -> Stride:
@@ -70,11 +71,14 @@ class Addressing:
         kind = self._type if abs(value) < 1 << 31 else "i64"
         return Int(value, kind, gcd(value, self._lanes))
 
-    def walk(self, sizes: Sequence[int], strides: Sequence[int]) -> Walk:
-        """`sizes` and `strides` are outermost first, as PyTorch lists them."""
+    def walk(self, sizes: Sequence[int], strides: Sequence[int], block: int = 16) -> Walk:
+        """`sizes` and `strides` are outermost first, as PyTorch lists them.
+
+        `block` is the least that a tile takes of the walk.
+        """
         merged = merge_dimensions(sizes, strides)
         (inner, inner_stride), count = merged[0], prod(sizes)
-        lanes = gcd(inner, self._lanes) if inner_stride == 1 else 1
+        lanes = gcd(inner, self._lanes, block) if inner_stride == 1 else 1
         wide = count >= INDEX_LIMIT
         counts = [inner // lanes] + [size for size, _ in merged[1:]]
         return Walk(

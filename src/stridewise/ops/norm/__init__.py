@@ -1,0 +1,1 @@
+"""Batch, group, instance, layer and RMS norm: one formula over different dimensions."""

@@ -1,0 +1,143 @@
+"""A norm under autograd, for the calls that do not come through one of PyTorch's backend ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.ops.norm import prepare
+from stridewise.ops.norm.numbers import Options
+from stridewise.ops.norm.prepare import Norm
+from stridewise.ops.reduce.engine.calls import run
+from stridewise.runtime import torch_api, tracing
+from stridewise.runtime.settings import Choice
+
+Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, weight, bias, residual
+Running = tuple[Tensor | None, Tensor | None]  # mean and variance
+
+NOT_RUNNING = (None, None)
+RMS_EPS = torch.finfo(torch.float32).eps  # PyTorch's default: that of the type that it sums in
+
+
+def normalise(
+    op: str,
+    choice: Choice,
+    operands: Operands,
+    running: Running,
+    norm: Sequence[Any],
+    options: Sequence[Any],
+) -> Tensor | str:
+    """The output, or the reason why the call is not ours.
+
+    `norm` and `options` are the fields of a `Norm` and of `Options`.
+    """
+    wanted = [t for t in operands if t is not None and t.requires_grad]
+    recording = bool(wanted) and torch.is_grad_enabled()
+    saves = recording and not options[5]
+    made = run(op, choice, prepare.forward, operands + running, (norm, options, saves))
+    if type(made) is str:
+        return made
+    if not recording:
+        return made[0]
+    stats = (None, *made[1:])[-2:] if saves else running
+    return _apply(*operands, (made[0], stats, op, choice, norm, options))  # type: ignore[no-any-return]
+
+
+def instance_norm(
+    choice: Choice, operands: Operands, running: Running, layout: str, options: Sequence[Any]
+) -> Tensor | str:
+    """Each sample updates a copy of the running statistics, and their mean is kept."""
+    x, (mean, variance) = operands[0], running
+    if x.dim() < 3:
+        return "invalid arguments: the input has no pixels"
+    norm = (layout, None if options[5] else x.shape[1])
+    if mean is None or variance is None or options[5]:
+        return normalise("instance_norm", choice, operands, running, norm, options)
+    if not mean.shape == variance.shape == x.shape[1:2]:
+        return "invalid arguments: the running statistics do not have one value a channel"
+    copies = mean.detach().repeat(len(x)), variance.detach().repeat(len(x))
+    y = normalise("instance_norm", choice, operands, copies, norm, options)
+    if type(y) is not str:
+        for statistic, copy in zip((mean, variance), copies, strict=True):
+            statistic.data.copy_(copy.view(len(x), -1).mean(0))
+    return y
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, done: Any) -> Tensor:
+        """The kernels have run by now, so that a call that is not ours records nothing."""
+        y, stats, *ctx.call = done
+        ctx.save_for_backward(x, weight, bias, residual if done[5][3] else None, *stats)
+        return y  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (op, choice, norm, options), saved = ctx.call, ctx.saved_tensors
+        wanted, (_, _, alpha, activation, _, _) = ctx.needs_input_grad[:4], options
+        passed = None
+        if wanted[3] and not activation:
+            wanted, passed = (*wanted[:3], False), grad if alpha == 1 else alpha * grad
+        made: Sequence[Tensor] | str = []
+        if torch.is_grad_enabled() or not torch_api.are_plain(grad, *saved):
+            made = "this backward pass is itself differentiated or traced"
+        elif any(wanted):
+            made = run(
+                f"{op}_backward", choice, prepare.backward, (*saved, grad), (norm, options, wanted)
+            )
+        if isinstance(made, str):
+            tracing.decline(f"{op}_backward", "norm", made)
+            made = _by_autograd(grad, saved, wanted, Norm(*norm), Options(*options))
+        left = iter(made)
+        gradients = [next(left) if is_wanted else None for is_wanted in wanted]
+        return *gradients[:3], gradients[3] if passed is None else passed, None
+
+
+_apply = _Norm.apply
+
+
+def _by_autograd(
+    grad: Tensor, saved: Sequence[Any], wanted: Sequence[bool], norm: Norm, options: Options
+) -> Sequence[Tensor]:
+    """Computes the norm again in PyTorch's own ops, and differentiates those."""
+    if not any(wanted):
+        return ()
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view of each, since one tensor may be several of the operands.
+        operands = [t if t is None else t.view_as(t) for t in saved[:4]]
+        y = in_pytorch(operands, saved[4:], norm, options)
+    inputs = [t for t, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
+    return torch.autograd.grad(y, inputs, grad, create_graph=differentiable)
+
+
+def in_pytorch(
+    operands: Sequence[Any], running: Sequence[Any], norm: Norm, options: Options
+) -> Tensor:
+    """The norm in elementary ops. It updates no running statistic."""
+    x, weight, bias, residual = operands
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if norm.sizes is not None:
+        first = x.dim() - len(norm.sizes) if norm.first is None else norm.first % x.dim()
+        dims = list(range(first, first + len(norm.sizes)))
+        shape = (*norm.sizes, *[1] * (x.dim() - dims[-1] - 1))
+    else:
+        dims, shape = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
+        if norm.groups is not None:
+            wide, dims = wide.unflatten(1, (norm.groups, -1)), list(range(2, x.dim() + 1))
+    if options.frozen:
+        mean, variance = (t.reshape(shape).to(wide.dtype) for t in running)
+    elif options.centred:
+        variance, mean = torch.var_mean(wide, dims, correction=0, keepdim=True)
+    else:
+        variance, mean = wide.square().mean(dims, keepdim=True), 0
+    y = ((wide - mean) * (variance + options.eps).rsqrt()).reshape(x.shape)
+    y = y if weight is None else y * weight.reshape(shape)
+    y = y if bias is None else y + bias.reshape(shape)
+    y = y if residual is None else y + options.alpha * residual
+    if options.activation:
+        y = getattr(torch.nn.functional, options.activation)(y)
+    return y.to(x.dtype)  # type: ignore[no-any-return]

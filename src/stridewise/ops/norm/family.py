@@ -1,0 +1,41 @@
+"""The norm family, as the runtime sees it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from stridewise.ops.norm.formulas import arrange
+from stridewise.ops.norm.reference import make_trial
+from stridewise.ops.reduce.engine import miniature, program
+from stridewise.ops.reduce.engine.problem import Problem, describe
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Trial
+
+NAME = "norm"
+KERNEL_PACKAGES: tuple[str, ...] = tuple(
+    f"stridewise.ops.{package}" for package in ("norm", "reduce", "shared")
+)
+
+candidates = functools.partial(program.candidates, arrange)
+build = functools.partial(program.build, arrange)
+miniatures = functools.partial(miniature.miniatures, arrange)
+
+
+def vendor_is_on() -> bool:
+    return True
+
+
+def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
+    return None if arch.platform == "interpreter" else "auto: no timings for this"
+
+
+def likely_next(problem: Problem, training: bool) -> Iterator[Problem]:
+    return iter(())
+
+
+def vendor_call(problem: Problem, trial: Trial) -> None:
+    """A problem no longer says which of PyTorch's norms it was."""
+
+
+__all__ = ["describe", "make_trial"]

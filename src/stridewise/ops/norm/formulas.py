@@ -1,0 +1,146 @@
+"""A norm's forward and backward pass as stages of the reduction engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stridewise.ops.norm import numbers as slots
+from stridewise.ops.norm.numbers import FORWARD, Numbers
+from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.program import COLUMNS, Program, Unfit, joining, over_parts
+from stridewise.ops.reduce.engine.stage import Formula, Input, Stage, outline
+from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT
+from stridewise.runtime.view import View
+
+
+def _formula(kind: str | None, *names: str | None, **counts: int) -> Formula:
+    terms, finish, emit = (n and f"stridewise.ops.norm.formulas_kernel:{n}" for n in names)
+    return Formula(kind, terms, finish, emit, **counts)
+
+
+_CENTRED = _formula("moments", "terms", "statistics", "output", carried=2)
+_UNCENTRED = _CENTRED._replace(kind="sum")
+_FROZEN = _formula(None, None, "given_statistics", "output")
+_BACKWARD = {"sums": 2, "reads": 7, "carried": 2}
+_WEIGHTED = _formula("sum", "weighted_terms", "means", "gradients", **_BACKWARD)
+_ONE_WEIGHT = _formula("sum", "parameter_terms", "means_and_sums", "gradients", **_BACKWARD)
+_PARAMETERS = _formula("sum", "parameter_terms", None, None, sums=2, reads=7)
+_FROZEN_BACKWARD = _formula(None, None, None, "gradients")
+_WEIGHTED_PARTS = _formula("sum", "weighted_parts", "means", None, sums=2, reads=3)
+
+
+def arrange(program: Program, problem: Problem, form: str) -> None:
+    operands, (eps, momentum, alpha, activation, centred, frozen) = problem[2:]
+    count, has_residual = problem.count, operands[slots.RESIDUAL] is not None
+    shares = 1 / count, 1 / max(count - 1, 1)
+    numbers = Numbers(
+        eps, momentum, alpha, *shares, activation or "", centred, frozen, has_residual
+    )
+    inputs = [Input(view) for view in operands[: slots.GRAD]]
+    inputs[slots.X] = Input(problem.x, 0.0, True)
+    inputs[slots.WEIGHT] = Input(operands[slots.WEIGHT], 1.0)
+    stage = Stage(problem.x.shape, problem.summed, _CENTRED, numbers, tuple(inputs))
+    if problem.op == FORWARD:
+        _forward(program, problem, stage, form)
+    else:
+        inputs.append(Input(operands[slots.GRAD], 0.0, True))
+        _backward(program, problem, stage._replace(inputs=tuple(inputs)), form)
+
+
+def _varying(problem: Problem, *wanted: int) -> tuple[bool, ...]:
+    """The dimensions along which any of these operands varies."""
+    strides = [view.strides for slot in wanted if (view := problem.operands[slot])]
+    return tuple([any(s[dim] for s in strides) for dim in range(len(problem.summed))])
+
+
+def _apart(problem: Problem, channels: tuple[bool, ...]) -> tuple[bool, ...]:
+    """A split keeps a group's channels apart at first, so that a tile can span several groups."""
+    rows = all(varies for varies, summed in zip(channels, problem.summed, strict=True) if summed)
+    return () if rows else channels
+
+
+def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
+    operands, options = problem[2:]
+    stage = stage._replace(stats=operands[slots.SAVED_MEAN :], outputs=(operands[slots.Y],))
+    if options.frozen:
+        _rewrite_only(program, stage._replace(formula=_FROZEN, stats=stage.stats[:2]), form)
+        return
+    stage = stage._replace(formula=_CENTRED if options.centred else _UNCENTRED)
+    program.add(stage, form, _apart(problem, _varying(problem, slots.WEIGHT, slots.BIAS)))
+
+
+def _rewrite_only(program: Program, stage: Stage, form: str) -> None:
+    if form == COLUMNS and not any(stage.stats):
+        stage = stage._replace(summed=program.summed_first(stage, form, ()))
+    elif form != LOOPED:
+        raise Unfit
+    program.launch(stage, LOOPED)
+
+
+def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
+    operands, options = problem[2:]
+    outputs, sums = operands[slots.DX : slots.D_WEIGHT], operands[slots.D_WEIGHT : slots.D_BIAS + 1]
+    channels = _varying(problem, slots.WEIGHT, slots.BIAS, slots.D_WEIGHT, slots.D_BIAS)
+    others = tuple([not varies for varies in channels])
+    parameters = stage._replace(summed=others, formula=_PARAMETERS, stats=sums)
+    stage = stage._replace(formula=_WEIGHTED, outputs=outputs)
+    if not any(outputs):
+        program.add(parameters, form)
+    elif options.frozen and not any(sums):
+        _rewrite_only(program, stage._replace(formula=_FROZEN_BACKWARD), form)
+    elif not any(sums):
+        program.add(stage, form, _apart(problem, channels))
+    elif others == stage.summed:  # batch norm
+        program.add(stage._replace(formula=_ONE_WEIGHT, stats=(None, None, *sums)), form)
+    elif channels == stage.summed and form == PERSISTENT:  # layer norm, in one pass
+        _with_crossed_sums(program, stage, parameters)
+    elif form in (SPLIT, COLUMNS) and _apart(problem, channels):  # group and instance norm
+        _by_channel(program, stage, parameters, form, channels)
+    else:
+        program.add(stage, form)
+        _add_cheapest(program, parameters)
+
+
+def _add_cheapest(program: Program, stage: Stage) -> None:
+    """In one launch, unless that would leave most of the card idle for long."""
+    facts = outline(stage)
+    tile = program.tile_for(stage, SPLIT)
+    program.add(stage, SPLIT if tile.parts > 1 and facts.summed > 1 else LOOPED)
+
+
+def _with_crossed_sums(program: Program, stage: Stage, parameters: Stage) -> None:
+    tile = program.tile_for(stage._replace(crossed=parameters.stats), PERSISTENT)
+    planes = [
+        wanted and program.workspace(stage.shape, stage.summed, tile.parts)
+        for wanted in parameters.stats
+    ]
+    program.steps.append((stage._replace(crossed=tuple(planes)), PERSISTENT, tile))
+    _add_parameters(program, parameters, parameters.summed, planes, tile.parts)
+
+
+def _by_channel(
+    program: Program, stage: Stage, parameters: Stage, form: str, channels: tuple[bool, ...]
+) -> None:
+    """One pass gives each channel's sums, from which follow the parameters' and the groups'."""
+    gone = program.summed_first(stage, form, channels)
+    planes, parts = program.partial(parameters._replace(summed=gone))
+    _add_parameters(program, parameters, gone, planes, parts)
+    stage = program.carrying(stage)
+    joined = joining(stage._replace(inputs=()), gone, planes, parts)
+    weight = Input(over_parts(stage.inputs[slots.WEIGHT].view, gone, parts, False), 1.0)
+    inputs = (*joined.inputs, weight)
+    program.launch(joined._replace(formula=_WEIGHTED_PARTS, inputs=inputs, given=0), LOOPED)
+    program.rewrite(stage, gone)
+
+
+def _add_parameters(
+    program: Program,
+    stage: Stage,
+    gone: tuple[bool, ...],
+    planes: Sequence[View | None],
+    parts: int,
+) -> None:
+    pairs = [pair for pair in zip(planes, stage.stats, strict=True) if pair[0] and pair[1]]
+    formula = stage.formula._replace(sums=len(pairs))
+    stage = stage._replace(formula=formula, inputs=(), stats=tuple([total for _, total in pairs]))
+    program.launch(joining(stage, gone, [plane for plane, _ in pairs if plane], parts), LOOPED)

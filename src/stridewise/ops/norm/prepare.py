@@ -1,0 +1,220 @@
+"""Checks a norm's tensors and lays out its results. Done once for each kind of call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stridewise.ops.norm import family
+from stridewise.ops.norm import numbers as slots
+from stridewise.ops.norm.numbers import BACKWARD, FORWARD, Options
+from stridewise.ops.reduce.engine.calls import Call
+from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
+from stridewise.runtime.family import Unsupported
+from stridewise.runtime.plan import Result
+from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, require_float
+from stridewise.runtime.view import VECTOR_BYTES, View, dense_strides, make_view
+
+# The layout of a result: contiguous; the input's own; channels-last if PyTorch would call the
+# input so; or that at rank 3 too.
+CONTIGUOUS, PRESERVED, SUGGESTED, KEPT = "contiguous", "preserved", "suggested", "kept"
+
+
+class Norm(NamedTuple):
+    """What a norm sums over. With neither `groups` nor `sizes` it is a batch norm."""
+
+    layout: str
+    groups: int | None = None
+    sizes: tuple[int, ...] | None = None  # of a layer or RMS norm's dimensions,
+    first: int | None = None  # and where they start, if they are not the last
+
+
+class _Frame:
+    """A norm's dimensions, with the channels cut into groups, and its tensors seen in them."""
+
+    def __init__(self, x: Tensor, norm: Norm) -> None:
+        require_float(x)
+        if x.numel() == 0:
+            raise Unsupported("the tensor is empty")
+        self.x, self.norm, rank = x, norm, x.dim()
+        self.views: list[View | None] = [None] * slots.SLOTS
+        self.results: list[Result] = []
+        self.shape = tuple(x.shape)
+        if norm.sizes is not None:
+            first = rank - len(norm.sizes) if norm.first is None else norm.first
+            first += rank * (norm.first is not None and first < 0)
+            dims = range(first, first + len(norm.sizes))
+            if first < 0 or not norm.sizes or self.shape[first : dims.stop] != norm.sizes:
+                raise Unsupported("invalid arguments: the normalised shape is not the input's")
+            self.summed = self.channels = tuple([dim in dims for dim in range(rank)])
+            self.parameter_shape = norm.sizes
+            self.stats_shape = tuple([1 if d in dims else n for d, n in enumerate(self.shape)])
+            return
+        groups = norm.groups
+        if rank < 2 or (groups is not None and (groups < 1 or x.shape[1] % groups)):
+            raise Unsupported("invalid arguments: the channels do not fall into these groups")
+        (batch, channels), pixels = self.shape[:2], (True,) * (rank - 2)
+        self.parameter_shape = (channels,)
+        self.shape = (batch, groups or channels, channels // (groups or channels), *x.shape[2:])
+        self.summed = (groups is None, False, True, *pixels)
+        self.channels = (False, True, True, *[False] * (rank - 2))
+        self.stats_shape = (channels,) if groups is None else (batch, groups)
+
+    def _set(self, slot: int, dtype: torch.dtype, strides: Sequence[int], address: int = 0) -> None:
+        aligned = address % VECTOR_BYTES == 0
+        self.views[slot] = make_view(slot, DTYPE_NAMES[dtype], self.shape, strides, aligned)
+
+    def _grouped(self, strides: Sequence[int]) -> Sequence[int]:
+        if self.norm.sizes is not None:
+            return strides
+        return (strides[0], strides[1] * self.shape[2], *strides[1:])
+
+    def _as_parameter(self, strides: Sequence[int]) -> Sequence[int]:
+        if self.norm.sizes is None:
+            return spread(self.shape, self.channels, strides[0])
+        own = iter(strides)
+        return [next(own) if varies else 0 for varies in self.channels]
+
+    def _as_statistic(self, stride: int = 1) -> Sequence[int]:
+        return spread(self.shape, [not summed for summed in self.summed], stride)
+
+    def _require(self, tensor: Tensor, fits: bool, dtypes: Sequence[torch.dtype]) -> None:
+        if not fits or tensor.dtype not in dtypes or tensor.device != self.x.device:
+            raise Unsupported("invalid arguments: an operand's shape, dtype or device is off")
+
+    def activation(self, slot: int, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            self._require(tensor, tensor.shape == self.x.shape, [self.x.dtype])
+            self._set(slot, tensor.dtype, self._grouped(tensor.stride()), tensor.data_ptr())
+
+    def parameters(self, weight: Tensor | None, bias: Tensor | None) -> None:
+        dtypes = [self.x.dtype, torch.float32]
+        for slot, tensor in ((slots.WEIGHT, weight), (slots.BIAS, bias)):
+            if tensor is not None:
+                self._require(tensor, tensor.shape == self.parameter_shape, dtypes)
+                self._set(
+                    slot, tensor.dtype, self._as_parameter(tensor.stride()), tensor.data_ptr()
+                )
+                dtypes = [tensor.dtype]
+
+    def statistic(self, slot: int, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            flat = tensor.dim() == 1
+            fits = tensor.numel() == prod(self.stats_shape) and (flat or tensor.is_contiguous())
+            self._require(tensor, fits, [self.x.dtype, torch.float32])
+            self._set(slot, tensor.dtype, self._as_statistic(tensor.stride(0) if flat else 1))
+
+    def _new(self, slot: int, shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+        self.results.append(Result(tuple(shape), spread(shape, [True] * len(shape)), dtype, slot))
+        return self.results[-1].strides
+
+    def new_activation(self, slot: int) -> None:
+        x, layout = self.x, self.norm.layout
+        if layout == PRESERVED:
+            strides = torch.empty_like(x, device="meta").stride()
+        else:
+            ranks = {SUGGESTED: (4, 5), KEPT: (3, 4, 5)}.get(layout, ())
+            strides = dense_strides(x.shape, x.dim() in ranks and looks_channels_last(x))
+        self.results.append(Result(tuple(x.shape), strides, x.dtype, slot))
+        self._set(slot, x.dtype, self._grouped(strides))
+
+    def new_parameter(self, slot: int, dtype: torch.dtype) -> None:
+        self._set(slot, dtype, self._as_parameter(self._new(slot, self.parameter_shape, dtype)))
+
+    def new_statistic(self, slot: int) -> None:
+        self._new(slot, self.stats_shape, torch.float32)
+        self._set(slot, torch.float32, self._as_statistic())
+
+    def call(self, op: str, options: Options, in_place: Sequence[tuple[int, int]] = ()) -> Call:
+        problem = simplified(Problem(op, self.summed, tuple(self.views), options))
+        return Call(family, problem, self.results, in_place)
+
+
+def _frame(norm: Norm, *tensors: Tensor | None) -> _Frame:
+    x, weight, bias, residual, mean, spread = tensors
+    assert x is not None
+    frame = _Frame(x, norm)
+    frame.activation(slots.X, x)
+    frame.parameters(weight, bias)
+    frame.activation(slots.RESIDUAL, residual)
+    frame.statistic(slots.MEAN, mean)
+    frame.statistic(slots.SPREAD, spread)
+    return frame
+
+
+def _as_floats(options: Sequence[Any]) -> Options:
+    eps, momentum, alpha, *rest = Options(*options)
+    return Options(float(eps), float(momentum), float(alpha), *rest)
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    norm: Sequence[Any],
+    options: Sequence[Any],
+    saves: bool,
+) -> Call:
+    """Gives the output, and with `saves` the mean (if centred) and rstd that it used.
+
+    `norm` and `options` are the fields of a `Norm` and of `Options`.
+    """
+    frame, options = (
+        _frame(Norm(*norm), x, weight, bias, residual, mean, variance),
+        _as_floats(options),
+    )
+    if (mean is None) != (variance is None) or (options.frozen and mean is None):
+        raise Unsupported("invalid arguments: a running statistic is missing")
+    frame.new_activation(slots.Y)
+    for slot in (slots.SAVED_MEAN, slots.SAVED_RSTD)[not options.centred :] if saves else ():
+        frame.new_statistic(slot)
+    if mean is None or variance is None or options.frozen:
+        return frame.call(FORWARD, options._replace(momentum=0.0))
+    if x.numel() == mean.numel() or (
+        mean.numel() > 1 and 0 in (mean.stride(0), variance.stride(0))
+    ):
+        raise Unsupported("the running statistics have one value to learn from, or overlap")
+    in_place = ((slots.NEW_MEAN, slots.MEAN), (slots.NEW_VARIANCE, slots.SPREAD))
+    for slot, overwritten in in_place:
+        frame.views[slot] = (view := frame.views[overwritten]) and view._replace(slot=slot)
+    return frame.call(FORWARD, options, in_place)
+
+
+def backward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mean: Tensor | None,
+    spread: Tensor | None,
+    grad: Tensor,
+    norm: Sequence[Any],
+    options: Sequence[Any],
+    wanted: Sequence[bool],
+) -> Call:
+    """Gives those that are `wanted` of the gradients of x, weight, bias and residual."""
+    frame, options = (
+        _frame(Norm(*norm), x, weight, bias, residual, mean, spread),
+        _as_floats(options),
+    )
+    if spread is None or (mean is None and options.centred) or not any(wanted):
+        raise Unsupported("a statistic is missing, or no gradient is wanted")
+    frame.activation(slots.GRAD, grad)
+    if not options.activation:  # then no value of these is read
+        frame.views[slots.BIAS] = frame.views[slots.RESIDUAL] = None
+    dtype = next((t.dtype for t in (weight, bias) if t is not None), torch.float32)
+    for slot, is_wanted in zip(
+        (slots.DX, slots.D_WEIGHT, slots.D_BIAS, slots.D_RESIDUAL), wanted, strict=False
+    ):
+        if is_wanted and slot in (slots.DX, slots.D_RESIDUAL):
+            frame.new_activation(slot)
+        elif is_wanted:
+            frame.new_parameter(slot, dtype)
+    return frame.call(BACKWARD, options._replace(momentum=0.0))

@@ -1,0 +1,97 @@
+"""The norms in plain PyTorch, in float64."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.ops.norm import numbers as slots
+from stridewise.ops.norm.numbers import FORWARD
+from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.trials import random_operands, stored, total, widened
+from stridewise.runtime.family import Answer, Trial
+
+_KINK = 1e-3  # nearer to zero than this, rounding may decide which side of a ReLU an input is on
+
+
+def _before_activation(problem: Problem, values: list[Any], normed: Tensor) -> Tensor:
+    weight, bias, residual = values[slots.WEIGHT : slots.MEAN]
+    normed = normed if weight is None else normed * weight
+    normed = normed if bias is None else normed + bias
+    return normed if residual is None else normed + problem.numbers.alpha * residual
+
+
+def _activated(problem: Problem, x: Tensor) -> Tensor:
+    name = problem.numbers.activation
+    return getattr(torch.nn.functional, name)(x) if name else x
+
+
+def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, float]]:
+    options, count, x = problem.numbers, problem.count, values[slots.X]
+    if options.frozen:
+        mean, variance = stored(values[slots.MEAN]), stored(values[slots.SPREAD])
+    else:
+        mean = total(x, problem.summed) / count * options.centred
+        variance = total((x - mean).square(), problem.summed) / count
+    rstd = (variance + options.eps).rsqrt()
+    y = _activated(problem, _before_activation(problem, values, (x - mean) * rstd))
+    found = {slots.Y: (y, 1.0), slots.SAVED_MEAN: (mean, 1.0), slots.SAVED_RSTD: (rstd, 0.0)}
+    if values[slots.MEAN] is not None:
+        unbiased = variance * count / max(count - 1, 1)
+        found[slots.NEW_MEAN] = stored(values[slots.MEAN]).lerp(mean, options.momentum), 1.0
+        found[slots.NEW_VARIANCE] = stored(values[slots.SPREAD]).lerp(unbiased, options.momentum), 1
+    return found
+
+
+def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tuple[Tensor, float]]:
+    """Also zeroes `grad`, the trial's own, at the activation's kink."""
+    options, summed, weight = problem.numbers, problem.summed, values[slots.WEIGHT]
+    rstd = (values[slots.SPREAD] + options.eps).rsqrt() if options.frozen else values[slots.SPREAD]
+    normed = (values[slots.X] - (values[slots.MEAN] if options.centred else 0)) * rstd
+    g = values[slots.GRAD]
+    if options.activation:
+        before = _before_activation(problem, values, normed)
+        _avoid_kink(before, g, grad)
+        g = g * _slope(options.activation, before)
+    dx = weighted = g if weight is None else g * weight
+    if not options.frozen:
+        mean = total(weighted, summed) * options.centred + normed * total(weighted * normed, summed)
+        dx = weighted - mean / problem.count
+    found = {slots.DX: (dx * rstd, 1.0), slots.D_RESIDUAL: (options.alpha * g, 0.0)}
+    for slot, terms in ((slots.D_WEIGHT, g * normed), (slots.D_BIAS, g)):
+        if view := problem.operands[slot]:
+            sums = total(terms, [stride == 0 for stride in view.strides])
+            found[slot] = sums, (prod(view.shape) / sums.numel()) ** 0.5
+    return found
+
+
+def _avoid_kink(before: Tensor, *gradients: Tensor) -> None:
+    for gradient in gradients:
+        near = total(before.abs() < _KINK, [stride == 0 for stride in gradient.stride()])
+        stored(gradient).masked_fill_(near.to(gradient.device, torch.bool), 0)
+
+
+def _slope(activation: str, x: Tensor) -> Tensor:
+    if activation == "silu":
+        return x.sigmoid() * (1 + x * (-x).sigmoid())
+    if activation == "gelu":
+        return torch.special.ndtr(x) + x * (-x.square() / 2).exp() / (2 * torch.pi) ** 0.5  # type: ignore[no-any-return]
+    return torch.where(x > 0, 1.0, 0.01 * (activation == "leaky_relu")).to(x.dtype)
+
+
+def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:
+    operands = random_operands(problem, device)
+    if (spread := operands[slots.SPREAD]) is not None:
+        stored(spread).abs_().clamp_(0.5, 2)
+    values, grad = widened(operands[: slots.Y], on_host), operands[slots.GRAD]
+    assert (problem.op == FORWARD) == (grad is None)
+    found = _forward(problem, values) if grad is None else _backward(problem, values, grad)
+    answers = []
+    for slot, (exact, typical) in found.items():
+        if (result := operands[slot]) is not None:
+            operands[slot] = stored(result)
+            answers.append(Answer(slot, exact, typical))
+    return Trial(operands, answers)

@@ -1,0 +1,1 @@
+"""The reduction engine, which the reductions, softmax and the norms are all built on."""

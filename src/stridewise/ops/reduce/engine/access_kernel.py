@@ -1,0 +1,79 @@
+"""Loads and stores the tiles of operands.
+
+A place is (i_kept, i_summed, o_kept, o_summed): a tile's numbers, and its positions as a row and a
+column. Axis 0 is the one that is closer in memory, since Triton lays threads along that axis when
+no vector tells it better.
+"""
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.reduce.engine.arguments import Operand
+from stridewise.ops.shared.indexing import Tensors, walk
+
+Operands = tuple[Operand, ...]
+
+
+@triton.jit
+def locate(operand: "Operand", place: "Tensors") -> "Tensors":
+    """A tile's offsets and mask, with a side of 1 along which the operand does not vary."""
+    i_kept, i_summed, o_kept, o_summed = place
+    if not operand.KEPT:
+        o_tile, m_tile = walk(operand.summed, i_summed, o_summed)
+    else:
+        o_tile, m_tile = walk(operand.kept, i_kept, o_kept)
+        if operand.SUMMED:
+            o_other, m_other = walk(operand.summed, i_summed, o_summed)
+            o_tile, m_tile = o_tile + o_other, m_tile & m_other
+    return o_tile, m_tile
+
+
+@triton.jit
+def _load(operand: "Operand", place: "Tensors", EVICTION: tl.constexpr) -> tl.tensor:
+    o_tile, m_tile = locate(operand, place)
+    b_tile = tl.load(operand.pointer + o_tile, m_tile, operand.FILL, eviction_policy=EVICTION)
+    if b_tile.dtype.is_floating():
+        b_tile = b_tile.to(tl.float32)
+    return b_tile
+
+
+@triton.jit
+def hold(operands: "Operands", place: "Tensors", KEPT: tl.constexpr) -> "Tensors":
+    """Loads the operands that vary along the kept positions alone, or without KEPT along the
+    summed ones alone. The others get their fill."""
+    tiles = ()  # type: Tensors
+    for i in tl.static_range(len(operands)):
+        if operands[i].KEPT == KEPT and operands[i].SUMMED != KEPT:
+            tiles = tiles + (_load(operands[i], place, ""),)
+        else:
+            tiles = tiles + (tl.full((1, 1), operands[i].FILL, tl.float32),)
+    return tiles
+
+
+@triton.jit
+def fetch(
+    operands: "Operands",
+    place: "Tensors",
+    held: "Tensors",
+    KEPT: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> "Tensors":
+    """Loads what `hold` did not."""
+    tiles = ()  # type: Tensors
+    for i in tl.static_range(len(operands)):
+        if operands[i].KEPT and operands[i].SUMMED:
+            tiles = tiles + (_load(operands[i], place, EVICTION),)
+        elif operands[i].SUMMED if KEPT else operands[i].KEPT:
+            tiles = tiles + (_load(operands[i], place, ""),)
+        else:
+            tiles = tiles + (held[i],)
+    return tiles
+
+
+@triton.jit
+def store(operands: "Operands", place: "Tensors", tiles: "Tensors", o_part: tl.tensor) -> None:
+    for i in tl.static_range(len(operands)):
+        if operands[i].KEPT or operands[i].SUMMED:
+            o_tile, m_tile = locate(operands[i], place)
+            b_tile = tiles[i].to(operands[i].pointer.dtype.element_ty)
+            tl.store(operands[i].pointer + o_part + o_tile, b_tile, m_tile)

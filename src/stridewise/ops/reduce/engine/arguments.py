@@ -1,0 +1,31 @@
+"""The structured arguments of the engine's kernels."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stridewise.ops.shared.walks import Divisor, Walk
+from stridewise.runtime.recipe import Const
+from stridewise.runtime.view import View
+
+
+class Operand(NamedTuple):
+    """A tensor seen as kept positions by summed positions. What it lacks is a constant."""
+
+    pointer: View | Const
+    kept: Walk | Const
+    summed: Walk | Const
+    FILL: Const  # the value outside it; an absent operand is this everywhere
+    KEPT: bool  # whether it varies along those positions. Triton 3.6 cannot take a string here
+    SUMMED: bool
+
+
+class Steps(NamedTuple):
+    """How the blocks of a looped kernel share the steps along the summed positions."""
+
+    kept_tiles: Divisor
+    total: int
+    most: int  # in one part
+    parts_apart: int  # between the first steps of neighbouring parts
+    steps_apart: int  # between one part's steps
+    part_stride: int  # between the parts' statistics

@@ -1,0 +1,190 @@
+"""Reduces along the summed positions, and may then rewrite them.
+
+    state[kept]          = reduction of KIND, over summed, of TERMS(inputs[kept, summed])
+    stats[kept]          = FINISH(state[kept], inputs[kept])
+    outputs[kept, summed] = EMIT(inputs[kept, summed], stats[kept])
+
+The three functions also get the formula's own `numbers`. A tile is [BR, BK] if INNER, which says
+that the summed positions are the closer ones in memory, and [BK, BR] otherwise.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.reduce.engine.access_kernel import Operands, fetch, hold, locate, store
+from stridewise.ops.reduce.engine.arguments import Steps
+from stridewise.ops.reduce.engine.states_kernel import begin, fold, fold_terms, join, lift, settle
+from stridewise.ops.shared.indexing import Tensors, divide, line
+
+
+@triton.jit
+def persistent(
+    inputs: "Operands",
+    stats: "Operands",
+    outputs: "Operands",
+    crossed: "Operands",  # [block, summed]: sums over kept of what EMIT gives after the outputs
+    numbers: "Any",
+    count: float,
+    kept_tiles: int,
+    part_stride: int,
+    BK: tl.constexpr,
+    BR: tl.constexpr,
+    STAGES: tl.constexpr,
+    INNER: tl.constexpr,
+    KIND: tl.constexpr,
+    TERMS: tl.constexpr,
+    FINISH: tl.constexpr,
+    EMIT: tl.constexpr,
+) -> None:
+    """A tile holds every summed position, so each is read once."""
+    i_block, i_zero = tl.program_id(0), tl.zeros((), tl.int32)
+    o_kept, o_summed = line(BK, INNER), line(BR, not INNER)
+    place = (i_block, i_zero, o_kept, o_summed)
+    held = hold(inputs, place, False)
+    if len(crossed) == 0:
+        _whole_tile(
+            inputs, stats, outputs, numbers, count, place, held, INNER, KIND, TERMS, FINISH, EMIT
+        )
+    else:
+        sums = ()  # type: Tensors
+        for _ in tl.static_range(len(crossed)):
+            sums = sums + (tl.zeros((o_kept + o_summed).shape, tl.float32),)
+        for i_kept in tl.range(i_block, kept_tiles, tl.num_programs(0), num_stages=STAGES):
+            rows = (tl.cast(i_kept, tl.int32), i_zero, o_kept, o_summed)
+            emitted = _whole_tile(
+                inputs, stats, outputs, numbers, count, rows, held, INNER, KIND, TERMS, FINISH, EMIT
+            )
+            sums = join(sums, _last(emitted, len(crossed)), "sum", False)
+        store(crossed, place, fold(sums, "sum", 1 if INNER else 0), i_block * part_stride)
+
+
+@triton.jit
+def _whole_tile(
+    inputs: "Operands",
+    stats: "Operands",
+    outputs: "Operands",
+    numbers: "Any",
+    count: tl.tensor,
+    place: "Tensors",
+    held: "Tensors",
+    INNER: tl.constexpr,
+    KIND: tl.constexpr,
+    TERMS: tl.constexpr,
+    FINISH: tl.constexpr,
+    EMIT: tl.constexpr,
+) -> "Tensors":
+    tiles, m_tile = fetch(inputs, place, held, False, ""), locate(inputs[0], place)[1]
+    terms = TERMS(tiles, m_tile, numbers)
+    state = fold_terms(terms, m_tile, place[3], count, KIND, 0 if INNER else 1)
+    found = FINISH(state, tiles, numbers)
+    store(stats, place, found, 0)
+    if EMIT is not None:
+        found = EMIT(tiles, found, numbers)
+        store(outputs, place, found, 0)
+    return found
+
+
+@triton.jit
+def looped(
+    inputs: "Operands",
+    stats: "Operands",
+    outputs: "Operands",
+    numbers: "Any",
+    steps: "Steps",
+    BK: tl.constexpr,
+    BR: tl.constexpr,
+    UNROLL: tl.constexpr,  # tiles in a step, all loaded before any is used
+    STAGES: tl.constexpr,
+    INNER: tl.constexpr,
+    GIVEN: tl.constexpr,  # the last so many inputs stand in for lifted terms, or else for stats
+    KIND: tl.constexpr,  # None reduces nothing
+    TERMS: tl.constexpr,
+    FINISH: tl.constexpr,  # None leaves the state as it is
+    EMIT: tl.constexpr,
+) -> None:
+    """A block takes one part of the steps along the summed positions.
+
+    Rewriting goes backwards, so that it starts on what the reduction has left in the cache.
+    """
+    i_block = tl.program_id(0)
+    if KIND is None:
+        i_block = tl.num_programs(0) - 1 - i_block
+    i_part, i_kept = divide(i_block, steps.kept_tiles)
+    i_first = i_part * steps.parts_apart
+    count = tl.minimum(steps.most, tl.cdiv(steps.total - i_first, steps.steps_apart))
+    o_kept, o_summed = line(BK, INNER), line(BR, not INNER)
+    place = (i_kept, i_first * UNROLL, o_kept, o_summed)
+    held = hold(inputs, place, True)
+
+    if KIND is None:
+        state = _last(held, GIVEN)
+    else:
+        first = fetch(inputs, place, held, True, "")
+        state = begin(_lifted(inputs, first, place, numbers, GIVEN, KIND, TERMS), KIND)
+        for i_step in tl.range(count, num_stages=STAGES):
+            places = _places(place, i_first + i_step * steps.steps_apart, UNROLL)
+            tiles = _fetch_all(inputs, places, held, "")
+            for i in tl.static_range(UNROLL):
+                lifted = _lifted(inputs, tiles[i], places[i], numbers, GIVEN, KIND, TERMS)
+                state = join(state, lifted, KIND, GIVEN == 0)
+            state = settle(state, KIND)
+        state = fold(state, KIND, 0 if INNER else 1)
+    if FINISH is not None:
+        state = FINISH(state, held, numbers)
+    if KIND is not None:
+        store(stats, place, state, i_part * steps.part_stride)
+    elif i_part == 0:
+        store(stats, place, state, 0)
+
+    if EMIT is not None:
+        for i_back in tl.range(count, num_stages=STAGES):
+            targets = _places(place, i_first + (count - 1 - i_back) * steps.steps_apart, UNROLL)
+            again = _fetch_all(inputs, targets, held, "evict_first")
+            for i in tl.static_range(UNROLL):
+                store(outputs, targets[i], EMIT(again[i], state, numbers), 0)
+
+
+@triton.jit
+def _places(place: "Tensors", i_step: tl.tensor, UNROLL: tl.constexpr) -> "tuple[Tensors, ...]":
+    places = ()  # type: tuple[Tensors, ...]
+    for i in tl.static_range(UNROLL):
+        places = places + ((place[0], i_step * UNROLL + i, place[2], place[3]),)
+    return places
+
+
+@triton.jit
+def _fetch_all(
+    inputs: "Operands", places: "tuple[Tensors, ...]", held: "Tensors", EVICTION: tl.constexpr
+) -> "tuple[Tensors, ...]":
+    tiles = ()  # type: tuple[Tensors, ...]
+    for i in tl.static_range(len(places)):
+        tiles = tiles + (fetch(inputs, places[i], held, True, EVICTION),)
+    return tiles
+
+
+@triton.jit
+def _lifted(
+    inputs: "Operands",
+    tiles: "Tensors",
+    place: "Tensors",
+    numbers: "Any",
+    GIVEN: tl.constexpr,
+    KIND: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> "Tensors":
+    if GIVEN > 0:
+        state = _last(tiles, GIVEN)
+    else:
+        m_tile, o_index = locate(inputs[0], place)[1], place[1] * place[3].numel + place[3]
+        state = lift(TERMS(tiles, m_tile, numbers), m_tile, o_index, KIND)
+    return state
+
+
+@triton.jit
+def _last(tiles: "Tensors", COUNT: tl.constexpr) -> "Tensors":
+    found = ()  # type: Tensors
+    for i in tl.static_range(COUNT):
+        found = found + (tiles[len(tiles) - COUNT + i],)
+    return found

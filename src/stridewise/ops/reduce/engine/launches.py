@@ -1,0 +1,118 @@
+"""Turns a stage and its tile into a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stridewise.ops.reduce.engine.arguments import Operand, Steps
+from stridewise.ops.reduce.engine.stage import Stage, along, outline
+from stridewise.ops.reduce.engine.tiling import Tile, blocks_of
+from stridewise.ops.shared.walks import Addressing, Walk, divisor
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import Const, Function, Recipe
+from stridewise.runtime.view import View, cdiv
+
+_KERNELS = "stridewise.ops.reduce.engine.engine_kernel"
+_NOTHING = Const(0)
+
+
+def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
+    facts, formula = outline(stage), stage.formula
+    kept_tiles = cdiv(facts.kept, tile.kept)
+
+    def written(views: Sequence[View | None], along: str) -> tuple[Operand, ...]:
+        return tuple([_operand(stage, tile, view, 0, along) for view in views])
+
+    common = {
+        "inputs": tuple(
+            [
+                _operand(stage, tile, view, fill, along(stage, view, masked))
+                for view, fill, masked in stage.inputs
+            ]
+        ),
+        "stats": written(stage.stats, "kept"),
+        "outputs": written(stage.outputs, "both"),
+    }
+    functions = {
+        name: Const(path and Function(path))
+        for name, path in zip(("TERMS", "FINISH", "EMIT"), formula[1:4], strict=True)
+    }
+    grid, options = blocks_of(stage, tile), _options(arch, tile)
+    if not tile.unroll:
+        recipe.launch(
+            f"{_KERNELS}:persistent",
+            grid,
+            options,
+            **common,
+            crossed=written(stage.crossed, "summed"),
+            numbers=stage.numbers,
+            count=float(facts.summed),
+            kept_tiles=kept_tiles,
+            part_stride=facts.summed,
+            BK=Const(tile.kept),
+            BR=Const(tile.summed),
+            STAGES=Const(tile.stages),
+            INNER=facts.inner,
+            KIND=formula.kind,
+            **functions,
+        )
+        return
+    total = cdiv(facts.summed, tile.summed * tile.unroll)
+    most = cdiv(total, tile.parts)
+    # Parts that sum take turns, so that they all end together, at the tensor's end.
+    apart = (1, tile.parts) if formula.kind else (most, 1)
+    recipe.launch(
+        f"{_KERNELS}:looped",
+        grid,
+        options,
+        **common,
+        numbers=stage.numbers,
+        steps=Steps(
+            divisor(kept_tiles),
+            total,
+            most,
+            *apart,
+            facts.kept * (tile.parts > 1 and bool(formula.kind)),
+        ),
+        BK=Const(tile.kept),
+        BR=Const(tile.summed),
+        UNROLL=Const(tile.unroll),
+        STAGES=Const(tile.stages),
+        INNER=facts.inner,
+        GIVEN=Const(stage.given),
+        KIND=formula.kind,
+        **functions,
+    )
+
+
+def _options(arch: Arch, tile: Tile) -> dict[str, int]:
+    options = {"num_warps": tile.warps, "num_stages": 1}
+    if arch.platform == "hip":
+        # Hiding memory's latency takes several waves on each SIMD; a persistent tile needs its
+        # registers more.
+        options["waves_per_eu"] = 2 if tile.unroll else 1
+    return options
+
+
+def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, along: str) -> Operand:
+    if view is None:
+        return Operand(_NOTHING, _NOTHING, _NOTHING, Const(fill), False, False)
+    # Each promise of alignment makes another kernel, so only operands that gain from one give it.
+    vectors = along != "kept" and not stage.minor
+    if not vectors:
+        view = view._replace(aligned=False)
+    addressing = Addressing(view, promises=vectors)
+
+    def walk(summed: bool, block: int) -> Walk:
+        dims = [dim for dim, is_summed in enumerate(stage.summed) if is_summed == summed]
+        sizes, strides = [stage.shape[d] for d in dims], [view.strides[d] for d in dims]
+        return addressing.walk(sizes, strides, block)
+
+    return Operand(
+        view,
+        _NOTHING if along == "summed" else walk(False, tile.kept),
+        _NOTHING if along == "kept" else walk(True, tile.summed),
+        Const(fill),
+        along != "summed",
+        along != "kept",
+    )

@@ -1,0 +1,46 @@
+"""Shrinks, or grows, a problem of the engine to the size that a spot check needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Candidate
+from stridewise.runtime.view import cdiv, resized
+
+_MOST_PARTS = 37  # enough to reach several warps of the launch that joins them
+_PERIOD = 8  # a kernel is specialised on what its sizes divide by, up to this
+
+
+def miniatures(
+    arrange: Arrange, problem: Problem, arch: Arch, candidate: Candidate
+) -> Iterator[tuple[Problem, Candidate]]:
+    """Two tiles and a bit of kept positions, and as many steps in each part of the sum."""
+    program = arranged(arrange, problem, arch, candidate.config.form, candidate.config.tiles)
+    assert program is not None
+    stage, _, tile = program.steps[0]
+    step = tile.summed * max(tile.unroll, 1)
+    parts = min(tile.parts, _MOST_PARTS, max(3, 1 + (1 << 17) // (step * tile.kept)))
+    kept = 2 * tile.kept * (parts if stage.crossed else 1) + 1
+    for period in (1, _PERIOD):  # of all but the closest dimension
+        shape = list(stage.shape)
+        _fit(shape, [d for d, summed in enumerate(stage.summed) if not summed], kept, period)
+        if tile.unroll:
+            dims = [d for d, summed in enumerate(stage.summed) if summed]
+            _fit(shape, dims, (parts + 1) * step + 1, period)
+        operands = tuple([view and resized(view, shape) for view in problem.operands])
+        small = problem._replace(operands=operands)
+        tiles = tuple([t._replace(parts=min(t.parts, parts)) for t in candidate.config.tiles])
+        if arranged(arrange, small, arch, candidate.config.form, tiles):
+            yield small, candidate._replace(config=Config(tiles, candidate.config.form))
+
+
+def _fit(shape: list[int], dims: list[int], wanted: int, period: int) -> None:
+    """Gives `dims` about so many positions together. The innermost has all that the others lack."""
+    for dim in dims:
+        least = 2 if dim != dims[-1] else max(2, cdiv(wanted, prod(shape[d] for d in dims[:-1])))
+        remainder = _PERIOD if dim == dims[-1] or dim == len(shape) - 1 else period
+        shape[dim] = least + (shape[dim] - least) % remainder

@@ -1,0 +1,207 @@
+"""Strings stages together, and ranks the ways to do so.
+
+A family's `arrange` adds a problem's stages to a `Program` in one of the forms:
+
+    persistent  a tile holds every summed position
+    looped      a block walks through them
+    split       several blocks share them, and a second launch joins their states
+    columns     as split, but the closest dimension is kept until that second launch
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stridewise.ops.reduce.engine import tiling
+from stridewise.ops.reduce.engine.launches import add_stage
+from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.stage import Input, Stage, along, outline
+from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT, Tile
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Candidate, Unsupported
+from stridewise.runtime.recipe import Recipe
+from stridewise.runtime.view import View
+
+COLUMNS = "columns"
+FORMS = (PERSISTENT, LOOPED, SPLIT, COLUMNS)
+
+_MOST_THREADS = (1 << 31) - 1  # in a grid, on AMD
+_UNTRIED = 1.001  # a tile other than the default ranks behind it
+
+
+class Unfit(Exception):
+    """The form cannot take the problem."""
+
+
+class Config(NamedTuple):
+    tiles: tuple[Tile, ...]  # one for each launch
+    form: str
+
+
+class Program:
+    def __init__(self, arch: Arch, first_slot: int, tiles: Sequence[Tile | None] = ()) -> None:
+        """A stage that has none among `tiles` gets its default."""
+        self.arch, self._tiles, self._slot = arch, tiles, first_slot
+        self.steps: list[tuple[Stage, str, Tile]] = []
+        self.scratch: dict[int, int] = {}
+
+    def tile_for(self, stage: Stage, form: str) -> Tile:
+        """The tile of the next launch."""
+        position = len(self.steps)
+        tile = self._tiles[position] if position < len(self._tiles) else None
+        tile = tile or tiling.default_tile(stage, form, self.arch)
+        if tile is None or (not tile.unroll and tile.summed < outline(stage).summed):
+            raise Unfit
+        threads = tile.warps * self.arch.wave if self.arch.platform == "hip" else 1
+        if tiling.blocks_of(stage, tile) * threads > _MOST_THREADS:
+            raise Unfit
+        return tile
+
+    def launch(self, stage: Stage, form: str) -> None:
+        self.steps.append((stage, form, self.tile_for(stage, form)))
+
+    def workspace(
+        self, shape: Sequence[int], varies: Sequence[bool], parts: int = 1, dtype: str = "fp32"
+    ) -> View:
+        """The first of `parts` dense tensors that vary along some of the dimensions."""
+        strides, count = [0] * len(shape), 1
+        for dim in reversed(range(len(shape))):
+            if varies[dim] and shape[dim] > 1:
+                strides[dim], count = count, count * shape[dim]
+        view = View(self._slot + len(self.scratch), dtype, tuple(shape), tuple(strides))
+        self.scratch[view.slot] = parts * count * view.item_bytes
+        if sum(self.scratch.values()) > tiling.MOST_WORKSPACE + 3_000_000:
+            raise Unfit
+        return view
+
+    def add(self, stage: Stage, form: str, apart: Sequence[bool] = ()) -> None:
+        """`apart` marks summed dimensions that a split keeps until its second launch."""
+        if form in (PERSISTENT, LOOPED):
+            self.launch(stage, form)
+            return
+        summed = self.summed_first(stage, form, apart)
+        planes, parts = self.partial(stage._replace(summed=summed))
+        if parts == 1 and summed == stage.summed and not stage.formula.emit:
+            raise Unfit
+        stage = self.carrying(stage)
+        self.launch(joining(stage, summed, planes, parts), LOOPED)
+        self.rewrite(stage, summed)
+
+    def summed_first(self, stage: Stage, form: str, apart: Sequence[bool]) -> tuple[bool, ...]:
+        """The dimensions that a split's first launch sums."""
+        summed = [s and not (apart and apart[dim]) for dim, s in enumerate(stage.summed)]
+        if form == COLUMNS:
+            if sum(summed) < 2 or not summed[-1] or stage.formula.kind == "argmax":
+                raise Unfit
+            summed[-1] = False
+        return tuple(summed)
+
+    def partial(self, stage: Stage) -> tuple[list[View], int]:
+        """Reduces each part to its state. Returns the first part's planes, and their count."""
+        formula = stage.formula._replace(finish=None, emit=None)
+        inputs = stage.inputs[: formula.reads]
+        stage = stage._replace(formula=formula, inputs=inputs, stats=(), outputs=())
+        tile, kept = self.tile_for(stage, SPLIT), [not summed for summed in stage.summed]
+        planes = [self.workspace(stage.shape, kept, tile.parts, t) for t, _ in formula.planes]
+        self.steps.append((stage._replace(stats=tuple(planes)), SPLIT, tile))
+        return planes, tile.parts
+
+    def carrying(self, stage: Stage) -> Stage:
+        """The stage with somewhere to store each of the stats that its outputs need."""
+        kept, stats = [not summed for summed in stage.summed], list(stage.stats)
+        stats += [None] * (stage.formula.carried - len(stats))
+        for i in range(stage.formula.carried):
+            stats[i] = stats[i] or self.workspace(stage.shape, kept)
+        return stage._replace(stats=tuple(stats))
+
+    def rewrite(self, stage: Stage, summed: tuple[bool, ...]) -> None:
+        """Makes the outputs from stored stats. `summed` says what a block walks along."""
+        if stage.formula.emit:
+            carried = [Input(view) for view in stage.stats[: stage.formula.carried]]
+            formula = stage.formula._replace(kind=None, terms=None, finish=None)
+            inputs = (*stage.inputs, *carried)
+            changes = {"formula": formula, "inputs": inputs, "stats": (), "given": len(carried)}
+            self.launch(stage._replace(summed=summed, **changes), LOOPED)  # type: ignore[arg-type]
+
+
+def over_parts(view: View | None, gone: Sequence[bool], parts: int, stacked: bool) -> View | None:
+    """The view with the parts as a first dimension, and without the dimensions that are `gone`."""
+    if view is None:
+        return None
+    left = [dim for dim, is_gone in enumerate(gone) if not is_gone]
+    part_stride = view.span if stacked and parts > 1 else 0
+    shape = (parts, *[view.shape[dim] for dim in left])
+    return view._replace(shape=shape, strides=(part_stride, *[view.strides[dim] for dim in left]))
+
+
+def joining(stage: Stage, gone: Sequence[bool], planes: Sequence[View], parts: int) -> Stage:
+    """The launch that joins the parts' states into the stats of `stage`."""
+    inputs = [
+        Input(over_parts(view, gone, parts, False), fill)
+        if along(stage, view, masked) == "kept"
+        else Input(None, fill)
+        for view, fill, masked in stage.inputs
+    ]
+    inputs += [
+        Input(over_parts(plane, gone, parts, True), fill, True)
+        for plane, (_, fill) in zip(planes, stage.formula.planes, strict=True)
+    ]
+    left = [dim for dim, is_gone in enumerate(gone) if not is_gone]
+    return Stage(
+        (parts, *[stage.shape[dim] for dim in left]),
+        (True, *[stage.summed[dim] for dim in left]),
+        stage.formula._replace(terms=None, emit=None),
+        stage.numbers,
+        tuple(inputs),
+        tuple([over_parts(view, gone, parts, False) for view in stage.stats]),
+        given=len(planes),
+        minor=True,
+    )
+
+
+Arrange = Callable[[Program, Problem, str], None]
+
+
+def arranged(
+    arrange: Arrange, problem: Problem, arch: Arch, form: str, tiles: Sequence[Tile | None] = ()
+) -> Program | None:
+    program = Program(arch, len(problem.operands), tiles)
+    try:
+        arrange(program, problem, form)
+    except Unfit:
+        return None
+    return program
+
+
+def candidates(
+    arrange: Arrange, problem: Problem, arch: Arch, only_best: bool = False
+) -> list[Candidate]:
+    found: dict[tuple[Tile, ...], Candidate] = {}
+
+    def offer(program: Program, form: str, time: float) -> None:
+        tiles = tuple([tile for _, _, tile in program.steps])
+        found.setdefault((*tiles, form), Candidate(time, form, Config(tiles, form)))  # type: ignore[arg-type]
+
+    for form in FORMS:
+        if not (program := arranged(arrange, problem, arch, form)):
+            continue
+        time = sum([tiling.predict(stage, tile, arch) for stage, _, tile in program.steps])
+        offer(program, form, time)
+        for position, (stage, kind, _) in enumerate(() if only_best else program.steps):
+            for tile in tiling.other_tiles(stage, kind, arch):
+                if other := arranged(arrange, problem, arch, form, (*[None] * position, tile)):
+                    offer(other, form, time * _UNTRIED)
+    if not found:
+        raise Unsupported("the tensor needs more blocks than a launch can have")
+    ranked = sorted(found.values(), key=lambda candidate: candidate.microseconds)
+    return ranked[:1] if only_best else ranked
+
+
+def build(arrange: Arrange, problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
+    program = arranged(arrange, problem, arch, candidate.config.form, candidate.config.tiles)
+    assert program is not None
+    recipe = Recipe(scratch=program.scratch)
+    for stage, _, tile in program.steps:
+        add_stage(recipe, arch, stage, tile)
+    return recipe

@@ -1,0 +1,163 @@
+"""Chooses a stage's tile, and predicts its time. Both are pure functions of stage and card."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from stridewise.ops.reduce.engine.stage import Outline, Stage, outline
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.view import VECTOR_BYTES, cdiv
+
+PERSISTENT, LOOPED, SPLIT = "persistent", "looped", "split"
+
+MOST_WORKSPACE = 12_000_000  # bytes
+_MOST_THREADS = 1024
+
+# An H100's, in microseconds and for one multiprocessor. Elsewhere only their ratios matter.
+_LAUNCH, _LATENCY, _CACHE_LATENCY = 2.0, 0.8, 0.4
+_MEMORY_BYTES, _CACHE_BYTES = 22.9e3, 45e3
+_CACHED = 200_000  # bytes that outlast a pass in L2
+_SECTOR = 32
+_NARROW_DRAG = {2: 2.0, 4: 1.3}  # by the bytes in one access
+
+
+class Tile(NamedTuple):
+    kept: int
+    summed: int
+    warps: int
+    unroll: int  # tiles in a step; 0 for the persistent kernel
+    stages: int  # of the loop's pipeline
+    parts: int  # of the summed positions; with crossed sums, of the kept ones
+
+
+class _Taste(NamedTuple):
+    """What a tile is derived from."""
+
+    threads: int
+    vectors: int  # that a thread loads of each input at once
+    width: int = 64  # kept positions, when those are the closer ones
+    share: int = 1  # blocks on a unit when summing in parts; steps in a block when only rewriting
+    stages: int = 1
+
+
+def _power(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def default_tile(stage: Stage, form: str, arch: Arch) -> Tile | None:
+    """None if the form cannot take the stage."""
+    if stage.minor:
+        return _minor_tile(outline(stage), form, arch)
+    return _tile(stage, form, arch, _default_taste(stage, form, arch))
+
+
+def _default_taste(stage: Stage, form: str, arch: Arch) -> _Taste:
+    facts, formula = outline(stage), stage.formula
+    vectors = 4 if facts.loads == 1 else 2
+    if form == PERSISTENT:
+        return _Taste(128, vectors, share=4, stages=2 if stage.crossed else 1)
+    # Three blocks of the heaviest kernels fill a unit's registers.
+    taste = _Taste(256, vectors, share=3 if formula.kind else 2)
+    if form == LOOPED and formula.kind and formula.emit and facts.summed >= 32768:
+        # Few rows at a time, so that they stay in the cache. A narrow load takes a whole register.
+        taste = taste._replace(threads=1024, vectors=vectors // (1 + (facts.vector_bytes < 4)))
+    if arch.platform == "hip":  # its loads are pipelined through registers, in place of unrolling
+        taste = taste._replace(vectors=max(1, taste.vectors // 2), stages=2)
+    return taste
+
+
+def other_tiles(stage: Stage, form: str, arch: Arch) -> Iterator[Tile]:
+    """The default's neighbours, for the tuner."""
+    if stage.minor:
+        return
+    taste = _default_taste(stage, form, arch)
+    threads = (64, 128, 256, 512) if form == PERSISTENT else (128, 256, 512, 1024)
+    vectors = (max(taste.vectors // 2, 1), taste.vectors, taste.vectors * 2)
+    tastes = [taste._replace(threads=t, vectors=v) for t, v in product(threads, vectors)]
+    tastes += [taste._replace(width=width) for width in (32, 128, 256)]
+    tastes += [taste._replace(share=share) for share in (1, 2, 3, 4, 6, 8, 16)]
+    if stage.crossed:
+        tastes += [taste._replace(stages=n, share=s) for n, s in product((1, 2, 3), (2, 4, 8))]
+    yield from filter(None, dict.fromkeys(_tile(stage, form, arch, taste) for taste in tastes))
+
+
+def _tile(stage: Stage, form: str, arch: Arch, taste: _Taste) -> Tile | None:
+    facts = outline(stage)
+    lanes = VECTOR_BYTES // facts.item_bytes
+    if form == PERSISTENT:
+        return _persistent_tile(stage, arch, taste, lanes)
+    size, most_kept = taste.threads * lanes, _power(facts.kept)
+    if not facts.inner:
+        kept = max(taste.width, size * taste.vectors // _power(facts.summed))
+    else:
+        kept = max(32 if facts.transposes else 1, size * taste.vectors // _power(facts.summed))
+    kept = min(kept, most_kept, size // (lanes if facts.inner else 1))
+    tile = Tile(kept, size // kept, taste.threads // arch.wave, taste.vectors, taste.stages, 1)
+    steps = cdiv(facts.summed, tile.summed * tile.unroll)
+    if stage.formula.kind is None:
+        return tile._replace(parts=cdiv(steps, taste.share))
+    if form == SPLIT:
+        blocks = arch.units * taste.share * 256 // taste.threads
+        return tile._replace(parts=max(1, min(blocks // cdiv(facts.kept, kept), steps)))
+    return tile
+
+
+def _persistent_tile(stage: Stage, arch: Arch, taste: _Taste, lanes: int) -> Tile | None:
+    facts, each = outline(stage), taste.vectors * lanes
+    summed = _power(facts.summed)
+    least_kept = 1 if facts.inner and not facts.transposes else _SECTOR // facts.item_bytes
+    kept = max(min(least_kept, _power(facts.kept)), taste.threads * each // summed)
+    # The inputs may fill a quarter of a unit's registers, which leaves room for the sums.
+    if kept * summed * facts.loads > arch.registers // 4:
+        return None
+    threads = max(min(kept * summed // each, _MOST_THREADS), arch.wave)
+    parts = 1
+    if stage.crossed:
+        wanted = max(1, arch.units * taste.share * 128 // threads, arch.units)
+        most = MOST_WORKSPACE // (4 * len(stage.crossed) * facts.summed)
+        parts = max(1, min(wanted, most, cdiv(facts.kept, kept) // 2))
+    return Tile(kept, summed, threads // arch.wave, 0, taste.stages, parts)
+
+
+def _minor_tile(facts: Outline, form: str, arch: Arch) -> Tile | None:
+    """Just three shapes, since each is a kernel to compile. A thread takes one element of each."""
+    if form != LOOPED:
+        return None
+    kept, summed = (128, 2) if facts.summed <= 16 else (8, 32)
+    if facts.summed > 256 and facts.kept <= 4 * arch.units:
+        kept, summed = 1, 256
+    return Tile(kept, summed, 256 // arch.wave, 4, 1, 1)
+
+
+def blocks_of(stage: Stage, tile: Tile) -> int:
+    return tile.parts if stage.crossed else tile.parts * cdiv(outline(stage).kept, tile.kept)
+
+
+def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
+    """Microseconds: the slowest of memory, the busiest unit's cache traffic, and latency."""
+    facts, blocks = outline(stage), blocks_of(stage, tile)
+    positions = facts.kept * facts.summed
+    resident = max(1, _MOST_THREADS // (tile.warps * arch.wave))
+    reread: float = facts.reread_bytes
+    if not tile.unroll:
+        passes, reread, read = 1, 0, max(facts.read_bytes, facts.reread_bytes)
+        steps = cdiv(facts.kept, tile.kept * blocks)
+    else:
+        passes, read = bool(stage.formula.kind) + bool(stage.formula.emit), facts.read_bytes
+        steps = cdiv(facts.summed, tile.summed * tile.unroll * tile.parts)
+    moved = read + reread + facts.written_bytes
+    at_once = min(cdiv(blocks, arch.units), resident) * positions / blocks * read
+    from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= _CACHED)
+    run = min(facts.run, tile.summed if facts.inner else tile.kept) * facts.item_bytes
+    drag = max(_NARROW_DRAG.get(facts.vector_bytes, 1.0), 2 * _SECTOR / run)
+    if drag > 4 and at_once > _CACHED:  # the rest of each sector is gone before it is wanted
+        from_memory *= drag / 2
+    each = cdiv(blocks, arch.units)
+    latency = _CACHE_LATENCY if stage.minor else _LATENCY
+    return _LAUNCH + max(
+        positions * from_memory / (_MEMORY_BYTES * arch.units),
+        each * positions / blocks * moved * drag / _CACHE_BYTES,
+        cdiv(each, resident) * passes * steps * latency,
+    )

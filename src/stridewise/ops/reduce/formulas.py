@@ -1,0 +1,62 @@
+"""Each reduction as a stage of the engine."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import NamedTuple
+
+from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.program import Program
+from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
+from stridewise.ops.reduce.numbers import OTHER, VALUE, Numbers, X, Y
+
+_FUNCTIONS = "stridewise.ops.reduce.formulas_kernel"
+
+
+class Rule(NamedTuple):
+    kind: str
+    before: str = ""
+    after: str = ""
+    fill: float = 0.0  # the element that changes nothing
+
+
+# Ops that give an element for each of the input's, with the stats that they carry to do so.
+REWRITING = {"softmax": 2, "log_softmax": 2, "softmax_backward": 1, "log_softmax_backward": 1}
+
+RULES = {
+    "sum": Rule("sum"),
+    "mean": Rule("sum", after="divide"),
+    "amax": Rule("max", fill=-inf),
+    "amin": Rule("max", "negate", "negate", inf),
+    "max": Rule("argmax", fill=-inf),
+    "min": Rule("argmax", "negate", "negate", inf),
+    "var": Rule("moments", after="var"),
+    "std": Rule("moments", after="std"),
+    "logsumexp": Rule("logsumexp", after="log", fill=-inf),
+    "softmax": Rule("logsumexp", after="softmax", fill=-inf),
+    "log_softmax": Rule("logsumexp", after="log_softmax", fill=-inf),
+    "softmax_backward": Rule("sum", "product"),
+    "log_softmax_backward": Rule("sum"),
+}
+_NORMS = {
+    0.0: Rule("sum", "nonzero"),
+    1.0: Rule("sum", "abs"),
+    2.0: Rule("sum", "square", "sqrt"),
+    inf: Rule("max", "abs"),
+    -inf: Rule("max", "negated abs", "negate", inf),
+}
+
+
+def arrange(program: Program, problem: Problem, form: str) -> None:
+    op, operands, (order, correction) = problem.op, problem.operands, problem.numbers
+    rule = RULES.get(op) or _NORMS.get(order, Rule("sum", "power", "root"))
+    formula = Formula(rule.kind, f"{_FUNCTIONS}:terms", f"{_FUNCTIONS}:finish")
+    numbers = Numbers(order, problem.count - correction, rule.before, rule.after)
+    inputs = tuple([Input(operands[slot], rule.fill, True) for slot in (X, Y) if operands[slot]])
+    stage = Stage(problem.x.shape, problem.summed, formula, numbers, inputs)
+    if op in REWRITING:
+        reads = 2 if rule.before == "product" else 1
+        formula = formula._replace(emit=f"{_FUNCTIONS}:{op}", reads=reads, carried=REWRITING[op])
+        program.add(stage._replace(formula=formula, outputs=(operands[VALUE],)), form)
+    else:
+        program.add(stage._replace(stats=(operands[VALUE], operands[OTHER])), form)

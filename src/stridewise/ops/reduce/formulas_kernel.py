@@ -1,0 +1,75 @@
+"""The reductions and softmax, as functions for the engine. A minimum is the maximum of -x."""
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.reduce.engine.states_kernel import finite_or_zero, mean_and_squares
+from stridewise.ops.reduce.numbers import Numbers
+from stridewise.ops.shared.indexing import Tensors
+
+
+@triton.jit
+def terms(tiles: "Tensors", m_tile: tl.tensor, numbers: "Numbers") -> "Tensors":
+    b_x = tiles[0]
+    if numbers.BEFORE == "negate":
+        b_x = b_x * -1.0
+    elif numbers.BEFORE == "abs":
+        b_x = tl.abs(b_x)
+    elif numbers.BEFORE == "negated abs":
+        b_x = tl.abs(b_x) * -1.0
+    elif numbers.BEFORE == "square":
+        b_x = b_x * b_x
+    elif numbers.BEFORE == "nonzero":
+        b_x = tl.where(b_x == 0, 0.0, 1.0)
+    elif numbers.BEFORE == "power":
+        b_x = tl.where(m_tile, tl.exp2(numbers.order * tl.log2(tl.abs(b_x))), 0.0)
+    elif numbers.BEFORE == "product":
+        b_x = b_x * tiles[1]
+    return (b_x,)
+
+
+@triton.jit
+def finish(state: "Tensors", tiles: "Tensors", numbers: "Numbers") -> "Tensors":
+    """The value, and then an index or a mean if there is one."""
+    b_value, b_other = state[0], state[len(state) - 1]
+    if numbers.AFTER == "divide":
+        b_value = tl.div_rn(b_value, numbers.divisor)
+    elif numbers.AFTER == "negate":
+        b_value = b_value * -1.0
+    elif numbers.AFTER == "sqrt":
+        b_value = tl.sqrt_rn(b_value)
+    elif numbers.AFTER == "root":
+        b_value = tl.exp2(tl.log2(b_value) / numbers.order)
+    elif numbers.AFTER == "log":
+        b_value = finite_or_zero(state[0]) + tl.log(state[1])
+    elif numbers.AFTER == "var" or numbers.AFTER == "std":
+        b_other, b_squares = mean_and_squares(state)
+        b_value = tl.div_rn(b_squares, numbers.divisor)
+        if numbers.AFTER == "std":
+            b_value = tl.sqrt_rn(b_value)
+    elif numbers.AFTER == "softmax" or numbers.AFTER == "log_softmax":
+        b_value = finite_or_zero(state[0])
+        b_sum = tl.where(state[0] == float("inf"), float("nan"), state[1])
+        b_other = 1 / b_sum if numbers.AFTER == "softmax" else tl.log(b_sum)
+    return b_value, b_other
+
+
+@triton.jit
+def softmax(tiles: "Tensors", stats: "Tensors", numbers: "Numbers") -> "Tensors":
+    return (tl.exp(tiles[0] - stats[0]) * stats[1],)
+
+
+@triton.jit
+def log_softmax(tiles: "Tensors", stats: "Tensors", numbers: "Numbers") -> "Tensors":
+    return (tiles[0] - stats[0] - stats[1],)
+
+
+@triton.jit
+def softmax_backward(tiles: "Tensors", stats: "Tensors", numbers: "Numbers") -> "Tensors":
+    """The tiles are the output's gradient and the output."""
+    return (tiles[1] * (tiles[0] - stats[0]),)
+
+
+@triton.jit
+def log_softmax_backward(tiles: "Tensors", stats: "Tensors", numbers: "Numbers") -> "Tensors":
+    return (tiles[0] - tl.exp(tiles[1]) * stats[0],)

@@ -1,0 +1,73 @@
+"""The reductions in plain PyTorch, in float64, and as stock would run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.trials import as_rows, random_operands, stored, total, widened
+from stridewise.ops.reduce.formulas import REWRITING
+from stridewise.ops.reduce.numbers import OTHER, VALUE, X, Y
+from stridewise.runtime.family import Answer, Trial
+
+
+def _reduce(problem: Problem, x: Tensor, dim: Any) -> tuple[Tensor, Tensor | None]:
+    op, (order, correction) = problem.op, problem.numbers
+    if op in ("var", "std"):
+        return getattr(torch, f"{op}_mean")(x, dim, correction=correction)  # type: ignore[no-any-return]
+    if op == "vector_norm":
+        return torch.linalg.vector_norm(x, order, dim), None
+    found = getattr(torch, op)(x, dim)
+    return (found.values, found.indices) if op in ("max", "min") else (found, None)
+
+
+def _rewrite(problem: Problem, x: Tensor, y: Any) -> Tensor:
+    summed = problem.summed
+    if problem.op == "softmax_backward":
+        return y * (x - total(x * y, summed))  # type: ignore[no-any-return]
+    if problem.op == "log_softmax_backward":
+        return x - y.exp() * total(x, summed)  # type: ignore[no-any-return]
+    logs = x - total(x.exp(), summed).log()  # a trial's values are small
+    return logs.exp() if problem.op == "softmax" else logs
+
+
+def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:
+    operands = random_operands(problem, device)
+    if (output := operands[Y]) is not None:  # about as large as a softmax's
+        shares = stored(output).abs_().add_(0.5).div_(problem.count)
+        if problem.op == "log_softmax_backward":
+            shares.clamp_(min=1e-7).log_()
+    x, y = widened(operands[:VALUE], on_host)
+    assert x is not None
+    if problem.op in REWRITING:
+        typical = 0.0 if y is None else problem.count ** -(problem.op == "softmax_backward")
+        return Trial(operands, [Answer(VALUE, _rewrite(problem, x, y), typical)])
+    kept = [1 if summed else n for n, summed in zip(x.shape, problem.summed, strict=True)]
+    typical = {"sum": problem.count**0.5, "mean": problem.count**-0.5}.get(problem.op, 0.0)
+    found = _reduce(problem, as_rows(x, problem.summed), -1)
+    answers = []
+    for slot, exact, size in zip((VALUE, OTHER), found, (typical, 1.0), strict=True):
+        if (result := operands[slot]) is not None and exact is not None:
+            operands[slot] = stored(result)
+            answers.append(Answer(slot, exact.reshape(kept), size))
+    return Trial(operands, answers)
+
+
+def vendor_call(problem: Problem, trial: Trial) -> Callable[[], object] | None:
+    x, y = trial.operands[X], trial.operands[Y]
+    dims = [dim for dim, summed in enumerate(problem.summed) if summed]
+    assert x is not None
+    if not dims or prod(x.shape) == 1:
+        return None
+    if problem.op in REWRITING and y is None:
+        return lambda: getattr(torch, problem.op)(x, dims[0])
+    if problem.op in REWRITING:
+        return lambda: getattr(torch.ops.aten, f"_{problem.op}_data")(x, y, dims[0], x.dtype)
+    if problem.op in ("max", "min") and len(dims) > 1:
+        return getattr(x, f"arg{problem.op}")  # type: ignore[no-any-return]
+    return lambda: _reduce(problem, x, dims if len(dims) > 1 else dims[0])

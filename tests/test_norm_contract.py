@@ -1,0 +1,201 @@
+"""What a program sees of our norms beside their values: strides, errors and PyTorch's machinery."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, ON_GPU, assert_right, exact, handle, only_ours, randn, with_gradients
+from test_norm_values import NORMS, operands
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
+
+import stridewise
+
+pytestmark = [pytest.mark.families("norm"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+
+LAYOUTS = ["first", "last", "sliced last"]
+TRAINING = [name for name in NORMS if name != "frozen"]
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 6), (2, 4, 3, 6), (2, 4, 2, 3, 6)], ids=len)
+@pytest.mark.parametrize("name", TRAINING)
+def test_strides_are_stocks(name, shape):
+    for layout in LAYOUTS:
+        tensors = operands(name, randn(*shape, layout=layout))
+        if ON_GPU:
+            expected = NORMS[name](*tensors).stride()
+        else:
+            with FakeTensorMode():
+                fakes = [torch.empty_strided(t.shape, t.stride(), device="cuda") for t in tensors]
+                expected = (native if name == "batch" else NORMS[name])(*fakes).stride()
+        with only_ours():
+            assert NORMS[name](*tensors).stride() == expected, layout
+
+
+def native(x, w, b):
+    """What the CPU calls; a GPU first asks whether cuDNN would take it."""
+    return torch.native_batch_norm(x, w, b, None, None, True, 0.1, 1e-5)[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", NORMS)
+def test_gradients_strides_are_stocks(name, dtype):
+    for x_layout, grad_layout in itertools.product(["first", "last"], repeat=2):
+        tensors = operands(name, randn(2, 4, 3, 6, dtype=dtype, layout=x_layout))
+        grad = randn(2, 4, 3, 6, dtype=dtype, layout=grad_layout)
+        expected = with_gradients(NORMS[name], tensors, grad)
+        with only_ours():
+            found = with_gradients(NORMS[name], tensors, grad)
+        if name == "rms" and x_layout != grad_layout:
+            continue  # stock's is whatever its chain of pointwise ops makes of the mix
+        assert [t.stride() for t in found] == [t.stride() for t in expected], (
+            x_layout,
+            grad_layout,
+        )
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_saved_statistics_are_stocks(training):
+    x, w, b = operands("batch", randn(3, 4, 5, dtype=torch.bfloat16), torch.float32)
+    mean, variance = randn(4), randn(4).abs() + 1
+    with only_ours():
+        saved = torch.native_batch_norm(x, w, b, mean.clone(), variance.clone(), training, 0.1, 0.5)
+        rows = torch.native_layer_norm(x, [5], None, None, 0.5)
+    if training:
+        variance, mean = torch.var_mean(exact(x), (0, 2), correction=0)
+    row_variance, row_mean = torch.var_mean(exact(x), 2, correction=0, keepdim=True)
+    answers = (mean, (variance + 0.5).rsqrt(), row_mean, (row_variance + 0.5).rsqrt())
+    for result, answer in zip((*saved[1:], *rows[1:]), answers, strict=True):
+        assert result.dtype == torch.float32
+        assert_right(result, answer)
+
+
+def test_an_empty_batch_leaves_the_running_statistics_alone():
+    norm = torch.nn.BatchNorm1d(5).to(DEVICE)
+    with stridewise.enabled(backend="triton", keep_channels_last=True):
+        norm(randn(0, 5, 9).requires_grad_()).sum().backward()
+    state = (norm.running_mean, norm.running_var, norm.weight.grad)
+    assert [t.tolist() for t in state] == [[0] * 5, [1] * 5, [0] * 5]
+
+
+INVALID = {
+    "groups": lambda x: F.group_norm(x, 3),
+    "no groups": lambda x: torch.group_norm(x, -1),
+    "group weight": lambda x: F.group_norm(x, 2, randn(5)),
+    "weight dtype": lambda x: F.group_norm(x, 2, randn(4).half()),
+    "running size": lambda x: F.batch_norm(x, randn(3), randn(3)),
+    "no running statistics": lambda x: F.batch_norm(x, None, None),
+    "instance statistics": lambda x: F.instance_norm(x, use_input_stats=False),
+    "normalised shape": lambda x: F.layer_norm(x, [4]),
+    "layer weight": lambda x: F.layer_norm(x, [6], randn(1, 6)),
+    "rms shape": lambda x: F.rms_norm(x, [2, 2, 4, 3, 6]),
+    "integers": lambda x: F.group_norm(x.long(), 2),
+}
+
+
+@pytest.mark.parametrize("name", INVALID)
+def test_invalid_arguments_raise_stocks_error(name):
+    x = randn(2, 4, 3, 6, layout="last")
+    with pytest.raises((RuntimeError, ValueError)) as stock:
+        INVALID[name](x)
+    for keep in (False, True):
+        with stridewise.enabled(backend="triton", keep_channels_last=keep):  # noqa: SIM117
+            with pytest.raises(stock.type) as ours:
+                INVALID[name](x)
+        assert str(ours.value) == str(stock.value)
+
+
+def loss(function):
+    return lambda x, w: function(x, w).sin().square().sum()
+
+
+def second_derivative(function, x, w):
+    x, w = x.clone().requires_grad_(), w.clone().requires_grad_()
+    (dx,) = torch.autograd.grad(loss(function)(x, w), x, create_graph=True)
+    return torch.cat([t.flatten() for t in torch.autograd.grad(dx.square().sum(), (x, w))])
+
+
+def checkpointed(function, x, w):
+    w = w.clone().requires_grad_()
+    return torch.autograd.grad(checkpoint(loss(function), x, w, use_reentrant=False), w)[0]
+
+
+def then_in_place(function, x, w):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(function(x, w).relu_().square().sum(), x)[0]
+
+
+def batched_backward(function, x, w):
+    x, grads = x.clone().requires_grad_(), torch.stack([x.cos(), x.sin()])
+    return torch.autograd.grad(function(x, w), x, grads, is_grads_batched=True)[0]
+
+
+MACHINERY = {
+    "double backward": second_derivative,
+    "checkpoint": checkpointed,
+    "in place afterwards": then_in_place,
+    "batched backward": batched_backward,
+    "inference mode": lambda function, x, w: torch.inference_mode()(function)(x, w),
+    "per-sample gradients": lambda function, x, w: torch.vmap(
+        torch.func.grad(loss(function), 1), (0, None)
+    )(torch.stack([x, x.cos()]), w),
+    "forward mode": lambda function, x, w: torch.func.jvp(function, (x, w), (x.cos(), w.cos()))[1],
+    "compile": lambda function, x, w: torch.compile(
+        lambda *a: function(*a), backend="aot_eager", fullgraph=True
+    )(x, w),
+}
+STOCKS_ABOVE_US = ("per-sample gradients", "forward mode", "compile")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", TRAINING)
+@pytest.mark.parametrize("machinery", MACHINERY)
+def test_pytorchs_machinery(machinery, name):
+    layout = "first" if machinery in STOCKS_ABOVE_US else "last"
+    x, w = operands(name, randn(2, 4, 3, 6, layout=layout))[:2]
+    torch.compiler.reset()
+    with stridewise.enabled(backend="triton", keep_channels_last=True), stridewise.trace() as trace:
+        result = MACHINERY[machinery](NORMS[name], x, w)
+    assert machinery in STOCKS_ABOVE_US or trace.calls[0].backend == "triton"
+    assert_right(result, MACHINERY[machinery](NORMS[name], exact(x), exact(w)))
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("name", TRAINING)
+def test_autocast(name):
+    x, *parameters = operands(name, randn(2, 4, 3, 6, dtype=torch.bfloat16), torch.float32)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        dtype = NORMS[name](x, *parameters).dtype
+        with only_ours():
+            y = NORMS[name](x, *parameters)
+    assert y.dtype == dtype
+    assert_right(y, NORMS[name](*map(exact, (x, *parameters))))
+
+
+@pytest.mark.parametrize("name", TRAINING)
+def test_disabling_between_the_passes(name):
+    x, w, *b = operands(name, randn(4, 8, 6, 8, dtype=torch.float16, layout="last"), torch.float32)
+    w = w.half() if name in ("layer", "rms") else w
+    grad, b = torch.randn_like(x), [t.to(w.dtype) for t in b]
+    with only_ours():
+        y = NORMS[name](x.requires_grad_(), w, *b)
+    answer = with_gradients(NORMS[name], map(exact, (x, w, *b)), grad)[1]
+    dx = torch.autograd.grad(y, x, grad)[0]
+    torch.testing.assert_close(dx.double(), answer, atol=2e-2, rtol=2e-2)
+
+
+def test_export_sees_stock():
+    model, x = torch.nn.GroupNorm(2, 4).to(DEVICE), randn(2, 4, 3, 3, layout="last")
+    expected = torch.export.export(model, (x,)).run_decompositions().graph_module.code
+    with stridewise.enabled(backend="triton", keep_channels_last=True):
+        assert torch.export.export(model, (x,)).run_decompositions().graph_module.code == expected
+
+
+def test_new_lengths_reuse_kernels():
+    with only_ours():
+        for step, length in enumerate((1096, 1200, 1304, 1728)):
+            F.instance_norm(randn(1, 2, length))
+            known = len(handle().kernels) if step == 0 else known  # noqa: F821
+    assert len(handle().kernels) == known
