@@ -64,6 +64,7 @@ def form(request, monkeypatch):
     def forget():
         for calls in known_calls.values():
             calls.clear()
+        program.by_default.cache_clear()
 
     def unless_it_applies(*arguments):
         found = candidates(*arguments[:3], only_best=True)

@@ -16,6 +16,7 @@ from stridewise.runtime.triton_api import compile_variant
 from stridewise.runtime.variant import lower
 from stridewise.runtime.view import make_view
 from stridewise.tools.cases import PASSES, load_cases
+from stridewise.tools.reduction_cases import load_reduction_cases
 
 CASES = {case.name: case for case in load_cases()}
 
@@ -43,6 +44,17 @@ def choices(arch):
     yield from ((problem, family.candidates(problem, arch)[0]) for problem in problems)
 
 
+def reductions(arch):
+    """The planner's pick for each kind of state, form, orientation and width of index."""
+    cases = {case.name: case for case in load_reduction_cases()}
+    names = ["argmax.32768x4096.dim1", "var_mean.32768x4096.dim0", "amax.128x256x4096.dim1"]
+    names += ["softmax.2048x131072.dim1", "layer_norm.96", "group_norm.unet"]
+    huge = cases["rms_norm.4096"]._replace(input=(2048 * 5247, 267))
+    for case in (*map(cases.get, names), huge):
+        for on, problem, *_ in case.calls(case.layouts[0], case.passes[-1]):
+            yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
+
+
 def is_serialised(compiled):
     """Whether ptxas gave up on keeping several matrix products in flight."""
     products = re.findall(r"HGMMA.*", compiled.asm["sass"])
@@ -64,6 +76,9 @@ def describe(launch, arch):
         "serialised": "wgmma" in code and is_serialised(compiled),
         "spills": sum(map(int, re.findall(r"vgpr_spill_count:\s+(\d+)", code))),
         "past_2_gib": any(view.span * view.item_bytes >= 2**31 for view in views),
+        "maximum": launch.arguments.get("KIND") in ("max", "argmax"),
+        "propagates_nan": "maximumf" in compiled.asm["ttgir"],
+        "options": launch.options,
         "buffer_loads": "buffer_load" in code,
     }
 
@@ -71,4 +86,5 @@ def describe(launch, arch):
 if __name__ == "__main__":
     arch = TARGETS[sys.argv[1]]
     recipes = [family.build(problem, arch, candidate) for problem, candidate in choices(arch)]
+    recipes += reductions(arch)
     print(json.dumps([describe(launch, arch) for recipe in recipes for launch in recipe.launches]))

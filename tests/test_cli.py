@@ -98,7 +98,7 @@ def test_bench():
         assert row["solver"] != "vendor"
         assert row["speedup"] == pytest.approx(row["stock_us"] / row["ours_us"])
         assert row["floor_us"] == pytest.approx(37.3, abs=0.1)
-    assert "geometric mean" in cli(*arguments).stdout
+    assert "mean gain" in cli(*arguments).stdout
 
 
 def test_doctor(tmp_path):
@@ -118,6 +118,7 @@ def test_self_test_writes_a_report(tmp_path):
         "torch 2.",
         "pointer conv weight_grad fp16 first: ok",
         "channel_sum",
+        "split norm_backward",
         "Every check passed",
     ):
         assert expected in report

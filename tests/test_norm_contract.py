@@ -177,8 +177,8 @@ def test_autocast(name):
 @pytest.mark.parametrize("name", TRAINING)
 def test_disabling_between_the_passes(name):
     x, w, *b = operands(name, randn(4, 8, 6, 8, dtype=torch.float16, layout="last"), torch.float32)
-    w = w.half() if name in ("layer", "rms") else w
-    grad, b = torch.randn_like(x), [t.to(w.dtype) for t in b]
+    x = x.float() if name == "layer" else x  # stock's own takes one dtype
+    grad = torch.randn_like(x)
     with only_ours():
         y = NORMS[name](x.requires_grad_(), w, *b)
     answer = with_gradients(NORMS[name], map(exact, (x, w, *b)), grad)[1]

@@ -71,7 +71,10 @@ def test_only_some_gradients(name, form):
     check_training(lambda x: function(x, *[t.to(x.dtype) for t in (w, *b)]), [x], grad)
     check_training(lambda w: function(x.to(w.dtype), w), [w], grad)
     if b:
-        check_training(lambda x, b: function(x, None, b), [x, *b], grad)
+        ones = torch.ones_like(exact(w))  # stock's group norm cannot differentiate a bias alone
+        check_training(
+            lambda x, b: function(x, None, b), [x, *b], grad, lambda x, b: function(x, ones, b)
+        )
 
 
 def test_several_normalised_dimensions(form):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterable
-from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,6 +15,7 @@ from rich.table import Table
 
 from stridewise.cli.common import checked, fail, gpu_handle
 from stridewise.ops.conv.ranking import SOLVERS
+from stridewise.ops.reduce.engine.program import FORMS
 from stridewise.runtime.settings import BACKENDS, Settings
 from stridewise.runtime.view import FLOATS
 from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
@@ -30,25 +30,30 @@ def bench(
     names: Annotated[Names, typer.Argument(help="Families or cases. The default is all.")] = None,
     layout: Annotated[Names, typer.Option(help="last or first. The default is both.")] = None,
     passes: Annotated[
-        Names, typer.Option("--pass", help="fwd, dgrad or wgrad. The default is all.")
+        Names, typer.Option("--pass", help="fwd, dgrad, wgrad or train. The default is all.")
     ] = None,
     dtype: Annotated[Names, typer.Option(help="bf16 (the default), fp16 or fp32.")] = None,
     backend: Annotated[str, typer.Option(help="auto, triton or vendor.")] = "auto",
     solver: Annotated[str | None, typer.Option(help="Time this solver alone.")] = None,
+    compiled: Annotated[
+        bool, typer.Option("--compiled", help="Also time reductions and norms under torch.compile.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
     """Time stock PyTorch and Stridewise on this GPU, and check every result."""
-    cases = load_cases()
+    from stridewise.tools.reduction_cases import load_reduction_cases
+
+    cases: list[Any] = [*load_cases(), *load_reduction_cases()]
     known = list(dict.fromkeys([c.family for c in cases] + [c.name for c in cases]))
     wanted = checked("family or case", names, known)
-    settings = product(
-        [case for case in cases if case.family in wanted or case.name in wanted],
+    cases = [case for case in cases if case.family in wanted or case.name in wanted]
+    settings = (
         checked("layout", layout, LAYOUTS),
-        checked("pass", passes, PASSES),
+        checked("pass", passes, (*PASSES, "train")),
         checked("dtype", dtype or ["bf16"], FLOATS),
     )
     checked("backend", [backend], BACKENDS)
-    checked("solver", [solver] if solver else [], list(SOLVERS))
+    checked("solver", [solver] if solver else [], [*SOLVERS, *FORMS])
     handle = gpu_handle("the benchmark")
 
     import torch
@@ -57,19 +62,19 @@ def bench(
     from stridewise.runtime.timing import Stopwatch
     from stridewise.runtime.workers import compile_on_every_core
     from stridewise.tools import bench as tool
+    from stridewise.tools import host_time
 
     ours = Settings(backend="triton" if solver else backend, solver=solver)
-    jobs, progress = [tool.Job(*setting) for setting in settings], Console(stderr=True)
-    host = {
-        "stock": tool.host_times(None),
-        "ours": tool.host_times(ours._replace(backend="triton")),
-    }
-    variants = tool.needed_kernels(jobs, handle, solver)
+    jobs, progress = tool.jobs_of(cases, *settings), Console(stderr=True)
+    if not jobs:
+        fail("none of these cases has such a layout and pass", 2)
+    host = host_time.measure({job.case.family for job in jobs}, ours._replace(backend="triton"))
+    variants = tool.needed_kernels(jobs, handle.arch, solver)
     compiling = compile_on_every_core(variants, handle.arch)
     list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
     stopwatch = Stopwatch(handle.device)
     timing = track(jobs, "Timing", console=progress, transient=True, auto_refresh=False)
-    rows = [tool.measure(job, handle, ours, stopwatch) for job in timing]
+    rows = [tool.measure(job, handle, ours, stopwatch, compiled) for job in timing]
     report = {
         "device": torch.cuda.get_device_name(),
         "torch": torch.__version__,
@@ -103,6 +108,7 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
         _table(["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"], lines)
     )
     console.print("Times are microseconds. The floor is an H100's.")
+    compiled = any(row.compiled_us for row in rows)
     means = [
         [
             s["family"],
@@ -110,13 +116,22 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
             s["dtype"],
             f"{s['speedup']:.2f}x",
             f"{s['least']:.2f}x",
+            f"{s['over_floor']:.2f}x",
+            f"{s['speedup_over_compiled']:.2f}x" if s["speedup_over_compiled"] else "",
         ]
         for s in report["summary"]
     ]
-    console.print(_table(["family", "pass", "dtype"], ["geometric mean", "least"], means))
-    for layout, stock in report["host_us"]["stock"].items():
-        ours = report["host_us"]["ours"][layout]
-        console.print(f"Host time of a call, channels-{layout}: stock {stock:.1f}, ours {ours:.1f}")
+    console.print(
+        _table(
+            ["family", "pass", "dtype"],
+            ["mean gain", "least", "over floor", "gain on compiled" * compiled],
+            means,
+        )
+    )
+    host = report["host_us"]
+    calls = [[name, f"{us:.1f}", f"{host['ours'][name]:.1f}"] for name, us in host["stock"].items()]
+    if calls:
+        console.print(_table(["host time of a call"], ["stock", "ours"], calls))
 
 
 def _table(labels: list[str], numbers: list[str], lines: Iterable[list[str]]) -> Table:

@@ -38,13 +38,16 @@ def _records(store: Store) -> list[Record]:
 @app.command("list")
 def list_records() -> None:
     """Show each record. One made with other kernels or another compiler is marked stale."""
-    from stridewise.ops.conv import family
+    from stridewise.ops.conv import family as conv
+    from stridewise.ops.norm import family as norm
+    from stridewise.ops.reduce import family as reduce
     from stridewise.runtime import identity
 
+    sources = {f.NAME: identity.source_digest(f.KERNEL_PACKAGES) for f in (conv, norm, reduce)}
     store = Store()
     records = _records(store)
     for record in records:
-        current = (identity.source_digest(family.KERNEL_PACKAGES), identity.compiler())
+        current = (sources.get(record.key.family), identity.compiler())
         stale = "" if (record.key.source, record.key.compiler) == current else " (stale)"
         theirs = record.vendor_microseconds
         versus = "" if theirs is None else f", vendor {theirs:.1f} us"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +16,16 @@ from stridewise.eager import switch
 from stridewise.ops.conv import family as conv
 from stridewise.ops.conv.reference import make_trial
 from stridewise.runtime import sweep, tracing
-from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime.accuracy import trial_error
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Trial
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.settings import Settings
 from stridewise.runtime.timing import Stopwatch
 from stridewise.runtime.variant import Variant
 from stridewise.tools.cases import ConvCase
 from stridewise.tools.operands import stock_call
+from stridewise.tools.reduction_cases import ReductionCase
 
 # What an H100 80GB HBM3 reaches, for each microsecond. TF32 runs at half the 16-bit rate.
 _H100_FLOPS, _H100_BYTES = 793e6, 3.02e6
@@ -31,7 +34,7 @@ _REPEATS = 7
 
 
 class Job(NamedTuple):
-    case: ConvCase
+    case: ConvCase | ReductionCase
     layout: str
     which: str
     dtype: str
@@ -49,79 +52,116 @@ class Row:
     stock_us: float
     ours_us: float | None  # a wrong result has no time
     speedup: float | None
+    compiled_us: float | None = None  # under plain `torch.compile`
 
 
-def needed_kernels(jobs: Iterable[Job], handle: Handle, solver: str | None) -> list[Variant]:
+def jobs_of(cases: Iterable[ConvCase | ReductionCase], *wanted: Sequence[str]) -> list[Job]:
+    """Of the `wanted` layouts, passes and dtypes, those that each case has."""
+    return [
+        Job(case, layout, which, dtype)
+        for case in cases
+        for layout, which, dtype in product(*wanted)
+        if layout in case.layouts and which in case.passes
+    ]
+
+
+def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[Variant]:
     variants = []
     for case, *setting in jobs:
-        problem = case.problem(*setting)
-        ranked = [c for c in conv.candidates(problem, handle.arch) if solver in (None, c.solver)]
-        variants += sweep.variants_of(conv, problem, handle.arch, ranked[:1])
+        problems: list[tuple[Any, Any]]
+        if isinstance(case, ConvCase):
+            problems = [(conv, case.problem(*setting))]
+        else:
+            problems = [call[:2] for call in case.calls(*setting)]
+        for family, problem in problems:
+            ranked = family.candidates(problem, arch, only_best=solver is None)
+            best = [c for c in ranked if solver in (None, c.solver)][:1]
+            variants += sweep.variants_of(family, problem, arch, best)
     return list(dict.fromkeys(variants))
 
 
-def measure(job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch) -> Row:
-    problem = job.case.problem(*job[1:])
-    trial = make_trial(problem, handle.device)
-    call = stock_call(job.case, job.layout, job.which, trial.operands)
+class _Contest(NamedTuple):
+    step: Callable[[], Sequence[Tensor]]
+    floor_us: float
+    trial: Trial | None = None  # with our own reference's answer
+    compiled: Callable[[], object] | None = None
+
+
+def _contest(job: Job, device: torch.device, compiled: bool) -> _Contest:
+    case, layout, which, dtype = job
+    if isinstance(case, ConvCase):
+        problem = case.problem(layout, which, dtype)
+        trial = make_trial(problem, device)
+        call = stock_call(case, layout, which, trial.operands)
+        rate = _H100_FLOPS / (2 if dtype == "fp32" else 1)
+        floor = max(problem.flops / rate, problem.nbytes / _H100_BYTES)
+        return _Contest(lambda: [call()], floor, trial)
+    operands, floor = (
+        case.operands(layout, dtype, device),
+        case.floor_bytes(which, dtype) / _H100_BYTES,
+    )
+    contest = _Contest(case.step(which, operands, case.forward), floor)
+    if not compiled:
+        return contest
+    torch.compiler.reset()
+    return contest._replace(compiled=case.step(which, operands, torch.compile(case.forward)))
+
+
+def _agrees(result: Tensor, expected: Tensor) -> bool:
+    if not result.is_floating_point():
+        return torch.equal(result, expected)
+    expected = expected.float()
+    return bool((result - expected).norm() <= _STOCK_DIFFERENCE * expected.norm())
+
+
+def measure(
+    job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
+) -> Row:
+    step, floor, trial, compiled_step = _contest(job, handle.device, compiled)
     ours = ours._replace(keep_channels_last=job.layout == "last")
 
-    def under(wanted: Settings | None) -> Callable[[], Tensor]:
-        def run() -> Tensor:
+    def under(wanted: Settings | None, call: Callable[[], Any] = step) -> Callable[[], Any]:
+        def run() -> Any:
             switch.switch_to(wanted)
             return call()
 
         return run
 
+    runs = [under(None), under(ours)] + ([under(None, compiled_step)] if compiled_step else [])
     with switch.restoring(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        expected = under(None)().float()
         with tracing.trace() as trace:
-            result = under(ours)()
-        solver = "+".join(c.solver or "vendor" for c in trace.calls) or "vendor"
-        right = bool((result - expected).norm() <= _STOCK_DIFFERENCE * expected.norm())
-        right &= solver == "vendor" or excess_error(result, trial.answers[0].exact, trial.tf32) <= 1
-        del expected, result
-        stock_us, ours_us = stopwatch.medians([under(None), under(ours)], _REPEATS)
-    rate = _H100_FLOPS / (2 if job.dtype == "fp32" else 1)
-    floor = max(problem.flops / rate, problem.nbytes / _H100_BYTES)
+            results = runs[1]()
+        for run in runs[2:]:
+            run()
+        right = all(map(_agrees, results, runs[0]()))
+        solver = "+".join(dict.fromkeys(c.solver or "vendor" for c in trace.calls)) or "vendor"
+        right &= solver == "vendor" or trial is None or trial_error(trial, results) <= 1
+        del results
+        stock_us, ours_us, *others = stopwatch.medians(runs, _REPEATS)
     times = (ours_us, stock_us / ours_us) if right else (None, None)
-    return Row(job.case.family, job.case.name, *job[1:], solver, floor, stock_us, *times)
+    return Row(job.case.family, job.case.name, *job[1:], solver, floor, stock_us, *times, *others)
 
 
 def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:
     """The geometric mean and the least of the speed-ups, for each pass and for all together."""
-    groups: dict[tuple[str, ...], list[float]] = defaultdict(list)
+    groups: dict[tuple[str, ...], list[Any]] = defaultdict(list)
     for row in rows:
         for which in (row.which, "all") if row.speedup else ():
-            groups[row.family, row.dtype, row.layout, which].append(row.speedup or 0)
+            groups[row.family, row.dtype, row.layout, which].append(row)
+
+    def figures(found: list[Any]) -> dict[str, Any]:
+        speedups, over = [r.speedup for r in found], [r.ours_us / r.floor_us for r in found]
+        compiled = [r.compiled_us / r.ours_us for r in found if r.compiled_us]
+        return {
+            "rows": len(found),
+            "speedup": statistics.geometric_mean(speedups),
+            "least": min(speedups),
+            "over_floor": statistics.geometric_mean(over),
+            "most_over_floor": max(over),
+            "speedup_over_compiled": statistics.geometric_mean(compiled) if compiled else None,
+        }
+
     return [
-        dict(zip(("family", "dtype", "layout", "which"), key, strict=True))
-        | {"rows": len(found), "speedup": statistics.geometric_mean(found), "least": min(found)}
+        dict(zip(("family", "dtype", "layout", "which"), key, strict=True)) | figures(found)
         for key, found in sorted(groups.items())
     ]
-
-
-def host_times(ours: Settings | None) -> dict[str, float]:
-    """Wall microseconds of a tiny convolution in each layout.
-
-    Take stock's (`None`) before anything is enabled: an installed hook slows its calls too.
-    """
-    times = {}
-    for name, layout in (("last", torch.channels_last), ("first", torch.contiguous_format)):
-        x, w = (
-            torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(memory_format=layout)
-            for shape in ((1, 64, 8, 8), (64, 64, 3, 3))
-        )
-        with switch.restoring():
-            switch.switch_to(ours)
-            for label, bias in ((name, None), (f"{name} with bias", x.new_zeros(64))):
-                times[label] = statistics.median(_burst(x, w, bias) for _ in range(31))
-    return times
-
-
-def _burst(x: Tensor, w: Tensor, bias: Tensor | None, calls: int = 100) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        torch.conv2d(x, w, bias, 1, 1)
-    return 1e6 * (time.perf_counter() - start) / calls

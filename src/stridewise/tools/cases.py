@@ -29,6 +29,14 @@ class ConvCase(NamedTuple):
     output_padding: tuple[int, ...]
     groups: int
 
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return LAYOUTS
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return PASSES
+
     @classmethod
     def from_json(cls, row: list[Any]) -> ConvCase:
         """`row` has the fields in order."""

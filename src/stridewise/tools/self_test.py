@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import torch
 
 from stridewise.ops.conv import family as conv
 from stridewise.ops.conv.problem import BIAS_GRAD, ConvProblem, W
-from stridewise.runtime.family import Unsupported
+from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.handle import CPU, Handle, handle_for, interpreting
 from stridewise.runtime.spot_check import run_check
 from stridewise.runtime.sweep import variants_of
 from stridewise.runtime.triton_api import KernelError
 from stridewise.runtime.view import make_view
 from stridewise.tools.cases import PASSES, ConvCase
+from stridewise.tools.reduction_cases import ReductionCase
 
 _CASE = ConvCase("", "", (8, 64, 63, 64), (96, 64, 3, 3), (2, 1), (1, 1), (1, 1), False, (0, 0), 1)
+_REDUCTIONS = [
+    (ReductionCase("reduce", "", "argmax", (24, 9000), 1), "first"),
+    (ReductionCase("reduce", "", "softmax", (24, 200), 1), "first"),
+    (ReductionCase("norm", "", "layer_norm", (200, 96), 0), "first"),
+    (ReductionCase("norm", "", "group_norm", (2, 32, 40, 40), 4), "last"),
+]
 
 
 def run_self_test() -> Iterator[tuple[str, bool]]:
@@ -43,20 +51,27 @@ def _problems(handle: Handle) -> Iterator[ConvProblem]:
     yield problem._replace(direction=BIAS_GRAD, w=bias, tf32=False)
 
 
+def _jobs(handle: Handle) -> Iterator[tuple[Any, Any, Candidate]]:
+    """Each problem with each solver's best candidate."""
+    problems: list[tuple[Any, Any]] = [(conv, problem) for problem in _problems(handle)]
+    for case, layout in _REDUCTIONS:
+        problems += [call[:2] for call in case.calls(layout, case.passes[-1])]
+    for family, problem in problems:
+        leaders = {c.solver: c for c in reversed(family.candidates(problem, handle.arch))}
+        yield from ((family, problem, candidate) for candidate in leaders.values())
+
+
 def _test_device(handle: Handle) -> Iterator[tuple[str, bool]]:
-    jobs = []
-    for problem in _problems(handle):
-        leaders = {c.solver: c for c in reversed(conv.candidates(problem, handle.arch))}
-        jobs += [(problem, candidate) for candidate in leaders.values()]
-    handle.load(v for problem, c in jobs for v in variants_of(conv, problem, handle.arch, [c]))
-    for problem, candidate in jobs:
+    jobs = list(_jobs(handle))
+    handle.load(v for f, problem, c in jobs for v in variants_of(f, problem, handle.arch, [c]))
+    for family, problem, candidate in jobs:
         try:
-            recipe = conv.build(problem, handle.arch, candidate)
+            recipe = family.build(problem, handle.arch, candidate)
             handle.bind(candidate, recipe)
             variants = [launch.variant for launch in handle.lower(recipe)]
-            fault = run_check(handle, conv, problem, candidate, variants)
+            fault = run_check(handle, family, problem, candidate, variants)
         except KernelError as error:
             fault = str(error)
-        what = " ".join(conv.describe(problem).split()[:4])
+        what = " ".join(family.describe(problem).split()[:4])
         outcome = f"FAILED: {fault}" if fault else "ok"
         yield f"  {handle.arch.name} {candidate.solver} {what}: {outcome}", not fault

@@ -108,7 +108,7 @@ def _by_autograd(
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view of each, since one tensor may be several of the operands.
-        operands = [t if t is None else t.view_as(t) for t in saved[:4]]
+        operands: list[Any] = [t if t is None else t.view_as(t) for t in saved[:4]]
         y = in_pytorch(operands, saved[4:], norm, options)
     inputs = [t for t, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
     return torch.autograd.grad(y, inputs, grad, create_graph=differentiable)

@@ -147,8 +147,7 @@ def _frame(norm: Norm, *tensors: Tensor | None) -> _Frame:
 
 
 def _as_floats(options: Sequence[Any]) -> Options:
-    eps, momentum, alpha, *rest = Options(*options)
-    return Options(float(eps), float(momentum), float(alpha), *rest)
+    return Options(*map(float, options[:3]), *options[3:])  # type: ignore[arg-type]
 
 
 def forward(

@@ -65,32 +65,42 @@ class Addressing:
         self._type = "i64" if view.span >= INDEX_LIMIT else "i32"
 
     def stride(self, value: int) -> Stride:
-        if value == 1:
-            return Const(1)
-        # A stride past 32 bits in a smaller tensor is only ever multiplied by zero or masked.
-        kind = self._type if abs(value) < 1 << 31 else "i64"
-        return Int(value, kind, gcd(value, self._lanes))
+        return _stride(value, self._type, self._lanes)
 
     def walk(self, sizes: Sequence[int], strides: Sequence[int], block: int = 16) -> Walk:
         """`sizes` and `strides` are outermost first, as PyTorch lists them.
 
         `block` is the least that a tile takes of the walk.
         """
-        merged = merge_dimensions(sizes, strides)
-        (inner, inner_stride), count = merged[0], prod(sizes)
-        lanes = gcd(inner, self._lanes, block) if inner_stride == 1 else 1
-        wide = count >= INDEX_LIMIT
-        counts = [inner // lanes] + [size for size, _ in merged[1:]]
-        return Walk(
-            index(count // lanes, wide),
-            tuple([divisor(size, wide) for size in counts[:-1]]),
-            tuple([self.stride(stride) for _, stride in merged]),
-            Const(lanes),
-        )
+        most = gcd(self._lanes, block)
+        return _walk(tuple(sizes), tuple(strides), self._type, self._lanes, most, INDEX_LIMIT)
 
     def matrix(self) -> Matrix:
         (n, c, *sizes), (n_stride, c_stride, *strides) = self._view.shape, self._view.strides
         return Matrix(self.walk((n, *sizes), (n_stride, *strides)), self.walk((c,), (c_stride,)))
+
+
+def _stride(value: int, kind: str, lanes: int) -> Stride:
+    if value == 1:
+        return Const(1)
+    # A stride past 32 bits in a smaller tensor is only ever multiplied by zero or masked.
+    return Int(value, kind if abs(value) < 1 << 31 else "i64", gcd(value, lanes))
+
+
+@functools.lru_cache(1024)  # a launch's operands share their walks
+def _walk(
+    sizes: tuple[int, ...], strides: tuple[int, ...], kind: str, lanes: int, most: int, limit: int
+) -> Walk:
+    merged = merge_dimensions(sizes, strides)
+    (inner, inner_stride), count = merged[0], prod(sizes)
+    run, wide = gcd(inner, most) if inner_stride == 1 else 1, count >= limit
+    counts = [inner // run] + [size for size, _ in merged[1:]]
+    return Walk(
+        index(count // run, wide),
+        tuple([divisor(size, wide) for size in counts[:-1]]),
+        tuple([_stride(stride, kind, lanes) for _, stride in merged]),
+        Const(run),
+    )
 
 
 def merge_dimensions(sizes: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.runtime import planner, tracing
-from stridewise.runtime.family import Family, NotNow, Unsupported
+from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import handle_for, known_calls
 from stridewise.runtime.plan import Result
 from stridewise.runtime.settings import Choice
@@ -18,7 +18,7 @@ _NONE: dict[Any, Any] = {}
 
 
 class Call(NamedTuple):
-    family: Family
+    family: Any  # a `Family`
     problem: Problem
     results: Sequence[Result]  # to allocate
     in_place: Sequence[tuple[int, int]] = ()  # (a result's slot, the slot that it overwrites)

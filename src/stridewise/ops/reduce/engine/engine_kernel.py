@@ -77,8 +77,9 @@ def _whole_tile(
 ) -> "Tensors":
     tiles, m_tile = fetch(inputs, place, held, False, ""), locate(inputs[0], place)[1]
     terms = TERMS(tiles, m_tile, numbers)
-    state = fold_terms(terms, m_tile, place[3], count, KIND, 0 if INNER else 1)
-    found = FINISH(state, tiles, numbers)
+    found = fold_terms(terms, m_tile, place[3], count, KIND, 0 if INNER else 1)
+    if FINISH is not None:
+        found = FINISH(found, tiles, numbers)
     store(stats, place, found, 0)
     if EMIT is not None:
         found = EMIT(tiles, found, numbers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 
 from stridewise.ops.reduce.engine.arguments import Operand, Steps
 from stridewise.ops.reduce.engine.stage import Stage, along, outline
@@ -103,15 +104,15 @@ def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, along: st
         view = view._replace(aligned=False)
     addressing = Addressing(view, promises=vectors)
 
-    def walk(summed: bool, block: int) -> Walk:
-        dims = [dim for dim, is_summed in enumerate(stage.summed) if is_summed == summed]
-        sizes, strides = [stage.shape[d] for d in dims], [view.strides[d] for d in dims]
-        return addressing.walk(sizes, strides, block)
+    def walk(picked: Sequence[bool], block: int) -> Walk:
+        return addressing.walk(
+            tuple(compress(view.shape, picked)), tuple(compress(view.strides, picked)), block
+        )
 
     return Operand(
         view,
-        _NOTHING if along == "summed" else walk(False, tile.kept),
-        _NOTHING if along == "kept" else walk(True, tile.summed),
+        _NOTHING if along == "summed" else walk([not summed for summed in stage.summed], tile.kept),
+        _NOTHING if along == "kept" else walk(stage.summed, tile.summed),
         Const(fill),
         along != "summed",
         along != "kept",

@@ -5,11 +5,12 @@ A family's `arrange` adds a problem's stages to a `Program` in one of the forms:
     persistent  a tile holds every summed position
     looped      a block walks through them
     split       several blocks share them, and a second launch joins their states
-    columns     as split, but the closest dimension is kept until that second launch
+    columns     as split, but the closest dimension, too short for whole vectors, is kept until then
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,12 +22,13 @@ from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT, Tile
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.recipe import Recipe
-from stridewise.runtime.view import View
+from stridewise.runtime.view import VECTOR_BYTES, View
 
 COLUMNS = "columns"
 FORMS = (PERSISTENT, LOOPED, SPLIT, COLUMNS)
 
 _MOST_THREADS = (1 << 31) - 1  # in a grid, on AMD
+_MOST_WORKSPACE = 15_000_000  # bytes
 _UNTRIED = 1.001  # a tile other than the default ranks behind it
 
 
@@ -45,6 +47,10 @@ class Program:
         self.arch, self._tiles, self._slot = arch, tiles, first_slot
         self.steps: list[tuple[Stage, str, Tile]] = []
         self.scratch: dict[int, int] = {}
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return tuple([tile for _, _, tile in self.steps])
 
     def tile_for(self, stage: Stage, form: str) -> Tile:
         """The tile of the next launch."""
@@ -71,7 +77,7 @@ class Program:
                 strides[dim], count = count, count * shape[dim]
         view = View(self._slot + len(self.scratch), dtype, tuple(shape), tuple(strides))
         self.scratch[view.slot] = parts * count * view.item_bytes
-        if sum(self.scratch.values()) > tiling.MOST_WORKSPACE + 3_000_000:
+        if sum(self.scratch.values()) > _MOST_WORKSPACE:
             raise Unfit
         return view
 
@@ -92,7 +98,8 @@ class Program:
         """The dimensions that a split's first launch sums."""
         summed = [s and not (apart and apart[dim]) for dim, s in enumerate(stage.summed)]
         if form == COLUMNS:
-            if sum(summed) < 2 or not summed[-1] or stage.formula.kind == "argmax":
+            narrow = sum(summed) > 1 and summed[-1] and outline(stage).vector_bytes < VECTOR_BYTES
+            if not narrow or stage.formula.kind == "argmax":
                 raise Unfit
             summed[-1] = False
         return tuple(summed)
@@ -174,20 +181,29 @@ def arranged(
     return program
 
 
+by_default = functools.lru_cache(16)(arranged)  # ranking and building both ask
+
+
 def candidates(
     arrange: Arrange, problem: Problem, arch: Arch, only_best: bool = False
 ) -> list[Candidate]:
-    found: dict[tuple[Tile, ...], Candidate] = {}
+    """The simplest form wins outright if a second launch would cost more than it can gain."""
+    found: dict[Config, Candidate] = {}
+    unbeaten = 0.0
 
     def offer(program: Program, form: str, time: float) -> None:
-        tiles = tuple([tile for _, _, tile in program.steps])
-        found.setdefault((*tiles, form), Candidate(time, form, Config(tiles, form)))  # type: ignore[arg-type]
+        config = Config(program.tiles, form)
+        found.setdefault(config, Candidate(time, form, config))
 
     for form in FORMS:
-        if not (program := arranged(arrange, problem, arch, form)):
+        if not (program := by_default(arrange, problem, arch, form)):
             continue
         time = sum([tiling.predict(stage, tile, arch) for stage, _, tile in program.steps])
-        offer(program, form, time)
+        offer(program, form, time := max(time, unbeaten * _UNTRIED))
+        if not unbeaten and time <= tiling.near_floor(program.steps[0][0], arch):
+            unbeaten = time
+        if only_best and unbeaten:
+            break
         for position, (stage, kind, _) in enumerate(() if only_best else program.steps):
             for tile in tiling.other_tiles(stage, kind, arch):
                 if other := arranged(arrange, problem, arch, form, (*[None] * position, tile)):
@@ -199,9 +215,12 @@ def candidates(
 
 
 def build(arrange: Arrange, problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
-    program = arranged(arrange, problem, arch, candidate.config.form, candidate.config.tiles)
+    tiles, form = candidate.config
+    program = by_default(arrange, problem, arch, form)
+    if program is None or program.tiles != tiles:
+        program = arranged(arrange, problem, arch, form, tiles)
     assert program is not None
-    recipe = Recipe(scratch=program.scratch)
+    recipe = Recipe(scratch=dict(program.scratch))
     for stage, _, tile in program.steps:
         add_stage(recipe, arch, stage, tile)
     return recipe

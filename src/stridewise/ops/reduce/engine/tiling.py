@@ -12,7 +12,7 @@ from stridewise.runtime.view import VECTOR_BYTES, cdiv
 
 PERSISTENT, LOOPED, SPLIT = "persistent", "looped", "split"
 
-MOST_WORKSPACE = 12_000_000  # bytes
+_MOST_CROSSED = 12_000_000  # bytes of the blocks' crossed sums
 _MOST_THREADS = 1024
 
 # An H100's, in microseconds and for one multiprocessor. Elsewhere only their ratios matter.
@@ -116,7 +116,7 @@ def _persistent_tile(stage: Stage, arch: Arch, taste: _Taste, lanes: int) -> Til
     parts = 1
     if stage.crossed:
         wanted = max(1, arch.units * taste.share * 128 // threads, arch.units)
-        most = MOST_WORKSPACE // (4 * len(stage.crossed) * facts.summed)
+        most = _MOST_CROSSED // (4 * len(stage.crossed) * facts.summed)
         parts = max(1, min(wanted, most, cdiv(facts.kept, kept) // 2))
     return Tile(kept, summed, threads // arch.wave, 0, taste.stages, parts)
 
@@ -135,6 +135,13 @@ def blocks_of(stage: Stage, tile: Tile) -> int:
     return tile.parts if stage.crossed else tile.parts * cdiv(outline(stage).kept, tile.kept)
 
 
+def near_floor(stage: Stage, arch: Arch) -> float:
+    """The time of moving each operand once, and of two launches."""
+    facts = outline(stage)
+    moved = max(facts.read_bytes, facts.reread_bytes) + facts.written_bytes
+    return 2 * _LAUNCH + facts.kept * facts.summed * moved / (_MEMORY_BYTES * arch.units)
+
+
 def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     """Microseconds: the slowest of memory, the busiest unit's cache traffic, and latency."""
     facts, blocks = outline(stage), blocks_of(stage, tile)
@@ -151,7 +158,10 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     at_once = min(cdiv(blocks, arch.units), resident) * positions / blocks * read
     from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= _CACHED)
     run = min(facts.run, tile.summed if facts.inner else tile.kept) * facts.item_bytes
-    drag = max(_NARROW_DRAG.get(facts.vector_bytes, 1.0), 2 * _SECTOR / run)
+    drag = _NARROW_DRAG.get(facts.vector_bytes, 1.0)
+    if drag > 1 and facts.run < (facts.summed if facts.inner else facts.kept):
+        drag *= 2  # each access also divides its index
+    drag = max(drag, 2 * _SECTOR / run)
     if drag > 4 and at_once > _CACHED:  # the rest of each sector is gone before it is wanted
         from_memory *= drag / 2
     each = cdiv(blocks, arch.units)

@@ -1,0 +1,179 @@
+"""The reduction engine's plans and kernels, below the hooks."""
+
+from math import prod
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import DEVICE, assert_right, exact, handle, only_ours, randn, sized
+
+import stridewise
+from stridewise.ops.norm import prepare as norms
+from stridewise.ops.reduce import formulas
+from stridewise.ops.reduce.engine import tiling
+from stridewise.ops.shared import walks
+from stridewise.runtime import spot_check, sweep, tuner
+from stridewise.runtime.accuracy import poison, trial_error
+from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.notices import StridewiseWarning
+from stridewise.runtime.store import Store
+from stridewise.runtime.variant import lower
+from stridewise.tools.reduction_cases import ReductionCase, load_reduction_cases
+
+H100 = TARGETS["sm_90"]
+
+
+def problems(op, shape, setting=2, layout="first", dtype="bf16"):
+    case = ReductionCase("norm" if "norm" in op else "reduce", "", op, shape, setting)
+    return [call[:2] for call in case.calls(layout, case.passes[-1], dtype)]
+
+
+def benchmarked():
+    for case in load_reduction_cases():
+        for layout in case.layouts:
+            yield from (call[:2] for call in case.calls(layout, case.passes[-1]))
+
+
+def best_of_each_form(family, problem, arch):
+    return {c.solver: c for c in reversed(family.candidates(problem, arch))}
+
+
+def check(family, problem, candidate):
+    on = handle()
+    trial = family.make_trial(problem, on.device)
+    results = [poison(result) for result in trial.results]
+    on.bind(candidate, family.build(problem, on.arch, candidate)).run(trial.addresses)
+    assert trial_error(trial, results) <= 1, candidate
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "setting", "form"),
+    [
+        ("sum", (2097152, 64), 1, "persistent"),
+        ("softmax", (2048, 131072), 1, "looped"),
+        ("var_mean", (16, 8388608), 1, "split"),
+        ("sum", (32768, 4096), 0, "split"),
+        ("batch_norm", (512, 512, 7, 7), 0, "columns"),
+    ],
+)
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_form_is_chosen_where_it_suits(target, op, shape, setting, form):
+    family, problem = problems(op, shape, setting)[0]
+    assert family.candidates(problem, TARGETS[target], only_best=True)[0].solver == form
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_plans_fit_the_card_and_are_checked_in_miniature(target):
+    arch = TARGETS[target]
+    for family, problem in benchmarked():
+        (best,) = family.candidates(problem, arch, only_best=True)
+        assert best == family.candidates(problem, arch)[0]
+        recipe = family.build(problem, arch, best)
+        assert (recipe.copies, sum(recipe.scratch.values()) < 16e6) == (0, True)
+        assert all(tile.warps * arch.wave <= 1024 for tile in best.config.tiles)
+        variants = [lower(launch, arch.platform).variant for launch in recipe.launches]
+        small, _, launches = spot_check.find_miniature(arch, family, problem, best, variants)
+        assert prod(small.x.shape) < 3e6
+        assert launches[0].grid >= 2
+
+
+def test_a_card_with_more_units_splits_further_and_one_with_more_registers_holds_more():
+    family, problem = problems("sum", (16, 8388608), 1)[0]
+    parts = [family.candidates(problem, arch)[0].config.tiles[0].parts for arch in TARGETS.values()]
+    assert parts[1] > parts[0] > parts[2]
+    family, problem = problems("softmax", (4096, 32768), 1)[0]
+    held = ["persistent" in best_of_each_form(family, problem, arch) for arch in TARGETS.values()]
+    assert held == [False, True, False]
+
+
+def test_columns():
+    for family, problem in problems("batch_norm", (9, 8, 3, 3), dtype="fp16"):
+        found = best_of_each_form(family, problem, handle().arch)
+        check(family, problem, found["columns"])
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+@pytest.mark.parametrize(
+    ("op", "shape", "layout"),
+    [("layer_norm", (70, 96), "first"), ("group_norm", (2, 8, 40, 40), "last")],
+)
+def test_tiles_of_other_cards(target, op, shape, layout):
+    for family, problem in problems(op, shape, layout=layout):
+        candidate = family.candidates(problem, TARGETS[target]._replace(units=2))[0]
+        check(family, problem, candidate)
+
+
+@pytest.mark.parametrize("op", ["argmax", "group_norm"])
+def test_64_bit_indices(op, monkeypatch):
+    monkeypatch.setattr(walks, "INDEX_LIMIT", 100)
+    for family, problem in problems(op, (2, 4, sized(2100, 30_000)), layout="last"):
+        for candidate in best_of_each_form(family, problem, handle().arch).values():
+            check(family, problem, candidate)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_the_reference_of_a_fused_norm_agrees_with_the_kernels(activation):
+    x, w, stats = (torch.empty(shape, device="meta") for shape in ((6, 4, 50), (4,), (4,)))
+    for frozen in (False, True):
+        described = ((norms.KEPT,), (1e-3, 0.2, 0.5, activation, True, frozen))
+        for family, problem, *_ in (
+            norms.forward(x, w, w, x, stats, stats, *described, True),
+            norms.backward(x, w, w, x, stats, stats, x, *described, [True] * 4),
+        ):
+            check(family, problem, family.candidates(problem, handle().arch)[0])
+
+
+@pytest.mark.families("norm", "reduce")
+def test_kernels_pass_their_spot_checks(new_process):
+    x = randn(2, 4, 6, 5, dtype=torch.float16, layout="last").requires_grad_()
+    with only_ours():
+        F.group_norm(x, 2).log_softmax(1).max(2).values.var().backward()
+    assert handle().checks_run >= 6
+    assert not handle().faults
+
+
+@pytest.mark.families("reduce")
+def test_a_kernel_that_is_wrong_in_its_second_result_is_set_aside(monkeypatch, new_process):
+    monkeypatch.setitem(formulas.RULES, "max", formulas.RULES["max"]._replace(kind="max"))
+    monkeypatch.setattr(tiling, "other_tiles", lambda *arguments: ())
+    x = randn(5, 40)
+    with (
+        pytest.warns(StridewiseWarning, match="failed its check"),
+        stridewise.enabled(backend="triton"),
+    ):
+        found = x.max(1)
+    assert torch.equal(found.indices, exact(x).argmax(1))
+
+
+@pytest.mark.families("reduce")
+def test_tuning(monkeypatch, new_process):
+    monkeypatch.setattr(sweep, "shortlist", lambda ranked, slack: ranked[:2])
+    x = randn(40, 64)
+    with only_ours(tune=True):
+        x.sum(1)
+    (record,) = Store().records()
+    new_process()
+    monkeypatch.setattr(tuner, "tune", pytest.fail)
+    with only_ours(tune=True) as trace:
+        y = x.sum(1)
+    assert (record.summary, record.solver) == ("sum fp32 40x[64]", trace.calls[0].solver)
+    assert_right(y, exact(x).sum(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.families("norm", "reduce")
+@pytest.mark.xdist_group("memory")
+def test_every_row_past_2_to_the_31_elements():
+    """The shape at which layer norm has left rows unwritten on ROCm."""
+    if torch.cuda.mem_get_info()[0] < 32e9:
+        pytest.skip("needs 32 GB of free memory")
+    x = torch.empty(1, 1, 2048, 5247, 267, dtype=torch.bfloat16, device=DEVICE).normal_()
+    with only_ours():
+        y = F.layer_norm(x, [267])
+        spreads, total = y.std(-1, correction=0), x.sum(dtype=torch.float32)
+    assert float((spreads - 1).abs().max()) < 0.01
+    assert_right(y[..., -1, :, :], F.layer_norm(exact(x[..., -1, :, :]), [267]))
+    answer = sum(part.sum(dtype=torch.float64) for part in x.chunk(16, 2))
+    assert abs(float(total - answer)) < 1e-5 * x.numel() ** 0.5
+    del x, y
+    torch.cuda.empty_cache()
