@@ -15,8 +15,10 @@ from stridewise.ops.shared import walks
 from stridewise.runtime import spot_check, sweep, tuner
 from stridewise.runtime.accuracy import poison, trial_error
 from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.handle import Handle
 from stridewise.runtime.notices import StridewiseWarning
 from stridewise.runtime.store import Store
+from stridewise.runtime.triton_api import TritonKernel
 from stridewise.runtime.variant import lower
 from stridewise.tools.reduction_cases import ReductionCase, load_reduction_cases
 
@@ -29,7 +31,10 @@ def problems(op, shape, setting=2, layout="first", dtype="bf16"):
 
 
 def benchmarked():
-    for case in load_reduction_cases():
+    wide = ReductionCase(
+        "norm", "", "layer_norm", (4096, 12288), 0
+    )  # only its second launch splits
+    for case in (*load_reduction_cases(), wide):
         for layout in case.layouts:
             yield from (call[:2] for call in case.calls(layout, case.passes[-1]))
 
@@ -38,8 +43,8 @@ def best_of_each_form(family, problem, arch):
     return {c.solver: c for c in reversed(family.candidates(problem, arch))}
 
 
-def check(family, problem, candidate):
-    on = handle()
+def check(family, problem, candidate, on=None):
+    on = on or handle()
     trial = family.make_trial(problem, on.device)
     results = [poison(result) for result in trial.results]
     on.bind(candidate, family.build(problem, on.arch, candidate)).run(trial.addresses)
@@ -103,6 +108,15 @@ def test_tiles_of_other_cards(target, op, shape, layout):
         check(family, problem, candidate)
 
 
+@pytest.mark.gpu
+def test_launching_through_triton(monkeypatch):
+    """AMD's way to launch, here with pointers inside tuples."""
+    monkeypatch.setattr(Handle, "_open", lambda self, compiled, variant: TritonKernel(compiled))
+    on = Handle(handle().device, handle().arch)
+    for family, problem in problems("layer_norm", (70, 96)):
+        check(family, problem, family.candidates(problem, on.arch)[0], on)
+
+
 @pytest.mark.parametrize("op", ["argmax", "group_norm"])
 def test_64_bit_indices(op, monkeypatch):
     monkeypatch.setattr(walks, "INDEX_LIMIT", 100)
@@ -129,6 +143,15 @@ def test_kernels_pass_their_spot_checks(new_process):
     with only_ours():
         F.group_norm(x, 2).log_softmax(1).max(2).values.var().backward()
     assert handle().checks_run >= 6
+    assert not handle().faults
+
+
+@pytest.mark.families("norm", "reduce")
+def test_a_users_extreme_numbers_do_not_fail_a_right_kernel(new_process):
+    with only_ours():
+        randn(5, 1).log_softmax(1)
+        torch.linalg.vector_norm(randn(4, 50), 100, 1)
+        torch.layer_norm(randn(3, 1), [1], eps=0.0)
     assert not handle().faults
 
 

@@ -72,6 +72,23 @@ def test_saved_statistics_are_stocks(training):
         assert_right(result, answer)
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_rms_norm_with_a_wider_weight_gives_stocks_strides():
+    x, w = randn(2, 8, 6, dtype=torch.float16).transpose(1, 2), randn(8)
+    expected = F.rms_norm(x, [8], w).stride()
+    with only_ours():
+        assert F.rms_norm(x, [8], w).stride() == expected
+
+
+def test_a_later_update_does_not_reach_an_instance_norms_backward_pass():
+    norm, x = torch.nn.InstanceNorm1d(3, track_running_stats=True).to(DEVICE), randn(2, 3, 5)
+    with only_ours():
+        y = norm.eval()(x.requires_grad_())
+        norm.train()(10 * randn(2, 3, 5))
+        y.sum().backward()
+    assert_right(x.grad, torch.ones_like(x))
+
+
 def test_an_empty_batch_leaves_the_running_statistics_alone():
     norm = torch.nn.BatchNorm1d(5).to(DEVICE)
     with stridewise.enabled(backend="triton", keep_channels_last=True):
@@ -88,6 +105,7 @@ INVALID = {
     "running size": lambda x: F.batch_norm(x, randn(3), randn(3)),
     "no running statistics": lambda x: F.batch_norm(x, None, None),
     "instance statistics": lambda x: F.instance_norm(x, use_input_stats=False),
+    "running gradient": lambda x: F.batch_norm(x, randn(4).requires_grad_(), randn(4)),
     "normalised shape": lambda x: F.layer_norm(x, [4]),
     "layer weight": lambda x: F.layer_norm(x, [6], randn(1, 6)),
     "rms shape": lambda x: F.rms_norm(x, [2, 2, 4, 3, 6]),

@@ -149,6 +149,22 @@ def test_variance_is_hard_to_upset(dim, form):
     torch.testing.assert_close((variance.double(), mean.double()), answers, rtol=1e-5, atol=1e-9)
 
 
+@pytest.mark.parametrize("value", [1e25, 1e37, torch.finfo(torch.float32).min])
+def test_huge_constant_input(value, form):
+    x = torch.full((2, 100 if form == "persistent" else LONG), value, device=DEVICE)
+    with only_ours():
+        variance, mean = torch.var_mean(x, 1)
+    assert (variance.tolist(), mean.tolist()) == ([0, 0], x[:, 0].tolist())
+
+
+@pytest.mark.parametrize("order", [3, -1])
+def test_any_order_of_norm_is_accurate_at_any_scale(order):
+    x = randn(2, 500) * torch.tensor([[1e-6], [1e4]], device=DEVICE)
+    with only_ours():
+        result = norm(order)(x, 1)
+    torch.testing.assert_close(result.double(), norm(order)(exact(x), 1), rtol=5e-7, atol=0)
+
+
 def test_the_mean_of_ones_is_one():
     with only_ours():
         assert all(torch.ones(n, device=DEVICE).mean() == 1 for n in (3, 41, 47, 55))
@@ -176,6 +192,7 @@ NOT_OURS = {
     "dimension out of range": lambda x: x.sum(2),
     "dimension twice": lambda x: x.amax((0, -2)),
     "no degrees of freedom": lambda x: x[:1].var(0),
+    "norm of one element": lambda x: norm(2)(1e30 * x[:, :1], 1),
     "integers": lambda x: x.long().sum(),
     "float64": lambda x: x.double().softmax(0),
     "narrowed": lambda x: x.sum(dtype=torch.float16),

@@ -207,11 +207,7 @@ def _rms_norm(
     weight: Optional = None,
     eps: float | None = None,
 ) -> Any:
-    # Stock leaves its fused kernel, and so keeps the input's layout, in these two cases.
-    unfused = (weight is not None and weight.dtype != x.dtype) or (
-        x.dim() in (4, 5) and looks_channels_last(x)
-    )
-    norm = (PRESERVED if unfused else _layout(), None, tuple(sizes))
+    norm = (_layout(SUGGESTED), None, tuple(sizes))
     options = (RMS_EPS if eps is None else eps, 0.0, 1.0, None, False, False)
     return normalise("rms_norm", choice, (x, weight, None, None), NOT_RUNNING, norm, options)
 

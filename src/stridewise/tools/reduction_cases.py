@@ -53,8 +53,10 @@ class ReductionCase(NamedTuple):
         found = [
             torch.empty_strided(self.input, strides, **options).normal_() for _ in range(count)
         ]
+        if self.family == "reduce":
+            return found
         channels = self.input[-1 if self.op in _ROW_NORMS else 1]
-        return found + [torch.rand(channels, **options) + 0.5 for _ in range(4 * (count - 1))]
+        return found + [torch.rand(channels, **options) + 0.5 for _ in range(4)]
 
     def forward(self, x: Tensor, *parameters: Tensor) -> Any:
         if self.family == "reduce":

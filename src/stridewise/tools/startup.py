@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -61,16 +62,17 @@ def _workload(name: str, layout: torch.memory_format) -> Callable[..., object]:
 
 
 def _further_sizes(decode: Callable[..., object]) -> dict[str, float]:
-    """Compiling, and the planning of those problems that needed no new kernel."""
+    """Compiling, and the median planning of those problems that needed no new kernel."""
     handle, plan_for = handle_for(), planner.plan_for
     seconds, kernels = handle.compile_seconds, len(handle.kernels)
-    planning: list[float] = []
+    planning: dict[str, list[float]] = defaultdict(list)  # by family
     stalls: list[float] = []
 
     def timed(*arguments: Any) -> Any:
         known, start = len(handle.checked), time.perf_counter()
         plan = plan_for(*arguments)
-        (planning if len(handle.checked) == known else stalls).append(time.perf_counter() - start)
+        took = time.perf_counter() - start
+        (planning[arguments[1].NAME] if len(handle.checked) == known else stalls).append(took)
         return plan
 
     planner.plan_for = timed  # type: ignore[assignment]
@@ -83,7 +85,7 @@ def _further_sizes(decode: Callable[..., object]) -> dict[str, float]:
         "further_kernels": len(handle.kernels) - kernels,
         "further_compile_s": handle.compile_seconds - seconds,
         "further_compile_and_check_s": sum(stalls),
-        "planning_median_us": 1e6 * statistics.median(planning),
+        **{f"{name}_planning_us": 1e6 * statistics.median(t) for name, t in planning.items()},
     }
 
 

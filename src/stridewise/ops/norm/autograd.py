@@ -36,6 +36,8 @@ def normalise(
     """
     wanted = [t for t in operands if t is not None and t.requires_grad]
     recording = bool(wanted) and torch.is_grad_enabled()
+    if running is not NOT_RUNNING and any(t is not None and t.requires_grad for t in running):
+        return "the running statistics want a gradient"
     saves = recording and not options[5]
     made = run(op, choice, prepare.forward, operands + running, (norm, options, saves))
     if type(made) is str:
@@ -54,7 +56,10 @@ def instance_norm(
     if x.dim() < 3:
         return "invalid arguments: the input has no pixels"
     norm = (layout, None if options[5] else x.shape[1])
-    if mean is None or variance is None or options[5]:
+    if mean is None or variance is None:
+        return normalise("instance_norm", choice, operands, running, norm, options)
+    if options[5]:  # a backward pass must not see a later update
+        running = (mean.clone(), variance.clone()) if torch.is_grad_enabled() else running
         return normalise("instance_norm", choice, operands, running, norm, options)
     if not mean.shape == variance.shape == x.shape[1:2]:
         return "invalid arguments: the running statistics do not have one value a channel"

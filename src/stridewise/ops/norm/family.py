@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from stridewise.ops.norm.formulas import arrange
-from stridewise.ops.norm.reference import make_trial
+from stridewise.ops.norm.reference import make_trial, tame
 from stridewise.ops.reduce.engine import miniature, program
 from stridewise.ops.reduce.engine.problem import Problem, describe
 from stridewise.runtime.arch import Arch
@@ -19,7 +19,7 @@ KERNEL_PACKAGES: tuple[str, ...] = tuple(
 
 candidates = functools.partial(program.candidates, arrange)
 build = functools.partial(program.build, arrange)
-miniatures = functools.partial(miniature.miniatures, arrange)
+miniatures = functools.partial(miniature.miniatures, arrange, tame)
 
 
 def vendor_is_on() -> bool:
@@ -27,7 +27,7 @@ def vendor_is_on() -> bool:
 
 
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
-    return None if arch.platform == "interpreter" else "auto: no timings for this"
+    return None
 
 
 def likely_next(problem: Problem, training: bool) -> Iterator[Problem]:

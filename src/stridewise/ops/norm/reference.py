@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.norm import numbers as slots
-from stridewise.ops.norm.numbers import FORWARD
+from stridewise.ops.norm.numbers import FORWARD, Options
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.trials import random_operands, stored, total, widened
 from stridewise.runtime.family import Answer, Trial
@@ -80,6 +80,10 @@ def _slope(activation: str, x: Tensor) -> Tensor:
     if activation == "gelu":
         return torch.special.ndtr(x) + x * (-x.square() / 2).exp() / (2 * torch.pi) ** 0.5  # type: ignore[no-any-return]
     return torch.where(x > 0, 1.0, 0.01 * (activation == "leaky_relu")).to(x.dtype)
+
+
+def tame(options: Options) -> Options:
+    return options._replace(eps=1e-3, momentum=0.3, alpha=0.5)
 
 
 def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:

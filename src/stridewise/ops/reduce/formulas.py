@@ -38,7 +38,7 @@ RULES = {
     "softmax_backward": Rule("sum", "product"),
     "log_softmax_backward": Rule("sum"),
 }
-_NORMS = {
+VECTOR_NORMS = {
     0.0: Rule("sum", "nonzero"),
     1.0: Rule("sum", "abs"),
     2.0: Rule("sum", "square", "sqrt"),
@@ -49,7 +49,7 @@ _NORMS = {
 
 def arrange(program: Program, problem: Problem, form: str) -> None:
     op, operands, (order, correction) = problem.op, problem.operands, problem.numbers
-    rule = RULES.get(op) or _NORMS.get(order, Rule("sum", "power", "root"))
+    rule = RULES.get(op) or VECTOR_NORMS.get(order, Rule("sum", "power", "root"))
     formula = Formula(rule.kind, f"{_FUNCTIONS}:terms", f"{_FUNCTIONS}:finish")
     numbers = Numbers(order, problem.count - correction, rule.before, rule.after)
     inputs = tuple([Input(operands[slot], rule.fill, True) for slot in (X, Y) if operands[slot]])

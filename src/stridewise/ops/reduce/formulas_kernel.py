@@ -9,6 +9,12 @@ from stridewise.ops.shared.indexing import Tensors
 
 
 @triton.jit
+def _power(b_x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """In fp32 the logarithm's rounding would cost several digits."""
+    return tl.exp2(exponent * tl.log2(b_x.to(tl.float64))).to(tl.float32)
+
+
+@triton.jit
 def terms(tiles: "Tensors", m_tile: tl.tensor, numbers: "Numbers") -> "Tensors":
     b_x = tiles[0]
     if numbers.BEFORE == "negate":
@@ -22,7 +28,7 @@ def terms(tiles: "Tensors", m_tile: tl.tensor, numbers: "Numbers") -> "Tensors":
     elif numbers.BEFORE == "nonzero":
         b_x = tl.where(b_x == 0, 0.0, 1.0)
     elif numbers.BEFORE == "power":
-        b_x = tl.where(m_tile, tl.exp2(numbers.order * tl.log2(tl.abs(b_x))), 0.0)
+        b_x = tl.where(m_tile, _power(tl.abs(b_x), numbers.order.to(tl.float64)), 0.0)
     elif numbers.BEFORE == "product":
         b_x = b_x * tiles[1]
     return (b_x,)
@@ -39,7 +45,7 @@ def finish(state: "Tensors", tiles: "Tensors", numbers: "Numbers") -> "Tensors":
     elif numbers.AFTER == "sqrt":
         b_value = tl.sqrt_rn(b_value)
     elif numbers.AFTER == "root":
-        b_value = tl.exp2(tl.log2(b_value) / numbers.order)
+        b_value = _power(b_value, 1 / numbers.order.to(tl.float64))
     elif numbers.AFTER == "log":
         b_value = finite_or_zero(state[0]) + tl.log(state[1])
     elif numbers.AFTER == "var" or numbers.AFTER == "std":

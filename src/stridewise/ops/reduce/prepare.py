@@ -19,6 +19,8 @@ from stridewise.runtime.plan import Result
 from stridewise.runtime.tensors import DTYPE_NAMES, require_float, view_of
 from stridewise.runtime.view import View, make_view
 
+_MOST_DIMENSIONS = 64  # PyTorch's own limit
+
 # The ops that are another's with other results: (that op, has a value, has a second result).
 _RESULTS = {
     "max": ("max", True, True),
@@ -33,8 +35,8 @@ _RESULTS = {
 def _summed(x: Tensor, dims: Sequence[int]) -> tuple[bool, ...]:
     """No dimensions mean all."""
     require_float(x)
-    if x.numel() == 0 or x.dim() == 0:
-        raise Unsupported("the tensor is empty or has no dimensions")
+    if x.numel() == 0 or not 0 < x.dim() <= _MOST_DIMENSIONS:
+        raise Unsupported("the tensor is empty, or has no or too many dimensions")
     wrapped = {dim % x.dim() for dim in dims if -x.dim() <= dim < x.dim()}
     if len(wrapped) < len(dims):
         raise Unsupported("invalid arguments: a dimension is repeated or out of range")
@@ -62,6 +64,8 @@ def reduction(
         raise Unsupported(f"a reduction of {x.dtype} in {dtype} is not supported")
     if isinstance(order, complex) or isinstance(correction, complex) or isnan(order + correction):
         raise Unsupported("invalid arguments: a setting is not a real number")
+    if op == "vector_norm" and count == 1:
+        raise Unsupported("the norm of one element is its magnitude, which needs no reduction")
     if count <= correction:
         raise Unsupported("the variance has no degrees of freedom")
     if indexed and count >= INDEX_LIMIT:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.trials import as_rows, random_operands, stored, total, widened
-from stridewise.ops.reduce.formulas import REWRITING
-from stridewise.ops.reduce.numbers import OTHER, VALUE, X, Y
+from stridewise.ops.reduce.formulas import REWRITING, VECTOR_NORMS
+from stridewise.ops.reduce.numbers import OTHER, VALUE, Options, X, Y
 from stridewise.runtime.family import Answer, Trial
 
 
@@ -36,6 +36,11 @@ def _rewrite(problem: Problem, x: Tensor, y: Any) -> Tensor:
     return logs.exp() if problem.op == "softmax" else logs
 
 
+def tame(options: Options) -> Options:
+    order = options.order if options.order in VECTOR_NORMS else 3.0
+    return Options(order, min(options.correction, 0.5))
+
+
 def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:
     operands = random_operands(problem, device)
     if (output := operands[Y]) is not None:  # about as large as a softmax's
@@ -45,7 +50,7 @@ def make_trial(problem: Problem, device: torch.device, on_host: bool = False) ->
     x, y = widened(operands[:VALUE], on_host)
     assert x is not None
     if problem.op in REWRITING:
-        typical = 0.0 if y is None else problem.count ** -(problem.op == "softmax_backward")
+        typical = {"softmax": 0.0, "softmax_backward": 1 / problem.count}.get(problem.op, 1.0)
         return Trial(operands, [Answer(VALUE, _rewrite(problem, x, y), typical)])
     kept = [1 if summed else n for n, summed in zip(x.shape, problem.summed, strict=True)]
     typical = {"sum": problem.count**0.5, "mean": problem.count**-0.5}.get(problem.op, 0.0)

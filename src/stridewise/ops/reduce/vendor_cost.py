@@ -11,4 +11,4 @@ TOO_SMALL = "auto: the tensor is too small to gain"
 
 
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
-    return None if arch.platform == "interpreter" else "auto: no timings for this"
+    return None

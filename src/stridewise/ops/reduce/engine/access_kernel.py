@@ -29,7 +29,7 @@ def locate(operand: "Operand", place: "Tensors") -> "Tensors":
 
 
 @triton.jit
-def _load(operand: "Operand", place: "Tensors", EVICTION: tl.constexpr) -> tl.tensor:
+def load(operand: "Operand", place: "Tensors", EVICTION: tl.constexpr) -> tl.tensor:
     o_tile, m_tile = locate(operand, place)
     b_tile = tl.load(operand.pointer + o_tile, m_tile, operand.FILL, eviction_policy=EVICTION)
     if b_tile.dtype.is_floating():
@@ -44,7 +44,7 @@ def hold(operands: "Operands", place: "Tensors", KEPT: tl.constexpr) -> "Tensors
     tiles = ()  # type: Tensors
     for i in tl.static_range(len(operands)):
         if operands[i].KEPT == KEPT and operands[i].SUMMED != KEPT:
-            tiles = tiles + (_load(operands[i], place, ""),)
+            tiles = tiles + (load(operands[i], place, ""),)
         else:
             tiles = tiles + (tl.full((1, 1), operands[i].FILL, tl.float32),)
     return tiles
@@ -62,9 +62,9 @@ def fetch(
     tiles = ()  # type: Tensors
     for i in tl.static_range(len(operands)):
         if operands[i].KEPT and operands[i].SUMMED:
-            tiles = tiles + (_load(operands[i], place, EVICTION),)
+            tiles = tiles + (load(operands[i], place, EVICTION),)
         elif operands[i].SUMMED if KEPT else operands[i].KEPT:
-            tiles = tiles + (_load(operands[i], place, ""),)
+            tiles = tiles + (load(operands[i], place, ""),)
         else:
             tiles = tiles + (held[i],)
     return tiles

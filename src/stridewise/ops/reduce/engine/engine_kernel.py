@@ -13,7 +13,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from stridewise.ops.reduce.engine.access_kernel import Operands, fetch, hold, locate, store
+from stridewise.ops.reduce.engine.access_kernel import Operands, fetch, hold, load, locate, store
 from stridewise.ops.reduce.engine.arguments import Steps
 from stridewise.ops.reduce.engine.states_kernel import begin, fold, fold_terms, join, lift, settle
 from stridewise.ops.shared.indexing import Tensors, divide, line
@@ -77,7 +77,8 @@ def _whole_tile(
 ) -> "Tensors":
     tiles, m_tile = fetch(inputs, place, held, False, ""), locate(inputs[0], place)[1]
     terms = TERMS(tiles, m_tile, numbers)
-    found = fold_terms(terms, m_tile, place[3], count, KIND, 0 if INNER else 1)
+    b_any = load(inputs[0], (place[0], place[1], place[2], tl.zeros((1, 1), tl.int32)), "")
+    found = fold_terms(terms, m_tile, place[3], count, b_any, KIND, 0 if INNER else 1)
     if FINISH is not None:
         found = FINISH(found, tiles, numbers)
     store(stats, place, found, 0)

@@ -38,7 +38,10 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
         name: Const(path and Function(path))
         for name, path in zip(("TERMS", "FINISH", "EMIT"), formula[1:4], strict=True)
     }
-    grid, options = blocks_of(stage, tile), _options(arch, tile)
+    grid, options = (
+        blocks_of(stage, tile),
+        _options(arch, tile, facts.loads if formula.kind and not stage.minor else 0),
+    )
     if not tile.unroll:
         recipe.launch(
             f"{_KERNELS}:persistent",
@@ -86,12 +89,14 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
     )
 
 
-def _options(arch: Arch, tile: Tile) -> dict[str, int]:
+def _options(arch: Arch, tile: Tile, loads: int) -> dict[str, int]:
     options = {"num_warps": tile.warps, "num_stages": 1}
     if arch.platform == "hip":
         # Hiding memory's latency takes several waves on each SIMD; a persistent tile needs its
         # registers more.
         options["waves_per_eu"] = 2 if tile.unroll else 1
+    elif tile.warps <= 8 and 0 < tile.unroll * loads <= 4:
+        options["maxnreg"] = 80  # the loop needs fewer, and so three blocks share a unit
     return options
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
+from typing import Any
 
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
@@ -16,15 +17,21 @@ _PERIOD = 8  # a kernel is specialised on what its sizes divide by, up to this
 
 
 def miniatures(
-    arrange: Arrange, problem: Problem, arch: Arch, candidate: Candidate
+    arrange: Arrange, tame: Callable[[Any], Any], problem: Problem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[Problem, Candidate]]:
-    """Two tiles and a bit of kept positions, and as many steps in each part of the sum."""
+    """Two tiles and a bit of kept positions, and as many steps in each part of the sum.
+
+    `tame` replaces the user's run-time numbers with ones that suit a trial's operands.
+    """
     program = arranged(arrange, problem, arch, candidate.config.form, candidate.config.tiles)
     assert program is not None
     stage, _, tile = program.steps[0]
     step = tile.summed * max(tile.unroll, 1)
     parts = min(tile.parts, _MOST_PARTS, max(3, 1 + (1 << 17) // (step * tile.kept)))
     kept = 2 * tile.kept * (parts if stage.crossed else 1) + 1
+    for other, _, across in program.steps[1:]:
+        if not other.minor and other.summed == tuple([not summed for summed in stage.summed]):
+            kept = max(kept, across.summed * across.unroll + 1)  # it sums what the first keeps
     for period in (1, _PERIOD):  # of all but the closest dimension
         shape = list(stage.shape)
         _fit(shape, [d for d, summed in enumerate(stage.summed) if not summed], kept, period)
@@ -32,8 +39,10 @@ def miniatures(
             dims = [d for d, summed in enumerate(stage.summed) if summed]
             _fit(shape, dims, (parts + 1) * step + 1, period)
         operands = tuple([view and resized(view, shape) for view in problem.operands])
-        small = problem._replace(operands=operands)
-        tiles = tuple([t._replace(parts=min(t.parts, parts)) for t in candidate.config.tiles])
+        small = problem._replace(operands=operands, numbers=tame(problem.numbers))
+        tiles = tuple(
+            [t._replace(parts=min(t.parts, max(parts, 2))) for t in candidate.config.tiles]
+        )
         if arranged(arrange, small, arch, candidate.config.form, tiles):
             yield small, candidate._replace(config=Config(tiles, candidate.config.form))
 

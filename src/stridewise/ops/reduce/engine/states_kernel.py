@@ -69,6 +69,15 @@ def _about(state: "Tensors", b_pivot: tl.tensor) -> "Tensors":
 
 
 @triton.jit
+def _pivot(b_mean: tl.tensor, b_any: tl.tensor) -> tl.tensor:
+    """A term, in place of the mean of constant terms so large that its rounding error would
+    overflow when squared."""
+    b_gap, b_size = tl.abs(b_mean - b_any), tl.abs(b_any)
+    m_constant = (b_gap < 1e-5 * b_size) | (b_gap == float("inf"))
+    return tl.where(m_constant & (b_size > 1e15), b_any, b_mean)
+
+
+@triton.jit
 def join(a: "Tensors", b: "Tensors", KIND: tl.constexpr, NEXT_TERM: tl.constexpr) -> "Tensors":
     """Both states in one. NEXT_TERM promises that `b` is one lifted term, later than `a`'s."""
     if KIND == "sum":
@@ -114,7 +123,9 @@ def fold(state: "Tensors", KIND: tl.constexpr, AXIS: tl.constexpr) -> "Tensors":
             folded = folded + (tl.sum(state[i], AXIS, keep_dims=True),)
     elif KIND == "moments":
         b_count = tl.sum(state[0], AXIS, keep_dims=True)
-        b_pivot = tl.sum(state[0] * state[1] + state[2], AXIS, keep_dims=True) / b_count
+        b_mean = tl.sum(state[0] * state[1] + state[2], AXIS, keep_dims=True) / b_count
+        b_any = tl.max(tl.where(state[0] > 0, state[1], float("-inf")), AXIS, keep_dims=True)
+        b_pivot = _pivot(b_mean, b_any)
         moved = _about(state, b_pivot)
         folded = (b_count, b_pivot) + _sums(moved[2], moved[3], AXIS)
     else:
@@ -136,12 +147,13 @@ def fold_terms(
     m_tile: tl.tensor,
     o_index: tl.tensor,
     count: tl.tensor,
+    b_any: tl.tensor,
     KIND: tl.constexpr,
     AXIS: tl.constexpr,
 ) -> "Tensors":
-    """As `fold` of `lift`, for a tile that holds all `count` terms."""
+    """As `fold` of `lift`, for a tile that holds all `count` terms. `b_any` is one of them."""
     if KIND == "moments":
-        b_pivot = tl.sum(terms[0], AXIS, keep_dims=True) * (1 / count)
+        b_pivot = _pivot(tl.sum(terms[0], AXIS, keep_dims=True) * (1 / count), b_any)
         b_shift = tl.where(m_tile, terms[0] - b_pivot, 0.0)
         folded = (count, b_pivot) + _sums(b_shift, b_shift * b_shift, AXIS)
     else:
