@@ -6,7 +6,7 @@ import functools
 from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
-from stridewise.runtime.view import View
+from stridewise.runtime.view import VECTOR_BYTES, View
 
 # For each kind of state (see `states_kernel.py`), its tiles' types and neutral values.
 PLANES = {
@@ -83,6 +83,17 @@ def _closest(view: View) -> int | None:
     return min(strides)[1] if strides else None
 
 
+def _run(stage: Stage, view: View) -> int:
+    """The elements that follow each other in memory, and are all kept or all summed."""
+    run, closest = 1, _closest(view)
+    for dim in () if closest is None else range(closest, -1, -1):
+        if stage.summed[dim] == stage.summed[closest or 0]:
+            if view.strides[dim] != run:
+                break
+            run *= stage.shape[dim]
+    return run
+
+
 @functools.lru_cache(64)
 def outline(stage: Stage) -> Outline:
     read = [
@@ -94,26 +105,20 @@ def outline(stage: Stage) -> Outline:
     lead = read[0][1]
     closest = _closest(lead)
     inner = closest is not None and stage.summed[closest]
-    vector_bytes, transposes = 16, False
+    vector_bytes, transposes = VECTOR_BYTES, False
     for view in [view for _, view in read] + written:
         if (dim := _closest(view)) is not None:
             transposes |= stage.summed[dim] != inner
-            others = [stride for stride in view.strides if stride != 1]
-            whole = view.aligned and view.strides[dim] == 1
-            lanes = gcd(view.lanes, view.shape[dim], *others) if whole else 1
-            vector_bytes = min(vector_bytes, lanes * view.item_bytes)
-    run = 1
-    for dim in range(-1 if closest is None else closest, -1, -1):
-        if stage.summed[dim] != inner or lead.strides[dim] != run:
-            break
-        run *= stage.shape[dim]
+            run = _run(stage, view)
+            lanes = gcd(view.lanes, run, *[s for s in view.strides if s >= run])
+            vector_bytes = min(vector_bytes, (lanes if view.aligned else 1) * view.item_bytes)
     summed = prod([n for n, is_summed in zip(stage.shape, stage.summed, strict=True) if is_summed])
     reads = len(stage.inputs) if stage.given else stage.formula.reads
     return Outline(
         prod(stage.shape) // summed,
         summed,
         inner,
-        run,
+        _run(stage, lead),
         lead.item_bytes,
         vector_bytes,
         transposes,
