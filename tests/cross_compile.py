@@ -48,7 +48,12 @@ def reductions(arch):
     """The planner's pick for each kind of state, form, orientation and width of index."""
     cases = {case.name: case for case in load_reduction_cases()}
     names = ["argmax.32768x4096.dim1", "var_mean.32768x4096.dim0", "amax.128x256x4096.dim1"]
-    names += ["softmax.2048x131072.dim1", "layer_norm.96", "group_norm.unet"]
+    names += [
+        "log_softmax.4096x50257.dim1",
+        "layer_norm.96",
+        "var_mean.16x8388608.dim1",
+        "group_norm.unet",
+    ]
     huge = cases["rms_norm.4096"]._replace(input=(2048 * 5247, 267))
     for case in (*map(cases.get, names), huge):
         for on, problem, *_ in case.calls(case.layouts[0], case.passes[-1]):
@@ -74,7 +79,12 @@ def describe(launch, arch):
         "matrix_units": bool(re.search(r"wgmma\.mma|mma\.sync|v_mfma|v_wmma", code)),
         "tma": "cp.async.bulk.tensor" in code,
         "serialised": "wgmma" in code and is_serialised(compiled),
-        "spills": sum(map(int, re.findall(r"vgpr_spill_count:\s+(\d+)", code))),
+        "spills": sum(map(int, re.findall(r"vgpr_spill_count:\s+(\d+)", code)))
+        + (
+            compiled.asm["sass"].count("STL")
+            if ".engine." in launch.kernel and arch.capability
+            else 0
+        ),
         "past_2_gib": any(view.span * view.item_bytes >= 2**31 for view in views),
         "maximum": launch.arguments.get("KIND") in ("max", "argmax"),
         "propagates_nan": "maximumf" in compiled.asm["ttgir"],

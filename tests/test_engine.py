@@ -1,5 +1,6 @@
 """The reduction engine's plans and kernels, below the hooks."""
 
+import random
 from math import prod
 
 import pytest
@@ -11,6 +12,7 @@ import stridewise
 from stridewise.ops.norm import prepare as norms
 from stridewise.ops.reduce import formulas
 from stridewise.ops.reduce.engine import tiling
+from stridewise.ops.reduce.engine.stage import outline
 from stridewise.ops.shared import walks
 from stridewise.runtime import spot_check, sweep, tuner
 from stridewise.runtime.accuracy import poison, trial_error
@@ -58,7 +60,7 @@ def check(family, problem, candidate, on=None):
         ("softmax", (2048, 131072), 1, "looped"),
         ("var_mean", (16, 8388608), 1, "split"),
         ("sum", (32768, 4096), 0, "split"),
-        ("batch_norm", (512, 512, 7, 7), 0, "columns"),
+        ("batch_norm", (4096, 64, 7, 7), 0, "columns"),
     ],
 )
 @pytest.mark.parametrize("target", TARGETS)
@@ -82,6 +84,25 @@ def test_plans_fit_the_card_and_are_checked_in_miniature(target):
         assert launches[0].grid >= 2
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_any_large_problem_has_a_miniature(target):
+    arch, pick = TARGETS[target], random.Random(0).choice
+    sizes = [1, 2, 3, 7, 24, 49, 64, 197, 320, 1001, 2048, 4099, 12288, 50257]
+    ops = ["sum", "argmax", "var_mean", "softmax"]
+    ops += [f"{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms")]
+    shapes = ((pick(sizes), 2 * pick(sizes), pick(sizes[1:])) for _ in range(600))
+    for shape in [shape for shape in shapes if 2e7 < prod(shape) < 3e9]:
+        op, layout, dtype = pick(ops), pick(["first", "last"]), pick(["bf16", "fp32"])
+        for family, problem in problems(
+            op, shape, 2 if "norm" in op else pick([1, 2]), layout, dtype
+        ):
+            (best,) = family.candidates(problem, arch, only_best=True)
+            launches = family.build(problem, arch, best).launches
+            variants = [lower(launch, arch.platform).variant for launch in launches]
+            small = spot_check.find_miniature(arch, family, problem, best, variants)[0]
+            assert prod(small.x.shape) < 1e7, (op, shape, layout, dtype, problem.op, best)
+
+
 def test_a_card_with_more_units_splits_further_and_one_with_more_registers_holds_more():
     family, problem = problems("sum", (16, 8388608), 1)[0]
     parts = [family.candidates(problem, arch)[0].config.tiles[0].parts for arch in TARGETS.values()]
@@ -89,6 +110,45 @@ def test_a_card_with_more_units_splits_further_and_one_with_more_registers_holds
     family, problem = problems("softmax", (4096, 32768), 1)[0]
     held = ["persistent" in best_of_each_form(family, problem, arch) for arch in TARGETS.values()]
     assert held == [False, True, False]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("op", ["log_softmax", "amax"])
+def test_long_rows_that_start_anywhere(op, dtype):
+    """Lengths just under and over a tile, whose nine rows start at every place in a vector."""
+    for length in (4095, 4099):
+        ((family, problem),) = problems(op, (9, length), 1, dtype=dtype)
+        assert outline(formulas.stage_of(problem)).skew
+        found = best_of_each_form(family, problem, handle().arch._replace(units=8))
+        for form in found.keys() - {"persistent"}:
+            check(family, problem, found[form])
+
+
+def test_a_norms_rows_that_start_anywhere():
+    for family, problem in problems("instance_norm", (1, 3, 4099)):
+        check(family, problem, best_of_each_form(family, problem, handle().arch)["split"])
+
+
+def test_many_short_columns():
+    ((family, problem),) = problems("argmax", (1, 9, 1 << 16), 1)
+    best = family.candidates(problem, H100)[0]
+    assert best.config.tiles[0].summed == 1
+    check(family, problem, best)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "dim", "on_h100", "elsewhere"),
+    [
+        ("var_mean", (32768, 4096), 0, True, True),
+        ("sum", (32768, 4096), 1, True, False),
+        ("log_softmax", (4096, 50257), 1, False, False),
+        ("argmax", (2, 16, 1 << 20), 1, False, False),
+    ],
+)
+def test_what_auto_takes(op, shape, dim, on_h100, elsewhere):
+    ((family, problem),) = problems(op, shape, dim)
+    taken = [not family.leave_to_vendor(problem, arch, 1.0) for arch in TARGETS.values()]
+    assert taken == [on_h100, elsewhere, elsewhere]
 
 
 def test_columns():

@@ -56,6 +56,15 @@ def test_gradients_strides_are_stocks(name, dtype):
         )
 
 
+def test_a_frozen_batch_norms_gradient_has_stocks_layout():
+    """As seen on an H100."""
+    for x_layout, grad_layout in itertools.product(["first", "last"], repeat=2):
+        tensors = operands("frozen", randn(2, 4, 3, 6, layout=x_layout))
+        with only_ours():
+            dx = with_gradients(NORMS["frozen"], tensors, randn(2, 4, 3, 6, layout=grad_layout))[1]
+        assert dx.is_contiguous() == ("first" in (x_layout, grad_layout))
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_saved_statistics_are_stocks(training):
     x, w, b = operands("batch", randn(3, 4, 5, dtype=torch.bfloat16), torch.float32)

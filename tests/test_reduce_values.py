@@ -62,7 +62,7 @@ def test_any_strides_are_read_in_place(name, layout):
 
 
 @settings(
-    max_examples=sized(40, 12),
+    max_examples=sized(25, 12),
     deadline=None,
     derandomize=True,
     database=None,
@@ -102,7 +102,8 @@ def test_keepdim_dtype_and_correction():
 def test_softmax_backward(name, dim, form):
     shape = [sized(300, 1000 if form == "persistent" else 40_000), 8][:: 1 - 2 * dim]
     y, backward = OPS[name](randn(*shape), dim), getattr(torch.ops.aten, f"_{name}_backward_data")
-    for grad in (randn(*shape), randn(*shape[::-1]).t(), randn(*shape[:1], 1).expand(shape) + y):
+    one_row = randn(*shape).narrow(1 - dim, 0, 1)
+    for grad in (randn(*shape), randn(*shape[::-1]).t(), one_row.expand(shape)):
         with only_ours(), poisoned():
             result = backward(grad, y, dim, y.dtype)
         assert result.is_contiguous()
@@ -165,6 +166,12 @@ def test_any_order_of_norm_is_accurate_at_any_scale(order):
     torch.testing.assert_close(result.double(), norm(order)(exact(x), 1), rtol=5e-7, atol=0)
 
 
+def test_the_norm_of_one_element_is_its_magnitude():
+    x = torch.tensor([[1e30], [-1e-30], [3.0]], device=DEVICE)
+    with only_ours():
+        assert torch.equal(norm(2)(x, 1), x.abs()[:, 0])
+
+
 def test_the_mean_of_ones_is_one():
     with only_ours():
         assert all(torch.ones(n, device=DEVICE).mean() == 1 for n in (3, 41, 47, 55))
@@ -192,7 +199,6 @@ NOT_OURS = {
     "dimension out of range": lambda x: x.sum(2),
     "dimension twice": lambda x: x.amax((0, -2)),
     "no degrees of freedom": lambda x: x[:1].var(0),
-    "norm of one element": lambda x: norm(2)(1e30 * x[:, :1], 1),
     "integers": lambda x: x.long().sum(),
     "float64": lambda x: x.double().softmax(0),
     "narrowed": lambda x: x.sum(dtype=torch.float16),

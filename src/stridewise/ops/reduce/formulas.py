@@ -48,6 +48,10 @@ VECTOR_NORMS = {
 
 
 def arrange(program: Program, problem: Problem, form: str) -> None:
+    program.add(stage_of(problem), form)
+
+
+def stage_of(problem: Problem) -> Stage:
     op, operands, (order, correction) = problem.op, problem.operands, problem.numbers
     rule = RULES.get(op) or VECTOR_NORMS.get(order, Rule("sum", "power", "root"))
     formula = Formula(rule.kind, f"{_FUNCTIONS}:terms", f"{_FUNCTIONS}:finish")
@@ -57,6 +61,5 @@ def arrange(program: Program, problem: Problem, form: str) -> None:
     if op in REWRITING:
         reads = 2 if rule.before == "product" else 1
         formula = formula._replace(emit=f"{_FUNCTIONS}:{op}", reads=reads, carried=REWRITING[op])
-        program.add(stage._replace(formula=formula, outputs=(operands[VALUE],)), form)
-    else:
-        program.add(stage._replace(stats=(operands[VALUE], operands[OTHER])), form)
+        return stage._replace(formula=formula, outputs=(operands[VALUE],))
+    return stage._replace(stats=(operands[VALUE], operands[OTHER]))

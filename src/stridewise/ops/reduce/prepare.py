@@ -64,8 +64,8 @@ def reduction(
         raise Unsupported(f"a reduction of {x.dtype} in {dtype} is not supported")
     if isinstance(order, complex) or isinstance(correction, complex) or isnan(order + correction):
         raise Unsupported("invalid arguments: a setting is not a real number")
-    if op == "vector_norm" and count == 1:
-        raise Unsupported("the norm of one element is its magnitude, which needs no reduction")
+    if count == 1 and order != 0:
+        order = 1  # the norm of one element is its magnitude, even if its square would overflow
     if count <= correction:
         raise Unsupported("the variance has no degrees of freedom")
     if indexed and count >= INDEX_LIMIT:

@@ -18,6 +18,9 @@ class Operand(NamedTuple):
     FILL: Const  # the value outside it; an absent operand is this everywhere
     KEPT: bool  # whether it varies along those positions. Triton 3.6 cannot take a string here
     SUMMED: bool
+    SKEW: Const = Const(
+        0
+    )  # the elements in a vector, if rows are read from the vector they start in
 
 
 class Steps(NamedTuple):
@@ -25,6 +28,8 @@ class Steps(NamedTuple):
 
     kept_tiles: Divisor
     total: int
+    whole: int  # those that do not overhang
+    tiles: int  # in all of them
     most: int  # in one part
     parts_apart: int  # between the first steps of neighbouring parts
     steps_apart: int  # between one part's steps

@@ -15,7 +15,15 @@ import triton.language as tl
 
 from stridewise.ops.reduce.engine.access_kernel import Operands, fetch, hold, load, locate, store
 from stridewise.ops.reduce.engine.arguments import Steps
-from stridewise.ops.reduce.engine.states_kernel import begin, fold, fold_terms, join, lift, settle
+from stridewise.ops.reduce.engine.states_kernel import (
+    begin,
+    close_step,
+    fold,
+    fold_terms,
+    join,
+    lift,
+    open_step,
+)
 from stridewise.ops.shared.indexing import Tensors, divide, line
 
 
@@ -124,14 +132,20 @@ def looped(
         state = _last(held, GIVEN)
     else:
         first = fetch(inputs, place, held, True, "")
-        state = begin(_lifted(inputs, first, place, numbers, GIVEN, KIND, TERMS), KIND)
-        for i_step in tl.range(count, num_stages=STAGES):
+        # Moments read the mask, so they take a step that overhangs apart, tile by tile.
+        PEELED: tl.constexpr = KIND == "moments" and GIVEN == 0
+        state = begin(_lifted(inputs, first, place, numbers, PEELED, GIVEN, KIND, TERMS), KIND)
+        inside = count
+        if PEELED:
+            inside = tl.cdiv(tl.maximum(steps.whole - i_first, 0), steps.steps_apart)
+        for i_step in tl.range(inside, num_stages=STAGES):
             places = _places(place, i_first + i_step * steps.steps_apart, UNROLL)
-            tiles = _fetch_all(inputs, places, held, "")
-            for i in tl.static_range(UNROLL):
-                lifted = _lifted(inputs, tiles[i], places[i], numbers, GIVEN, KIND, TERMS)
-                state = join(state, lifted, KIND, GIVEN == 0)
-            state = settle(state, KIND)
+            state = _step(state, inputs, places, held, numbers, PEELED, GIVEN, KIND, TERMS)
+        if PEELED:
+            state = (tl.broadcast_to(state[0], state[1].shape), state[1], state[2], state[3])
+            for i_tile in range((i_first + inside * steps.steps_apart) * UNROLL, steps.tiles):
+                last = _places(place, tl.cast(i_tile, tl.int32), 1)
+                state = _step(state, inputs, last, held, numbers, False, GIVEN, KIND, TERMS)
         state = fold(state, KIND, 0 if INNER else 1)
     if FINISH is not None:
         state = FINISH(state, held, numbers)
@@ -167,11 +181,31 @@ def _fetch_all(
 
 
 @triton.jit
+def _step(
+    state: "Tensors",
+    inputs: "Operands",
+    places: "tuple[Tensors, ...]",
+    held: "Tensors",
+    numbers: "Any",
+    INSIDE: tl.constexpr,
+    GIVEN: tl.constexpr,
+    KIND: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> "Tensors":
+    tiles, step = _fetch_all(inputs, places, held, ""), open_step(state, KIND)
+    for i in tl.static_range(len(places)):
+        lifted = _lifted(inputs, tiles[i], places[i], numbers, INSIDE, GIVEN, KIND, TERMS)
+        step = join(step, lifted, KIND, GIVEN == 0)
+    return close_step(state, step, KIND)
+
+
+@triton.jit
 def _lifted(
     inputs: "Operands",
     tiles: "Tensors",
     place: "Tensors",
     numbers: "Any",
+    INSIDE: tl.constexpr,  # no summed position is outside the tensor
     GIVEN: tl.constexpr,
     KIND: tl.constexpr,
     TERMS: tl.constexpr,
@@ -180,6 +214,8 @@ def _lifted(
         state = _last(tiles, GIVEN)
     else:
         m_tile, o_index = locate(inputs[0], place)[1], place[1] * place[3].numel + place[3]
+        if INSIDE:
+            m_tile = tl.full((1, 1), 1, tl.int1)  # so one count serves the whole tile
         state = lift(TERMS(tiles, m_tile, numbers), m_tile, o_index, KIND)
     return state
 

@@ -61,7 +61,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
             **functions,
         )
         return
-    total = cdiv(facts.summed, tile.summed * tile.unroll)
+    total = cdiv(facts.summed + facts.skew, tile.summed * tile.unroll)
     most = cdiv(total, tile.parts)
     # Parts that sum take turns, so that they all end together, at the tensor's end.
     apart = (1, tile.parts) if formula.kind else (most, 1)
@@ -74,6 +74,8 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
         steps=Steps(
             divisor(kept_tiles),
             total,
+            facts.summed // (tile.summed * tile.unroll),
+            cdiv(facts.summed, tile.summed),
             most,
             *apart,
             facts.kept * (tile.parts > 1 and bool(formula.kind)),
@@ -95,7 +97,7 @@ def _options(arch: Arch, tile: Tile, loads: int) -> dict[str, int]:
         # Hiding memory's latency takes several waves on each SIMD; a persistent tile needs its
         # registers more.
         options["waves_per_eu"] = 2 if tile.unroll else 1
-    elif tile.warps <= 8 and 0 < tile.unroll * loads <= 4:
+    elif tile.warps <= 8 and 0 < tile.unroll * loads <= 8:
         options["maxnreg"] = 80  # the loop needs fewer, and so three blocks share a unit
     return options
 
@@ -107,7 +109,8 @@ def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, along: st
     vectors = along != "kept" and not stage.minor
     if not vectors:
         view = view._replace(aligned=False)
-    addressing = Addressing(view, promises=vectors)
+    skew = outline(stage).skew if along == "both" and tile.unroll else 0
+    addressing = Addressing(view, promises=vectors and not skew)
 
     def walk(picked: Sequence[bool], block: int) -> Walk:
         return addressing.walk(
@@ -121,4 +124,5 @@ def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, along: st
         Const(fill),
         along != "summed",
         along != "kept",
+        Const(skew),
     )

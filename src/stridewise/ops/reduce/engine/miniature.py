@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from math import prod
 from typing import Any
 
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
+from stridewise.ops.reduce.engine.stage import outline
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.view import cdiv, resized
@@ -32,10 +34,11 @@ def miniatures(
     for other, _, across in program.steps[1:]:
         if not other.minor and other.summed == tuple([not summed for summed in stage.summed]):
             kept = max(kept, across.summed * across.unroll + 1)  # it sums what the first keeps
-    for period in (1, _PERIOD):  # of all but the closest dimension
+    # The period is that of all but the closest dimension. A longer sum may take another kernel.
+    for may_grow, period in product((True, False), (1, _PERIOD)):
         shape = list(stage.shape)
         _fit(shape, [d for d, summed in enumerate(stage.summed) if not summed], kept, period)
-        if tile.unroll:
+        if tile.unroll and (may_grow or outline(stage).summed > (parts + 1) * step):
             dims = [d for d, summed in enumerate(stage.summed) if summed]
             _fit(shape, dims, (parts + 1) * step + 1, period)
         operands = tuple([view and resized(view, shape) for view in problem.operands])

@@ -16,6 +16,8 @@ PLANES = {
     "moments": (("fp32", 0.0),) * 4,
 }
 
+_LEAST_SKEWED = 2048  # in a shorter row, too many tiles have an end in them
+
 
 class Formula(NamedTuple):
     """What `engine_kernel.py` computes. Its functions are named "module:function"."""
@@ -68,6 +70,7 @@ class Outline(NamedTuple):
     read_bytes: int  # for each position: to reduce it,
     reread_bytes: int  # to rewrite it,
     written_bytes: int  # and of its outputs
+    skew: int  # the elements in a vector, if the looped kernel skews its rows; otherwise 0
 
 
 def along(stage: Stage, view: View | None, masked: bool = False) -> str:
@@ -92,6 +95,20 @@ def _run(stage: Stage, view: View) -> int:
                 break
             run *= stage.shape[dim]
     return run
+
+
+def _skews(stage: Stage, lead: View, length: int) -> bool:
+    """Whether every operand has the same long rows, and nothing depends on their first tile."""
+    views = [
+        view for view, _, masked in stage.inputs if along(stage, view, masked) in ("both", "summed")
+    ]
+    return (
+        stage.formula.kind not in ("moments", "argmax")
+        and not stage.minor
+        and _LEAST_SKEWED <= length < 1 << 30
+        and (stage.summed[-1], sum(stage.summed), lead.strides[-1]) == (True, 1, 1)
+        and all(view[1:] == (*lead[1:4], True) for view in (*views, *stage.outputs) if view)
+    )
 
 
 @functools.lru_cache(64)
@@ -126,4 +143,5 @@ def outline(stage: Stage) -> Outline:
         sum([view.item_bytes for index, view in read if index < reads and stage.formula.kind]),
         sum([view.item_bytes for _, view in read if stage.formula.emit]),
         sum([view.item_bytes for view in written]),
+        lead.lanes if vector_bytes < VECTOR_BYTES and _skews(stage, lead, summed) else 0,
     )

@@ -30,7 +30,7 @@ def finite_or_zero(b_top: tl.tensor) -> tl.tensor:
 @triton.jit
 def begin(first: "Tensors", KIND: tl.constexpr) -> "Tensors":
     """The state before any term, from that of the first. A maximum may see a term twice."""
-    b_zero = tl.zeros(first[0].shape, tl.float32)
+    b_zero = tl.zeros(first[1 if KIND == "moments" else 0].shape, tl.float32)
     if KIND == "sum":
         state = (b_zero,)  # type: Tensors
         for _ in tl.static_range(1, len(first)):
@@ -38,7 +38,7 @@ def begin(first: "Tensors", KIND: tl.constexpr) -> "Tensors":
     elif KIND == "logsumexp":
         state = (b_zero - float("inf"), b_zero)
     elif KIND == "moments":
-        state = (b_zero, first[1], b_zero, b_zero)
+        state = (tl.zeros_like(first[0]), first[1], b_zero, b_zero)
     else:
         state = first
     return state
@@ -94,7 +94,7 @@ def join(a: "Tensors", b: "Tensors", KIND: tl.constexpr, NEXT_TERM: tl.constexpr
         state = (tl.where(m_take, b[0], a[0]), tl.where(m_take, b[1], a[1]))
     elif KIND == "logsumexp":
         b_gap = tl.where(a[0] == b[0], 0.0, b[0] - a[0])
-        b_share = tl.exp(-tl.abs(b_gap))
+        b_share = tl.exp2(tl.abs(b_gap) * -1.4426950408889634)
         b_sum = tl.where(b_gap > 0, a[1] * b_share + b[1], a[1] + b[1] * b_share)
         state = (tl.maximum(a[0], b[0]), b_sum)  # a NaN stays in the sum
     elif NEXT_TERM:
@@ -107,11 +107,25 @@ def join(a: "Tensors", b: "Tensors", KIND: tl.constexpr, NEXT_TERM: tl.constexpr
 
 
 @triton.jit
-def settle(state: "Tensors", KIND: tl.constexpr) -> "Tensors":
-    """Moves a pivot to the mean so far, so that one that was an outlier costs no precision."""
+def open_step(state: "Tensors", KIND: tl.constexpr) -> "Tensors":
+    """What a step's terms are joined to. Moments start afresh: squares that are added one by one
+    to a far larger sum all round the same way."""
     if KIND == "moments":
-        state = _about(state, state[1] + state[2] * (1 / tl.maximum(state[0], 1.0)))
+        b_nothing = tl.full(state[1].shape, -0.0, tl.float32)  # adding this is no instruction
+        state = (state[0], state[1], state[2], b_nothing)
     return state
+
+
+@triton.jit
+def close_step(state: "Tensors", step: "Tensors", KIND: tl.constexpr) -> "Tensors":
+    """Also moves a pivot to the mean so far, so that one that was an outlier costs no precision."""
+    if KIND == "moments":
+        b_count, b_old, b_sum, b_squares = step
+        b_pivot = b_old + b_sum * (1 / tl.maximum(b_count, 1.0))
+        b_moved = b_sum + b_count * (b_old - b_pivot)
+        b_squares += (b_old - b_pivot) * (b_sum + b_moved)
+        step = (b_count, b_pivot, b_moved, state[3] + b_squares)
+    return step
 
 
 @triton.jit

@@ -16,10 +16,11 @@ _MOST_CROSSED = 12_000_000  # bytes of the blocks' crossed sums
 _MOST_THREADS = 1024
 
 # An H100's, in microseconds and for one multiprocessor. Elsewhere only their ratios matter.
-_LAUNCH, _LATENCY, _CACHE_LATENCY = 2.0, 0.8, 0.4
+_LAUNCH, _LATENCY, _CACHE_LATENCY = 3.0, 0.8, 0.4
 _MEMORY_BYTES, _CACHE_BYTES = 22.9e3, 45e3
 _CACHED = 200_000  # bytes that outlast a pass in L2
 _SECTOR = 32
+_FOLD = {"moments": 1.1, "logsumexp": 0.3, "argmax": 0.3}  # what ending a looped block takes
 _NARROW_DRAG = {2: 2.0, 4: 1.3}  # by the bytes in one access
 
 
@@ -54,18 +55,36 @@ def default_tile(stage: Stage, form: str, arch: Arch) -> Tile | None:
 
 
 def _default_taste(stage: Stage, form: str, arch: Arch) -> _Taste:
+    """By sweeps on an H100."""
     facts, formula = outline(stage), stage.formula
-    vectors = 4 if facts.loads == 1 else 2
+    vectors, moments = 4 if facts.loads == 1 else 2, formula.kind == "moments"
     if form == PERSISTENT:
-        return _Taste(128, vectors, share=4, stages=2 if stage.crossed else 1)
+        if stage.crossed:  # pipelining a tile of many short rows goes through a slow transposition
+            return _Taste(128, vectors, share=4, stages=3 if facts.summed > 512 else 1)
+        if moments and facts.inner and facts.vector_bytes == VECTOR_BYTES:
+            # Few warps, to keep its three sums within them. Rows with padding need the registers.
+            tight = facts.summed == _power(facts.summed) or facts.summed > 512
+            return _Taste(64, 2 * vectors if tight and facts.summed <= 4096 else vectors)
+        return _Taste(128, vectors)
     # Three blocks of the heaviest kernels fill a unit's registers.
-    taste = _Taste(256, vectors, share=3 if formula.kind else 2)
-    if form == LOOPED and formula.kind and formula.emit and facts.summed >= 32768:
+    taste = _Taste(256, vectors, share=3) if formula.kind else _Taste(256, 4, share=2)
+    long_rows = facts.inner and facts.summed >= 32768
+    whole = facts.loads == 1 and (facts.vector_bytes == VECTOR_BYTES or bool(facts.skew))
+    if moments and facts.inner:
+        taste = taste._replace(
+            threads=256 if long_rows else 128, vectors=8 if whole and facts.summed >= 16384 else 4
+        )
+    elif form == LOOPED and formula.kind and formula.emit and long_rows:
         # Few rows at a time, so that they stay in the cache. A narrow load takes a whole register.
-        taste = taste._replace(threads=1024, vectors=vectors // (1 + (facts.vector_bytes < 4)))
+        taste = taste._replace(threads=1024, vectors=(4 if facts.skew else 8) if whole else 2)
     if arch.platform == "hip":  # its loads are pipelined through registers, in place of unrolling
-        taste = taste._replace(vectors=max(1, taste.vectors // 2), stages=2)
+        taste = taste._replace(vectors=min(2, max(1, taste.vectors // 2)), stages=2)
     return taste
+
+
+def is_shallow(facts: Outline) -> bool:
+    """Many short columns, which are best left whole to single threads."""
+    return not facts.inner and not facts.transposes and facts.summed <= 64 and facts.run >= 1 << 16
 
 
 def other_tiles(stage: Stage, form: str, arch: Arch) -> Iterator[Tile]:
@@ -89,13 +108,15 @@ def _tile(stage: Stage, form: str, arch: Arch, taste: _Taste) -> Tile | None:
     if form == PERSISTENT:
         return _persistent_tile(stage, arch, taste, lanes)
     size, most_kept = taste.threads * lanes, _power(facts.kept)
-    if not facts.inner:
+    if is_shallow(facts):
+        kept = size
+    elif not facts.inner:
         kept = max(taste.width, size * taste.vectors // _power(facts.summed))
     else:
         kept = max(32 if facts.transposes else 1, size * taste.vectors // _power(facts.summed))
     kept = min(kept, most_kept, size // (lanes if facts.inner else 1))
     tile = Tile(kept, size // kept, taste.threads // arch.wave, taste.vectors, taste.stages, 1)
-    steps = cdiv(facts.summed, tile.summed * tile.unroll)
+    steps = cdiv(facts.summed + facts.skew, tile.summed * tile.unroll)
     if stage.formula.kind is None:
         return tile._replace(parts=cdiv(steps, taste.share))
     if form == SPLIT:
@@ -110,7 +131,7 @@ def _persistent_tile(stage: Stage, arch: Arch, taste: _Taste, lanes: int) -> Til
     least_kept = 1 if facts.inner and not facts.transposes else _SECTOR // facts.item_bytes
     kept = max(min(least_kept, _power(facts.kept)), taste.threads * each // summed)
     # The inputs may fill a quarter of a unit's registers, which leaves room for the sums.
-    if kept * summed * facts.loads > arch.registers // 4:
+    if kept * summed * facts.loads > arch.registers // 4 or (is_shallow(facts) and summed > 4):
         return None
     threads = max(min(kept * summed // each, _MOST_THREADS), arch.wave)
     parts = 1
@@ -118,7 +139,9 @@ def _persistent_tile(stage: Stage, arch: Arch, taste: _Taste, lanes: int) -> Til
         wanted = max(1, arch.units * taste.share * 128 // threads, arch.units)
         most = _MOST_CROSSED // (4 * len(stage.crossed) * facts.summed)
         parts = max(1, min(wanted, most, cdiv(facts.kept, kept) // 2))
-    return Tile(kept, summed, threads // arch.wave, 0, taste.stages, parts)
+    buffered = (taste.stages - 1) * kept * summed * facts.read_bytes
+    stages = taste.stages if 2 * buffered <= arch.shared_bytes else 1
+    return Tile(kept, summed, threads // arch.wave, 0, stages, parts)
 
 
 def _minor_tile(facts: Outline, form: str, arch: Arch) -> Tile | None:
@@ -136,10 +159,10 @@ def blocks_of(stage: Stage, tile: Tile) -> int:
 
 
 def near_floor(stage: Stage, arch: Arch) -> float:
-    """The time of moving each operand once, and of two launches."""
+    """The time of moving each operand once, and of one and a half launches."""
     facts = outline(stage)
     moved = max(facts.read_bytes, facts.reread_bytes) + facts.written_bytes
-    return 2 * _LAUNCH + facts.kept * facts.summed * moved / (_MEMORY_BYTES * arch.units)
+    return 1.5 * _LAUNCH + facts.kept * facts.summed * moved / (_MEMORY_BYTES * arch.units)
 
 
 def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
@@ -158,16 +181,21 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     at_once = min(cdiv(blocks, arch.units), resident) * positions / blocks * read
     from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= _CACHED)
     run = min(facts.run, tile.summed if facts.inner else tile.kept) * facts.item_bytes
-    drag = _NARROW_DRAG.get(facts.vector_bytes, 1.0)
+    drag = 1.0 if facts.skew and tile.unroll else _NARROW_DRAG.get(facts.vector_bytes, 1.0)
     if drag > 1 and facts.run < (facts.summed if facts.inner else facts.kept):
         drag *= 2  # each access also divides its index
     drag = max(drag, 2 * _SECTOR / run)
     if drag > 4 and at_once > _CACHED:  # the rest of each sector is gone before it is wanted
         from_memory *= drag / 2
-    each = cdiv(blocks, arch.units)
+    elif not facts.inner and run <= _SECTOR < facts.run:  # memory prefers longer runs
+        from_memory *= 1.15
+    each, fold = cdiv(blocks, arch.units), 0.0
+    if tile.unroll and not stage.minor:
+        drag *= max(1, tile.summed * tile.unroll / _power(facts.summed) / 2)  # a step's overhang
+        fold = _FOLD.get(stage.formula.kind or "", 0.0)
     latency = _CACHE_LATENCY if stage.minor else _LATENCY
     return _LAUNCH + max(
         positions * from_memory / (_MEMORY_BYTES * arch.units),
-        each * positions / blocks * moved * drag / _CACHE_BYTES,
+        each * (fold + positions / blocks * moved * drag / _CACHE_BYTES),
         cdiv(each, resident) * passes * steps * latency,
     )
