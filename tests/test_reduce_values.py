@@ -85,6 +85,13 @@ def test_over_everything(name, form):
     check(getattr(torch, name), x)
 
 
+@pytest.mark.parametrize("name", ["sum", "amin", "logsumexp", "softmax"])
+def test_what_lies_beside_an_unaligned_row_stays_out(name, form):
+    x = randn(5, 2101, dtype=torch.bfloat16)
+    x[1::2] = nan
+    check(OPS[name], x[::2] if name != "softmax" else x, 1, special=True)
+
+
 def test_keepdim_dtype_and_correction():
     x = randn(2, 8, 3, 5, dtype=torch.float16, layout="last")
     check(lambda t: t.mean((2, -1), keepdim=True), x)
