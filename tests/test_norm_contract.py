@@ -159,7 +159,16 @@ def batched_backward(function, x, w):
     return torch.autograd.grad(function(x, w), x, grads, is_grads_batched=True)[0]
 
 
+def beside_a_transform(function, x, w):
+    """The norm's own operands are not among those that are transformed."""
+    w = w.clone().requires_grad_()
+    scaled = torch.vmap(lambda scale: (function(x, w) * scale).sin().sum())(w.detach())
+    slope = torch.func.grad(lambda scale: (function(x, w) * scale).sin().sum())(w.detach()[0])
+    return torch.autograd.grad(scaled.sum() + slope, w)[0]
+
+
 MACHINERY = {
+    "beside a transform": beside_a_transform,
     "double backward": second_derivative,
     "checkpoint": checkpointed,
     "in place afterwards": then_in_place,
@@ -173,7 +182,7 @@ MACHINERY = {
         lambda *a: function(*a), backend="aot_eager", fullgraph=True
     )(x, w),
 }
-STOCKS_ABOVE_US = ("per-sample gradients", "forward mode", "compile")
+STOCKS_ABOVE_US = ("beside a transform", "per-sample gradients", "forward mode", "compile")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

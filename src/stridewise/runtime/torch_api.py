@@ -103,6 +103,11 @@ def autocasts_to_fp32(op: str, device_type: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without its provisions for `torch.func`, which plain calls never need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def gpu_sleep(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 

@@ -101,7 +101,7 @@ class _Norm(torch.autograd.Function):
         return *gradients[:3], gradients[3] if passed is None else passed, None
 
 
-_apply = _Norm.apply
+_apply = torch_api.direct_apply(_Norm)
 
 
 def _by_autograd(
