@@ -74,9 +74,26 @@ def test_works_without_enable(monkeypatch):
 def test_the_vendor_backend_keeps_the_layout_too(monkeypatch):
     monkeypatch.setenv("STRIDEWISE_NORM_BACKEND", "vendor")
     x = randn(2, C, 3, C, layout="last")
-    y = functional.instance_norm(x, activation="gelu")
-    assert y.stride() == x.stride()
+    with stridewise.trace() as trace:
+        y = functional.instance_norm(x, activation="gelu")
+    assert (y.stride(), sum(call.copies for call in trace.calls)) == (x.stride(), 1)
     assert_right(y, F.gelu(F.instance_norm(exact(x))))
+
+
+@pytest.mark.parametrize(("layout", "copies"), [("last", 0), ("first", 1)])
+def test_stocks_rms_norm_over_the_channels_is_copied_only_if_need_be(layout, copies, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_NORM_BACKEND", "vendor")
+    x = randn(2, C, 3, 5, layout=layout)
+
+    def call(t):
+        return functional.rms_norm(t, [C], eps=1e-6, dim=1)
+
+    with stridewise.trace() as trace:
+        y = call(x)
+    assert sum(call.copies for call in trace.calls) == copies
+    for found in (y, torch.compile(call, backend="aot_eager", fullgraph=True)(x)):
+        assert found.stride() == x.stride()
+        assert_right(found, exact(x) * (exact(x).square().mean(1, True) + 1e-6).rsqrt())
 
 
 def test_residuals_that_broadcast_or_widen_and_alpha_as_a_tensor():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.shared.epilogue import ACTIVATIONS, LEAKY_SLOPE
+from stridewise.runtime import tracing
 from stridewise.runtime.tensors import looks_channels_last
 from stridewise.runtime.view import dense_strides
 
@@ -34,8 +35,14 @@ def fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
 def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
     """`y`, copied if `x` is channels-last and it is not."""
     if y.dim() == x.dim() > 2 and looks_channels_last(x) and y.stride(1) != 1 and y.shape[1] > 1:
+        count_copy()
         return y.new_empty_strided(y.shape, dense_strides(y.shape, True)).copy_(y)
     return y
+
+
+def count_copy() -> None:
+    if not torch.compiler.is_compiling():
+        tracing.decline("copy", "layout", "stock's result was not in the input's layout", copies=1)
 
 
 def finish(

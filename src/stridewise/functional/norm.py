@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.functional.epilogue import check_epilogue, finish, fits, in_layout_of
+from stridewise.functional.epilogue import check_epilogue, count_copy, finish, fits, in_layout_of
 from stridewise.ops.families import selection
 from stridewise.ops.norm import autograd
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, Running
 from stridewise.ops.norm.prepare import KEPT
 from stridewise.runtime import settings, torch_api, tracing
 from stridewise.runtime.handle import interpreting
+from stridewise.runtime.tensors import looks_channels_last
 
 
 def batch_norm(
@@ -132,7 +133,11 @@ def rms_norm(
     def stock() -> Tensor:
         last = tuple(range(-len(dims), 0))
         y = F.rms_norm(input.movedim(dims, last), normalized_shape, weight, eps)  # type: ignore[arg-type]
-        return y.movedim(last, dims).contiguous() if dims else y
+        y = y.movedim(last, dims)
+        if not dims or y.is_contiguous() or (input.dim() > 2 and looks_channels_last(input)):
+            return y
+        count_copy()
+        return y.contiguous()
 
     norm = (KEPT, None, sizes, dim)
     call = _Call(

@@ -77,9 +77,9 @@ def record(
         opened.calls.append(Call(op, family, backend, solver, reason, copies, source))
 
 
-def decline(op: str, family: str, reason: str) -> None:
+def decline(op: str, family: str, reason: str, copies: int = 0) -> None:
     if open_traces:
-        record(op, family, None, reason)
+        record(op, family, None, reason, copies)
 
 
 def _source(frame: FrameType | None) -> str:

@@ -29,8 +29,7 @@ def miniatures(
     assert program is not None
     stage, _, tile = program.steps[0]
     step = tile.summed * max(tile.unroll, 1)
-    affordable = 0 if arch.platform == "interpreter" else (1 << 17) // (step * tile.kept)
-    parts = min(tile.parts, _MOST_PARTS, max(3, 1 + affordable))
+    parts = min(tile.parts, _MOST_PARTS, max(3, 1 + (1 << 17) // (step * tile.kept)))
     kept = 2 * tile.kept * (parts if stage.crossed else 1) + 1
     for other, _, across in program.steps[1:]:
         if not other.minor and other.summed == tuple([not summed for summed in stage.summed]):
