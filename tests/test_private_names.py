@@ -2,6 +2,7 @@
 cross-compilation and by every interpreted kernel."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -23,6 +24,18 @@ def test_plain_tensors():
     for watcher in (forward_ad.dual_level(), FlopCounterMode(display=False)):
         with watcher:
             assert not torch_api.are_plain(x)
+
+
+def test_a_tensor_guard_tells_every_trait_apart_and_holds_no_tensor():
+    x, w = torch.ones(2, 1, 2), torch.ones(3)
+    fits, reference = torch_api.tensor_guard([x, w]), weakref.ref(x)
+    assert fits(x + 1, w + 1)
+    others = [x.half(), x.to("meta"), x[:1], x[0], x.transpose(0, 2)]
+    for other in [*others, x.as_strided(x.shape, (2, 1, 1))]:
+        assert not fits(other, w)
+    assert not fits(x, w[:2])
+    del x, other, others
+    assert reference() is None
 
 
 def test_plain_keys():

@@ -17,8 +17,8 @@ from stridewise.eager.registry import override_backend, override_composite
 from stridewise.ops.norm import autograd, prepare
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, normalise
 from stridewise.ops.norm.prepare import CONTIGUOUS, KEPT, PRESERVED, SUGGESTED
-from stridewise.ops.reduce.engine.calls import run
 from stridewise.runtime import settings, tracing
+from stridewise.runtime.calls import run
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import Choice, choice_here
 from stridewise.runtime.tensors import looks_channels_last
@@ -110,10 +110,7 @@ def _without_reserve(stock: Stock) -> Stock:
 def _layer_norm(
     choice: Choice, x: Tensor, sizes: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> Any:
-    described = ((CONTIGUOUS, None, tuple(sizes)), (eps,), True)
-    return run(
-        "layer_norm", choice, prepare.forward, (x, weight, bias, None, None, None), described
-    )
+    return run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps))
 
 
 def _layer_norm_backward(

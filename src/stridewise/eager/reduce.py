@@ -11,9 +11,9 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_backend
 from stridewise.ops.reduce import prepare
-from stridewise.ops.reduce.engine.calls import run
 from stridewise.ops.reduce.vendor_cost import LEAST_ELEMENTS, TOO_SMALL
 from stridewise.runtime import settings, tracing
+from stridewise.runtime.calls import run
 from stridewise.runtime.settings import Choice, choice_here
 
 Stock = Callable[..., Any]

@@ -86,10 +86,14 @@ class Plan:
                 tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             addresses[slot] = tensor.data_ptr()
             tensors.append(tensor)
-        if here:
+        if not here:
+            self.run(addresses)
+        elif self.workspace_bytes:
             self._launch(addresses, torch_api.current_stream(index))
         else:
-            self.run(addresses)
+            stream = torch_api.current_stream(index)
+            for launch in self._launchers:
+                launch(addresses, stream)
         return tensors
 
     def _launch(self, addresses: list[int], stream: int) -> Plan:

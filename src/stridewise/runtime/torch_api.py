@@ -64,6 +64,19 @@ def are_plain(*tensors: Tensor | None) -> bool:
     )
 
 
+def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have these shapes, strides, dtypes and devices.
+
+    It holds no tensor. It may also fail for reasons of autograd's.
+    """
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(t.shape) for t in tensors],
+        dynamic_dims_strides=[list(t.stride()) for t in tensors],
+    )
+    return guards.check  # type: ignore[no-any-return]
+
+
 def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -> bool:
     """The layout that stock gives a 2-D or 3-D convolution's output and gradients.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stridewise.ops.norm import prepare as norms
 from stridewise.ops.reduce import prepare as reductions
-from stridewise.ops.reduce.engine.calls import Call
+from stridewise.runtime.calls import Call
 from stridewise.runtime.tensors import DTYPES
 from stridewise.runtime.view import ITEM_BYTES, dense_strides
 

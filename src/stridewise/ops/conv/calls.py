@@ -11,46 +11,14 @@ from torch import Tensor
 from stridewise.ops.conv import prepare
 from stridewise.ops.conv.prepare import Geometry, Output
 from stridewise.runtime import tracing
-from stridewise.runtime.family import NotNow, Unsupported
-from stridewise.runtime.handle import handle_for, known_calls
+from stridewise.runtime.calls import NO_CALLS, learn
+from stridewise.runtime.handle import known_calls
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.torch_api import conv_may_use_tf32, cudnn_enabled
 
 Gradients = Sequence[Tensor | None]
 
 _FP32 = torch.float32
-_MOST_ALIKE = 31  # kinds of call kept beside the newest with the same shapes
-_NONE: dict[Any, Any] = {}
-
-
-def _traits(t: Tensor) -> tuple[Any, ...]:
-    return t.shape, t.stride(), t.dtype, t.get_device(), t.data_ptr() & 15
-
-
-def _prepare(
-    shapes: tuple[Any, ...],
-    rest: tuple[Any, ...],
-    device: int,
-    make: Callable[..., Any],
-    *arguments: Any,
-) -> Any:
-    """What `make` gives for a new kind of call, or the reason why the call is not ours.
-
-    It is kept under the call's shapes, beside the rest of its description: comparing that is
-    quicker than hashing it.
-    """
-    try:
-        handle = handle_for(device)
-    except Unsupported as reason:
-        return str(reason)
-    try:
-        found = make(handle, *arguments)
-    except NotNow as reason:
-        return str(reason)
-    except Unsupported as reason:
-        found = str(reason)
-    handle.calls.remember(shapes, ((rest, found), *handle.calls.get(shapes, ())[:_MOST_ALIKE]))
-    return found
 
 
 def convolution(
@@ -66,27 +34,29 @@ def convolution(
     keep: bool = False,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
-    at_x, at_w, device, dtype = x.data_ptr(), w.data_ptr(), x.get_device(), x.dtype
-    shapes = (x.shape, w.shape)
+    at_x, at_w = x.data_ptr(), w.data_ptr()
+    at_bias = 0 if bias is None else bias.data_ptr()
+    at_residual = 0 if residual is None else residual.data_ptr()
+    tensors = (x, w) if bias is None else (x, w, bias)
+    tensors = tensors if residual is None else (*tensors, residual)
     rest = (
-        geometry, x.stride(), dtype, at_x & 15, w.stride(), w.dtype, at_w & 15, w.get_device(),
-        bias is None or _traits(bias), residual is None or (_traits(residual), alpha), activation,
-        keep, choice, cudnn_enabled(), dtype is _FP32 and conv_may_use_tf32(),
+        geometry, at_x & 15, at_w & 15, at_bias & 15, at_residual & 15, bias is None, alpha,
+        activation, keep, choice, cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32(),
+        len(tensors),
     )  # fmt: skip
-    for known, output in known_calls.get(device, _NONE).get(shapes, ()):  # noqa: B007
-        if known == rest:
+    number = x.numel(), w.numel()
+    for known, fits, output in known_calls.get(x.get_device(), NO_CALLS).get(number, ()):  # noqa: B007
+        if known == rest and fits(*tensors):
             break
     else:
         arguments = (Geometry._make(geometry), x, w, bias, residual, alpha, activation, keep)
-        output = _prepare(shapes, rest, device, prepare.forward, choice, *arguments)
+        output = learn(number, rest, tensors, prepare.forward, choice, *arguments)
     if type(output) is str:
         return output
     result, plan = output
     if plan is None:
         y = x.new_empty_strided(result.shape, result.strides)
     else:
-        at_bias = 0 if bias is None else bias.data_ptr()
-        at_residual = 0 if residual is None else residual.data_ptr()
         y, plan = plan.produce(result, [at_x, at_w, at_x, at_bias, at_residual])  # x or y is new
     if tracing.open_traces:
         solver, copies = (plan.solver, plan.copies) if plan else ("empty", 0)
@@ -107,20 +77,18 @@ def convolution_backward(
     may_copy: bool = True,
 ) -> Gradients:
     """The gradients of the input, weight and bias. `stock` computes those that are not ours."""
-    at_grad, at_x, at_w, device = grad.data_ptr(), x.data_ptr(), w.data_ptr(), x.get_device()
-    shapes = (x.shape, w.shape, grad.shape)
+    at_grad, at_x, at_w = grad.data_ptr(), x.data_ptr(), w.data_ptr()
     rest = (
-        geometry, tuple(mask), x.stride(), x.dtype, at_x & 15,
-        w.stride(), w.dtype, at_w & 15, w.get_device(),
-        grad.stride(), grad.dtype, at_grad & 15, grad.get_device(),
+        geometry, tuple(mask), at_x & 15, at_w & 15, at_grad & 15,
         keep, may_copy, choice, cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32(),
     )  # fmt: skip
-    for known, prepared in known_calls.get(device, _NONE).get(shapes, ()):  # noqa: B007
-        if known == rest:
+    number = x.numel(), w.numel(), grad.numel()
+    for known, fits, prepared in known_calls.get(x.get_device(), NO_CALLS).get(number, ()):  # noqa: B007
+        if known == rest and fits(x, w, grad):
             break
     else:
         arguments = (Geometry._make(geometry), grad, x, w, mask, keep, may_copy)
-        prepared = _prepare(shapes, rest, device, prepare.backward, choice, *arguments)
+        prepared = learn(number, rest, (x, w, grad), prepare.backward, choice, *arguments)
     if type(prepared) is str:
         tracing.decline("convolution_backward", "conv", prepared)
         return stock(mask)

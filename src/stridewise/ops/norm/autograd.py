@@ -11,8 +11,8 @@ from torch import Tensor
 from stridewise.ops.norm import prepare
 from stridewise.ops.norm.numbers import Options
 from stridewise.ops.norm.prepare import Norm
-from stridewise.ops.reduce.engine.calls import run
 from stridewise.runtime import torch_api, tracing
+from stridewise.runtime.calls import run
 from stridewise.runtime.settings import Choice
 
 Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, weight, bias, residual

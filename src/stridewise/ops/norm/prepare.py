@@ -12,8 +12,8 @@ from torch import Tensor
 from stridewise.ops.norm import family
 from stridewise.ops.norm import numbers as slots
 from stridewise.ops.norm.numbers import BACKWARD, FORWARD, Options
-from stridewise.ops.reduce.engine.calls import Call
 from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
+from stridewise.runtime.calls import Call
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.plan import Result
 from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, require_float
@@ -184,6 +184,14 @@ def forward(
     for slot, overwritten in in_place:
         frame.views[slot] = (view := frame.views[overwritten]) and view._replace(slot=slot)
     return frame.call(FORWARD, options, in_place)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: Sequence[int], eps: float
+) -> Call:
+    """`forward` for ATen's op, with few arguments to compare on each call."""
+    norm = (CONTIGUOUS, None, tuple(sizes))
+    return forward(x, weight, bias, None, None, None, norm, (eps,), True)
 
 
 def backward(

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.reduce import family
-from stridewise.ops.reduce.engine.calls import Call
 from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
 from stridewise.ops.reduce.numbers import OTHER, VALUE, Options, X, Y
 from stridewise.ops.shared.walks import INDEX_LIMIT
+from stridewise.runtime.calls import Call
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.plan import Result
 from stridewise.runtime.tensors import DTYPE_NAMES, require_float, view_of

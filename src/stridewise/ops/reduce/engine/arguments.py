@@ -18,9 +18,7 @@ class Operand(NamedTuple):
     FILL: Const  # the value outside it; an absent operand is this everywhere
     KEPT: bool  # whether it varies along those positions. Triton 3.6 cannot take a string here
     SUMMED: bool
-    SKEW: Const = Const(
-        0
-    )  # the elements in a vector, if rows are read from the vector they start in
+    SKEW: Const = Const(0)  # a vector's elements, if rows are read from the one they start in
 
 
 class Steps(NamedTuple):
