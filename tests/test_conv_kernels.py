@@ -2,27 +2,18 @@
 
 import pytest
 import torch
-from helpers import ON_GPU, assert_right, handle, sized
+from conv_helpers import best_of_each, case, check, with_epilogue
+from helpers import ON_GPU, handle, sized
 
 from stridewise.ops.conv import family
-from stridewise.ops.conv.problem import BIAS, RESIDUAL, WEIGHT_GRAD
+from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.ops.conv.reference import make_trial
 from stridewise.ops.layout import repack
 from stridewise.ops.shared import walks
-from stridewise.ops.shared.epilogue import Epilogue
 from stridewise.runtime import arch as archs
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.triton_api import TritonKernel
-from stridewise.runtime.view import make_view
-from stridewise.tools.cases import LAYOUTS, PASSES, ConvCase
-
-GUARD = 4096
-
-
-def case(x, w, stride=1, padding=0, dilation=1, groups=1):
-    stride, padding, dilation = ((v,) * (len(x) - 2) for v in (stride, padding, dilation))
-    return ConvCase("", "", x, w, stride, padding, dilation, False, (0,) * len(stride), groups)
-
+from stridewise.tools.cases import LAYOUTS, PASSES
 
 # No size is a multiple of a tile, and on a GPU each block of a persistent kernel gets several.
 RAGGED = case(
@@ -43,40 +34,6 @@ CASES = {
         sized((1, 8, 5, 4, 8), (2, 32, 11, 18, 72)), sized((8, 8, 3, 2, 3), (32, 32, 3, 2, 3)), 1, 1
     ),
 }
-
-
-def with_epilogue(problem, activation):
-    result = problem.result
-    bias = make_view(BIAS, result.dtype, result.shape[1:2], (1,))
-    return problem._replace(
-        epilogue=Epilogue(bias, result._replace(slot=RESIDUAL), 0.5, activation)
-    )
-
-
-def check(problem, candidates, on=None):
-    on = on or handle()
-    trial = make_trial(problem, on.device)
-    view = problem.result
-    assert candidates
-    for candidate in candidates:
-        memory = trial.results[0].new_full((view.span + 2 * GUARD,), float("nan"))
-        result = memory.as_strided(view.shape, view.strides, GUARD)
-        addresses = trial.addresses
-        addresses[view.slot] = result.data_ptr()
-        on.bind(candidate, family.build(problem, on.arch, candidate)).run(addresses)
-        try:
-            assert_right(result, trial.answers[0].exact, problem.tf32)
-            assert memory[:GUARD].isnan().all()
-            assert memory[-GUARD:].isnan().all()
-        except AssertionError as error:
-            raise AssertionError(f"{candidate} is wrong") from error
-
-
-def best_of_each(problem, key, arch=None):
-    found = {}
-    for candidate in family.candidates(problem, arch or handle().arch):
-        found.setdefault(key(candidate), candidate)
-    return list(found.values())
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32", "tf32"])

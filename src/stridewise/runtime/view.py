@@ -72,6 +72,11 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two(n: int) -> int:
+    """The least that is no less than `n`."""
+    return 1 << (n - 1).bit_length()
+
+
 def resized(view: View, shape: Sequence[int]) -> View:
     """A view of another shape that is laid out alike.
 

@@ -11,7 +11,7 @@ from stridewise.runtime.torch_api import cudnn_enabled as vendor_is_on
 
 NAME = "conv"
 KERNEL_PACKAGES: tuple[str, ...] = tuple(
-    f"stridewise.ops.{package}" for package in ("conv", "layout", "reduce", "shared")
+    f"stridewise.ops.{package}" for package in ("conv", "gemm", "layout", "reduce", "shared")
 )
 
 __all__ = [

@@ -11,7 +11,8 @@ over just those taps that land on it, so no product with an inserted zero is eve
 from __future__ import annotations
 
 import functools
-from math import gcd
+from collections.abc import Iterable, Sequence
+from math import gcd, prod
 from typing import NamedTuple
 
 from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
@@ -53,6 +54,49 @@ class Gather(NamedTuple):
     phases: tuple[int, ...]
     axes: tuple[Axis, ...]
     phasings: tuple[Phasing, ...] | None  # None when there is one phase
+
+
+UNIT_AXIS = Axis(1, 0, 1, 0, 1, 1, 0)
+UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)
+
+
+class Across(NamedTuple):
+    """Two of a gather's axes, innermost first. A missing one has size 1."""
+
+    dims: tuple[int | None, ...]  # of the tensors
+    positions: tuple[int, ...]
+    phases: tuple[int, ...]
+    taps: tuple[int, ...]  # the most in a phase
+    axes: tuple[Axis, ...]
+    phasings: tuple[Phasing, ...] | None
+    mean_taps: float  # of both together, in a phase
+
+    def of(self, values: Sequence[int], missing: int = 0) -> tuple[int, ...]:
+        """Their entries in a shape or in strides."""
+        return tuple([missing if dim is None else values[dim] for dim in self.dims])
+
+
+def across(problem: ConvProblem, dims: Iterable[int]) -> Across:
+    gather, last, found = gather_of(problem), len(problem.x.shape) - 1, []
+    for dim in dims:
+        i = last - dim
+        axis, phasing = gather.axes[i], gather.phasings[i] if gather.phasings else UNIT_PHASING
+        taps = axis.taps + (phasing.longer > 0)
+        found.append((dim, gather.positions[i], gather.phases[i], taps, axis, phasing))
+    unit = (None, 1, 1, 1, UNIT_AXIS, UNIT_PHASING)
+    *fields, phasings = zip(*found, *[unit] * (2 - len(found)), strict=True)
+    phases = prod(fields[2])
+    taps = prod([problem.w.shape[entry[0]] for entry in found])
+    return Across(*fields, phasings if phases > 1 else None, taps / phases)  # type: ignore[call-arg, arg-type]
+
+
+def last_read(size: int, results: int, step: int, origin: int, taps: int, reach: int) -> int:
+    """How much of the source's axis a weight gradient may load.
+
+    A tile's overhang multiplies x by zeros. Were it to load elements that no output reads, a NaN
+    among them would show.
+    """
+    return min(size, max(1, (results - 1) * step + origin + max((taps - 1) * reach, 0) + 1))
 
 
 @functools.lru_cache(64)  # ranking and building both ask

@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.ranking import accepts
+from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
+from stridewise.ops.conv.ranking import SPECIALISTS, accepts
 from stridewise.ops.conv.tiles import Tile
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.view import View, cdiv, resized
 
 _MOST_PARTS = 17  # past every unrolling of the kernel that adds them up
+_STRIPS = 17  # results along an axis: two strips and a bit
 _SUM_PIXELS = 20_000  # for a bias gradient: more tiles than parts
 
 
@@ -46,10 +47,12 @@ def miniatures(
     _, tile, parts = candidate.config
     parts = min(parts, _MOST_PARTS)
     adapted = candidate._replace(config=candidate.config._replace(parts=parts))
+    if problem.direction == BIAS_GRAD:
+        yield from ((_bias_miniature(problem, rule), adapted) for rule in _RULES)
+        return
+    shrink = _special_miniature if candidate.solver in SPECIALISTS else _miniature
     for rule in _RULES:
-        if problem.direction == BIAS_GRAD:
-            yield _bias_miniature(problem, rule), adapted
-        elif accepts(small := _miniature(problem, tile, parts, rule), arch, candidate):
+        if accepts(small := shrink(flattened(problem), tile, parts, rule), arch, candidate):
             yield small, adapted
 
 
@@ -101,6 +104,22 @@ def _miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> Con
     return with_shapes(problem._replace(groups=groups), *shapes)
 
 
+def _special_miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> ConvProblem:
+    """Keeps the filter and whatever channels are few. Has several strips, packs and tiles."""
+    groups = min(problem.groups, _near(problem.groups, 9, max(rule.outer_period, 8)))
+    k, c = problem.w.shape[0] // problem.groups, problem.w.shape[1]
+    if groups == 1:
+        k, c = (n if n <= 16 else min(n, _near(n, tile.outs + 1, 64)) for n in (k, c))
+    pixels = min(2 * tile.width + 1, 300) if groups == 1 else 1
+    batch, xs, ys = _pixels(problem, pixels, rule, _STRIPS)
+    shapes = (
+        (batch, groups * c, *xs),
+        (groups * k, c, *problem.w.shape[2:]),
+        (batch, groups * k, *ys),
+    )
+    return with_shapes(problem._replace(groups=groups, drill=True), *shapes)
+
+
 def with_shapes(
     problem: ConvProblem, x: Sequence[int], w: Sequence[int], y: Sequence[int]
 ) -> ConvProblem:
@@ -114,8 +133,13 @@ def with_shapes(
     return small._replace(epilogue=epilogue)
 
 
-def _pixels(problem: ConvProblem, wanted: int, rule: _Rule) -> tuple[int, list[int], list[int]]:
-    """The batch and the sizes of x and y: two samples, a few rows, and long enough a row."""
+def _pixels(
+    problem: ConvProblem, wanted: int, rule: _Rule, side: int = 1
+) -> tuple[int, list[int], list[int]]:
+    """The batch and the sizes of x and y: two samples, a few rows, and long enough a row.
+
+    The last two axes have at least `side` results.
+    """
     x, y = problem.x, problem.y
     batch = _near(x.shape[0], 2, rule.outer_period, rule.ones)
     if rule.ones and prod(y.shape[2:]) == 1:
@@ -126,6 +150,7 @@ def _pixels(problem: ConvProblem, wanted: int, rule: _Rule) -> tuple[int, list[i
         old, inner = y.shape[axis + 2], axis == len(problem.stride) - 1
         overhang = x.shape[axis + 2] - old * stride  # x grows by a stride for each element of y
         least = cdiv(wanted, batch * prod(ys)) if inner else 3
+        least = max(least, side if axis >= len(problem.stride) - 2 else 1)
         least = max(least, cdiv(2 - overhang, stride), min(padding + 2, 32))
         ys.append(
             _near(old, least, rule.row_period if inner else min(rule.outer_period, 8), rule.ones)

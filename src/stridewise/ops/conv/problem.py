@@ -6,10 +6,11 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.ops.shared.epilogue import PLAIN, Epilogue
+from stridewise.ops.shared.walks import merge_dimensions
 from stridewise.runtime.view import View
 
 # The slots of the operands, then those of the workspace.
-X, W, Y, BIAS, RESIDUAL, PACKED_X, PACKED_W, PACKED_Y, PARTS = range(9)
+X, W, Y, BIAS, RESIDUAL, PACKED_X, PACKED_W, PACKED_Y, PARTS, FLAG = range(10)
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = "forward", "input_grad", "weight_grad", "bias_grad"
 
@@ -32,6 +33,7 @@ class ConvProblem(NamedTuple):
     groups: int = 1
     epilogue: Epilogue = PLAIN
     tf32: bool = False
+    drill: bool = False  # for a spot check: also do what only a NaN would call for
 
     @property
     def result(self) -> View:
@@ -42,6 +44,16 @@ class ConvProblem(NamedTuple):
     def source(self) -> View:
         """The activation that the taps slide over."""
         return self.y if self.direction == INPUT_GRAD else self.x
+
+    @property
+    def target(self) -> View:
+        """The other activation."""
+        return self.x if self.direction == INPUT_GRAD else self.y
+
+    @property
+    def group_stride(self) -> int:
+        """Of the weights."""
+        return self.w.shape[0] // self.groups * self.w.strides[0] if self.groups > 1 else 0
 
     @property
     def filter(self) -> View:
@@ -67,6 +79,25 @@ class ConvProblem(NamedTuple):
     def nbytes(self) -> int:
         _, x, w, y = self[:4]
         return (prod(x.shape) + prod(w.shape) + prod(y.shape)) * y.item_bytes
+
+
+def flattened(problem: ConvProblem) -> ConvProblem:
+    """A filter as large as its input, and laid out alike, is one tap of many channels."""
+    _, x, w, y, _, padding, dilation, groups, epilogue = problem[:9]
+    if x.shape[1:] != w.shape[1:] or x.strides[1:] != w.strides[1:] or prod(y.shape[2:]) > 1:
+        return problem
+    inner_first = sorted(zip(w.strides[1:], w.shape[1:], strict=True))
+    merged = merge_dimensions(*zip(*[pair[::-1] for pair in inner_first[::-1]], strict=True))
+    fused = problem.direction == INPUT_GRAD and (epilogue.bias or epilogue.residual)
+    if len(merged) > 1 or any(padding) or max(dilation) > 1 or fused or groups > 1:
+        return problem
+    ((terms, stride),), ones = merged, (1,) * len(padding)
+
+    def flat(view: View) -> View:
+        strides = (view.strides[0], stride, *padding)
+        return view._replace(shape=(view.shape[0], terms, *ones), strides=strides)
+
+    return problem._replace(x=flat(x), w=flat(w), stride=ones)
 
 
 def simplified(problem: ConvProblem) -> ConvProblem:

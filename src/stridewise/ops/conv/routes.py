@@ -27,26 +27,38 @@ from stridewise.runtime.view import View
 Route = str  # the letters of the repacked operands, such as "wx", and perhaps MIRROR
 
 # A stride-1 weight gradient can slide y under x just as well as x under y. Only the operand that
-# slides needs its channels contiguous, so this lets x stay channels-first.
+# slides needs its channels contiguous, so this lets x stay channels-first. It also reads a wide x
+# just once, where y has few channels.
 MIRROR = "~"
+_FEW = 16
 
 # On an H100: the launch, and the time of the traffic over a plain copy's.
 _REPACK_US, _REPACK_DRAG = 2.0, 0.97
 
 
-def routes(problem: ConvProblem, units: int) -> list[tuple[Route, float]]:
-    """Each route with the microseconds that its copies take, the likeliest to win first."""
+def routes(problem: ConvProblem, units: int, filters: bool = True) -> list[tuple[Route, float]]:
+    """Each route with the microseconds that its copies take, the likeliest to win first.
+
+    Without `filters`, none repacks the weights.
+    """
     x, y = "x" * _repackable(problem.x), "y" * _repackable(problem.y)
     w, weights = problem.w, ""
     if problem.direction == WEIGHT_GRAD:
         found = [x + y, x, ""]
-        if x and problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
-            found.insert(2, y + MIRROR)
+        if problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
+            if x:
+                found.insert(2, y + MIRROR)
+            if w.shape[0] < min(w.shape[1], _FEW):
+                found.insert(2, MIRROR)
     else:
         source, result = (x, y) if problem.direction == FORWARD else (y, x)
         if problem.epilogue.residual:
             result = ""  # the residual is added in the result's own layout, before any rounding
-        if w.shape[1] > 1 and (w.strides != _packed_filter(problem).strides or not w.aligned):
+        if (
+            filters
+            and w.shape[1] > 1
+            and (w.strides != _packed_filter(problem).strides or not w.aligned)
+        ):
             weights = "w"
         found = [weights + source, weights + source + result, weights, ""]
     tolls = {MIRROR: 0.0}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from math import prod
 from typing import Protocol
 
 from stridewise.ops.conv.costs import Cost, Work
@@ -17,6 +18,33 @@ MayWin = Callable[[float], bool]  # whether something that takes at least so lon
 
 def everything(microseconds: float) -> bool:
     return True
+
+
+def launch_options(arch: Arch, tile: Tile) -> dict[str, int]:
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if arch.generation == "cdna":
+        options["matrix_instr_nonkdim"] = 16
+    if arch.platform == "cuda" and tile.resident * tile.warps > 8:
+        options["maxnreg"] = 2048 // (tile.resident * tile.warps) // 8 * 8
+    return options
+
+
+def specialist_obstacle(problem: ConvProblem) -> str | None:
+    residual = problem.epilogue.residual
+    if residual and (residual.strides != problem.result.strides):
+        return "the residual's layout is not the output's"
+    if problem.w.span >= 1 << 28 or prod(problem.stride) >= 1 << 16:
+        return "the filter or its stride is too large"
+    if max(map(abs, problem.dilation)) * max(problem.w.shape[2:]) >= 1 << 24:
+        return "the dilation is too large"
+    return None
+
+
+def matrix_obstacle(problem: ConvProblem) -> str | None:
+    """For a specialist that works on the matrix units."""
+    if problem.precision == "fp32":
+        return "the matrix units cannot read these fp32 operands"
+    return specialist_obstacle(problem)
 
 
 class Solver(Protocol):
@@ -34,3 +62,10 @@ class Solver(Protocol):
         self, recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int
     ) -> None:
         """Add the launches."""
+
+
+class Specialist(Solver, Protocol):
+    """A solver for one class of problems, which lays out the filter by itself."""
+
+    def suits(self, problem: ConvProblem) -> bool:
+        """Whether the problem is of that class. Asked of every problem, so it must be quick."""

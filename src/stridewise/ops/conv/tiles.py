@@ -21,6 +21,8 @@ from stridewise.runtime.arch import Arch
 from stridewise.runtime.view import cdiv
 
 FOLDER = Path(__file__).with_name("tuned")
+ANY = "any"  # a specialist's tiles serve every precision
+SPECIALISTS = "specialists"  # their table, for a generation that has no tiles of its own for them
 
 # Rates of one H100 multiprocessor, for each microsecond.
 _FLOPS = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}
@@ -56,7 +58,7 @@ def table(generation: str) -> dict[str, Any]:
 @functools.cache
 def tiles_for(generation: str, kernel: str, precision: str) -> Tiles:
     found, key = [], f"{kernel}.{precision}"
-    for row in table(generation).get(key, []):
+    for row in table(generation).get(key) or table(SPECIALISTS).get(key, []):
         tile = Tile(*row["tile"])
         found.append((tile, Cost(*row["cost"]) if "cost" in row else estimate(tile, key)))
     return Tiles(tuple(found))
@@ -93,6 +95,8 @@ def _least(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float]:
 
 def estimate(tile: Tile, key: str) -> Cost:
     solver, _, precision = key.split(".")
+    if precision == ANY:
+        return Cost(7.0, 0.2, 0.3, 0.8, 1.0)
     item = 2 if precision == "half" else 4
     arithmetic = 2 * tile.outs * tile.width * tile.depth / _FLOPS[precision]
     step = max(arithmetic, (tile.outs + tile.width) * tile.depth * item / _CACHE_BYTES)

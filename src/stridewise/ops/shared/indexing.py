@@ -40,6 +40,12 @@ def walk(path: "Walk", i_block: tl.tensor, o_block: tl.tensor) -> "tuple[tl.tens
 
 
 @triton.jit
+def within(o_at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """0 <= o_at < size, in 32 bits: as unsigned, one comparison checks both ends."""
+    return o_at.to(tl.uint32) < tl.cast(size, tl.uint32)
+
+
+@triton.jit
 def line(SIZE: tl.constexpr, AS_ROW: tl.constexpr) -> tl.tensor:
     """0 to SIZE - 1, shaped [1, SIZE] or [SIZE, 1]."""
     return tl.expand_dims(tl.arange(0, SIZE), 0 if AS_ROW else 1)

@@ -56,6 +56,13 @@ def index(value: int, wide: bool) -> Int:
     return Int(value, "i64" if wide else "i32")
 
 
+def vector_lanes(view: View, stride: int, size: int) -> int:
+    """How many elements of a dimension one access can take."""
+    if stride != 1 or not view.aligned:
+        return 1
+    return gcd(view.lanes, size, *[s for s in view.strides if s != 1])
+
+
 class Addressing:
     """Makes the strides and walks of one tensor, with true hints and wide enough types."""
 

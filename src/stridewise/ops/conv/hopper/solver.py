@@ -6,7 +6,7 @@ import functools
 from math import gcd, prod
 
 from stridewise.ops.conv.costs import Cost, Work, lower_bound
-from stridewise.ops.conv.geometry import Axis, Gather, Phasing, gather_of
+from stridewise.ops.conv.geometry import UNIT_AXIS, UNIT_PHASING, Axis, Gather, gather_of, last_read
 from stridewise.ops.conv.hopper import maps
 from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
 from stridewise.ops.conv.hopper.maps import Four, addressable, best_box, four
@@ -26,8 +26,6 @@ _SLICE = 64  # columns of the accumulator that leave at once
 _STRADDLING = 0.35
 _FAR_ROWS = 0.2  # of a channels-first gradient
 _ONES = (1, 1, 1, 1)
-_UNIT_AXIS = Axis(0, 0, 1, 0, 1, 1, 0)
-_UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)
 
 
 def _obstacle(problem: ConvProblem, gather: Gather, arch: Arch) -> str | None:
@@ -178,7 +176,7 @@ def _three_axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
     for axis, taps in zip(gather.axes, problem.w.shape[:1:-1], strict=True):
         axes.append(Axis(0, 0, *axis[2:6], pitch))
         pitch *= taps
-    return (*axes, *(_UNIT_AXIS,) * (3 - len(axes)))
+    return (*axes, *(UNIT_AXIS,) * (3 - len(axes)))
 
 
 def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
@@ -216,7 +214,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         schedule=Schedule(tiles, tuple([divisor(n) for n in order]), cdiv(channels, tile.depth)),
         boxes=maps.boxes_of(positions, box),
         axes=_three_axes(problem, gather),
-        phasings=phasings and (*phasings, *(_UNIT_PHASING,) * (3 - len(phasings))),
+        phasings=phasings and (*phasings, *(UNIT_PHASING,) * (3 - len(phasings))),
         fused=epilogue.fused,
         outs=outs,
         BO=Const(tile.outs),
@@ -239,10 +237,8 @@ def _add_weight_grad(
     order = (cdiv(outs, tile.outs), cdiv(problem.taps * chunks * tile.chunk, tile.width))
     tiles, lanes = prod(order) * parts, gcd(channels, 2)
     direct, part = parts == 1 and _writes_directly(w), partial_sums(w, PARTS)
-    # A box's overhang multiplies x by zeros. Hide the elements that no output reads, or a NaN
-    # among them would show.
     read = [
-        min(a.size, max(1, (n - 1) * a.step + a.origin + max((a.taps - 1) * a.reach, 0) + 1))
+        last_read(a.size, n, a.step, a.origin, a.taps, a.reach)
         for n, a in zip(gather.positions, gather.axes, strict=True)
     ]
     x = problem.x._replace(shape=(*problem.x.shape[:2], *read[::-1]))

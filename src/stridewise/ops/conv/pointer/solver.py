@@ -6,14 +6,14 @@ from math import gcd, prod
 
 from stridewise.ops.conv.costs import Work, lower_bound
 from stridewise.ops.conv.geometry import Axis, Gather, gather_of
+from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.pointer.arguments import Filter, Source, Target
-from stridewise.ops.conv.problem import INPUT_GRAD, PARTS, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices, MayWin
+from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solver import Choices, MayWin, launch_options
 from stridewise.ops.conv.tiles import Tile, tiles_for
-from stridewise.ops.layout.repack import add_repack, partial_sums, pixels_inner, stacked
+from stridewise.ops.layout.repack import pixels_inner
 from stridewise.ops.shared import walks
-from stridewise.ops.shared.epilogue import PLAIN
-from stridewise.ops.shared.walks import Addressing, divisor
+from stridewise.ops.shared.walks import Addressing, divisor, vector_lanes
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Int, Recipe
 from stridewise.runtime.view import View, cdiv
@@ -51,7 +51,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         phases = prod(gather.phases)
         width, depth, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
         if pixels_inner(result := problem.result):  # each phase writes a part of every sector
-            lanes = 1 if gather.phasings else _lanes(result, 1, prod(result.shape[2:]))
+            lanes = 1 if gather.phasings else vector_lanes(result, 1, prod(result.shape[2:]))
             stores = (
                 _STORE_DRAG[lanes * result.item_bytes] * min(gather.phases[0], 16) * result.nbytes
             )
@@ -72,21 +72,16 @@ def _drag(problem: ConvProblem, gather: Gather, arch: Arch) -> float:
     if arch.platform == "interpreter":
         return 1.0
     source, weights = problem.source, problem.filter
-    lanes = max(_pixel_lanes(source, gather), _lanes(source, source.strides[1], weights.shape[1]))
+    lanes = max(
+        _pixel_lanes(source, gather), vector_lanes(source, source.strides[1], weights.shape[1])
+    )
     if problem.direction == WEIGHT_GRAD:
         y = problem.y
         inner_size = y.shape[-1] if y.strides[-1] == 1 else weights.shape[0]
-        other = _lanes(y, 1, inner_size) if 1 in y.strides else 1
+        other = vector_lanes(y, 1, inner_size) if 1 in y.strides else 1
     else:
-        other = max(_lanes(weights, weights.strides[i], weights.shape[i]) for i in (0, 1))
+        other = max(vector_lanes(weights, weights.strides[i], weights.shape[i]) for i in (0, 1))
     return 1 + _SLOWDOWN[lanes * source.item_bytes] + _SLOWDOWN[other * source.item_bytes]
-
-
-def _lanes(view: View, stride: int, size: int) -> int:
-    """How many elements of a dimension one load can take."""
-    if stride != 1 or not view.aligned:
-        return 1
-    return gcd(view.lanes, size, *[s for s in view.strides if s != 1])
 
 
 def _pixel_lanes(source: View, gather: Gather) -> int:
@@ -94,31 +89,14 @@ def _pixel_lanes(source: View, gather: Gather) -> int:
     untouched = (inner.step, inner.origin, inner.taps) == (1, 0, 1)
     if not untouched or gather.phasings or inner.size != gather.positions[0]:
         return 1
-    return _lanes(source, source.strides[-1], inner.size)
+    return vector_lanes(source, source.strides[-1], inner.size)
 
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
-    result, epilogue = problem.result, problem.epilogue
-    written, whole, part_stride = result, result, Int(0, "i32", 16)
-    if parts > 1:
-        written = partial_sums(result, PARTS)
-        whole, part_stride = stacked(written, parts), Int(written.span, "i32", gcd(written.span, 4))
-        recipe.reserve(written, parts)
-        name = {WEIGHT_GRAD: "w", INPUT_GRAD: "x"}.get(problem.direction, "y")
-        problem = problem._replace(epilogue=PLAIN, **{name: written})  # type: ignore[arg-type]
+    inner, whole, part_stride = into_parts(recipe, problem, parts)
     add = _add_weight_grad if problem.direction == WEIGHT_GRAD else _add_gather
-    add(recipe, problem, arch, tile, parts, whole, part_stride)
-    if parts > 1:
-        add_repack(recipe, arch, written, result, epilogue, parts)
-
-
-def _options(arch: Arch, tile: Tile) -> dict[str, int]:
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if arch.generation == "cdna":
-        options["matrix_instr_nonkdim"] = 16
-    if arch.platform == "cuda" and tile.resident * tile.warps > 8:
-        options["maxnreg"] = 2048 // (tile.resident * tile.warps) // 8 * 8
-    return options
+    add(recipe, inner, arch, tile, parts, whole, part_stride)
+    add_finish(recipe, problem, arch, parts)
 
 
 def _add_gather(
@@ -142,7 +120,7 @@ def _add_gather(
     recipe.launch(
         "stridewise.ops.conv.pointer.gather_kernel:gather",
         prod(order) * parts,
-        _options(arch, tile),
+        launch_options(arch, tile),
         p_source=problem.source,
         p_filter=problem.w,
         p_result=p_result,
@@ -183,7 +161,7 @@ def _add_weight_grad(
     recipe.launch(
         "stridewise.ops.conv.pointer.weight_grad_kernel:weight_grad",
         prod(order) * parts,
-        _options(arch, tile),
+        launch_options(arch, tile),
         p_x=problem.x,
         p_y=problem.y,
         p_w=p_w,
@@ -238,11 +216,10 @@ def _source(problem: ConvProblem, gather: Gather) -> Source:
 
 def _filter(problem: ConvProblem) -> Filter:
     view, addressing = problem.filter, Addressing(problem.w)
-    group_stride = problem.w.shape[0] // problem.groups * problem.w.strides[0]
     return Filter(
         addressing.walk(view.shape[:1], view.strides[:1]),
         addressing.stride(view.strides[1]),
-        addressing.stride(group_stride if problem.groups > 1 else 0),
+        addressing.stride(problem.group_stride),
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stridewise.ops.reduce.engine.stage import Outline, Stage, outline
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.view import VECTOR_BYTES, cdiv
+from stridewise.runtime.view import VECTOR_BYTES, cdiv, power_of_two
 
 PERSISTENT, LOOPED, SPLIT = "persistent", "looped", "split"
 
@@ -43,10 +43,6 @@ class _Taste(NamedTuple):
     stages: int = 1
 
 
-def _power(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 def default_tile(stage: Stage, form: str, arch: Arch) -> Tile | None:
     """None if the form cannot take the stage."""
     if stage.minor:
@@ -63,7 +59,7 @@ def _default_taste(stage: Stage, form: str, arch: Arch) -> _Taste:
             return _Taste(128, vectors, share=4, stages=3 if facts.summed > 512 else 1)
         if moments and facts.inner and facts.vector_bytes == VECTOR_BYTES:
             # Few warps, to keep its three sums within them. Rows with padding need the registers.
-            tight = facts.summed == _power(facts.summed) or facts.summed > 512
+            tight = facts.summed == power_of_two(facts.summed) or facts.summed > 512
             return _Taste(64, 2 * vectors if tight and facts.summed <= 4096 else vectors)
         return _Taste(128, vectors)
     # Three blocks of the heaviest kernels fill a unit's registers.
@@ -107,13 +103,15 @@ def _tile(stage: Stage, form: str, arch: Arch, taste: _Taste) -> Tile | None:
     lanes = VECTOR_BYTES // facts.item_bytes
     if form == PERSISTENT:
         return _persistent_tile(stage, arch, taste, lanes)
-    size, most_kept = taste.threads * lanes, _power(facts.kept)
+    size, most_kept = taste.threads * lanes, power_of_two(facts.kept)
     if is_shallow(facts):
         kept = size
     elif not facts.inner:
-        kept = max(taste.width, size * taste.vectors // _power(facts.summed))
+        kept = max(taste.width, size * taste.vectors // power_of_two(facts.summed))
     else:
-        kept = max(32 if facts.transposes else 1, size * taste.vectors // _power(facts.summed))
+        kept = max(
+            32 if facts.transposes else 1, size * taste.vectors // power_of_two(facts.summed)
+        )
     kept = min(kept, most_kept, size // (lanes if facts.inner else 1))
     tile = Tile(kept, size // kept, taste.threads // arch.wave, taste.vectors, taste.stages, 1)
     steps = cdiv(facts.summed + facts.skew, tile.summed * tile.unroll)
@@ -127,9 +125,9 @@ def _tile(stage: Stage, form: str, arch: Arch, taste: _Taste) -> Tile | None:
 
 def _persistent_tile(stage: Stage, arch: Arch, taste: _Taste, lanes: int) -> Tile | None:
     facts, each = outline(stage), taste.vectors * lanes
-    summed = _power(facts.summed)
+    summed = power_of_two(facts.summed)
     least_kept = 1 if facts.inner and not facts.transposes else _SECTOR // facts.item_bytes
-    kept = max(min(least_kept, _power(facts.kept)), taste.threads * each // summed)
+    kept = max(min(least_kept, power_of_two(facts.kept)), taste.threads * each // summed)
     # The inputs may fill a quarter of a unit's registers, which leaves room for the sums.
     if kept * summed * facts.loads > arch.registers // 4 or (is_shallow(facts) and summed > 4):
         return None
@@ -191,7 +189,9 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
         from_memory *= 1.15
     each, fold = cdiv(blocks, arch.units), 0.0
     if tile.unroll and not stage.minor:
-        drag *= max(1, tile.summed * tile.unroll / _power(facts.summed) / 2)  # a step's overhang
+        drag *= max(
+            1, tile.summed * tile.unroll / power_of_two(facts.summed) / 2
+        )  # a step's overhang
         fold = _FOLD.get(stage.formula.kind or "", 0.0)
     latency = _CACHE_LATENCY if stage.minor else _LATENCY
     return _LAUNCH + max(

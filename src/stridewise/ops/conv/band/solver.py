@@ -1,0 +1,214 @@
+"""Ranks and launches the band kernels.
+
+A piece of a row has `outs` results. A gather's tile is `width` pieces, `depth` columns of their
+windows at a step. A weight gradient's is `width` columns, `depth` pieces at a step.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.ops.conv.band.arguments import Band, Plane, Rows
+from stridewise.ops.conv.costs import Work
+from stridewise.ops.conv.geometry import Across, across
+from stridewise.ops.conv.mend import add_mend, flag_of
+from stridewise.ops.conv.partials import add_finish, into_parts
+from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solver import Choices, MayWin, launch_options, matrix_obstacle
+from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
+from stridewise.ops.shared.walks import Addressing, divisor, vector_lanes
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Recipe
+from stridewise.runtime.view import View, cdiv, make_view, power_of_two
+
+NAME = "band"
+
+_KERNELS = "stridewise.ops.conv.band.band_kernel"
+_WIDEST_WINDOW, _MOST_TAPS = 512, 128
+
+
+def suits(problem: ConvProblem) -> bool:
+    return problem.w.shape[:2] == (problem.groups, 1) and problem.source.strides[-1] == 1
+
+
+class _Pieces(NamedTuple):
+    across: Across
+    band: Band
+    pieces: int  # in a row
+    rows: int  # pieces in a channel, of one phase
+    start: int  # of the first window
+    advance: int
+    chunks: int  # of a window
+
+
+def _lanes(view: View) -> int:
+    return vector_lanes(view, view.strides[-1], view.shape[-1])
+
+
+def _pieces(problem: ConvProblem, tile: Tile) -> _Pieces | None:
+    source, target, taps = problem.source, problem.target, problem.w.shape[-1]
+    step, phases, padding, reach = problem.stride[-1], 1, problem.padding[-1], problem.dilation[-1]
+    if problem.direction == INPUT_GRAD:
+        step, phases, padding, reach = 1, step, -padding, -reach
+    lanes, pieces = _lanes(source), cdiv(target.shape[-1], tile.outs)
+    ends = (-padding, (taps - 1) * reach - padding)
+    start = cdiv(min(ends), phases)
+    stop = (max(ends) + (min(tile.outs, target.shape[-1]) - 1) * step) // phases + 1
+    if pieces == 1:  # the window needs no padding
+        start, stop = max(start, 0), min(stop, source.shape[-1])
+    elif tile.outs * step % (phases * lanes):
+        return None
+    start, depth = (
+        start // lanes * lanes,
+        tile.width if problem.direction == WEIGHT_GRAD else tile.depth,
+    )
+    if not 0 < stop - start <= _WIDEST_WINDOW:
+        return None
+    others = across(problem, range(len(source.shape) - 2, 1, -1))
+    band = Band(phases, step, start * phases + padding, reach, taps)
+    rows = pieces * prod(others.positions) * source.shape[0]
+    advance = tile.outs * step // phases
+    return _Pieces(others, band, pieces, rows, start, advance, cdiv(stop - start, depth))
+
+
+def _band_elements(problem: ConvProblem, pieces: _Pieces, tile: Tile) -> int:
+    return prod(problem.w.shape[:-1]) * pieces.chunks * tile.outs * tile.depth
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    if obstacle := matrix_obstacle(problem):
+        return obstacle
+    source, target, found = problem.source, problem.target, []
+    weight_grad, item = problem.direction == WEIGHT_GRAD, source.item_bytes
+    narrowest = min(_lanes(source), _lanes(target) if weight_grad else source.lanes)
+    if narrowest * item < 4 or target.strides[-1] != 1:
+        return "the rows are not contiguous, in vectors"
+    if problem.w.shape[-1] > _MOST_TAPS or max(*problem.stride, *map(abs, problem.dilation)) > 1024:
+        return "the filter is too long"
+    if max(*source.shape, *target.shape, *map(abs, problem.padding)) >= 1 << 20 + 8 * (
+        len(source.shape) == 3
+    ):
+        return "the tensor is too large"
+    stress = (source.lanes / narrowest - 1) / 3
+    kernel = f"{NAME}.{'weight_grad' if weight_grad else 'gather'}"
+    for tile, cost in tiles_for(arch.generation, kernel, ANY):
+        pieces = _pieces(problem, tile)
+        shared = (tile.outs + tile.width) * tile.depth * item * tile.stages
+        if not pieces or pieces.rows >= 1 << 30 or shared > arch.shared_bytes:
+            continue
+        if weight_grad:
+            part_bytes = 4 * prod(problem.w.shape) * pieces.chunks
+            blocks, steps = (
+                prod(problem.w.shape[:-1]) * pieces.chunks,
+                cdiv(pieces.rows, tile.depth),
+            )
+            work = Work(
+                blocks, steps, problem.nbytes, stress, item / 2, part_bytes, pieces.chunks > 1
+            )
+            workspace = part_bytes
+        else:
+            blocks = problem.groups * prod(pieces.across.phases) * cdiv(pieces.rows, tile.width)
+            steps, workspace = (
+                pieces.chunks * prod(pieces.across.taps),
+                _band_elements(problem, pieces, tile) * item,
+            )
+            stores = 2 * workspace + (target.lanes / _lanes(target) - 1) / 7 * target.nbytes
+            work = Work(
+                blocks, steps, problem.nbytes + workspace, stress, item / 2, 0, False, stores
+            )
+        if blocks < 1 << 30 and workspace <= WORKSPACE_LIMIT:
+            found.append((tile, cost, work))
+    return found
+
+
+def _plane(view: View, pieces: _Pieces, start: int, advance: int) -> Plane:
+    strides, lanes = (*pieces.across.of(view.strides), *view.strides[:2]), _lanes(view)
+    numbers = (view.shape[-1] // lanes, start // lanes, advance // lanes)
+    return Plane(*map(Addressing(view).stride, strides), *numbers, Const(lanes))  # type: ignore[call-arg, arg-type]
+
+
+def _tap_strides(w: View, pieces: _Pieces) -> tuple[int, ...]:
+    return (w.strides[-1], *pieces.across.of(w.strides), w.strides[0])
+
+
+def _divisors(*counts: int) -> tuple[object, ...]:
+    return tuple([divisor(count) for count in counts])
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
+    pieces = _pieces(problem, tile)
+    assert pieces is not None
+    rows = Rows(pieces.rows, tuple([divisor(n) for n in (pieces.pieces, *pieces.across.positions)]))
+    source = _plane(problem.source, pieces, pieces.start, pieces.advance)
+    target = _plane(problem.target, pieces, 0, tile.outs)
+    taps, epilogue = pieces.across.of(problem.w.shape, 1), problem.epilogue
+    if problem.direction == WEIGHT_GRAD:
+        inner, p_w, part_stride = into_parts(recipe, problem, parts * pieces.chunks)
+        order, steps = (pieces.chunks, *taps, problem.groups), cdiv(pieces.rows, tile.depth)
+        recipe.launch(
+            f"{_KERNELS}:weight_grad",
+            prod(order) * parts,
+            launch_options(arch, tile),
+            p_x=problem.x,
+            p_y=problem.y,
+            p_w=p_w._replace(aligned=False),
+            order=_divisors(*order),
+            rows=rows,
+            axes=pieces.across.axes,
+            band=pieces.band,
+            x=source,
+            y=target,
+            w=_tap_strides(inner.w, pieces),
+            steps=steps,
+            part_steps=cdiv(steps, parts),
+            part_stride=part_stride.value,
+            BP=Const(tile.depth),
+            BO=Const(tile.outs),
+            BR=Const(tile.width),
+            TAPS=Const(max(8, power_of_two(pieces.band.taps))),
+            TF32=problem.tf32,
+        )
+        add_finish(recipe, problem, arch, parts * pieces.chunks)
+        return
+    bands = make_view(PACKED_W, problem.w.dtype, (_band_elements(problem, pieces, tile),), (1,))
+    recipe.reserve(bands)
+    flag, order = flag_of(recipe), (prod(pieces.across.phases), cdiv(pieces.rows, tile.width))  # type: ignore[assignment]
+    recipe.launch(
+        f"{_KERNELS}:arrange",
+        pieces.chunks * prod(taps) * problem.groups,
+        {"num_warps": 4},
+        p_w=problem.w._replace(aligned=False),
+        p_bands=bands,
+        p_flag=flag,
+        order=_divisors(pieces.chunks, *taps),
+        band=pieces.band,
+        w=_tap_strides(problem.w, pieces),
+        BO=Const(tile.outs),
+        BR=Const(tile.depth),
+    )
+    recipe.launch(
+        f"{_KERNELS}:gather",
+        prod(order) * problem.groups,
+        launch_options(arch, tile),
+        p_source=problem.source,
+        p_bands=bands,
+        p_result=problem.result,
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        p_flag=flag,
+        order=_divisors(*order),
+        steps=_divisors(pieces.chunks, pieces.across.taps[0]),
+        rows=rows,
+        axes=pieces.across.axes,
+        phasings=pieces.across.phasings,
+        source=source,
+        result=target,
+        taps=taps,
+        fused=epilogue.fused,
+        BP=Const(tile.width),
+        BO=Const(tile.outs),
+        BR=Const(tile.depth),
+        TF32=problem.tf32,
+    )
+    add_mend(recipe, problem, arch, flag)

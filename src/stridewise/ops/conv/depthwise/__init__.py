@@ -1,0 +1,1 @@
+"""The depthwise solver: strips of multiply-adds in registers, for groups of one channel."""

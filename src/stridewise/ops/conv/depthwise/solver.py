@@ -1,0 +1,195 @@
+"""Ranks and launches the depthwise kernels.
+
+In a tile, `outs` is the groups that a thread holds (1 for channels-first), `chunk` a strip's
+length, and for a weight gradient `width` and `depth` are a block's columns and strips.
+"""
+
+from __future__ import annotations
+
+from math import gcd, prod
+
+from stridewise.ops.conv.costs import Work
+from stridewise.ops.conv.partials import add_finish, into_parts
+from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solver import Choices, MayWin, launch_options, specialist_obstacle
+from stridewise.ops.conv.strips.cut import Cut, cut
+from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
+from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+from stridewise.ops.shared.walks import INDEX_LIMIT, divisor, vector_lanes
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import Const, Recipe
+from stridewise.runtime.view import View, cdiv, make_view
+
+NAME = "depthwise"
+
+_KERNELS = "stridewise.ops.conv.depthwise.depthwise_kernel"
+_STEP = 400  # instructions in the step that a tile's costs are for
+_CROSSED = 6.0  # the drag of an operand whose neighbouring lanes lie far apart
+
+
+def suits(problem: ConvProblem) -> bool:
+    ins, outs = problem.w.shape[1], problem.w.shape[0] // problem.groups
+    return (problem.groups > 1 and min(ins, outs) == 1) or ins == outs == 1
+
+
+def _planar(problem: ConvProblem) -> bool:
+    """Whether neighbouring threads take neighbouring pixels."""
+    source = problem.source
+    return pixels_inner(source if source.strides[1] or problem.groups == 1 else problem.target)
+
+
+def _lanes(problem: ConvProblem, tile: Tile) -> int:
+    source, groups = problem.source, problem.groups
+    if source.shape[1] > groups:
+        return 1
+    return gcd(tile.outs, vector_lanes(source if source.strides[1] else problem.target, 1, groups))
+
+
+def _near_runs(runs: int, lanes: int, item_bytes: int) -> int:
+    """How many runs of groups a warp takes of one pixel: about a cache line's worth."""
+    line = 128 // (lanes * item_bytes)
+    fitting = [n for n in range(max(line // 2, 1), min(2 * line, runs) + 1) if runs % n == 0]
+    return min(fitting, key=lambda n: (line % n != 0, abs(n - line)), default=runs)
+
+
+def _registers(strips: Cut, lanes: int, item_bytes: int, weight_grad: bool) -> float:
+    length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
+    loaded = (strips.rows + length * weight_grad) * max(1, lanes * item_bytes / 4)
+    return float(24 + loaded + lanes * (taps + (min(taps, length) if weight_grad else length)))
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    if obstacle := specialist_obstacle(problem):
+        return obstacle
+    weight_grad, planar, found = problem.direction == WEIGHT_GRAD, _planar(problem), []
+    (outs, ins), groups, item = problem.filter.shape[:2], problem.groups, problem.y.item_bytes
+    kernel = f"{NAME}.{'weight_grad' if weight_grad else 'gather'}"
+    target = problem.target
+    crossed = planar != pixels_inner(target) and target.strides[1] > 0 and groups > 1
+    for tile, cost in tiles_for(arch.generation, kernel, ANY):
+        if (tile.outs == 1) != planar or not (strips := cut(problem, tile.chunk)):
+            continue
+        lanes, across = _lanes(problem, tile), strips.across
+        too_many = _registers(strips, lanes, item, weight_grad) > 216
+        if too_many or strips.strips * groups >= INDEX_LIMIT:
+            continue
+        length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
+        others = length * (lanes + 5) if weight_grad else taps * 4
+        drag = (strips.rows * (lanes + 5) + others + strips.products * lanes + 30) / _STEP
+        drag *= _CROSSED if crossed else min(outs, 4) ** 0.5 if not planar else 1
+        if weight_grad:
+            blocks = cdiv(groups * prod(across.taps), _width(tile, lanes)) * ins * outs
+            steps, part_bytes = cdiv(strips.strips, tile.depth), 4 * prod(problem.w.shape)
+        else:
+            blocks = cdiv(strips.strips * groups // lanes, _threads(tile, arch)) * outs
+            blocks, part_bytes = blocks * prod(across.phases), 0
+            steps = ins * across.mean_taps  # type: ignore[assignment]
+        if blocks < 1 << 30:
+            stress = strips.rows / strips.products
+            found.append(
+                (tile, cost, Work(blocks, steps, problem.nbytes, stress, drag, part_bytes))
+            )
+    return found
+
+
+def _threads(tile: Tile, arch: Arch) -> int:
+    return tile.warps * arch.wave
+
+
+def _width(tile: Tile, lanes: int) -> int:
+    return tile.width * lanes // tile.outs
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
+    if problem.direction == WEIGHT_GRAD:
+        _add_weight_grad(recipe, problem, arch, tile, parts)
+    else:
+        _add_gather(recipe, problem, arch, tile)
+
+
+def _packed_filter(recipe: Recipe, problem: ConvProblem, arch: Arch) -> tuple[View, View, int]:
+    """The weights in fp32 with the groups contiguous: all, one group's, and the groups' stride."""
+    own, groups = problem.filter, problem.groups
+    shape = (own.shape[0], groups, *own.shape[1:])
+    strides = (own.strides[0], problem.group_stride, *own.strides[1:])
+    given = make_view(own.slot, own.dtype, shape, strides, own.aligned)
+    copy = packed(given._replace(dtype="fp32"), PACKED_W)
+    recipe.reserve(copy)
+    add_repack(recipe, arch, given, copy)
+    return copy, copy._replace(shape=own.shape, strides=(copy.strides[0], *copy.strides[2:])), 1
+
+
+def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+    strips, lanes, epilogue = cut(problem, tile.chunk), _lanes(problem, tile), problem.epilogue
+    assert strips is not None
+    (outs, ins), runs = problem.filter.shape[:2], problem.groups // lanes
+    p_filter, own, group_stride = problem.w, problem.filter, problem.group_stride
+    if _planar(problem):
+        near_runs, near_strips = 1, prod(strips.counts[:4])
+    else:
+        near_runs, near_strips = _near_runs(runs, lanes, own.item_bytes), strips.counts[0]
+        p_filter, own, group_stride = _packed_filter(recipe, problem, arch)
+    order = (prod(strips.across.phases), outs)
+    recipe.launch(
+        f"{_KERNELS}:gather",
+        cdiv(strips.strips * runs, _threads(tile, arch)) * prod(order),
+        launch_options(arch, tile),
+        p_source=problem.source,
+        p_filter=p_filter,
+        p_result=problem.result,
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        order=tuple([divisor(n) for n in order]),
+        threads=tuple([divisor(n) for n in (near_runs, near_strips, runs // near_runs)]),
+        frame=strips.frame(),
+        strip=strips.strip,
+        axes=strips.across.axes,
+        phasings=strips.across.phasings,
+        source=strips.strides(problem.source, promises=lanes > 1),
+        weights=strips.filter(own, group_stride, promises=lanes > 1),
+        result=strips.strides(problem.result, promises=lanes > 1),
+        fused=epilogue.fused,
+        ins=Const(1) if ins == 1 else ins,
+        outs=None if outs == 1 else outs,
+        THREADS=Const(_threads(tile, arch)),
+        LANES=Const(lanes),
+    )
+
+
+def _add_weight_grad(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int
+) -> None:
+    inner, p_w, part_stride = into_parts(recipe, problem, parts)
+    strips, lanes, planar = cut(problem, tile.chunk), _lanes(problem, tile), _planar(problem)
+    assert strips is not None
+    (outs, ins), runs = problem.filter.shape[:2], problem.groups // lanes
+    near_runs = 1 if planar else _near_runs(runs, lanes, problem.x.item_bytes)
+    order = (cdiv(problem.groups * prod(strips.across.taps), _width(tile, lanes)), ins, outs)
+    steps = cdiv(strips.strips, tile.depth)
+    recipe.launch(
+        f"{_KERNELS}:weight_grad",
+        prod(order) * parts,
+        launch_options(arch, tile),
+        p_x=problem.x,
+        p_y=problem.y,
+        p_w=p_w._replace(aligned=False),
+        order=tuple([divisor(n) for n in order]),
+        columns=tuple([divisor(n) for n in (near_runs, *strips.across.taps)]),
+        frame=strips.frame(),
+        strip=strips.strip,
+        axes=strips.across.axes,
+        x=strips.strides(problem.x, promises=lanes > 1),
+        y=strips.strides(problem.y, promises=lanes > 1),
+        w=strips.filter(inner.filter, inner.group_stride, promises=False),
+        far_groups=runs // near_runs,
+        ins=None if ins == 1 else ins,
+        outs=None if outs == 1 else outs,
+        steps=steps,
+        part_steps=cdiv(steps, parts),
+        part_stride=part_stride.value,
+        BP=Const(tile.depth),
+        BC=Const(_width(tile, lanes)),
+        LANES=Const(lanes),
+        PLANAR=planar,
+    )
+    add_finish(recipe, problem, arch, parts)

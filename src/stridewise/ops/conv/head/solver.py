@@ -1,0 +1,137 @@
+"""Ranks and launches the head kernel.
+
+A tile is `width` strips of length `chunk`, and takes `depth` source channels at a step.
+"""
+
+from __future__ import annotations
+
+import functools
+from math import gcd, prod
+
+from stridewise.ops.conv.costs import Work
+from stridewise.ops.conv.geometry import UNIT_PHASING
+from stridewise.ops.conv.head.arguments import Fold
+from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solver import Choices, MayWin, launch_options, matrix_obstacle
+from stridewise.ops.conv.strips.cut import Cut, cut
+from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
+from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+from stridewise.ops.shared.walks import divisor, vector_lanes
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import Const, Recipe
+from stridewise.runtime.view import cdiv, power_of_two
+
+NAME = "head"
+
+_FEW, _LEAST_COLUMNS, _MOST_COLUMNS = 8, 16, 64
+_MOST_HALO, _MOST_PRODUCTS = 15, 32
+
+
+def suits(problem: ConvProblem) -> bool:
+    gathers = problem.groups == 1 and problem.direction != WEIGHT_GRAD
+    return gathers and problem.filter.shape[0] <= _FEW and problem.taps > 1
+
+
+@functools.lru_cache(64)
+def _fold(problem: ConvProblem) -> Fold | None:
+    phases, padding, reach = problem.stride[-1], problem.padding[-1], problem.dilation[-1]
+    outs, taps = problem.filter.shape[0], problem.w.shape[-1]
+    if problem.direction != INPUT_GRAD:
+        if phases > 1:
+            return None
+        padding, reach = -padding, -reach
+    ends = [cdiv(padding - tap * reach, phases) for tap in (0, taps - 1)]
+    lowest, halo = min(ends), max(ends) - min(ends)
+    slots = power_of_two(phases * outs)
+    shifts = max(power_of_two(halo + 1), _LEAST_COLUMNS // slots)
+    if halo > _MOST_HALO or shifts * slots > _MOST_COLUMNS:
+        return None
+    numbers = (phases, lowest, padding - lowest * phases, reach, taps, halo)
+    return Fold(divisor(outs), *numbers, problem.result.shape[-1], Const(shifts), Const(slots))
+
+
+def _folded(problem: ConvProblem, fold: Fold, tile: Tile) -> Cut | None:
+    """Rows of strips are longer by the halo, and have no phases."""
+    strips = cut(problem, tile.chunk, keep_inner=True)
+    if strips is None:
+        return None
+    across = strips.across
+    across = across._replace(
+        phases=(1, across.phases[1]),
+        phasings=across.phasings
+        and (UNIT_PHASING._replace(size=fold.result_size), across.phasings[1]),
+    )
+    return strips._replace(across=across, counts=(strips.counts[0] + fold.halo, *strips.counts[1:]))
+
+
+def _blocks(strips: Cut, fold: Fold, tile: Tile) -> int:
+    return cdiv(strips.strips, tile.width - fold.halo) * prod(strips.across.phases)
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    if obstacle := matrix_obstacle(problem):
+        return obstacle
+    if not (fold := _fold(problem)):
+        return "the innermost axis has a stride, or too many taps"
+    source, found, columns = problem.source, [], fold.SHIFTS.value * fold.SLOTS.value
+    lanes, item = vector_lanes(source, source.strides[1], source.shape[1]), source.item_bytes
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.gather", ANY):
+        strips = _folded(problem, fold, tile)
+        if not strips or strips.products > _MOST_PRODUCTS or strips.strips >= 1 << 30:
+            continue
+        row, taps = tile.width * tile.depth, strips.strip.TAPS.value
+        loaded = (strips.rows * row + taps * columns * tile.depth) * item
+        held = strips.strip.LENGTH.value * tile.width * columns
+        held += strips.rows * row // 2 if lanes * item < 4 or problem.tf32 else 0
+        if arch.platform != "interpreter" and (
+            loaded * tile.stages > arch.shared_bytes or held > 168 * tile.warps * arch.wave
+        ):
+            continue
+        steps = cdiv(source.shape[1], tile.depth) * strips.across.taps[1]
+        drag = (strips.products * (1 + columns / 64) + 2 * strips.rows) / 24 * item / 2
+        stress = strips.rows * (source.lanes / lanes - 1) / 7 / strips.products
+        steps += (columns / _LEAST_COLUMNS - 1) / 2  # type: ignore[assignment]  # adding them up
+        found.append(
+            (tile, cost, Work(_blocks(strips, fold, tile), steps, problem.nbytes, stress, drag))
+        )
+    return found
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
+    fold, weights, epilogue = _fold(problem), problem.filter, problem.epilogue
+    strips = fold and _folded(problem, fold, tile)
+    assert fold is not None
+    assert strips is not None
+    channels, copy = weights.shape[1], packed(weights, PACKED_W)
+    if weights.strides != copy.strides or not weights.aligned:
+        recipe.reserve(copy)
+        add_repack(recipe, arch, weights, copy)
+        weights = copy
+    lanes = gcd(channels, weights.lanes)
+    recipe.launch(
+        "stridewise.ops.conv.head.head_kernel:gather",
+        _blocks(strips, fold, tile),
+        launch_options(arch, tile),
+        p_source=problem.source,
+        p_filter=weights,
+        p_result=problem.result._replace(aligned=False),
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        order=(divisor(strips.across.phases[1]),),
+        frame=strips.frame(),
+        strip=strips.strip,
+        axes=strips.across.axes,
+        phasings=strips.across.phasings,
+        fold=fold,
+        source=strips.strides(problem.source, promises=not pixels_inner(problem.source)),
+        weights=strips.filter(weights, 0),
+        result=strips.strides(problem.result, promises=False),
+        fused=epilogue.fused,
+        chunks=divisor(cdiv(channels, tile.depth)),
+        runs=channels // lanes,
+        BP=Const(tile.width),
+        BR=Const(tile.depth),
+        LANES=Const(lanes),
+        PIXELS_INNER=pixels_inner(problem.result),
+        TF32=problem.tf32,
+    )

@@ -1,0 +1,80 @@
+"""Undoes what a filter's padding zeros do to infinities.
+
+A block-diagonal or banded filter multiplies by zero elements that a result must not read, which
+gives NaN if one of them is not finite. So such a kernel raises a flag on any NaN, and this launch
+then works out every NaN of the result again, term by term. With the flag down it ends at once.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.ops.conv.problem import FLAG, INPUT_GRAD, ConvProblem
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import Const, Int, Recipe
+from stridewise.runtime.view import View, cdiv
+
+_BLOCK = 512
+_DRILLED = 61  # a drill works out every so many results again, NaN or not
+
+
+class Reach(NamedTuple):
+    """Result `r` takes tap `k` from source (r * step + origin + k * reach) / phases, if whole."""
+
+    result_size: Int
+    size: Int
+    taps: Int
+    step: Int
+    origin: Int
+    reach: Int
+    phases: Int
+    result_stride: Int
+    stride: Int
+    tap_stride: Int
+
+
+def flag_of(recipe: Recipe) -> View:
+    """The launch that lays out the filter must lower it."""
+    flag = View(FLAG, "i32", (1,), (0,))
+    recipe.reserve(flag)
+    return flag
+
+
+def add_mend(recipe: Recipe, problem: ConvProblem, arch: Arch, flag: View) -> None:
+    source, weights, result = problem.source, problem.filter, problem.result
+
+    def wide(*values: int) -> tuple[Int, ...]:
+        return tuple([Int(value, "i64") for value in values])
+
+    def plain(view: View | None) -> View | None:
+        return view and view._replace(aligned=False)
+
+    axes = [Reach(*wide(1, 1, 1, 1, 0, 1, 1, 0, 0, 0))] * 3
+    for i, (stride, padding, dilation) in enumerate(zip(*problem[4:7], strict=True)):
+        motion = (stride, -padding, dilation, 1)
+        if problem.direction == INPUT_GRAD:
+            motion = (1, padding, -dilation, stride)
+        views = (result, source, weights)
+        sizes, strides = [v.shape[i + 2] for v in views], [v.strides[i + 2] for v in views]
+        axes[len(problem.stride) - 1 - i] = Reach(*wide(*sizes, *motion, *strides))
+    count, block = prod(result.shape), _BLOCK * (32 if arch.platform == "interpreter" else 1)
+    recipe.launch(
+        "stridewise.ops.conv.mend_kernel:mend",
+        min(cdiv(count, block), 2 * arch.units),
+        {"num_warps": 512 // arch.wave, "num_stages": 1},
+        p_flag=flag,
+        p_source=plain(source),
+        p_filter=plain(problem.w),
+        p_result=plain(result),
+        p_bias=plain(problem.epilogue.bias),
+        p_residual=plain(problem.epilogue.residual),
+        axes=tuple(axes),
+        sizes=wide(count, problem.groups, *weights.shape[:2]),
+        source=wide(*source.strides[:2]),
+        weights=wide(problem.group_stride, *weights.strides[:2]),
+        result=wide(*result.strides[:2]),
+        fused=problem.epilogue.fused,
+        drilled=_DRILLED * problem.drill,
+        BLOCK=Const(block),
+    )

@@ -1,0 +1,87 @@
+"""result[row, column] = epilogue(sum over terms of left[row, term] * right[term, column]).
+
+Each index may run through several dimensions of its tensor, so any strides are read in place.
+"""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.shared.arithmetic import activate, multiply_add
+from stridewise.ops.shared.indexing import along_rows, digits, line, walk
+
+if TYPE_CHECKING:
+    from stridewise.ops.gemm.product import Walks
+    from stridewise.ops.shared.epilogue import Fused
+    from stridewise.ops.shared.indexing import Tensors
+    from stridewise.ops.shared.walks import Divisor, Walk
+
+
+@triton.jit
+def _locate(
+    walks: "Walks",
+    i_rows: tl.tensor,
+    i_columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> "Tensors":
+    o_row, m_row = walk(walks.rows, i_rows, line(ROWS, False))
+    o_column, m_column = walk(walks.columns, i_columns, line(COLUMNS, True))
+    return along_rows(o_row + o_column, walks.FLAT), along_rows(m_row & m_column, walks.FLAT)
+
+
+@triton.jit
+def _load(
+    p_tensor,
+    walks: "Walks",
+    i_rows: tl.tensor,
+    i_columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    o_tile, m_tile = _locate(walks, i_rows, i_columns, ROWS, COLUMNS)
+    b_tile = tl.load(p_tensor + o_tile, m_tile, 0.0)
+    return tl.reshape(b_tile, (ROWS, COLUMNS)) if walks.FLAT else b_tile
+
+
+@triton.jit
+def product(
+    p_left,
+    p_right,
+    p_result,
+    p_bias,
+    p_residual,  # with the result's strides
+    order: "tuple[Divisor, ...]",  # programs go by column tiles, row tiles, parts
+    left: "Walks",
+    right: "Walks",
+    result: "Walks",
+    bias: "Walk",  # along the columns
+    fused: "Fused",
+    steps: int,
+    part_steps: int,
+    part_stride: int,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    TF32: tl.constexpr,
+) -> None:
+    i_columns, i_rows, i_part = digits(tl.program_id(0), order)
+    b_sum = tl.zeros((BM, BN), tl.float32)
+    i_first = i_part * part_steps
+    # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
+    for i in range(tl.maximum(tl.minimum(part_steps, steps - i_first), 1)):
+        b_left = _load(p_left, left, i_rows, i_first + i, BM, BK)
+        b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
+        b_sum = multiply_add(b_left, b_right, b_sum, TF32)
+
+    if p_bias is not None:
+        o_bias, m_bias = walk(bias, i_columns, line(BN, True))
+        b_sum += tl.load(p_bias + o_bias, m_bias).to(tl.float32)
+    if p_residual is not None:
+        b_sum += fused.alpha * _load(p_residual, result, i_rows, i_columns, BM, BN).to(tl.float32)
+    o_result, m_result = _locate(result, i_rows, i_columns, BM, BN)
+    b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
+    tl.store(
+        p_result + (o_result + i_part * part_stride), along_rows(b_result, result.FLAT), m_result
+    )
