@@ -110,10 +110,11 @@ def test_launching_through_triton(which, monkeypatch):
 
 
 @pytest.mark.parametrize("which", PASSES)
-def test_reference_agrees_with_pytorch(which):
+@pytest.mark.parametrize(("weight", "groups"), [((4, 3, 3, 2), 2), ((6, 1, 3, 2), 6)])
+def test_reference_agrees_with_pytorch(weight, groups, which):
     from stridewise.tools.operands import stock_call
 
-    grouped = case((2, 6, 9, 8), (4, 3, 3, 2), 2, 3, 2, groups=2)
+    grouped = case((2, 6, 9, 8), weight, 2, 3, 2, groups)
     trial = make_trial(grouped.problem("first", which, "fp32"), torch.device("cpu"), on_host=True)
     expected = stock_call(grouped, "first", which, [t.double() for t in trial.operands[:3]])()
     torch.testing.assert_close(trial.answers[0].exact, expected)

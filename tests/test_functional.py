@@ -3,7 +3,7 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_right, exact, only_ours, randn, sized
+from helpers import DEVICE, assert_right, exact, only_ours, randn, sized, with_gradients
 
 import stridewise
 from stridewise import functional
@@ -173,3 +173,52 @@ def test_signatures():
     names = list(inspect.signature(functional.conv_transpose2d).parameters)
     assert names[3:8] == ["stride", "padding", "output_padding", "groups", "dilation"]
     assert names[8:] == ["residual", "alpha", "activation"]
+
+
+@pytest.mark.parametrize("backend", ["triton", "vendor"])
+@pytest.mark.parametrize(
+    ("name", "x", "w", "padding", "settings"),
+    [
+        ("conv1d", (2, 8, 9), (8, 1, 4), [(3, 0)], {"groups": 8}),
+        ("conv2d", (2, 24, 7, 6), (24, 24, 3, 3), [(0, 1), (0, 1)], {"stride": 2}),
+        ("conv3d", (1, 8, 3, 4, 5), (4, 8, 3, 3, 3), [(2, 0), 1, (1, 4)], {}),
+        ("conv_transpose1d", (2, 16, 9), (16, 24, 4), [(0, 2)], {"stride": 2}),
+    ],
+)
+@pytest.mark.usefixtures("unchecked_when_interpreted")
+def test_uneven_padding(name, x, w, padding, settings, backend):
+    pads = [n for p in padding[::-1] for n in (p if isinstance(p, tuple) else (p, p))]
+
+    def padded(x, w):
+        if "transpose" in name:
+            return F.pad(getattr(F, name)(x, w, **settings), [-n for n in pads])
+        return getattr(F, name)(F.pad(x, pads), w, **settings)
+
+    def ours(x, w):
+        return getattr(stridewise.functional, name)(x, w, padding=padding, **settings)
+
+    tensors = [randn(*shape, dtype=torch.float16, layout="last") for shape in (x, w)]
+    grad = randn(*padded(*tensors).shape, dtype=torch.float16, layout="last")
+    with stridewise.enabled(backend=backend), stridewise.trace() as trace:
+        results = with_gradients(ours, tensors, grad)
+    assert {call.backend for call in trace.calls} == {backend}
+    assert {call.family for call in trace.calls} == {"conv"} or backend == "vendor"
+    assert not any(call.copies for call in trace.calls) or backend == "vendor"
+    answers = with_gradients(padded, map(exact, tensors), exact(grad))
+    for result, answer in zip(results, answers, strict=True):
+        if backend == "triton":
+            assert_right(result, answer)
+        torch.testing.assert_close(result.double(), answer, rtol=0.02, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("padding", "words"),
+    [
+        ([(1, 2, 3)], "not \\(before, after\\)"),
+        ([(-1, 0)], "out of range"),
+        ([(1, 0)] * 2, "number"),
+    ],
+)
+def test_bad_uneven_padding_says_why(padding, words):
+    with pytest.raises(ValueError, match=words):
+        stridewise.functional.conv1d(randn(1, 4, 9), randn(4, 4, 3), padding=padding)

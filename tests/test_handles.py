@@ -199,7 +199,7 @@ def test_caches_are_bounded_and_keep_no_tensor(monkeypatch, new_process):
 
 COMPILE_ONE = """
 import pathlib, sys
-from stridewise.ops.layout import family
+from stridewise.ops.layout import repack_family as family
 from stridewise.runtime import arch, triton_api, variant, view
 problem = family.RepackProblem(view.make_view(0, "fp16", (2, 8, 8), (64, 8, 1)))
 launch = family.build(problem, arch.TARGETS["sm_90"], None).launches[0]

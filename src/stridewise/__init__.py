@@ -7,14 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stridewise import backends, functional
+    from stridewise.eager.conversion import channels_first, channels_last
     from stridewise.eager.switch import disable, enable, enabled
     from stridewise.runtime.tracing import trace
 
 __version__ = "0.1.0"
-__all__ = ["backends", "disable", "enable", "enabled", "functional", "trace"]
+__all__ = [
+    "backends",
+    "channels_first",
+    "channels_last",
+    "disable",
+    "enable",
+    "enabled",
+    "functional",
+    "trace",
+]
 
 # Loaded on first use, so that the command line and the compile workers start without PyTorch.
 _HOMES = {
+    "channels_first": "eager.conversion",
+    "channels_last": "eager.conversion",
     "disable": "eager.switch",
     "enable": "eager.switch",
     "enabled": "eager.switch",

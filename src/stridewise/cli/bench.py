@@ -41,9 +41,10 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
     """Time stock PyTorch and Stridewise on this GPU, and check every result."""
+    from stridewise.tools.layout_cases import LAYOUT_CASES
     from stridewise.tools.reduction_cases import load_reduction_cases
 
-    cases: list[Any] = [*load_cases(), *load_reduction_cases()]
+    cases: list[Any] = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES]
     known = list(dict.fromkeys([c.family for c in cases] + [c.name for c in cases]))
     wanted = checked("family or case", names, known)
     cases = [case for case in cases if case.family in wanted or case.name in wanted]
@@ -107,7 +108,7 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
     console.print(
         _table(["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"], lines)
     )
-    console.print("Times are microseconds. The floor is an H100's.")
+    console.print("Times are microseconds. The floor is an H100's, or for a layout op a copy.")
     compiled = any(row.compiled_us for row in rows)
     means = [
         [

@@ -25,6 +25,10 @@ Arguments = Annotated[
 Backend = Annotated[str | None, typer.Option(help="auto, triton or vendor.")]
 AsModule = Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")]
 
+ChannelsLast = Annotated[
+    bool, typer.Option("--channels-last", help="Keep channels-last tensors so, through every op.")
+]
+
 
 class Handover(BaseException):
     """Leaves Typer before the program starts, so that its exit and its errors are Python's own."""
@@ -38,8 +42,10 @@ def run(
     arguments: Arguments = None,
     module: AsModule = False,
     backend: Backend = None,
+    channels_last: ChannelsLast = False,
     report: Annotated[
-        bool, typer.Option("--report", help="At the end, list who took the calls.")
+        bool,
+        typer.Option("--report", help="At the end, list who took the calls, and layout copies."),
     ] = False,
 ) -> None:
     """Run a Python program with Stridewise enabled. Its arguments and exit status pass through."""
@@ -49,9 +55,11 @@ def run(
         with contextlib.ExitStack() as stack:
 
             def start() -> None:
-                stridewise.enable(backend=backend)
+                stridewise.enable(backend=backend, keep_channels_last=channels_last)
                 if report:
-                    stack.callback(print, stack.enter_context(stridewise.trace()), file=sys.stderr)
+                    stack.callback(
+                        print, stack.enter_context(stridewise.trace(copies=True)), file=sys.stderr
+                    )
 
             after_torch(start)
             run_as_main(target, arguments or [], module)

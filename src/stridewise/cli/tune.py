@@ -22,6 +22,7 @@ def tune(
     arguments: run.Arguments = None,
     module: run.AsModule = False,
     backend: run.Backend = None,
+    channels_last: run.ChannelsLast = False,
     budget: Annotated[float, typer.Option(help="Seconds to spend on each problem.")] = 10.0,
 ) -> None:
     """Run a Python program, tuning each new problem. Ctrl-C keeps what was finished."""
@@ -30,7 +31,7 @@ def tune(
     backend = run.check(target, module, backend)
 
     def start() -> None:
-        stridewise.enable(backend=backend, tune=True)
+        stridewise.enable(backend=backend, keep_channels_last=channels_last, tune=True)
         from stridewise.runtime import tuner
 
         tuner.budget_seconds = budget

@@ -14,7 +14,7 @@ from stridewise.ops.conv import calls
 from stridewise.runtime import settings, tracing
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import choice_here
-from stridewise.runtime.tensors import looks_channels_last
+from stridewise.runtime.tensors import is_channels_last, looks_channels_last
 from stridewise.runtime.torch_api import convolution_flags, is_jit_tracing
 
 Ints = Sequence[int]
@@ -122,6 +122,17 @@ _VENDOR_OPS: dict[str, Callable[..., tuple[Any, ...]]] = {
 }
 
 
+def _plainly_last(x: Tensor) -> Tensor:
+    """A channels-last tensor, restrided in its dimensions of size 1 so that PyTorch agrees."""
+    if looks_channels_last(x):
+        return x
+    strides, reach = list(x.stride()), x.stride(1) * x.shape[1]
+    for dim in (*range(x.dim() - 1, 1, -1), 0):
+        strides[dim] = reach if x.shape[dim] == 1 else strides[dim]
+        reach = strides[dim] * x.shape[dim]
+    return x.as_strided(x.shape, strides)
+
+
 def _through_2d(
     function: Callable[..., Tensor], fillers: tuple[int | None, ...]
 ) -> Callable[..., Any]:
@@ -131,9 +142,8 @@ def _through_2d(
     """
 
     def ours(x: Tensor, w: Tensor, bias: Tensor | None = None, *args: Any) -> Any:
-        active = settings.active
-        applies = active and active.keep_channels_last and (x.is_cuda or interpreting())
-        if not (applies and x.dim() == w.dim() == 3 and looks_channels_last(x)):
+        applies = settings.keeping_here() and (x.is_cuda or interpreting())
+        if not (applies and x.dim() == w.dim() == 3 and is_channels_last(x)):
             return NotImplemented
         if any(isinstance(a, list) and len(a) != 1 for a in args):
             return NotImplemented
@@ -141,7 +151,9 @@ def _through_2d(
             [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
         ]
         try:
-            return function(x.unsqueeze(2), w.unsqueeze(2), bias, *widened).squeeze(2)
+            return function(_plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened).squeeze(
+                2
+            )
         except RuntimeError:
             return NotImplemented  # stock words the error for the shapes that the caller gave
 

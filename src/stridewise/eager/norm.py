@@ -21,7 +21,7 @@ from stridewise.runtime import settings, tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import Choice, choice_here
-from stridewise.runtime.tensors import looks_channels_last
+from stridewise.runtime.tensors import is_channels_last, looks_channels_last
 
 Stock = Callable[..., Any]
 Optional = Tensor | None
@@ -160,8 +160,7 @@ def _backend_kernel(name: str, stock: Stock) -> Stock:
 
 
 def _layout(default: str = CONTIGUOUS) -> str:
-    active = settings.active
-    return KEPT if active and active.keep_channels_last else default
+    return KEPT if settings.keeping_here() else default
 
 
 def _group_norm(
@@ -210,7 +209,7 @@ def _rms_norm(
 
 
 def _keeps(x: Tensor) -> bool:
-    return _layout() == KEPT and 3 <= x.dim() <= 5 and x.stride(1) == 1 and looks_channels_last(x)
+    return settings.keeping_here() and is_channels_last(x) and x.stride(1) == 1
 
 
 def _kept_layer_norm(

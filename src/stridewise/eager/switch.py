@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 
-from stridewise.eager import conv, norm, reduce
+import torch
+
+from stridewise.eager import conv, kept, layout, norm, reduce
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
 from stridewise.runtime.selection import normalised
 from stridewise.runtime.settings import Settings
 
+_SUGGEST_NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"
+_earlier: dict[str, str | None] = {}  # its own value, while it is ours
+
 
 def enable(
     *, backend: str | None = None, keep_channels_last: bool = False, tune: bool = False
 ) -> None:
-    """Run PyTorch's convolutions, norms and reductions on Stridewise's kernels.
+    """Run PyTorch's convolutions, norms, reductions, padding and upsampling on our kernels.
 
     Args:
         backend: "auto" takes whichever of our kernel and the vendor's should be faster, "triton"
             takes ours wherever one applies, and "vendor" takes none.
         keep_channels_last: give a channels-last input a channels-last output, also where PyTorch
-            would not. Code that calls `.view` on such an output may need `.reshape`.
+            would not. Use it with `channels_last(model)`. Code that calls `.view` on such an
+            output may need `.reshape`.
         tune: time the candidates for each new problem, and store the winner for later runs.
     """
     if backend is not None:
@@ -58,6 +65,7 @@ def restoring() -> Iterator[None]:
 def switch_to(wanted: Settings | None) -> None:
     with selection.lock:
         settings.active = wanted
+        _suggest_channels_last(wanted is not None and wanted.keep_channels_last)
         if wanted is None:
             settings.choices.clear()
             selection.restore_all()
@@ -71,7 +79,22 @@ def install_hooks() -> None:
     active = settings.active
     if active is None:
         return
-    for name, hooks in (("conv", conv), ("norm", norm), ("reduce", reduce)):
-        ours = settings.choices[name].backend in ("auto", "triton")
-        if ours or (hooks is conv and active.keep_channels_last):
+    ours = {
+        name for name, choice in settings.choices.items() if choice.backend in ("auto", "triton")
+    }
+    for name, hooks in (("conv", conv), ("norm", norm), ("reduce", reduce), ("layout", layout)):
+        if name in ours or (hooks is conv and active.keep_channels_last):
             hooks.install(active)
+    if active.keep_channels_last:
+        kept.install("layout" in ours)
+
+
+def _suggest_channels_last(wanted: bool) -> None:
+    """On ROCm, PyTorch's convolutions give channels-last only while this variable is set."""
+    if wanted and torch.version.hip:
+        _earlier.setdefault(_SUGGEST_NHWC, os.environ.get(_SUGGEST_NHWC))
+        os.environ[_SUGGEST_NHWC] = "1"
+    elif _earlier:
+        name, value = _earlier.popitem()
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})

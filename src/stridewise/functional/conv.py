@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from stridewise.functional.epilogue import check_epilogue, finish, fits
-from stridewise.functional.fused_conv import fused_conv
+from stridewise.functional.fused_conv import fused_conv, stock_convolution
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.conv.shapes import output_shape
 from stridewise.runtime import torch_api
 from stridewise.runtime.handle import interpreting
 
 Size = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]  # an axis may have a pair: before, and after
 
 
 def _plain(rank: int) -> Callable[..., Tensor]:
@@ -26,7 +27,7 @@ def _plain(rank: int) -> Callable[..., Tensor]:
         weight: Tensor,
         bias: Tensor | None = None,
         stride: Size = 1,
-        padding: Size | str = 0,
+        padding: Padding = 0,
         dilation: Size = 1,
         groups: int = 1,
         *,
@@ -53,7 +54,7 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         weight: Tensor,
         bias: Tensor | None = None,
         stride: Size = 1,
-        padding: Size = 0,
+        padding: Padding = 0,
         output_padding: Size = 0,
         groups: int = 1,
         dilation: Size = 1,
@@ -78,7 +79,8 @@ def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = (
         f"`activation(torch.nn.functional.{name}(...) + alpha * residual)` in one kernel.\n\n"
-        '`activation` is "relu", "leaky_relu" (slope 0.01), "silu", "gelu" or None.'
+        '`activation` is "relu", "leaky_relu" (slope 0.01), "silu", "gelu" or None.\n'
+        "`padding` may have a pair (before, after) for an axis, as in `padding=[(2, 0)]`."
     )
     return function
 
@@ -90,25 +92,22 @@ def _run(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
-    sizes: tuple[Size | str, ...],
+    sizes: tuple[Padding, ...],
     groups: int,
     residual: Tensor | None,
     alpha: float,
     activation: str | None,
 ) -> Tensor:
     check_epilogue(alpha, activation)
+    if isinstance(sizes[1], tuple | list) and any(isinstance(p, tuple | list) for p in sizes[1]):
+        stock = _stock_with_pairs(name, rank, x, w, bias, sizes, groups)
     ours = not torch.compiler.is_compiling() and torch_api.are_plain(x, w, bias, residual)
     if not (ours and x is not None and w is not None and _runs_here(x, w)):
         return finish(stock(), residual, alpha, activation)
     unbatched = x.dim() == rank + 1
     x = x.unsqueeze(0) if unbatched else x
     try:
-        geometry, overhang = _geometry(rank, w, "transpose" in name, sizes, groups)
-        if any(overhang):
-            zeros = [n for extra in overhang[::-1] for n in (0, extra)]
-            x = (
-                pad(x.unsqueeze(2), zeros).squeeze(2) if rank == 1 else pad(x, zeros)
-            )  # keeps the layout
+        geometry = _geometry(rank, w, "transpose" in name, sizes, groups)
         shape = output_shape(x.shape, w.shape, *geometry)
     except (ValueError, TypeError):
         return finish(stock(), residual, alpha, activation)  # which raises PyTorch's own error
@@ -133,24 +132,54 @@ def _runs_here(x: Tensor, w: Tensor) -> bool:
 
 
 def _geometry(
-    rank: int, w: Tensor, transposed: bool, sizes: tuple[Size | str, ...], groups: int
-) -> tuple[Geometry, Sequence[int]]:
-    """Also the zeros that padding "same" needs after each axis, beyond those before it."""
+    rank: int, w: Tensor, transposed: bool, sizes: tuple[Padding, ...], groups: int
+) -> Geometry:
+    """Raises `TypeError` for what only PyTorch's own op can judge."""
 
-    def expanded(size: Size | str) -> tuple[int, ...]:
+    def expanded(size: Any) -> tuple[int, ...]:
         values = tuple(size) if isinstance(size, tuple | list) else (size,)
         if w.dim() != rank + 2 or any(type(value) is not int for value in (*values, groups)):
-            raise TypeError
-        return values * rank if len(values) == 1 else values  # type: ignore[return-value]
+            raise TypeError("a convolution's settings must be integers, and its weight of its rank")
+        return values * rank if len(values) == 1 else values
 
     stride, dilation, extra = expanded(sizes[0]), expanded(sizes[2]), expanded(sizes[3])
-    overhang: Sequence[int] = ()
-    if sizes[1] == "same" and not transposed and max(stride) == 1:
+    padding = 0 if sizes[1] == "valid" and not transposed else sizes[1]
+    if padding == "same" and not transposed and max(stride) == 1:
         totals = [d * (n - 1) for d, n in zip(dilation, w.shape[2:], strict=True)]
-        padding, overhang = tuple(t // 2 for t in totals), [t % 2 for t in totals]
-    else:
-        padding = expanded(0 if sizes[1] == "valid" and not transposed else sizes[1])
-    return Geometry(stride, padding, dilation, transposed, extra, groups), overhang
+        padding = [(total // 2, total - total // 2) for total in totals]
+    sides = (padding, padding)
+    if isinstance(padding, tuple | list) and padding:
+        pairs = [p if isinstance(p, tuple | list) else (p, p) for p in padding]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError(f"padding {padding} has a pair that is not (before, after)")
+        sides = tuple(zip(*pairs, strict=True))  # type: ignore[assignment]
+    before, after = map(expanded, sides)
+    geometry = Geometry(stride, before, dilation, transposed, extra, groups)
+    return geometry if before == after else geometry._replace(padding_after=after)
+
+
+def _stock_with_pairs(
+    name: str,
+    rank: int,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    sizes: tuple[Padding, ...],
+    groups: int,
+) -> Callable[[], Tensor]:
+    """PyTorch's op knows no such padding, so the errors are our own."""
+    geometry, unbatched = (
+        _geometry(rank, w, "transpose" in name, sizes, groups),
+        x.dim() == rank + 1,
+    )
+    batch = x.unsqueeze(0) if unbatched else x
+    output_shape(batch.shape, w.shape, *geometry)
+
+    def stock() -> Tensor:
+        y = stock_convolution(batch, w, bias, geometry)
+        return y.squeeze(0) if unbatched else y
+
+    return stock
 
 
 def _autocast(tensor: Tensor) -> Tensor:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from stridewise.functional.epilogue import (
     FUSED_IN_TRAINING,
@@ -39,6 +41,35 @@ def fused_conv(
     return finish(y, None, 1, None if fused else activation)
 
 
+def _evened(x: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[Any, ...], list[int]]:
+    """For stock, which pads both ends alike: its input, its settings, and what is left to pad.
+
+    A transposed convolution's padding crops its output, which happens afterwards.
+    """
+    if geometry.padding_after is None:
+        return x, geometry[:6], []
+    pairs = list(zip(geometry.padding, geometry.padding_after, strict=True))
+    rest = [side - min(pair) for pair in pairs[::-1] for side in pair]
+    even = geometry._replace(padding=[min(pair) for pair in pairs])[:6]
+    return x if geometry.transposed else pad(x, rest), even, rest
+
+
+def stock_convolution(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
+    x, even, rest = _evened(x, geometry)
+    y = torch.convolution(x, w, bias, *even)
+    return pad(y, [-side for side in rest]) if rest and geometry.transposed else y
+
+
+def _stock_backward(
+    grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, mask: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    x, even, rest = _evened(x, geometry)
+    grad = pad(grad, rest) if rest and geometry.transposed else grad
+    dx, *others = torch.ops.aten.convolution_backward(grad, x, w, grad.shape[1:2], *even, mask)
+    cropped = rest and mask[0] and not geometry.transposed
+    return pad(dx, [-side for side in rest]) if cropped else dx, *others
+
+
 def _choice() -> settings.Choice:
     return settings.choices.get("conv") or selection.choice("conv")
 
@@ -58,9 +89,9 @@ def _forward(
     )
     if not isinstance(y, str):
         return y
-    if settings.active is None:  # or else the hook records it
+    if settings.active is None or geometry.padding_after:  # or else the hook records it
         tracing.decline(op, "conv", y)
-    y = torch.convolution(x, w, bias, *geometry)
+    y = stock_convolution(x, w, bias, geometry)
     return in_layout_of(x, finish(y, residual, alpha, activation))
 
 
@@ -87,9 +118,7 @@ class _FusedConv(torch.autograd.Function):
         (x, w, y), (geometry, alpha, activation) = ctx.saved_tensors, ctx.settings
         if activation:
             grad = activation_backward(grad, y, activation)
-        stock = functools.partial(
-            torch.ops.aten.convolution_backward, grad, x, w, grad.shape[1:2], *geometry
-        )
+        stock = functools.partial(_stock_backward, grad, x, w, geometry)
         mask = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled() or not torch_api.are_plain(grad):
             gradients = stock(mask)  # differentiable in its turn

@@ -14,5 +14,5 @@ selection = Selection(
         "reduce": {},
         "layout": {},
     },
-    ours=("conv", "norm", "reduce"),
+    ours=("conv", "norm", "reduce", "layout"),
 )

@@ -30,6 +30,7 @@ class Choice(NamedTuple):
 active: Settings | None = None  # None while Stridewise is disabled
 choices: dict[str, Choice] = {}  # by family, while it is enabled
 passing_threads: set[int] = set()
+_excluded: dict[int, int] = {}  # by thread: how many excluded modules it is inside
 
 
 def choice_here(family: str) -> Choice | None:
@@ -37,6 +38,23 @@ def choice_here(family: str) -> Choice | None:
     if passing_threads and threading.get_ident() in passing_threads:
         return None
     return choices.get(family)
+
+
+def is_users() -> bool:
+    """Whether this thread's calls are the program's, and not those of a spot check or a timing."""
+    return threading.get_ident() not in passing_threads
+
+
+def keeping_here() -> bool:
+    """Whether this thread's calls keep channels-last."""
+    keeps = active is not None and active.keep_channels_last
+    return keeps and not (_excluded and threading.get_ident() in _excluded)
+
+
+def exclude_here(change: int) -> None:
+    depth = _excluded.pop(threading.get_ident(), 0) + change
+    if depth > 0:
+        _excluded[threading.get_ident()] = depth
 
 
 @contextlib.contextmanager

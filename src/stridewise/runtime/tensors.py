@@ -33,6 +33,17 @@ def random_tensor(view: View, generator: torch.Generator, scale: float = 1.0) ->
     return memory.as_strided(view.shape, view.strides, offset)
 
 
+def is_channels_last(tensor: Tensor) -> bool:
+    """As `looks_channels_last`, at ranks 3 to 5, but a dimension of size 1 cannot spoil it."""
+    shape, strides = tensor.shape, tensor.stride()
+    if not 3 <= len(shape) <= 5:
+        return False
+    spatial = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    if shape[1] > 1 and spatial and 1 in shape:
+        return 0 < strides[1] < min(spatial)
+    return looks_channels_last(tensor)
+
+
 def looks_channels_last(tensor: Tensor) -> bool:
     """PyTorch's judgement of [N, C, ...] strides, which reads those of size-1 dimensions too.
 

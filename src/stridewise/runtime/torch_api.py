@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from stridewise.runtime.tensors import looks_channels_last
 
@@ -21,6 +22,7 @@ current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 # (shape, strides, dtype) on the current GPU, as Inductor allocates: it skips the dispatcher.
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
+SPARE_KEY = "TESTING_ONLY_GenericMode"  # PyTorch registers nothing under it
 BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
 
 
@@ -45,6 +47,15 @@ def is_plain_call(keys: Any) -> bool:
     return keys.raw_repr() in _PLAIN_KEYS and forward_ad._current_level < 0
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor's memory is all there is to it."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and _C._has_storage(tensor)
+        and not (tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor())
+    )
+
+
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether the tensors' memory is all there is to them, and nothing watches the call."""
     watched = (
@@ -53,15 +64,24 @@ def are_plain(*tensors: Tensor | None) -> bool:
         or _C._are_functorch_transforms_active()
         or is_jit_tracing()
     )
-    return not watched and all(
-        t is None
-        or (
-            type(t) in (Tensor, torch.nn.Parameter)
-            and _C._has_storage(t)
-            and not (t.is_neg() or t.is_nested or t._is_zerotensor())
-        )
-        for t in tensors
-    )
+    return not watched and all(t is None or is_ordinary(t) for t in tensors)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Through tuples, lists and dictionaries. If nothing changes, it is the same object."""
+    leaves, shape = _pytree.tree_flatten(tree)
+    mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    same = all(new is old for new, old in zip(mapped, leaves, strict=True))
+    return tree if same else _pytree.tree_unflatten(mapped, shape)
+
+
+def spare_key_on() -> Any:
+    """A block in which this thread's ops, and their backward passes, carry `SPARE_KEY`."""
+    return _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(SPARE_KEY))
+
+
+def without_spare_key(keys: Any) -> Any:
+    return keys.remove(_C._parse_dispatch_key(SPARE_KEY))
 
 
 def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:

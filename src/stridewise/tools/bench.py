@@ -24,6 +24,7 @@ from stridewise.runtime.settings import Settings
 from stridewise.runtime.timing import Stopwatch
 from stridewise.runtime.variant import Variant
 from stridewise.tools.cases import ConvCase
+from stridewise.tools.layout_cases import LayoutCase
 from stridewise.tools.operands import stock_call
 from stridewise.tools.reduction_cases import ReductionCase
 
@@ -32,9 +33,11 @@ _H100_FLOPS, _H100_BYTES = 793e6, 3.02e6
 _STOCK_DIFFERENCE = 0.03  # in norm; stock's own error is not ours to bound element by element
 _REPEATS = 7
 
+Case = ConvCase | ReductionCase | LayoutCase
+
 
 class Job(NamedTuple):
-    case: ConvCase | ReductionCase
+    case: Case
     layout: str
     which: str
     dtype: str
@@ -52,10 +55,12 @@ class Row:
     stock_us: float
     ours_us: float | None  # a wrong result has no time
     speedup: float | None
+    stock_mb: float  # the peak beyond the operands
+    ours_mb: float
     compiled_us: float | None = None  # under plain `torch.compile`
 
 
-def jobs_of(cases: Iterable[ConvCase | ReductionCase], *wanted: Sequence[str]) -> list[Job]:
+def jobs_of(cases: Iterable[Case], *wanted: Sequence[str]) -> list[Job]:
     """Of the `wanted` layouts, passes and dtypes, those that each case has."""
     return [
         Job(case, layout, which, dtype)
@@ -82,7 +87,7 @@ def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[
 
 class _Contest(NamedTuple):
     step: Callable[[], Sequence[Tensor]]
-    floor_us: float
+    floor: float | Callable[[], object]  # microseconds, or a copy to time
     trial: Trial | None = None  # with our own reference's answer
     compiled: Callable[[], object] | None = None
 
@@ -96,6 +101,10 @@ def _contest(job: Job, device: torch.device, compiled: bool) -> _Contest:
         rate = _H100_FLOPS / (2 if dtype == "fp32" else 1)
         floor = max(problem.flops / rate, problem.nbytes / _H100_BYTES)
         return _Contest(lambda: [call()], floor, trial)
+    if isinstance(case, LayoutCase):
+        x, grad = case.operands(layout, dtype, device)
+        source, target = x.new_zeros(2, (x.numel() + grad.numel()) // 16 * 8)
+        return _Contest(case.step(which, x, grad), lambda: target.copy_(source))
     operands, floor = (
         case.operands(layout, dtype, device),
         case.floor_bytes(which, dtype) / _H100_BYTES,
@@ -114,6 +123,15 @@ def _agrees(result: Tensor, expected: Tensor) -> bool:
     return bool((result - expected).norm() <= _STOCK_DIFFERENCE * expected.norm())
 
 
+def _peak_mb(run: Callable[[], object]) -> float:
+    if not torch.cuda.is_available():
+        return 0.0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
 def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
@@ -129,6 +147,7 @@ def measure(
 
     runs = [under(None), under(ours)] + ([under(None, compiled_step)] if compiled_step else [])
     with switch.restoring(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        runs[1]()
         with tracing.trace() as trace:
             results = runs[1]()
         for run in runs[2:]:
@@ -137,9 +156,12 @@ def measure(
         solver = "+".join(dict.fromkeys(c.solver or "vendor" for c in trace.calls)) or "vendor"
         right &= solver == "vendor" or trial is None or trial_error(trial, results) <= 1
         del results
+        peaks = [_peak_mb(run) for run in runs[:2]]
         stock_us, ours_us, *others = stopwatch.medians(runs, _REPEATS)
+    floor = stopwatch.medians([floor], _REPEATS)[0] if callable(floor) else floor
     times = (ours_us, stock_us / ours_us) if right else (None, None)
-    return Row(job.case.family, job.case.name, *job[1:], solver, floor, stock_us, *times, *others)
+    names = (job.case.family, job.case.name, *job[1:], solver)
+    return Row(*names, floor, stock_us, *times, *peaks, *others)  # type: ignore[call-arg, arg-type]
 
 
 def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:
@@ -158,6 +180,7 @@ def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:
             "least": min(speedups),
             "over_floor": statistics.geometric_mean(over),
             "most_over_floor": max(over),
+            "most_extra_mb": max(r.ours_mb - r.stock_mb for r in found),
             "speedup_over_compiled": statistics.geometric_mean(compiled) if compiled else None,
         }
 

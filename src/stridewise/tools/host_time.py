@@ -43,7 +43,7 @@ def _norms() -> Calls:
 def measure(families: Collection[str], ours: Settings) -> dict[str, dict[str, float]]:
     """Microseconds for stock and for us. Call it before anything is enabled, since an installed
     hook slows stock's calls too."""
-    calls = _convolutions() if set(families) - {"norm", "reduce"} else {}
+    calls = _convolutions() if set(families) - {"norm", "reduce", "layout"} else {}
     calls |= _norms() if "norm" in families else {}
     times = {}
     for side, wanted in (("stock", None), ("ours", ours)):

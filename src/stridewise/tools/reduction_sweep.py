@@ -1,4 +1,4 @@
-"""Checks and times the reduction engine's tiles on the benchmark's cases, as JSON lines.
+"""Checks and times the tiles of the benchmark's reductions, norms and layout ops, as JSON lines.
 
 python -m stridewise.tools.reduction_sweep times.jsonl --match batch_norm
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -18,6 +19,7 @@ from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.handle import Handle, handle_for
 from stridewise.runtime.timing import Stopwatch
+from stridewise.tools.layout_cases import LAYOUT_CASES, LayoutCase
 from stridewise.tools.reduction_cases import ReductionCase, load_reduction_cases
 
 
@@ -28,14 +30,15 @@ class Job(NamedTuple):
     candidates: list[Candidate]
 
 
-def jobs_of(cases: Iterable[ReductionCase], arch: Arch, slack: float) -> Iterator[Job]:
+def jobs_of(cases: Iterable[ReductionCase | LayoutCase], arch: Arch, slack: float) -> Iterator[Job]:
     """Each pass, with the candidates predicted within `slack` times the best."""
     for case in cases:
-        for layout in case.layouts:
-            for family, problem, *_ in case.calls(layout, case.passes[-1]):
+        passes = case.passes if isinstance(case, LayoutCase) else case.passes[-1:]
+        for layout, which in product(case.layouts, passes):
+            for family, problem, *_ in case.calls(layout, which):
                 ranked = family.candidates(problem, arch)
                 likely = [c for c in ranked if c.microseconds <= slack * ranked[0].microseconds]
-                yield Job(f"{case.name} {layout} {problem.op}", family, problem, likely)
+                yield Job(f"{case.name} {layout} {which} {problem.op}", family, problem, likely)
 
 
 def measure(job: Job, handle: Handle, stopwatch: Stopwatch) -> dict[str, Any]:
@@ -51,7 +54,8 @@ def main(
     slack: float = 1.1,
 ) -> None:
     handle = handle_for()
-    cases = [case for case in load_reduction_cases() if re.search(match, case.name)]
+    cases: list[Any] = [*load_reduction_cases(), *LAYOUT_CASES]
+    cases = [case for case in cases if re.search(match, case.name)]
     jobs = list(jobs_of(cases, handle.arch, slack))
     variants = [v for _, f, p, found in jobs for v in sweep.variants_of(f, p, handle.arch, found)]
     list(workers.compile_on_every_core(variants, handle.arch))

@@ -49,7 +49,7 @@ def convolution(
         if known == rest and fits(*tensors):
             break
     else:
-        arguments = (Geometry._make(geometry), x, w, bias, residual, alpha, activation, keep)
+        arguments = (Geometry(*geometry), x, w, bias, residual, alpha, activation, keep)
         output = learn(number, rest, tensors, prepare.forward, choice, *arguments)
     if type(output) is str:
         return output
@@ -87,7 +87,7 @@ def convolution_backward(
         if known == rest and fits(x, w, grad):
             break
     else:
-        arguments = (Geometry._make(geometry), grad, x, w, mask, keep, may_copy)
+        arguments = (Geometry(*geometry), grad, x, w, mask, keep, may_copy)
         prepared = learn(number, rest, (x, w, grad), prepare.backward, choice, *arguments)
     if type(prepared) is str:
         tracing.decline("convolution_backward", "conv", prepared)

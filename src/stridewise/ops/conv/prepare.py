@@ -22,14 +22,20 @@ from stridewise.ops.conv.problem import (
     Y,
 )
 from stridewise.ops.conv.shapes import output_shape
-from stridewise.ops.layout import family as layout
+from stridewise.ops.layout import repack_family as layout
 from stridewise.ops.shared.epilogue import PLAIN, Epilogue
 from stridewise.runtime import planner, torch_api
 from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.plan import Plan, Result
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, require_float, view_of
+from stridewise.runtime.tensors import (
+    DTYPE_NAMES,
+    is_channels_last,
+    looks_channels_last,
+    require_float,
+    view_of,
+)
 from stridewise.runtime.view import View, dense_strides, make_view
 
 
@@ -42,6 +48,7 @@ class Geometry(NamedTuple):
     transposed: bool
     output_padding: Sequence[int]
     groups: int
+    padding_after: Sequence[int] | None = None  # if it is not `padding`; only `functional` has it
 
 
 class Output(NamedTuple):
@@ -158,7 +165,7 @@ def _validated(
             return value
         return tuple(value) * (w.dim() - 2) if len(value) == 1 else tuple(value)
 
-    geometry = Geometry._make(map(expanded, geometry))
+    geometry = Geometry(*map(expanded, geometry[:6]), geometry.padding_after)  # type: ignore[call-arg]
     try:
         return geometry, output_shape(x.shape, w.shape, *geometry)
     except ValueError as error:
@@ -192,16 +199,18 @@ def _problem(
 
 
 def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, keep: bool) -> bool:
-    if keep and looks_channels_last(x):
+    if keep and is_channels_last(x):
         return True
     if x.dim() == 3:
         # Stock makes the input contiguous and adds an axis, so only the weight has a say.
         x, w = x.new_empty(()).expand(x.shape).unsqueeze(2), w.unsqueeze(2)
-        stride, padding, dilation, transposed, extra, groups = geometry
+        stride, padding, dilation, transposed, extra, groups, _ = geometry
         geometry = Geometry(
             (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups
         )
+    if geometry.padding_after is not None:  # stock would be given a padded copy, laid out as x
+        return looks_channels_last(x) or looks_channels_last(w)
     try:
-        return torch_api.stock_conv_is_channels_last(x, w, geometry)
+        return torch_api.stock_conv_is_channels_last(x, w, geometry[:6])
     except RuntimeError as error:
         raise Unsupported(f"invalid arguments: {error}") from None

@@ -33,7 +33,9 @@ def reference(
     for tap in product(*map(range, problem.w.shape[2:])):
         xs, ys = zip(*(_overlap(problem, axis, t) for axis, t in enumerate(tap)), strict=True)
         x_part, w_part, y_part = x[(..., *xs)], w[(..., *tap)], y[(..., *ys)]
-        if problem.direction == FORWARD:
+        if w_part.shape[1:] == (1, 1):  # `einsum` is slow on so many tiny matrices
+            _add_depthwise(problem.direction, x_part, w_part, y_part)
+        elif problem.direction == FORWARD:
             y_part += torch.einsum("ngc...,gkc->ngk...", x_part, w_part)
         elif problem.direction == INPUT_GRAD:
             x_part += torch.einsum("ngk...,gkc->ngc...", y_part, w_part)
@@ -45,6 +47,16 @@ def reference(
         result += problem.epilogue.alpha * residual
     activation = problem.epilogue.activation
     return getattr(torch.nn.functional, activation)(result) if activation else result
+
+
+def _add_depthwise(direction: str, x: Tensor, w: Tensor, y: Tensor) -> None:
+    w = w.view(-1, *[1] * (x.dim() - 2))
+    if direction == WEIGHT_GRAD:
+        w += (x * y).sum_to_size(w.shape)
+    elif direction == FORWARD:
+        y.addcmul_(x, w)
+    else:
+        x.addcmul_(y, w)
 
 
 def _overlap(problem: ConvProblem, axis: int, tap: int) -> tuple[slice, slice]:

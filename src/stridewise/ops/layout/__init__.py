@@ -1,1 +1,1 @@
-"""Moving tensors between layouts."""
+"""Moving elements about: changes of layout, padding and nearest upsampling."""

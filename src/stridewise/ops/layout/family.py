@@ -1,74 +1,39 @@
-"""Repacking as a family of its own, for a copy that several plans share."""
+"""The family of padding and upsampling, as the runtime sees it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from math import prod
 
-import torch
-
-from stridewise.ops.layout.repack import add_repack, packed
+from stridewise.ops.layout.problem import Problem, describe
+from stridewise.ops.layout.reference import make_trial, miniatures
+from stridewise.ops.layout.remap import build, candidates
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Answer, Candidate, Trial
-from stridewise.runtime.recipe import Recipe
-from stridewise.runtime.tensors import random_tensor
-from stridewise.runtime.view import View, resized
+from stridewise.runtime.family import Trial
 
 NAME = "layout"
 KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.shared")
 
-
-class RepackProblem(NamedTuple):
-    src: View
-
-    @property
-    def dst(self) -> View:
-        return packed(self.src, 1)
-
-
-def candidates(problem: RepackProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
-    return [Candidate(0.0, "repack", ())]
-
-
-def build(problem: RepackProblem, arch: Arch, candidate: Candidate) -> Recipe:
-    recipe = Recipe(copies=1)
-    add_repack(recipe, arch, problem.src, problem.dst)
-    return recipe
-
-
-def leave_to_vendor(problem: RepackProblem, arch: Arch, microseconds: float) -> None:
-    return None
-
-
-def describe(problem: RepackProblem) -> str:
-    return f"repack {problem.src.dtype} {'x'.join(map(str, problem.src.shape))}"
+_LEAST_ELEMENTS = 1 << 18  # a smaller tensor is all launch, and not worth a kernel to compile
 
 
 def vendor_is_on() -> bool:
     return True
 
 
-def likely_next(problem: RepackProblem, training: bool) -> Iterator[RepackProblem]:
+def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
+    largest = max([prod(view.shape) for view in problem.operands])
+    if arch.platform != "interpreter" and largest < _LEAST_ELEMENTS:
+        return "auto: the tensor is too small to gain"
+    return None
+
+
+def likely_next(problem: Problem, training: bool) -> Iterator[Problem]:
     return iter(())
 
 
-def miniatures(
-    problem: RepackProblem, arch: Arch, candidate: Candidate
-) -> Iterator[tuple[RepackProblem, Candidate]]:
-    batch, channels, *sizes = problem.src.shape
-    wanted = [2] * (len(sizes) - 1) + [270]
-    sizes = [
-        n if n == 1 else least + (n - least) % 8 for n, least in zip(sizes, wanted, strict=True)
-    ]
-    channels = channels if channels <= 8 else 128 + channels % 64
-    yield RepackProblem(resized(problem.src, (min(batch, 2), channels, *sizes))), candidate
+def vendor_call(problem: Problem, trial: Trial) -> None:
+    """A problem no longer has the dimensions of PyTorch's op."""
 
 
-def make_trial(problem: RepackProblem, device: torch.device, on_host: bool = False) -> Trial:
-    generator = torch.Generator(device).manual_seed(0)
-    src, dst = random_tensor(problem.src, generator), random_tensor(problem.dst, generator)
-    return Trial([src, dst], [Answer(1, src.cpu().double() if on_host else src.float())])
-
-
-def vendor_call(problem: RepackProblem, trial: Trial) -> None:
-    return None
+__all__ = ["build", "candidates", "describe", "make_trial", "miniatures"]

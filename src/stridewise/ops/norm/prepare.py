@@ -16,11 +16,16 @@ from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
 from stridewise.runtime.calls import Call
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.plan import Result
-from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, require_float
+from stridewise.runtime.tensors import (
+    DTYPE_NAMES,
+    is_channels_last,
+    looks_channels_last,
+    require_float,
+)
 from stridewise.runtime.view import VECTOR_BYTES, View, dense_strides, make_view
 
 # The layout of a result: contiguous; the input's own; channels-last if PyTorch would call the
-# input so; or that at rank 3 too.
+# input so; or if it is so, at rank 3 too.
 CONTIGUOUS, PRESERVED, SUGGESTED, KEPT = "contiguous", "preserved", "suggested", "kept"
 
 
@@ -117,8 +122,8 @@ class _Frame:
         if layout == PRESERVED:
             strides = torch.empty_like(x, device="meta").stride()
         else:
-            ranks = {SUGGESTED: (4, 5), KEPT: (3, 4, 5)}.get(layout, ())
-            strides = dense_strides(x.shape, x.dim() in ranks and looks_channels_last(x))
+            suggested = layout == SUGGESTED and x.dim() in (4, 5) and looks_channels_last(x)
+            strides = dense_strides(x.shape, suggested or (layout == KEPT and is_channels_last(x)))
         self.results.append(Result(tuple(x.shape), strides, x.dtype, slot))
         self._set(slot, x.dtype, self._grouped(strides))
 

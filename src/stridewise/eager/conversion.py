@@ -1,0 +1,177 @@
+"""Puts a model's convolution weights into channels-last, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils import parametrize
+
+from stridewise.eager import exclusion
+from stridewise.runtime.view import dense_strides
+
+Model = TypeVar("Model", bound=nn.Module)
+Exclusion = nn.Module | type[nn.Module] | str
+
+_HOOKS = "_stridewise_channels_last"  # on a converted module: what keeps it so
+_PATCH_CHANNELS = 16  # a patch embedding has no more
+
+
+def channels_last(
+    model: Model,
+    optimizer: torch.optim.Optimizer | None = None,
+    exclude: Iterable[Exclusion] | Exclusion = (),
+) -> Model:
+    """Convert the weights of a model's 1-D, 2-D and 3-D convolutions in place, and return it.
+
+    Use it with `enable(keep_channels_last=True)`. Each Parameter stays the object that it was, and
+    its gradient is converted with it. If anything fails, nothing is changed.
+
+    Args:
+        model: its other parameters, and its patch embeddings, are left alone.
+        optimizer: its state is converted too. Pass it if it has taken a step: a fused optimizer
+            silently goes wrong on state in another layout than its parameters'.
+        exclude: modules, module types or submodule names that are to stay channels-first: their
+            weights, inputs and outputs.
+    """
+    _check(model, optimizer)
+    excluded = _excluded(model, exclude)
+    inside = {module for outer in excluded for module in outer.modules()}
+    convolutions = [m for m in model.modules() if isinstance(m, _ConvNd)]
+    wanted = [m for m in convolutions if m not in inside and not _embeds_patches(m)]
+    undone = [m for m in convolutions if m in inside]
+    _convert(optimizer, wanted, undone)
+    for module in model.modules():
+        exclusion.mark(module, module in excluded)
+    return model
+
+
+def channels_first(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Model:
+    """Undo `channels_last`, as saving with safetensors needs."""
+    _check(model, optimizer)
+    _convert(optimizer, [], [m for m in model.modules() if isinstance(m, _ConvNd)])
+    for module in model.modules():
+        exclusion.mark(module, False)
+    return model
+
+
+def _check(model: object, optimizer: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if optimizer is not None and not hasattr(optimizer, "state"):
+        raise TypeError(f"optimizer must be an optimizer, not {type(optimizer).__name__}")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError("a TorchScript module cannot be converted: convert it before scripting it")
+
+
+def _excluded(model: nn.Module, exclude: Iterable[Exclusion] | Exclusion) -> set[nn.Module]:
+    named, found = dict(model.named_modules(remove_duplicate=False)), set()
+    for entry in [exclude] if isinstance(exclude, (str, type, nn.Module)) else exclude:
+        if isinstance(entry, type):
+            found.update([module for module in named.values() if isinstance(module, entry)])
+        elif not isinstance(entry, (str, nn.Module)):
+            raise TypeError(f"cannot exclude {entry!r}: give a module, a module type or a name")
+        elif (module := named.get(entry) if isinstance(entry, str) else entry) in named.values():
+            found.add(module)
+        else:
+            what = repr(entry) if isinstance(entry, str) else f"this {type(entry).__name__}"
+            raise ValueError(f"cannot exclude {what}: the model has no such submodule")
+    return found  # type: ignore[return-value]
+
+
+def _embeds_patches(module: _ConvNd) -> bool:
+    """It is one matrix product in the layout of its input, which another order would only slow."""
+    tiles = module.stride == module.kernel_size and max(module.stride) > 1
+    plain = module.groups == 1 and not module.transposed
+    unpadded = module.padding == "valid" or not any(module.padding)
+    return tiles and plain and unpadded and module.in_channels <= _PATCH_CHANNELS
+
+
+def _laid_out(tensor: Tensor, last: bool) -> Tensor:
+    """Dimensions of size 1 too get the strides by which PyTorch knows the layout."""
+    strides = dense_strides(tensor.shape, last)
+    if tensor.stride() == strides:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _stored_weight(module: nn.Module) -> Tensor | None:
+    """None if the weight is computed on each call, as by weight norm."""
+    return module._parameters.get("weight")
+
+
+def _with_weight(weight: Tensor, optimizer: torch.optim.Optimizer | None) -> Iterator[Tensor]:
+    state = optimizer.state.get(weight, {}) if optimizer is not None else {}
+    for tensor in (weight, weight.grad, *state.values()):
+        if isinstance(tensor, Tensor) and tensor.shape == weight.shape:
+            yield tensor
+
+
+def _convert(
+    optimizer: torch.optim.Optimizer | None, last: list[_ConvNd], first: list[_ConvNd]
+) -> None:
+    """Makes every copy before it changes anything. A weight in both lists is channels-first."""
+    layouts = dict.fromkeys(last, True) | dict.fromkeys(first, False)
+    weights = {_stored_weight(module): layout for module, layout in layouts.items()}
+    changes: list[tuple[Tensor, Tensor]] = []
+    for weight, layout in weights.items():
+        if isinstance(weight, nn.UninitializedParameter):
+            raise ValueError("a lazy convolution has no weight yet: run the model once first")
+        for tensor in () if weight is None else _with_weight(weight, optimizer):
+            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+                raise TypeError(
+                    f"a weight, gradient or optimizer state is a {type(tensor).__name__} "
+                    f"({tensor.layout}): convert the model before sharding or quantising it"
+                )
+            with torch.inference_mode(tensor.is_inference()):
+                changes.append((tensor, _laid_out(tensor.data, layout)))
+    for tensor, data in changes:
+        tensor.data = data
+    for module, layout in layouts.items():
+        _forget(module)
+        weight = _stored_weight(module)
+        if layout if weight is None else weights[weight]:
+            _remember(module)
+
+
+class _ChannelsLast(nn.Module):
+    """The last step of a parametrized weight."""
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return _laid_out(weight, True)
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        return weight
+
+
+def _before_forward(module: Any, inputs: Any) -> None:
+    """Follows the hook of `torch.nn.utils.weight_norm` and its like."""
+    if _stored_weight(module) is None:
+        module.weight = _laid_out(module.weight, True)
+
+
+def _after_loading(module: nn.Module, keys: Any) -> None:
+    """`load_state_dict(assign=True)` brings the checkpoint's layout."""
+    if (weight := _stored_weight(module)) is not None:
+        weight.data = _laid_out(weight.data, True)
+
+
+def _remember(module: Any) -> None:
+    hooks = [module.register_load_state_dict_post_hook(_after_loading)]
+    if parametrize.is_parametrized(module, "weight"):
+        module.parametrizations.weight.append(_ChannelsLast())
+    elif _stored_weight(module) is None and module._forward_pre_hooks:
+        hooks.append(module.register_forward_pre_hook(_before_forward))
+    setattr(module, _HOOKS, hooks)
+
+
+def _forget(module: Any) -> None:
+    for hook in module.__dict__.pop(_HOOKS, ()):
+        hook.remove()
+    steps = module.parametrizations.weight if parametrize.is_parametrized(module, "weight") else []
+    for index in reversed(range(len(steps))):
+        if isinstance(steps[index], _ChannelsLast):
+            del steps[index]

@@ -1,0 +1,151 @@
+"""Ranks and launches the kernel that pads and upsamples.
+
+A tile spans positions, which it maps, by a carried dimension, which it leaves alone: the channels
+if they are the closest in memory, and otherwise planes, which then share the work of mapping.
+"""
+
+from __future__ import annotations
+
+from itertools import product
+from math import ceil, floor, frexp, prod
+from typing import NamedTuple
+
+from stridewise.ops.layout.problem import NEAREST, SAME, Map, Problem
+from stridewise.ops.shared.walks import Addressing, Divisor, Stride, divisor, vector_lanes
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Candidate
+from stridewise.runtime.recipe import Const, Recipe
+from stridewise.runtime.view import View, cdiv, power_of_two
+
+_MOST_UNROLLED = 16  # terms of a gradient
+_LAUNCH_US, _MEMORY_BYTES = (
+    3.0,
+    22.9e3,
+)  # an H100's, the second for a multiprocessor and microsecond
+
+
+class Axis(NamedTuple):
+    size: Divisor  # of the result
+    source_size: int
+    stride: Stride  # of the source
+    before: int
+    scale: float
+    inverse: float
+    centre: float
+    most: Const | int  # outputs that copy one input, if the kind is NEAREST
+    KIND: Const
+
+
+class Tile(NamedTuple):
+    carried: int
+    elements: int  # that a thread holds
+    vectors: bool  # it stores them in vectors
+    warps: int
+
+
+def carried_dim(problem: Problem) -> int:
+    """The closest in either operand's memory, or else the largest."""
+    source, result = problem.operands
+    plain = [dim for dim, along in enumerate(problem.maps) if along.kind == SAME]
+    return max(
+        plain, key=lambda d: (result.strides[d] == 1, source.strides[d] == 1, result.shape[d])
+    )
+
+
+def _default_tile(problem: Problem, arch: Arch) -> Tile:
+    """By a sweep on an H100."""
+    (source, result), dim = problem.operands, carried_dim(problem)
+    count = result.shape[dim]
+    if arch.platform == "interpreter":
+        return Tile(min(power_of_two(count), 16), 32, True, 4)
+    warps, sums = (
+        256 // arch.wave,
+        problem.backward and any(m.kind == NEAREST for m in problem.maps),
+    )
+    elements = result.lanes * (1 if sums else 2)
+    if result.strides[dim] == source.strides[dim] == 1:
+        widths = [n for n in (256, 128, 64, 32) if cdiv(count, n) * n <= 1.15 * count]
+        return Tile(widths[0] if widths else min(power_of_two(count), 32), elements, True, warps)
+    if 1 in (result.strides[dim], source.strides[dim]):
+        return Tile(min(power_of_two(count), 32), 2 * result.lanes, True, warps)
+    return Tile(min(power_of_two(count), 4), 2 * elements, not sums, 128 // arch.wave)
+
+
+def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Candidate]:
+    best = _default_tile(problem, arch)
+    time = _LAUNCH_US + sum([view.nbytes for view in problem.operands]) / (
+        _MEMORY_BYTES * arch.units
+    )
+    tiles = [best]
+    if not only_best:
+        tiles += [
+            best._replace(elements=int(best.elements * share), vectors=vectors, carried=carried)
+            for share, vectors, carried in product(
+                (0.5, 1, 2),
+                {True, best.carried > 8},
+                {best.carried, max(1, best.carried // 2), 2 * best.carried},
+            )
+        ]
+    return [Candidate(time * (1 + 1e-3 * (t != best)), "remap", t) for t in dict.fromkeys(tiles)]
+
+
+def _most(along: Map, inputs: int, outputs: int) -> int:
+    """The rounding of a scale that is no power of two may lengthen a run."""
+    if along.kind != NEAREST:
+        return 1
+    slack = frexp(along.scale)[0] != 0.5
+    last = outputs - floor((inputs - 1) / along.scale)
+    return min(outputs, max(ceil(1 / along.scale), last) + slack)
+
+
+def _axes(problem: Problem, dims: list[int]) -> tuple[tuple[Axis, ...], int]:
+    """Also the terms of a sum, if they are so few and so even as to be unrolled."""
+    (source, result), found = problem.operands, []
+    mosts = [_most(problem.maps[d], result.shape[d], source.shape[d]) for d in dims]
+    even = all(problem.maps[dim].kind in (SAME, NEAREST) for dim in dims)
+    terms = prod(mosts) if problem.backward and even and prod(mosts) <= _MOST_UNROLLED else 0
+    for dim, most in zip(dims, mosts, strict=True):
+        kind, before, scale, centre = problem.maps[dim]
+        stride = Addressing(source).stride(source.strides[dim])
+        numbers = (before, scale, 1 / scale, centre, Const(most) if terms else most)
+        found.append(
+            Axis(divisor(result.shape[dim]), source.shape[dim], stride, *numbers, Const(kind))
+        )
+    return tuple(found), terms
+
+
+def _carried(view: View, dim: int, block: int) -> object:
+    return Addressing(view).walk(view.shape[dim : dim + 1], view.strides[dim : dim + 1], block)
+
+
+def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
+    (source, result), dim, tile = problem.operands, carried_dim(problem), candidate.config
+    dims = [d for d in range(len(result.shape)) if d != dim]
+    block = max(1, tile.elements * tile.warps * arch.wave // tile.carried)
+    axes, terms = _axes(problem, dims[::-1])
+    sizes, strides = ([values[d] for d in dims] for values in (result.shape, result.strides))
+    result = result._replace(aligned=result.aligned and tile.vectors)
+    if vector_lanes(source, source.strides[dim], source.shape[dim]) == 1:
+        source = source._replace(aligned=False)  # it gains nothing from the promise
+    carried_tiles, recipe = cdiv(result.shape[dim], tile.carried), Recipe()
+    closest = 1 in (result.strides[dim], source.strides[dim])
+    position_tiles = cdiv(prod(sizes), block)
+    recipe.launch(
+        "stridewise.ops.layout.remap_kernel:remap",
+        carried_tiles * position_tiles,
+        {"num_warps": tile.warps, "num_stages": 1},
+        p_source=source,
+        p_result=result,
+        inner_tiles=divisor(carried_tiles if closest else position_tiles),
+        axes=axes,
+        positions=Addressing(result).walk(sizes, strides, block),
+        source_carried=_carried(source, dim, tile.carried),
+        result_carried=_carried(result, dim, tile.carried),
+        fill=problem.fill,
+        BP=Const(block),
+        BC=Const(tile.carried),
+        CARRIED_INNER=closest,
+        BACKWARD=problem.backward,
+        TERMS=Const(terms),
+    )
+    return recipe
