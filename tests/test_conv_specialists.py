@@ -55,7 +55,7 @@ THIN = {
 }
 
 
-def of_solver(problem, solver, key=lambda c: c.config.route, arch=None):
+def of_solver(problem, solver, key=lambda c: (c.config.route, not c.config.tile.chunk), arch=None):
     found = best_of_each(problem, lambda c: (c.solver, key(c)), arch)
     return [c for c in found if c.solver == solver]
 

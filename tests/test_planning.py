@@ -78,7 +78,7 @@ def tuned(new_process, capsys):
         with stridewise.enabled(**settings), stridewise.trace() as trace:
             y = F.conv2d(x, w)
         assert_right(y, F.conv2d(exact(x), exact(w)))
-        return trace.calls[0], next(iter(handle().calls.values()))[0][1]
+        return trace.calls[0], next(iter(handle().calls.values()))[0][-1]
 
     assert call(backend="triton", tune=True)[0].backend == "triton"
     assert "tuned conv forward fp32 last x=2x16x9x9 w=16x16x3x3: pointer" in capsys.readouterr().err

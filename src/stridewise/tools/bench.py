@@ -103,7 +103,8 @@ def _contest(job: Job, device: torch.device, compiled: bool) -> _Contest:
         return _Contest(lambda: [call()], floor, trial)
     if isinstance(case, LayoutCase):
         x, grad = case.operands(layout, dtype, device)
-        source, target = x.new_zeros(2, (x.numel() + grad.numel()) // 16 * 8)
+        read = x if (case.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest
+        source, target = x.new_zeros(2, (x.numel() + read.numel()) // 16 * 8)
         return _Contest(case.step(which, x, grad), lambda: target.copy_(source))
     operands, floor = (
         case.operands(layout, dtype, device),

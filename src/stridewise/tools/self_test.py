@@ -10,6 +10,7 @@ import torch
 
 from stridewise.ops.conv import family as conv
 from stridewise.ops.conv.problem import BIAS_GRAD, ConvProblem, W
+from stridewise.ops.conv.ranking import SPECIALISTS
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.handle import CPU, Handle, handle_for, interpreting
 from stridewise.runtime.spot_check import run_check
@@ -17,9 +18,20 @@ from stridewise.runtime.sweep import variants_of
 from stridewise.runtime.triton_api import KernelError
 from stridewise.runtime.view import make_view
 from stridewise.tools.cases import PASSES, ConvCase
+from stridewise.tools.layout_cases import LayoutCase
 from stridewise.tools.reduction_cases import ReductionCase
 
 _CASE = ConvCase("", "", (8, 64, 63, 64), (96, 64, 3, 3), (2, 1), (1, 1), (1, 1), False, (0, 0), 1)
+_SPECIAL = [
+    (_CASE._replace(input=(4, 32, 20, 24), weight=(32, 1, 3, 3), groups=32), "first"),
+    (_CASE._replace(input=(4, 32, 20, 24), weight=(32, 4, 3, 3), groups=8), "last"),
+    (_CASE._replace(input=(4, 32, 20, 24), weight=(3, 32, 3, 3)), "last"),
+    (
+        _CASE._replace(weight=(32, 4, 4, 4), input=(4, 4, 32, 32), stride=(4, 4), padding=(0, 0)),
+        "last",
+    ),
+]
+_LAYOUT = LayoutCase("", "reflect", (2, 8, 20, 24), (1, 2, 2, 1))
 _REDUCTIONS = [
     (ReductionCase("reduce", "", "argmax", (24, 9000), 1), "first"),
     (ReductionCase("reduce", "", "softmax", (24, 200), 1), "first"),
@@ -56,6 +68,12 @@ def _jobs(handle: Handle) -> Iterator[tuple[Any, Any, Candidate]]:
     problems: list[tuple[Any, Any]] = [(conv, problem) for problem in _problems(handle)]
     for case, layout in _REDUCTIONS:
         problems += [call[:2] for call in case.calls(layout, case.passes[-1])]
+    for which in _LAYOUT.passes:
+        problems += [call[:2] for call in _LAYOUT.calls("first", which)]
+    for (special, layout), which in product(_SPECIAL, ("fwd", "wgrad")):
+        problem = special.problem(layout, which)
+        leaders = {c.solver: c for c in reversed(conv.candidates(problem, handle.arch))}
+        yield from ((conv, problem, c) for name, c in leaders.items() if name in SPECIALISTS)
     for family, problem in problems:
         leaders = {c.solver: c for c in reversed(family.candidates(problem, handle.arch))}
         yield from ((family, problem, candidate) for candidate in leaders.values())

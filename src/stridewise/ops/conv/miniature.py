@@ -13,6 +13,7 @@ from typing import NamedTuple
 from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
 from stridewise.ops.conv.ranking import SPECIALISTS, accepts
 from stridewise.ops.conv.tiles import Tile
+from stridewise.ops.layout.repack import pixels_inner
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.view import View, cdiv, resized
@@ -108,6 +109,8 @@ def _special_miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule
     """Keeps the filter and whatever channels are few. Has several strips, packs and tiles."""
     groups = min(problem.groups, _near(problem.groups, 9, max(rule.outer_period, 8)))
     k, c = problem.w.shape[0] // problem.groups, problem.w.shape[1]
+    if min(k, c) == 1 and not pixels_inner(problem.source):  # their count may be compiled in
+        groups = problem.groups
     if groups == 1:
         k, c = (n if n <= 16 else min(n, _near(n, tile.outs + 1, 64)) for n in (k, c))
     pixels = min(2 * tile.width + 1, 300) if groups == 1 else 1

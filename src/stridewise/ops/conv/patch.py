@@ -93,8 +93,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         return "the windows do not tile the input"
     weight_grad, item, found = problem.direction == WEIGHT_GRAD, problem.y.item_bytes, []
     *loads, stores = [(view.lanes / walks.lanes - 1) / 3 for view, walks in _operands(problem)]
-    kernel = f"{NAME}.{'weight_grad' if weight_grad else 'gather'}"
-    for tile, cost in tiles_for(arch.generation, kernel, ANY):
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
         rows, columns, steps = (cdiv(*extent) for extent in _extents(problem, tile))
         shared = (tile.outs + tile.width) * tile.depth * item * tile.stages
         if shared <= arch.shared_bytes and rows * columns < 1 << 30:

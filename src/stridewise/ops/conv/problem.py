@@ -64,6 +64,11 @@ class ConvProblem(NamedTuple):
         return w.swapped() if self.direction == INPUT_GRAD else w
 
     @property
+    def kernel(self) -> str:
+        """Which of a solver's kernels it needs."""
+        return "weight_grad" if self.direction == WEIGHT_GRAD else "gather"
+
+    @property
     def taps(self) -> int:
         return prod(self.w.shape[2:])
 

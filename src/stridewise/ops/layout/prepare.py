@@ -26,8 +26,10 @@ from stridewise.ops.layout.problem import (
     Problem,
     simplified,
 )
+from stridewise.ops.layout.reference import table
 from stridewise.ops.layout.remap import carried_dim
 from stridewise.ops.shared.walks import INDEX_LIMIT
+from stridewise.runtime import settings
 from stridewise.runtime.calls import Call
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.plan import Result
@@ -113,6 +115,12 @@ def _fp32(value: float) -> float:
     return float(struct.unpack("f", struct.pack("f", value))[0])
 
 
+def _most(along: Map, inputs: int, outputs: int) -> int:
+    copied = table(along, inputs, outputs, torch.device("cpu"))
+    with settings.passing_on():
+        return int(copied.bincount().max())
+
+
 def nearest(
     x: Tensor, exact: bool, sizes: Ints, scales: Sequence[Any], shape: Ints | None, keep: bool
 ) -> Call:
@@ -130,7 +138,8 @@ def nearest(
         scale = _fp32(1 / factor if factor else inputs / outputs)
         if inputs == outputs and scale != 1:
             raise Unsupported("stock ignores a scale that changes no size, but not at every rank")
-        maps.append(Map(NEAREST, 0, scale, 0.5 * exact) if inputs != outputs else Map())
+        along = Map(NEAREST, 0, scale, 0.5 * exact) if inputs != outputs else Map()
+        maps.append(along if shape is None else along._replace(most=_most(along, inputs, outputs)))
     made = scaled if shape is None else shape
     last = keep or (_suggests_last(x) and (shape is None or x.dim() == 4))
     return _call("upsample_nearest", x, made, dense_strides(made, last), maps, shape is not None)

@@ -19,6 +19,7 @@ class Map(NamedTuple):
     before: int = 0  # the padding before the first element
     scale: float = 1.0  # NEAREST copies floor((position + centre) * scale), worked out in fp32
     centre: float = 0.0
+    most: int = 1  # outputs that NEAREST copies from one input
 
 
 class Problem(NamedTuple):

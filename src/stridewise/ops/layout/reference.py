@@ -19,7 +19,7 @@ _PERIOD = 8  # a kernel is specialised on what its sizes divide by, up to this
 _MOST_PADDING = 16
 
 
-def _table(along: Map, inputs: int, outputs: int, device: torch.device) -> Tensor:
+def table(along: Map, inputs: int, outputs: int, device: torch.device) -> Tensor:
     """For each output its input, which is `inputs` itself for the fill."""
     at = torch.arange(outputs, device=device) - along.before
     if along.kind == NEAREST:
@@ -38,12 +38,12 @@ def reference(problem: Problem, values: Tensor) -> Tensor:
             continue
         if problem.backward:
             shape[dim] = size
-            table = _table(along, size, given, values.device)
-            values = values.new_zeros(shape).index_add_(dim, table, values)
+            copied = table(along, size, given, values.device)
+            values = values.new_zeros(shape).index_add_(dim, copied, values)
         else:
             shape[dim] = 1
             values = torch.cat([values, values.new_full(shape, problem.fill)], dim)
-            values = values.index_select(dim, _table(along, given, size, values.device))
+            values = values.index_select(dim, table(along, given, size, values.device))
     return values
 
 

@@ -7,15 +7,15 @@ if they are the closest in memory, and otherwise planes, which then share the wo
 from __future__ import annotations
 
 from itertools import product
-from math import ceil, floor, frexp, prod
+from math import prod
 from typing import NamedTuple
 
-from stridewise.ops.layout.problem import NEAREST, SAME, Map, Problem
+from stridewise.ops.layout.problem import NEAREST, SAME, Problem
 from stridewise.ops.shared.walks import Addressing, Divisor, Stride, divisor, vector_lanes
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.recipe import Const, Recipe
-from stridewise.runtime.view import View, cdiv, power_of_two
+from stridewise.runtime.view import cdiv, power_of_two
 
 _MOST_UNROLLED = 16  # terms of a gradient
 _LAUNCH_US, _MEMORY_BYTES = (
@@ -58,17 +58,17 @@ def _default_tile(problem: Problem, arch: Arch) -> Tile:
     count = result.shape[dim]
     if arch.platform == "interpreter":
         return Tile(min(power_of_two(count), 16), 32, True, 4)
-    warps, sums = (
-        256 // arch.wave,
-        problem.backward and any(m.kind == NEAREST for m in problem.maps),
-    )
-    elements = result.lanes * (1 if sums else 2)
+    warps = 256 // arch.wave
     if result.strides[dim] == source.strides[dim] == 1:
-        widths = [n for n in (256, 128, 64, 32) if cdiv(count, n) * n <= 1.15 * count]
-        return Tile(widths[0] if widths else min(power_of_two(count), 32), elements, True, warps)
+        widths = [n for n in (256, 128, 64) if cdiv(count, n) * n <= 1.35 * count]
+        width = widths[0] if widths else min(power_of_two(count), 32)
+        return Tile(width, result.lanes, True, warps)
     if 1 in (result.strides[dim], source.strides[dim]):
         return Tile(min(power_of_two(count), 32), 2 * result.lanes, True, warps)
-    return Tile(min(power_of_two(count), 4), 2 * elements, not sums, 128 // arch.wave)
+    if not problem.backward:
+        return Tile(min(power_of_two(count), 4), 4 * result.lanes, True, warps // 2)
+    planes = 8 if any(along.kind == NEAREST for along in problem.maps) else 32
+    return Tile(min(power_of_two(count), planes), planes, False, warps // 2)
 
 
 def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Candidate]:
@@ -89,33 +89,20 @@ def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Ca
     return [Candidate(time * (1 + 1e-3 * (t != best)), "remap", t) for t in dict.fromkeys(tiles)]
 
 
-def _most(along: Map, inputs: int, outputs: int) -> int:
-    """The rounding of a scale that is no power of two may lengthen a run."""
-    if along.kind != NEAREST:
-        return 1
-    slack = frexp(along.scale)[0] != 0.5
-    last = outputs - floor((inputs - 1) / along.scale)
-    return min(outputs, max(ceil(1 / along.scale), last) + slack)
-
-
 def _axes(problem: Problem, dims: list[int]) -> tuple[tuple[Axis, ...], int]:
     """Also the terms of a sum, if they are so few and so even as to be unrolled."""
     (source, result), found = problem.operands, []
-    mosts = [_most(problem.maps[d], result.shape[d], source.shape[d]) for d in dims]
+    mosts = [problem.maps[dim].most for dim in dims]
     even = all(problem.maps[dim].kind in (SAME, NEAREST) for dim in dims)
     terms = prod(mosts) if problem.backward and even and prod(mosts) <= _MOST_UNROLLED else 0
-    for dim, most in zip(dims, mosts, strict=True):
-        kind, before, scale, centre = problem.maps[dim]
+    for dim in dims:
+        kind, before, scale, centre, most = problem.maps[dim]
         stride = Addressing(source).stride(source.strides[dim])
         numbers = (before, scale, 1 / scale, centre, Const(most) if terms else most)
         found.append(
             Axis(divisor(result.shape[dim]), source.shape[dim], stride, *numbers, Const(kind))
         )
     return tuple(found), terms
-
-
-def _carried(view: View, dim: int, block: int) -> object:
-    return Addressing(view).walk(view.shape[dim : dim + 1], view.strides[dim : dim + 1], block)
 
 
 def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
@@ -139,8 +126,11 @@ def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
         inner_tiles=divisor(carried_tiles if closest else position_tiles),
         axes=axes,
         positions=Addressing(result).walk(sizes, strides, block),
-        source_carried=_carried(source, dim, tile.carried),
-        result_carried=_carried(result, dim, tile.carried),
+        source_stride=Addressing(source).stride(source.strides[dim]),
+        carried=result.shape[dim],
+        result_carried=Addressing(result).walk(
+            [result.shape[dim]], [result.strides[dim]], tile.carried
+        ),
         fill=problem.fill,
         BP=Const(block),
         BC=Const(tile.carried),

@@ -98,7 +98,8 @@ def remap(
     inner_tiles: "Divisor",  # programs go first along whichever is the closer in memory
     axes: "tuple[Axis, ...]",  # innermost first
     positions: "Walk",
-    source_carried: "Walk",
+    source_stride: int,  # of the carried dimension
+    carried: int,
     result_carried: "Walk",
     fill: float,
     BP: tl.constexpr,
@@ -111,7 +112,11 @@ def remap(
     i_positions, i_carried = (i_outer, i_inner) if CARRIED_INNER else (i_inner, i_outer)
     o_positions, o_carried = line(BP, CARRIED_INNER), line(BC, not CARRIED_INNER)
     o_result, m_position = walk(positions, i_positions, o_positions)
-    o_carry, m_carry = walk(source_carried, i_carried, o_carried)
+    o_own, m_own = walk(result_carried, i_carried, o_carried)
+    o_carry, m_carry = i_carried * BC + o_carried, m_own
+    if not CARRIED_INNER:  # planes past the end repeat the last, so that all share one mask
+        o_carry, m_carry = tl.minimum(o_carry, carried - 1), tl.full((1, 1), 1, tl.int1)
+    o_carry = o_carry * source_stride
     o_rest, at = i_positions * BP + o_positions, ()
     for i in tl.static_range(len(axes) - 1):
         o_rest, o_at = divide(o_rest, axes[i].size)
@@ -120,16 +125,20 @@ def remap(
     m_source = o_rest < axes[len(axes) - 1].size.value
 
     if BACKWARD:
-        copies, mosts, terms = (), (), 1
+        copies, o_first = (), tl.zeros((1, 1), tl.int32)
         for i in tl.static_range(len(axes)):
             copies = copies + (_copies(axes[i], at[i]),)
+            o_first = o_first + copies[i][0] * axes[i].stride
+            m_source = m_source & (copies[i][1] > 0)
+        p_carried, m_tile = p_source + o_carry, m_source & m_carry
+        b_tile = tl.load(p_carried + o_first, m_tile, 0.0).to(tl.float32)
+        mosts, terms = (), 1
+        for i in tl.static_range(len(axes)):
             if axes[i].KIND == 2 or axes[i].KIND == 3:
                 mosts = mosts + (tl.max(tl.max(tl.where(m_source, copies[i][1], 1), 0), 0),)
             else:
                 mosts = mosts + (axes[i].most,)
             terms = terms * mosts[i]
-        p_carried, m_tile = p_source + o_carry, m_source & m_carry
-        b_tile = _term(p_carried, m_tile, axes, copies, mosts, tl.zeros((), tl.int32))
         if TERMS > 0:
             for k in tl.static_range(1, TERMS):
                 b_tile += _term(p_carried, m_tile, axes, copies, mosts, tl.full((), k, tl.int32))
@@ -146,7 +155,6 @@ def remap(
         b_fill = fill.to(p_source.dtype.element_ty)
         b_tile = tl.load(p_source + (o_source + o_carry), m_source & m_carry, b_fill)
 
-    o_own, m_own = walk(result_carried, i_carried, o_carried)
     tl.store(
         p_result + (o_result + o_own), b_tile.to(p_result.dtype.element_ty), m_position & m_own
     )

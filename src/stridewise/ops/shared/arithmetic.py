@@ -38,6 +38,20 @@ def activation_backward(b_grad: tl.tensor, b_x: tl.tensor, ACTIVATION: tl.conste
 
 
 @triton.jit
+def widen(b_x: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    """To fp32. PAIRS says that the card is NVIDIA's and a thread holds neighbouring elements: then
+    bf16 takes one instruction an element, where the compiler spends one and a half."""
+    if PAIRS and b_x.dtype == tl.bfloat16:
+        b_wide = tl.inline_asm_elementwise(
+            "{.reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000;}",
+            "=r,=r,r", [b_x], tl.float32, True, 2,
+        )  # fmt: skip
+    else:
+        b_wide = b_x.to(tl.float32)
+    return b_wide
+
+
+@triton.jit
 def round_to_tf32(b_x: tl.tensor) -> tl.tensor:
     """The matrix units drop the low 13 bits, which would bias every sum towards zero."""
     b_bits = (b_x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000

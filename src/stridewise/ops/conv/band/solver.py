@@ -91,8 +91,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     ):
         return "the tensor is too large"
     stress = (source.lanes / narrowest - 1) / 3
-    kernel = f"{NAME}.{'weight_grad' if weight_grad else 'gather'}"
-    for tile, cost in tiles_for(arch.generation, kernel, ANY):
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
         pieces = _pieces(problem, tile)
         shared = (tile.outs + tile.width) * tile.depth * item * tile.stages
         if not pieces or pieces.rows >= 1 << 30 or shared > arch.shared_bytes:

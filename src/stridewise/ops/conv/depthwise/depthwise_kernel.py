@@ -45,6 +45,7 @@ def gather(
     outs: int,  # its result channels: None for 1, or more
     THREADS: tl.constexpr,
     LANES: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     i_phase, i_out, i_block = digits(tl.program_id(0), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
@@ -68,7 +69,13 @@ def gather(
                 for k in tl.static_range(strip.TAPS):
                     taps = taps + (tl.load(p_tap + k * weights.along),)
                 sums = accumulate(
-                    sums, widened(rows), widened(taps), strip, False, "elements", False
+                    sums,
+                    widened(rows, PAIRS),
+                    widened(taps, False),
+                    strip,
+                    False,
+                    "elements",
+                    False,
                 )
 
     o_out = o_group if outs is None else o_group * outs + i_out
@@ -100,6 +107,7 @@ def weight_grad(
     BP: tl.constexpr,
     BC: tl.constexpr,
     LANES: tl.constexpr,
+    PAIRS: tl.constexpr,
     PLANAR: tl.constexpr,  # tiles are [BP, BC], and otherwise [BC, BP]
 ) -> None:
     """A column is one group under one tap across. It sums the strip's taps over BP strips."""
@@ -120,7 +128,9 @@ def weight_grad(
         place = locate(frame, strip, i_step * BP + o_strips, o_strips)
         rows = load_rows(p_x, x, axes, strip, place, moves, o_in, m_group)
         grads = load_results(p_y, y, frame, strip, place, o_out, m_group)
-        sums = accumulate(sums, widened(rows), widened(grads), strip, True, "elements", False)
+        sums = accumulate(
+            sums, widened(rows, PAIRS), widened(grads, PAIRS), strip, True, "elements", False
+        )
 
     o_entry = o_group * w.group + o_i * w.first + o_j * w.second
     p_entry = p_w + (

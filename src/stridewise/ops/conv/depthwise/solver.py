@@ -7,17 +7,19 @@ length, and for a weight gradient `width` and `depth` are a block's columns and 
 from __future__ import annotations
 
 from math import gcd, prod
+from typing import Any
 
 from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solver import Choices, MayWin, launch_options, specialist_obstacle
-from stridewise.ops.conv.strips.cut import Cut, cut
+from stridewise.ops.conv.strips.arguments import Strides
+from stridewise.ops.conv.strips.cut import INNERMOST, Cut, cut
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
 from stridewise.ops.shared.walks import INDEX_LIMIT, divisor, vector_lanes
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Const, Recipe
+from stridewise.runtime.recipe import Const, Int, Recipe
 from stridewise.runtime.view import View, cdiv, make_view
 
 NAME = "depthwise"
@@ -36,6 +38,10 @@ def _planar(problem: ConvProblem) -> bool:
     """Whether neighbouring threads take neighbouring pixels."""
     source = problem.source
     return pixels_inner(source if source.strides[1] or problem.groups == 1 else problem.target)
+
+
+def _cut(problem: ConvProblem, tile: Tile) -> Cut | None:
+    return cut(problem, tile.chunk, INNERMOST)
 
 
 def _lanes(problem: ConvProblem, tile: Tile) -> int:
@@ -63,11 +69,10 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         return obstacle
     weight_grad, planar, found = problem.direction == WEIGHT_GRAD, _planar(problem), []
     (outs, ins), groups, item = problem.filter.shape[:2], problem.groups, problem.y.item_bytes
-    kernel = f"{NAME}.{'weight_grad' if weight_grad else 'gather'}"
     target = problem.target
     crossed = planar != pixels_inner(target) and target.strides[1] > 0 and groups > 1
-    for tile, cost in tiles_for(arch.generation, kernel, ANY):
-        if (tile.outs == 1) != planar or not (strips := cut(problem, tile.chunk)):
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+        if (tile.outs == 1) != planar or not (strips := _cut(problem, tile)):
             continue
         lanes, across = _lanes(problem, tile), strips.across
         too_many = _registers(strips, lanes, item, weight_grad) > 216
@@ -119,8 +124,21 @@ def _packed_filter(recipe: Recipe, problem: ConvProblem, arch: Arch) -> tuple[Vi
     return copy, copy._replace(shape=own.shape, strides=(copy.strides[0], *copy.strides[2:])), 1
 
 
+def _fixed(strides: Any, wanted: bool) -> Any:
+    """A stride along the strips that is compiled in spares each load its address arithmetic."""
+    along = strides.along
+    fits = wanted and type(along) is Int and along.type == "i32" and abs(along.value) < 1 << 16
+    return strides._replace(along=Const(along.value)) if fits else strides
+
+
+def _strides(strips: Cut, view: View, lanes: int) -> Strides:
+    """Between neighbouring pixels the stride is the count of channels, the same at every size."""
+    dense = strips.along == len(view.shape) - 1 and view.strides[-1] == view.shape[1]
+    return _fixed(strips.strides(view, promises=lanes > 1), lanes > 1 and dense)  # type: ignore[no-any-return]
+
+
 def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
-    strips, lanes, epilogue = cut(problem, tile.chunk), _lanes(problem, tile), problem.epilogue
+    strips, lanes, epilogue = _cut(problem, tile), _lanes(problem, tile), problem.epilogue
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // lanes
     p_filter, own, group_stride = problem.w, problem.filter, problem.group_stride
@@ -145,14 +163,15 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         strip=strips.strip,
         axes=strips.across.axes,
         phasings=strips.across.phasings,
-        source=strips.strides(problem.source, promises=lanes > 1),
-        weights=strips.filter(own, group_stride, promises=lanes > 1),
-        result=strips.strides(problem.result, promises=lanes > 1),
+        source=_strides(strips, problem.source, lanes),
+        weights=_fixed(strips.filter(own, group_stride, promises=lanes > 1), lanes > 1),
+        result=_strides(strips, problem.result, lanes),
         fused=epilogue.fused,
         ins=Const(1) if ins == 1 else ins,
         outs=None if outs == 1 else outs,
         THREADS=Const(_threads(tile, arch)),
         LANES=Const(lanes),
+        PAIRS=lanes > 1 and arch.platform == "cuda",
     )
 
 
@@ -160,7 +179,7 @@ def _add_weight_grad(
     recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int
 ) -> None:
     inner, p_w, part_stride = into_parts(recipe, problem, parts)
-    strips, lanes, planar = cut(problem, tile.chunk), _lanes(problem, tile), _planar(problem)
+    strips, lanes, planar = _cut(problem, tile), _lanes(problem, tile), _planar(problem)
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // lanes
     near_runs = 1 if planar else _near_runs(runs, lanes, problem.x.item_bytes)
@@ -178,8 +197,8 @@ def _add_weight_grad(
         frame=strips.frame(),
         strip=strips.strip,
         axes=strips.across.axes,
-        x=strips.strides(problem.x, promises=lanes > 1),
-        y=strips.strides(problem.y, promises=lanes > 1),
+        x=_strides(strips, problem.x, lanes),
+        y=_strides(strips, problem.y, lanes),
         w=strips.filter(inner.filter, inner.group_stride, promises=False),
         far_groups=runs // near_runs,
         ins=None if ins == 1 else ins,
@@ -190,6 +209,7 @@ def _add_weight_grad(
         BP=Const(tile.depth),
         BC=Const(_width(tile, lanes)),
         LANES=Const(lanes),
+        PAIRS=lanes > 1 and arch.platform == "cuda",
         PLANAR=planar,
     )
     add_finish(recipe, problem, arch, parts)

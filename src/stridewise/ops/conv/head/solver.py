@@ -13,7 +13,7 @@ from stridewise.ops.conv.geometry import UNIT_PHASING
 from stridewise.ops.conv.head.arguments import Fold
 from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solver import Choices, MayWin, launch_options, matrix_obstacle
-from stridewise.ops.conv.strips.cut import Cut, cut
+from stridewise.ops.conv.strips.cut import NEVER, Cut, cut
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
 from stridewise.ops.shared.walks import divisor, vector_lanes
@@ -52,7 +52,7 @@ def _fold(problem: ConvProblem) -> Fold | None:
 
 def _folded(problem: ConvProblem, fold: Fold, tile: Tile) -> Cut | None:
     """Rows of strips are longer by the halo, and have no phases."""
-    strips = cut(problem, tile.chunk, keep_inner=True)
+    strips = cut(problem, tile.chunk, NEVER)
     if strips is None:
         return None
     across = strips.across

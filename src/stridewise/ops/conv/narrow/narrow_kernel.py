@@ -15,6 +15,7 @@ from stridewise.ops.conv.strips.strip_kernel import (
     store_results,
     zeros,
 )
+from stridewise.ops.shared.arithmetic import multiply_add
 from stridewise.ops.shared.indexing import digits, divide, line
 
 if TYPE_CHECKING:
@@ -135,6 +136,85 @@ def gather(
         p_result, p_bias, p_residual, result, frame, strip, phasings, phases, fused,
         place, o_out, m_out, sums,
     )  # fmt: skip
+
+
+@triton.jit
+def slide(
+    p_source,
+    p_tiles,
+    p_result,
+    p_bias,
+    p_residual,
+    p_flag,
+    order: "tuple[Divisor, ...]",
+    frame: "Frame",
+    strip: "Strip",
+    axes: "tuple[Axis, ...]",
+    phasings: "tuple[Phasing, ...]",
+    packs: "Packs",
+    source: "Strides",
+    result: "Strides",
+    fused: "Fused",
+    steps: tl.constexpr,
+    BP: tl.constexpr,
+    BO: tl.constexpr,
+    BR: tl.constexpr,
+    SWAP: tl.constexpr,
+    TF32: tl.constexpr,
+) -> None:
+    """As `gather`, for a stride of 1 and a small filter, which it holds whole.
+
+    It goes down long strips, a row at a time. Each row is loaded once, starts one sum and ends one.
+    """
+    i_outs, i_pack, i_phase, i_strips = digits(tl.program_id(0), order)
+    origins, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
+    o_lane = line(BP, SWAP)
+    o_run = i_strips * (BP // frame.LANES) + o_lane // frame.LANES
+    o_first, o_second, o_sample, o_start, o_row, m_strip = locate(frame, strip, o_run, o_lane)
+    o_out, m_out = _outs(packs, i_pack, i_outs, line(BO, not SWAP))
+    i_tiles = (i_phase * order[1].value + i_pack) * order[0].value + i_outs
+    o_tile = line(BO, not SWAP) * BR + line(BR, SWAP) + i_tiles * (steps * strip.TAPS * BO * BR)
+    taps = ()
+    for k in tl.static_range(steps * strip.TAPS):
+        taps = taps + (tl.load(p_tiles + (o_tile + k * (BO * BR))),)
+
+    b_zero = tl.zeros((BO, BP) if SWAP else (BP, BO), tl.float32)
+    sums, b_all = zeros(strip.TAPS, b_zero), b_zero
+    for i_row in range(tl.maximum(strip.LENGTH + (strip.TAPS - 1), 1)):
+        o_ended = o_start + strip.spacing * (i_row - (strip.TAPS - 1))
+        place = (o_first, o_second, o_sample, o_ended, o_row + strip.spacing * i_row, m_strip)
+        rows = ()
+        for j in tl.static_range(steps):
+            o_in, o_i, o_j, m_term = _terms(packs, counts, i_pack, j, line(BR, not SWAP))
+            moves = (origins[0] + o_i * axes[0].reach, origins[1] + o_j * axes[1].reach)
+            rows = rows + load_rows(p_source, source, axes, strip, place, moves, o_in, m_term)
+        moved = (b_zero,)
+        for k in tl.static_range(strip.TAPS):
+            b_sum = sums[k]
+            for j in tl.static_range(steps):
+                if SWAP:
+                    b_sum = multiply_add(taps[j * strip.TAPS + k], rows[j], b_sum, TF32)
+                else:
+                    b_sum = multiply_add(rows[j], taps[j * strip.TAPS + k], b_sum, TF32)
+            if k < strip.TAPS - 1:
+                moved = moved + (b_sum,)
+            else:
+                b_all += b_sum
+                ended = (
+                    o_first,
+                    o_second,
+                    o_sample,
+                    o_ended,
+                    o_row,
+                    m_strip & (o_ended >= o_start),
+                )
+                store_results(
+                    p_result, p_bias, p_residual, result, frame, strip, phasings, phases, fused,
+                    ended, o_out, m_out, (b_sum,),
+                )  # fmt: skip
+        sums = moved
+    if p_flag is not None:
+        flag_any_nan(p_flag, (b_all,))
 
 
 @triton.jit

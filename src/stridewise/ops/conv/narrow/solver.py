@@ -1,7 +1,8 @@
 """Ranks and launches the narrow kernels.
 
 A gather's tile is `width` strips by `outs` result channels, `depth` terms at a step. A weight
-gradient's is `width` terms by `outs`, `depth` strips at a step. `chunk` is a strip's length.
+gradient's is `width` terms by `outs`, `depth` strips at a step. `chunk` is a strip's length, or 0
+for the sliding kernel.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ NAME = "narrow"
 
 _KERNELS = "stridewise.ops.conv.narrow.narrow_kernel"
 _WIDEST_GROUP, _FEW = 64, 8
-_MOST_PRODUCTS = 32  # unrolled in a step
+_MOST_PRODUCTS, _MOST_HELD = 32, 15  # unrolled in a step; and the filter's tiles, when sliding
 
 
 def suits(problem: ConvProblem) -> bool:
@@ -73,51 +74,72 @@ def _packs(problem: ConvProblem, strips: Cut, packing: _Packing) -> Packs:
     )
 
 
+def _cut(problem: ConvProblem, arch: Arch, tile: Tile) -> Cut | None:
+    """Sliding strips are as long as leaves every multiprocessor its blocks."""
+    strips = cut(problem, tile.chunk or 1)
+    if strips is None or tile.chunk:
+        return strips if strips and strips.products <= _MOST_PRODUCTS else None
+    taps, packing = strips.strip.TAPS.value, _packing(problem, strips, tile)
+    strided = strips.strip.STEP.value * strips.strip.PHASES.value > 1
+    if strided or taps == 1 or taps * cdiv(packing.terms, tile.depth) > _MOST_HELD:
+        return None
+    others, rows = packing.packs * packing.out_tiles * prod(strips.across.phases), strips.counts[2]
+
+    def time(segments: int) -> float:
+        blocks = others * cdiv(strips.strips // rows * segments, tile.width)
+        return cdiv(blocks, arch.units * tile.resident) * (
+            cdiv(rows, segments) + taps + tile.stages
+        )
+
+    filling = cdiv(arch.units * tile.resident * tile.width * rows, others * strips.strips)
+    return strips.sliding(
+        min({1, max(filling - 1, 1), filling, 2 * filling, 3 * filling}, key=time)
+    )
+
+
+def _work(problem: ConvProblem, arch: Arch, tile: Tile, strips: Cut) -> Work | None:
+    """None if the tile does not fit."""
+    weight_grad, item = problem.direction == WEIGHT_GRAD, problem.y.item_bytes
+    packing, taps, length = _packing(problem, strips, tile), strips.strip.TAPS.value, tile.chunk
+    in_lanes, out_lanes = (lanes.value for lanes in _packs(problem, strips, packing)[-2:])
+    chunks = cdiv(packing.terms, tile.width if weight_grad else tile.depth)
+    rows, products = (strips.rows, strips.products) if length else (chunks, chunks * taps)
+    length = length and strips.strip.LENGTH.value
+    row, factor = tile.width * tile.depth, tile.outs * tile.depth
+    shared = (rows * row + (length if weight_grad else taps * bool(length)) * factor) * tile.stages
+    shared += 0 if length else products * factor
+    held = (taps if weight_grad else length or taps + 1) * tile.outs * tile.width
+    held += rows * row // 2 if in_lanes * item < 4 or problem.tf32 else 0  # through registers
+    if arch.platform != "interpreter" and (
+        shared * item + 4 * tile.outs * tile.width > arch.shared_bytes
+        or held > 168 * tile.warps * arch.wave
+    ):
+        return None
+    stress = rows * (problem.y.lanes / in_lanes - 1) / 7 / products
+    drag, blocks = (products + 2 * rows) / 24 * item / 2, packing.packs * packing.out_tiles
+    narrowness = (problem.y.lanes / max(out_lanes, strips.lanes(problem.target)) - 1) / 7
+    if weight_grad:
+        stress += length * narrowness / products
+        steps, part_bytes = cdiv(strips.strips, tile.depth), 4 * prod(problem.w.shape)
+        return Work(blocks * chunks, steps, problem.nbytes, stress, drag, part_bytes)
+    blocks *= prod(strips.across.phases)
+    if blocks * chunks * taps * factor * item > WORKSPACE_LIMIT:
+        return None
+    stores = (0.1 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
+    steps = chunks if length else strips.strip.LENGTH + taps - 1  # type: ignore[operator]
+    blocks *= cdiv(strips.strips, tile.width)
+    return Work(blocks, steps, problem.nbytes, stress, drag, 0, False, stores)
+
+
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     if obstacle := matrix_obstacle(problem):
         return obstacle
-    weight_grad, item, found = problem.direction == WEIGHT_GRAD, problem.y.item_bytes, []
     if problem.groups == 1 and problem.filter.shape[1] > _FEW:
         return "the source has too many channels"
-    kernel = f"{NAME}.{'weight_grad' if weight_grad else 'gather'}"
-    for tile, cost in tiles_for(arch.generation, kernel, ANY):
-        strips = cut(problem, tile.chunk)
-        if not strips or strips.products > _MOST_PRODUCTS:
-            continue
-        length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
-        packing = _packing(problem, strips, tile)
-        in_lanes, out_lanes = (c.value for c in _packs(problem, strips, packing)[-2:])
-        row, factor = tile.width * tile.depth, tile.outs * tile.depth
-        loaded = (strips.rows * row + (length if weight_grad else taps) * factor) * item
-        sums = (taps if weight_grad else length) * tile.outs * tile.width
-        scalar = in_lanes * item < 4  # then rows pass through registers
-        held = sums + (strips.rows * row if scalar or problem.tf32 else 0) // 2
-        if arch.platform != "interpreter" and (
-            loaded * tile.stages > arch.shared_bytes or held > 168 * tile.warps * arch.wave
-        ):
-            continue
-        stress = strips.rows * (problem.y.lanes / in_lanes - 1) / 7 / strips.products
-        drag, blocks = (
-            (strips.products + 2 * strips.rows) / 24 * item / 2,
-            packing.packs * packing.out_tiles,
-        )
-        target_lanes = max(out_lanes, strips.lanes(problem.target))
-        narrowness = (problem.y.lanes / target_lanes - 1) / 7
-        if weight_grad:
-            blocks, steps = (
-                blocks * cdiv(packing.terms, tile.width),
-                cdiv(strips.strips, tile.depth),
-            )
-            stress += length * narrowness / strips.products
-            work = Work(blocks, steps, problem.nbytes, stress, drag, 4 * prod(problem.w.shape))
-        else:
-            blocks, steps = blocks * prod(strips.across.phases), cdiv(packing.terms, tile.depth)
-            if blocks * steps * taps * factor * item > WORKSPACE_LIMIT:
-                continue
-            stores = (0.2 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
-            blocks *= cdiv(strips.strips, tile.width)
-            work = Work(blocks, steps, problem.nbytes, stress, drag, 0, False, stores)
-        if blocks < 1 << 30:
+    found = []
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+        strips = _cut(problem, arch, tile)
+        if (work := strips and _work(problem, arch, tile, strips)) and work.blocks < 1 << 30:
             found.append((tile, cost, work))
     return found
 
@@ -130,7 +152,7 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
 
 
 def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
-    strips, epilogue = cut(problem, tile.chunk), problem.epilogue
+    strips, epilogue = _cut(problem, arch, tile), problem.epilogue
     assert strips is not None
     packing, across = _packing(problem, strips, tile), strips.across
     packs, steps = _packs(problem, strips, packing), cdiv(packing.terms, tile.depth)
@@ -155,7 +177,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         BR=Const(tile.depth),
     )
     recipe.launch(
-        f"{_KERNELS}:gather",
+        f"{_KERNELS}:{'gather' if tile.chunk else 'slide'}",
         prod(order) * cdiv(strips.strips, tile.width),
         launch_options(arch, tile),
         p_source=problem.source,
@@ -173,7 +195,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         source=strips.strides(problem.source),
         result=strips.strides(problem.result),
         fused=epilogue.fused,
-        steps=steps,
+        steps=steps if tile.chunk else Const(steps),
         BP=Const(tile.width),
         BO=Const(tile.outs),
         BR=Const(tile.depth),

@@ -15,7 +15,7 @@ class Strip(NamedTuple):
     size: int  # of the source
     origin: int
     spacing: Const | int
-    LENGTH: Const
+    LENGTH: Const  # or a number, for a kernel that slides along the strip
     ROWS: Const
     TAPS: Const
     STEP: Const

@@ -17,6 +17,9 @@ from stridewise.runtime.view import View, cdiv
 _LONGEST, _MOST_ROWS, _MOST_PRODUCTS = 32, 72, 400  # beyond these, a step is too long to unroll
 _BATCH = 0
 
+# Whether strips lie along the innermost axis: in a tie, only if it has the most taps, or never.
+INNERMOST, OUTER, NEVER = "innermost", "outer", "never"
+
 
 class Cut(NamedTuple):
     across: Across
@@ -31,6 +34,12 @@ class Cut(NamedTuple):
     @property
     def strips(self) -> int:
         return prod(self.counts)
+
+    def sliding(self, segments: int) -> Cut:
+        """From strips of 1 with no stride: so many long ones, which a kernel takes row by row."""
+        length = cdiv(self.counts[2], segments)
+        counts = (*self.counts[:2], cdiv(self.counts[2], length), *self.counts[3:])
+        return self._replace(strip=self.strip._replace(LENGTH=length, ROWS=Const(1)), counts=counts)  # type: ignore[arg-type]
 
     def frame(self, lanes: int = 1) -> Frame:
         order = (self.counts[0] // lanes, *self.counts[1:4])
@@ -59,19 +68,19 @@ class Cut(NamedTuple):
         return Filter._make(map(Addressing(view).stride, strides) if promises else strides)
 
 
-def _along(problem: ConvProblem, keep_inner: bool) -> int:
+def _along(problem: ConvProblem, innermost: str) -> int:
     """The axis with the most taps, but not one along which a vector may lie."""
     rank = len(problem.w.shape)
     dims = [*range(rank - 2, 1, -1)]
-    if not (keep_inner or pixels_inner(problem.x) or pixels_inner(problem.y)):
-        dims.append(rank - 1)
+    if not (innermost == NEVER or pixels_inner(problem.x) or pixels_inner(problem.y)):
+        dims.insert(0 if innermost == INNERMOST else len(dims), rank - 1)
     return max(dims, key=lambda dim: problem.w.shape[dim], default=_BATCH)
 
 
 @functools.lru_cache(256)
-def cut(problem: ConvProblem, length: int, keep_inner: bool = False) -> Cut | None:
+def cut(problem: ConvProblem, length: int, innermost: str = OUTER) -> Cut | None:
     """Into strips of about `length`; None if that takes too much code, or 64-bit indices."""
-    along, target = _along(problem, keep_inner), problem.target
+    along, target = _along(problem, innermost), problem.target
     taps, stride, padding, dilation = 1, 1, 0, 1
     if along != _BATCH:
         settings = (problem.stride, problem.padding, problem.dilation)

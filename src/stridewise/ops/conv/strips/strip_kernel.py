@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.arithmetic import activate, multiply_add
+from stridewise.ops.shared.arithmetic import activate, multiply_add, widen
 from stridewise.ops.shared.indexing import digits, within
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 def locate(frame: "Frame", strip: "Strip", o_run: tl.tensor, o_lane: tl.tensor) -> "Tensors":
     o_first, o_residue, o_strip, o_second, o_sample = digits(o_run, frame.order)
     o_start = o_strip * (strip.LENGTH * strip.spacing) + o_residue
-    ADVANCE: tl.constexpr = strip.LENGTH * strip.STEP // strip.PHASES
-    o_row = o_strip * (ADVANCE * strip.spacing) + (o_residue + strip.origin)
+    o_row = o_strip * (strip.LENGTH * strip.STEP // strip.PHASES * strip.spacing)
+    o_row += o_residue + strip.origin
     if frame.LANES > 1:
         o_first = o_first * frame.LANES + o_lane % frame.LANES
     return o_first, o_second, o_sample, o_start, o_row, o_run < frame.runs
@@ -65,10 +65,10 @@ def load_rows(
 
 
 @triton.jit
-def widened(tiles: "Tensors") -> "Tensors":
+def widened(tiles: "Tensors", PAIRS: tl.constexpr) -> "Tensors":
     found = ()
     for i in tl.static_range(len(tiles)):
-        found = found + (tiles[i].to(tl.float32),)
+        found = found + (widen(tiles[i], PAIRS),)
     return found
 
 
@@ -161,13 +161,14 @@ def store_results(
     o_strip, m_strip = locate_results(result, phasings, phases, place, o_channel, m_channel)
     if p_bias is not None:
         b_bias = tl.load(p_bias + o_channel * fused.bias_stride, m_channel).to(tl.float32)
-    for i in tl.static_range(strip.LENGTH):
-        o_row = o_strip + i * strip.spacing * result.along
+    p_strip = p_result + o_strip
+    for i in tl.static_range(len(sums)):
+        o_row = i * strip.spacing * result.along
         m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
         b_sum = sums[i]
         if p_bias is not None:
             b_sum += b_bias
         if p_residual is not None:
-            b_sum += fused.alpha * tl.load(p_residual + o_row, m_row).to(tl.float32)
+            b_sum += fused.alpha * tl.load(p_residual + o_strip + o_row, m_row).to(tl.float32)
         b_sum = activate(b_sum, fused.ACTIVATION)
-        tl.store(p_result + o_row, b_sum.to(p_result.dtype.element_ty), m_row)
+        tl.store(p_strip + o_row, b_sum.to(p_result.dtype.element_ty), m_row)

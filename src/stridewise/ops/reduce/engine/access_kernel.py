@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from stridewise.ops.reduce.engine.arguments import Operand
-from stridewise.ops.shared.indexing import Tensors, walk
+from stridewise.ops.shared.indexing import Tensors, walk, within
 
 Operands = tuple[Operand, ...]
 
@@ -27,7 +27,7 @@ def _skewed(operand: "Operand", place: "Tensors") -> "Tensors":
     o_start = (o_row - o_base).to(tl.int32)
     o_stop, o_at = o_start + operand.summed.runs, i_summed * o_summed.numel + o_summed
     o_vector = o_at // operand.SKEW * operand.SKEW
-    m_elements = m_row & (o_at >= o_start) & (o_at < o_stop)
+    m_elements = within(o_at - o_start, tl.where(m_row, operand.summed.runs, 0))
     m_whole = m_row & (o_vector >= o_start) & (o_vector + operand.SKEW <= o_stop)
     return o_base + o_at, m_elements, m_row & (o_vector < o_stop), m_whole
 
