@@ -115,6 +115,43 @@ def test_the_choice_survives_loading_copying_and_saving():
         assert twin["two"].weight.is_contiguous()
 
 
+def test_weights_that_share_memory_go_on_sharing_it():
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3))
+    model[1].weight.data = model[0].weight.data
+    stridewise.channels_last(model)
+    assert model[0].weight.data_ptr() == model[1].weight.data_ptr()
+
+
+def test_what_a_weight_is_computed_from_is_converted_with_its_state():
+    conv = parametrizations.spectral_norm(nn.Conv2d(4, 4, 3))
+    optimizer, original = torch.optim.Adam(conv.parameters()), conv.parametrizations.weight.original
+    step(conv, optimizer)
+    stridewise.channels_last(conv, optimizer)
+    assert (is_last(original), is_last(optimizer.state[original]["exp_avg"])) == (True, True)
+    stridewise.channels_first(conv, optimizer)
+    assert all(p.is_contiguous() for p in conv.parameters())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_choice_survives_removing_weight_norm():
+    conv = stridewise.channels_last(nn.utils.weight_norm(nn.Conv1d(4, 4, 3)))
+    with torch.inference_mode():
+        conv.load_state_dict(conv.state_dict(), assign=True)
+    nn.utils.remove_weight_norm(conv)(torch.ones(1, 4, 5)).sum().backward()
+    assert is_last(conv.weight)
+
+
+def test_an_excluded_container_covers_its_modules_which_may_fill_the_callers_list():
+    class Caching(nn.Module):
+        def forward(self, x, cache):
+            cache.append(x)
+
+    model, cache = nn.ModuleDict({"blocks": nn.ModuleList([Caching()])}), []
+    stridewise.channels_last(model, exclude="blocks")
+    model["blocks"][0](randn(2, 4, 3, layout="last"), cache)
+    assert [x.is_contiguous() for x in cache] == [True]
+
+
 class Flattening(nn.Module):
     def __init__(self):
         super().__init__()

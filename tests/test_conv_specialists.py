@@ -35,6 +35,7 @@ CASES = {
         "4 wide": case((N, 44, 7, 8), (44, 4, 3, 3), 1, 1, groups=11),
         "24 wide, stride 2": case((N, 48, 9, 8), (48, 24, 3, 3), 2, 1, groups=2),
         "48 to 40, dilated": case((N, 96, 7, 6), (80, 48, 2, 3), 1, 2, 2, 2),
+        "long rows": case((1, 16, 3, 136), (16, 8, 2, 3), 1, (1, 2), (1, 2), 2),
         "3 to 5 in 1-D": case((N, 21, 30), (35, 3, 5), 1, 2, groups=7),
         "3-D": case((N, 16, 4, 5, 6), (16, 8, 3, 2, 2), (2, 1, 2), 1, groups=2),
     },
@@ -55,7 +56,9 @@ THIN = {
 }
 
 
-def of_solver(problem, solver, key=lambda c: (c.config.route, not c.config.tile.chunk), arch=None):
+def of_solver(
+    problem, solver, key=lambda c: (c.config.route, min(c.config.tile.chunk, 1)), arch=None
+):
     found = best_of_each(problem, lambda c: (c.solver, key(c)), arch)
     return [c for c in found if c.solver == solver]
 

@@ -112,6 +112,18 @@ def test_channel_softmax_keeps_the_layout(shape, function):
     x, grad = randn(*shape, layout="last"), randn(*shape, layout="last")
     results, _ = check_training(lambda x: function(x, 1), [x], grad, keep_channels_last=True)
     assert all(t.movedim(1, -1).is_contiguous() for t in results)
+    with stridewise.enabled(keep_channels_last=True):
+        assert not any(function(t, 1)._is_view() for t in (x, x.clone().requires_grad_()))
+
+
+@pytest.mark.parametrize("name", ["constant 1-D", "reflect 2-D", "nearest 2-D"])
+def test_autocast_gives_stocks_dtype_with_the_mode_on(name):
+    shape, function = OPS[name]
+    x = randn(*shape, dtype=torch.bfloat16, layout="last")
+    with torch.autocast(DEVICE, torch.bfloat16):
+        expected = function(x)
+        with only_ours(keep_channels_last=True):
+            torch.testing.assert_close(function(x), expected, rtol=0, atol=0)
 
 
 @settings(max_examples=sized(25, 60), derandomize=True, deadline=None, database=None)

@@ -1,7 +1,9 @@
 """Pins what `runtime/torch_api.py` takes from PyTorch's internals. Triton's are pinned by the
 cross-compilation and by every interpreted kernel."""
 
+import ctypes
 import itertools
+import struct
 import weakref
 
 import pytest
@@ -11,8 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from stridewise.runtime import torch_api
+from stridewise.runtime import cuda_driver, torch_api
 from stridewise.runtime.tensors import looks_channels_last
+from stridewise.runtime.variant import Lowered
+from stridewise.runtime.view import View
 
 
 def test_plain_tensors():
@@ -87,3 +91,25 @@ def test_layout_is_judged_as_pytorch_judges_it():
             assert looks_channels_last(tensor) == (
                 suggest_memory_format(tensor) == torch.channels_last
             )
+
+
+@pytest.mark.parametrize(
+    "types", [["i32", "*fp16", "fp32", "u32", "i32", "*i32", "*bf16", "i64", "i32"], ["i32", "i32"]]
+)
+def test_the_driver_gets_parameters_laid_out_as_in_c(monkeypatch, types):
+    seen = []
+
+    class Driver:
+        def cuLaunchKernelEx(self, config, function, table, extra):
+            _, start, _, size, _ = extra._obj
+            seen.append(ctypes.string_at(start, ctypes.c_uint64.from_address(size).value))
+
+    monkeypatch.setattr(cuda_driver, "_driver", Driver)
+    kernel = object.__new__(cuda_driver.DriverKernel)
+    kernel._shape = (1, 1, 32, 1, 1, 0)
+    kernel._lay_out(types, None)
+    slots = range(len(types))
+    values = [View(i, "fp16", (), ()) if types[i][0] == "*" else i + 1 for i in slots]
+    kernel.bind(Lowered(None, 1, values))([i + 1 for i in slots], 0)
+    codes = "".join({"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}.get(t, "Q") for t in types)
+    assert seen == [struct.pack(codes + "QQ", *[i + 1 for i in slots], 0, 0)]

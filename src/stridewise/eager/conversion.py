@@ -79,7 +79,16 @@ def _excluded(model: nn.Module, exclude: Iterable[Exclusion] | Exclusion) -> set
         else:
             what = repr(entry) if isinstance(entry, str) else f"this {type(entry).__name__}"
             raise ValueError(f"cannot exclude {what}: the model has no such submodule")
-    return found  # type: ignore[return-value]
+    return {called for module in found for called in _callable(module)}  # type: ignore[arg-type]
+
+
+def _callable(module: nn.Module) -> Iterator[nn.Module]:
+    """The module; or for a container, which is never called, what it holds."""
+    if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+        for child in module.children():
+            yield from _callable(child)
+    else:
+        yield module
 
 
 def _embeds_patches(module: _ConvNd) -> bool:
@@ -98,9 +107,23 @@ def _laid_out(tensor: Tensor, last: bool) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def _data_of(tensor: Tensor, last: bool) -> Tensor:
+    with torch.inference_mode(tensor.is_inference()):
+        return _laid_out(tensor.data, last)
+
+
 def _stored_weight(module: nn.Module) -> Tensor | None:
     """None if the weight is computed on each call, as by weight norm."""
     return module._parameters.get("weight")
+
+
+def _weights(module: _ConvNd) -> Iterator[Tensor]:
+    """Its weight, and the parameters of that shape from which one is computed."""
+    for parameter in module.parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ValueError("a lazy convolution has no weight yet: run the model once first")
+        if parameter.shape[2:] == module.kernel_size:
+            yield parameter
 
 
 def _with_weight(weight: Tensor, optimizer: torch.optim.Optimizer | None) -> Iterator[Tensor]:
@@ -115,19 +138,20 @@ def _convert(
 ) -> None:
     """Makes every copy before it changes anything. A weight in both lists is channels-first."""
     layouts = dict.fromkeys(last, True) | dict.fromkeys(first, False)
-    weights = {_stored_weight(module): layout for module, layout in layouts.items()}
+    weights = {w: layout for module, layout in layouts.items() for w in _weights(module)}
     changes: list[tuple[Tensor, Tensor]] = []
+    copies: dict[Any, Tensor] = {}  # so that tensors that share their memory go on doing so
     for weight, layout in weights.items():
-        if isinstance(weight, nn.UninitializedParameter):
-            raise ValueError("a lazy convolution has no weight yet: run the model once first")
-        for tensor in () if weight is None else _with_weight(weight, optimizer):
+        for tensor in _with_weight(weight, optimizer):
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 raise TypeError(
                     f"a weight, gradient or optimizer state is a {type(tensor).__name__} "
                     f"({tensor.layout}): convert the model before sharding or quantising it"
                 )
-            with torch.inference_mode(tensor.is_inference()):
-                changes.append((tensor, _laid_out(tensor.data, layout)))
+            key = (tensor.data_ptr() or id(tensor), tensor.device, tensor.shape, tensor.stride())
+            if key not in copies:
+                copies[key] = _data_of(tensor, layout)
+            changes.append((tensor, copies[key]))
     for tensor, data in changes:
         tensor.data = data
     for module, layout in layouts.items():
@@ -151,12 +175,15 @@ def _before_forward(module: Any, inputs: Any) -> None:
     """Follows the hook of `torch.nn.utils.weight_norm` and its like."""
     if _stored_weight(module) is None:
         module.weight = _laid_out(module.weight, True)
+    else:  # that hook has been removed, and has left a new weight
+        _after_loading(module, None)
 
 
-def _after_loading(module: nn.Module, keys: Any) -> None:
+def _after_loading(module: Any, keys: Any) -> None:
     """`load_state_dict(assign=True)` brings the checkpoint's layout."""
-    if (weight := _stored_weight(module)) is not None:
-        weight.data = _laid_out(weight.data, True)
+    for weight in _weights(module):
+        if weight.stride() != dense_strides(weight.shape, True):
+            weight.data = _data_of(weight, True)
 
 
 def _remember(module: Any) -> None:

@@ -25,18 +25,18 @@ def mark(module: nn.Module, excluded: bool) -> None:
         module.__dict__[_HOOKS] = hooks
 
 
-def _channels_first(tensor: Tensor) -> Tensor:
-    return (
-        tensor.contiguous()
-        if tensor.layout == torch.strided and is_channels_last(tensor)
-        else tensor
-    )
+def _channels_first(value: Any) -> Any:
+    """Of a tensor or a tuple. A list or dictionary may be there for the module to fill."""
+    if type(value) is tuple:
+        return tuple([_channels_first(item) for item in value])
+    strided = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    return value.contiguous() if strided and is_channels_last(value) else value
 
 
 def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
     if not torch.compiler.is_compiling():  # a compiled graph has stock's strides anyway
         settings.exclude_here(1)
-    return map_tensors(_channels_first, (args, kwargs))
+    return _channels_first(args), {name: _channels_first(value) for name, value in kwargs.items()}
 
 
 def _leave(module: nn.Module, args: Any, output: Any) -> Any:

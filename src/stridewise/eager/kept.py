@@ -22,6 +22,7 @@ from stridewise.runtime.settings import Choice, choice_here, keeping_here
 from stridewise.runtime.tensors import is_channels_last
 
 Ints = Sequence[int]
+_HALVES = (torch.float16, torch.bfloat16)
 _ATEN: Any = torch.ops.aten
 
 
@@ -30,12 +31,19 @@ def _kept(x: Tensor) -> bool:
 
 
 def _remap(
-    op: str, x: Tensor, forward: Described, backward: Described, stock: Callable[[Tensor], Tensor]
+    op: str,
+    name: str,
+    x: Tensor,
+    forward: Described,
+    backward: Described,
+    stock: Callable[[Tensor], Tensor],
 ) -> Any:
-    """`stock` takes the output's gradient to the input's."""
+    """`name` is that of stock's backend op. `stock` takes the output's gradient to the input's."""
     choice = choice_here("layout")
     if choice is None or choice.backend == "vendor":
         return NotImplemented
+    if x.dtype in _HALVES and torch_api.autocasts_to_fp32(name, x.device.type):
+        x = x.float()
     choice = choice._replace(backend="triton")  # however small the tensor: stock loses its layout
     made = run(op, choice, forward[0], (x,), (*forward[1:], True))
     if type(made) is str:
@@ -74,7 +82,13 @@ def _pad(x: Tensor, pads: Ints, mode: str = "constant", value: float | None = No
     if mode == "constant":
         crops = [-pad for pad in pads]
         both: Any = constant(x, pads, 0 if value is None else value), constant(x, crops)
-        return _remap("constant_pad", x, *both, lambda grad: torch.constant_pad_nd(grad, crops))  # type: ignore[call-arg]
+        return _remap(
+            "constant_pad",
+            "constant_pad_nd",
+            x,
+            *both,
+            lambda grad: torch.constant_pad_nd(grad, crops),
+        )  # type: ignore[call-arg]
     rank, shape = len(pads) // 2, x.shape
     if mode not in EDGES or value or rank != x.dim() - 2:
         return NotImplemented
@@ -84,7 +98,7 @@ def _pad(x: Tensor, pads: Ints, mode: str = "constant", value: float | None = No
         like = torch.empty((), dtype=grad.dtype, device=grad.device).expand(shape)
         return getattr(_ATEN, f"{op}{rank}d_backward")(grad, like, pads)
 
-    return _remap(op, x, (*described, None), (*described, shape), stock)
+    return _remap(op, f"{op}{rank}d", x, (*described, None), (*described, shape), stock)
 
 
 def _upsample(
@@ -103,7 +117,22 @@ def _upsample(
     def stock(grad: Tensor) -> Any:
         return getattr(_ATEN, f"{name}{rank}d_backward")(grad, sizes, shape, *factors)
 
-    return _remap(NEAREST[0], x, (*described, None), (*described, shape), stock)
+    return _remap(NEAREST[0], f"{name}{rank}d", x, (*described, None), (*described, shape), stock)
+
+
+class _Unviewed(torch.autograd.Function):
+    """The same memory, without autograd's limits on views."""
+
+    @staticmethod
+    def forward(ctx: Any, view: Tensor) -> Tensor:
+        return view.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+_unviewed = torch_api.direct_apply(_Unviewed)
 
 
 def _softmax(
@@ -115,7 +144,8 @@ def _softmax(
     order = [0, *range(2, x.dim()), 1]
     widens = x.is_cuda and (x.dtype, dtype) == (torch.float16, torch.float32)
     moved = (x if widens or dtype is None else x.to(dtype)).permute(order)
-    return backend(moved, order.index(dim % x.dim()), widens).movedim(-1, 1)
+    y = backend(moved, order.index(dim % x.dim()), widens).movedim(-1, 1)
+    return _unviewed(y) if y.requires_grad else y.detach()
 
 
 def install(layout_is_ours: bool) -> None:

@@ -152,7 +152,7 @@ def _backend_kernel(name: str, stock: Stock) -> Stock:
         if choice := choice_here("norm"):
             made = ours(choice, *args)
             if type(made) is not str:
-                return tuple(made)
+                return made
             tracing.decline(op, "norm", made)
         return stock(*args)
 

@@ -33,6 +33,7 @@ def enable(
     """
     if backend is not None:
         backend = normalised(backend, settings.BACKENDS, "backend")
+    settings.forget_exclusions()
     switch_to(Settings(backend, bool(keep_channels_last), bool(tune)))
 
 

@@ -20,7 +20,7 @@ from stridewise.runtime.torch_api import tensor_guard
 
 NO_CALLS: dict[Any, Any] = {}
 
-_MOST_ALIKE = 63  # kinds of call kept beside the newest under the same number
+_MOST_ALIKE = 255  # kinds of call kept beside the newest under the same number
 
 
 class Call(NamedTuple):

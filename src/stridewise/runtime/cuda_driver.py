@@ -124,53 +124,62 @@ class DriverKernel:
         self._lay_out(value_types(variant), function)
 
     def _lay_out(self, types: list[str], function: c_void_p) -> None:
-        """The block holds the launch's config, the pointers, the numbers and two null pointers."""
-        numbers = [index for index, kind in enumerate(types) if kind in _FORMATS]
+        """The block holds the launch's config, and then the parameters but for descriptors.
+
+        It is written as addresses with runs of fixed bytes between them.
+        """
+        codes = ["Q" if kind[0] == "*" else _FORMATS.get(kind, "") for kind in types]
         self._pointers = [index for index, kind in enumerate(types) if kind[0] == "*"]
-        self._numbers = operator.itemgetter(*numbers)
-        codes = "Q" * len(self._pointers) + "".join(_FORMATS[types[i]] for i in numbers)
-        self._fixed = struct.Struct(codes[len(self._pointers) :] + "QQ")
-        pointers = f"{len(self._pointers)}Q"
-        whole = struct.Struct(f"{_HEAD.size}s{_CONFIG_TAIL}{pointers}{self._fixed.size}s")
+        self._numbers = operator.itemgetter(
+            *[i for i, kind in enumerate(types) if kind in _FORMATS]
+        )
+        self._fixed = struct.Struct("".join(codes).replace("Q", "0Q8x") + "0Q16x")  # two null ones
+        offsets = [
+            struct.calcsize("".join(codes[:i]) + f"0{code or 'x'}") for i, code in enumerate(codes)
+        ]
+        edges = [0, *[offsets[i] + n for i in self._pointers for n in (0, 8)], self._fixed.size]
+        self._runs = [slice(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
+        runs = "Q".join([f"{run.stop - run.start}s" * (run.stop > run.start) for run in self._runs])
+        whole = struct.Struct(f"{_HEAD.size}s{_CONFIG_TAIL}{runs}")
         self._block = (c_uint64 * (whole.size // 8))()
         self._write = functools.partial(whole.pack_into, memoryview(self._block).cast("B"), 0)
-        self._size = c_uint64(struct.calcsize(pointers) + self._fixed.size)
         end = ctypes.addressof(self._block) + whole.size
-        start, zeros = end - self._size.value, end - 8
-        homes = {
-            index: start + struct.calcsize(codes[: n + 1]) - struct.calcsize(codes[n])
-            for n, index in enumerate(self._pointers + numbers)
-        }
+        start, zeros = end - self._fixed.size, end - 8
         places: list[int] = []
         self._maps: list[tuple[int, int]] = []  # (position among values, among parameters)
         for index, kind in enumerate(types):
             if _descriptor_rank(kind):
                 self._maps.append((index, len(places)))
-            places += [homes.get(index, zeros)] + [zeros] * (2 * _descriptor_rank(kind))
+            places += [start + offsets[index]] + [zeros] * (2 * _descriptor_rank(kind))
         self._table = (c_void_p * (len(places) + 2))(*places, zeros, zeros)
-        # Parameters that lie in the kernel's own order go as one buffer, which is quicker.
+        # Without descriptors the parameters go as one buffer, which is quicker.
+        self._size = c_uint64(self._fixed.size)
         size = ctypes.addressof(self._size)
         self._buffer = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, size, 0)
-        in_order = list(homes) == list(range(len(types)))
-        parameters = (None, byref(self._buffer)) if in_order else (byref(self._table), None)
+        parameters = (byref(self._table), None) if self._maps else (None, byref(self._buffer))
         launch = _driver().cuLaunchKernelEx
         self._submit = functools.partial(launch, byref(self._block), function, *parameters)
         self._lock = threading.Lock()
 
     def bind(self, lowered: Lowered) -> Launcher:
         _, grid, values = lowered
-        head, fixed = _HEAD.pack(grid, *self._shape), self._fixed.pack(*self._numbers(values), 0, 0)
-        slots = [values[index].slot for index in self._pointers]
+        packed, fixed = self._fixed.pack(*self._numbers(values)), []
+        order = []  # of the addresses and, counting from the end, of the fixed runs
+        for run, pointer in zip(self._runs, [*self._pointers, None], strict=True):
+            if run.stop > run.start:
+                fixed.append(packed[run])
+                order.append(-len(fixed))
+            order += [] if pointer is None else [values[pointer].slot]
+        fixed.reverse()
         # An itemgetter gives a sequence for two indices or more, and for a slice.
-        pointers: Any = operator.itemgetter(
-            *(slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1) if slots else slice(0)])
-        )
+        pick: Any = operator.itemgetter(*(order if len(order) > 1 else [slice(-1, None)]))
+        head = _HEAD.pack(grid, *self._shape)
         maps = [(place, _EncodedMap(values[index], self._device)) for index, place in self._maps]
         write, table, submit, lock = self._write, self._table, self._submit, self._lock
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             with lock:
-                write(head, stream, *pointers(addresses), fixed)
+                write(head, stream, *pick([*addresses, *fixed]))
                 for place, encoded in maps:
                     if addresses[encoded.slot] != encoded.address:
                         encoded.point_at(addresses[encoded.slot])

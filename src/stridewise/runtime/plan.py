@@ -44,6 +44,7 @@ class Plan:
             self.workspace_bytes += -(-nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._padding = [0] * (max(recipe.scratch, default=0) + 1)
         self._device, self._index = device, device.index
+        self._alone = device.index == 0 and torch.cuda.device_count() == 1  # so always current
         self._launchers, self._make_frugal = launchers, frugal
         self._frugal: Plan | None = None
 
@@ -62,7 +63,7 @@ class Plan:
         """As `run`, after allocating the result. This is the path of every call."""
         shape, strides, dtype, slot = result
         index = self._index
-        if index is None or torch_api.current_device() != index:
+        if not (self._alone or self._is_current()):
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             addresses[slot] = tensor.data_ptr()
             return tensor, self.run(addresses)
@@ -78,7 +79,7 @@ class Plan:
     def produce_all(self, results: Sequence[Result], addresses: list[int]) -> list[Tensor]:
         """As `produce`, for any number of results."""
         index, tensors = self._index, []
-        here = index is not None and torch_api.current_device() == index
+        here = self._alone or self._is_current()
         for shape, strides, dtype, slot in results:
             if here:
                 tensor = torch_api.empty_on_current_device(shape, strides, dtype)
@@ -95,6 +96,9 @@ class Plan:
             for launch in self._launchers:
                 launch(addresses, stream)
         return tensors
+
+    def _is_current(self) -> bool:
+        return self._index is not None and torch_api.current_device() == self._index
 
     def _launch(self, addresses: list[int], stream: int) -> Plan:
         if self.workspace_bytes:

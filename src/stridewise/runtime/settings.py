@@ -51,6 +51,11 @@ def keeping_here() -> bool:
     return keeps and not (_excluded and threading.get_ident() in _excluded)
 
 
+def forget_exclusions() -> None:
+    """An interrupted module never says that it has ended."""
+    _excluded.pop(threading.get_ident(), None)
+
+
 def exclude_here(change: int) -> None:
     depth = _excluded.pop(threading.get_ident(), 0) + change
     if depth > 0:

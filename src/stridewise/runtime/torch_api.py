@@ -129,7 +129,7 @@ def convolution_flags() -> tuple[bool, bool, bool, bool]:
 
 
 def autocasts_to_fp32(op: str, device_type: str) -> bool:
-    """For a norm, which autocast either widens or leaves alone, depending on the version."""
+    """For an op that autocast either widens or leaves alone, depending on the version."""
     if not torch.is_autocast_enabled(device_type):
         return False
     key = f"Autocast{device_type.upper()}"

@@ -2,6 +2,7 @@
 
 python -m stridewise.tools.fit sm_90 times.jsonl ...          # rewrites the tables
 python -m stridewise.tools.fit sm_90 times.jsonl --check      # only scores them
+python -m stridewise.tools.fit sm_90 times.jsonl --specialists  # rewrites their table alone
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import typer
 
 from stridewise.ops.conv import ranking, routes, tiles
 from stridewise.ops.conv.costs import Cost, predict
-from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import ConvProblem, flattened
 from stridewise.ops.conv.solver import everything
 from stridewise.ops.conv.tiles import Tile
 from stridewise.ops.conv.vendor_cost import Rates, kind_of, vendor_time
@@ -67,14 +68,15 @@ def _least_squares(
 def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], list[float]]:
     samples: dict[tuple[str, Tile], list[tuple[Any, ...]]] = defaultdict(list)
     for problem, _, _, times in sweeps:
-        kernel = "weight_grad" if problem.direction == WEIGHT_GRAD else "gather"
-        tolls = dict(routes.routes(problem, arch.units))
+        problem = flattened(problem)
+        tolls = dict(routes.routes(problem, arch.units) + routes.routes(problem, arch.units, False))
         for (solver, (route, tile, parts)), time in times.items():
             inner = routes.routed(problem, route)
             choices = ranking.SOLVERS[solver].choices(inner, arch, everything)
             for known, _, work in () if isinstance(choices, str) else choices:
-                if known == tile and work.drag == 1 and route in tolls:
-                    key = f"{solver}.{kernel}.{problem.precision}"
+                special = solver in ranking.SPECIALISTS
+                if known == tile and route in tolls and (special or work.drag == 1):
+                    key = f"{solver}.{problem.kernel}.{tiles.ANY if special else problem.precision}"
                     samples[key, known].append((work, parts, tolls[route], time))
 
     def fitted(key: str, tile: Tile) -> list[float]:
@@ -84,6 +86,9 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
                 (toll + predict(cost, tile.resident, work, parts, units)) / time
                 for work, parts, toll, time in samples[key, tile]
             ]
+            if key.endswith(tiles.ANY):  # few sweeps leave a multiprocessor short of blocks
+                tie = cost.lone_step / (cost.step * tiles.lone_share(tile))
+                ratios += [tie ** (0.05 * len(ratios) ** 0.5)] * 4
             return np.log(ratios)
 
         return _least_squares(errors, tiles.estimate(tile, key), (1.0, 0.1, 0.02, 0.05, 0.03))
@@ -135,16 +140,18 @@ def regrets(sweeps: Sequence[Swept], arch: Arch) -> list[float]:
     return found
 
 
-def main(target: str, paths: list[Path], check: bool = False) -> None:
+def main(target: str, paths: list[Path], check: bool = False, specialists: bool = False) -> None:
     arch, sweeps = TARGETS[target], read(paths)
     if not check:
-        table, costs = tiles.table(arch.generation), fit_tiles(sweeps, arch)
+        costs = fit_tiles(sweeps, arch)
+        name = tiles.SPECIALISTS if specialists else arch.generation
+        table = tiles.table(name)
         for key, rows in table.items():
             for row in () if key.startswith("vendor") else rows:
                 if (key, Tile(*row["tile"])) in costs:
                     row["cost"] = costs[key, Tile(*row["tile"])]
-        table.update(fit_vendor(sweeps, arch))
-        write(table, tiles.FOLDER / f"{arch.generation}.json")
+        table.update({} if specialists else fit_vendor(sweeps, arch))
+        write(table, tiles.FOLDER / f"{name}.json")
         tiles.tiles_for.cache_clear()
     found = regrets(sweeps, arch)
     print(

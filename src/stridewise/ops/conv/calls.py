@@ -34,17 +34,18 @@ def convolution(
     keep: bool = False,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
-    at_x, at_w = x.data_ptr(), w.data_ptr()
-    at_bias = 0 if bias is None else bias.data_ptr()
-    at_residual = 0 if residual is None else residual.data_ptr()
-    tensors = (x, w) if bias is None else (x, w, bias)
-    tensors = tensors if residual is None else (*tensors, residual)
-    rest = (
-        geometry, at_x & 15, at_w & 15, at_bias & 15, at_residual & 15, bias is None, alpha,
-        activation, keep, choice, cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32(),
-        len(tensors),
-    )  # fmt: skip
-    number = x.numel(), w.numel()
+    at_x, at_w, at_bias, at_residual = x.data_ptr(), w.data_ptr(), 0, 0
+    tensors: tuple[Tensor, ...] = (x, w)
+    fused: Any = activation
+    if bias is not None:
+        tensors, at_bias = (x, w, bias), bias.data_ptr()
+        fused = (activation, at_bias & 15)
+    if residual is not None:
+        tensors, at_residual = (*tensors, residual), residual.data_ptr()
+        fused = (fused, alpha, at_residual & 15)
+    tf32 = x.dtype is _FP32 and conv_may_use_tf32()
+    rest = (geometry, at_x & 15, at_w & 15, fused, keep, choice, cudnn_enabled(), tf32)
+    number = x.numel()
     for known, fits, output in known_calls.get(x.get_device(), NO_CALLS).get(number, ()):  # noqa: B007
         if known == rest and fits(*tensors):
             break
@@ -82,7 +83,7 @@ def convolution_backward(
         geometry, tuple(mask), at_x & 15, at_w & 15, at_grad & 15,
         keep, may_copy, choice, cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32(),
     )  # fmt: skip
-    number = x.numel(), w.numel(), grad.numel()
+    number = -x.numel()
     for known, fits, prepared in known_calls.get(x.get_device(), NO_CALLS).get(number, ()):  # noqa: B007
         if known == rest and fits(x, w, grad):
             break

@@ -20,6 +20,7 @@ from stridewise.runtime.view import View, cdiv, resized
 
 _MOST_PARTS = 17  # past every unrolling of the kernel that adds them up
 _STRIPS = 17  # results along an axis: two strips and a bit
+_LARGE = 2_000_000  # elements, past which no axis of a specialist's miniature grows
 _SUM_PIXELS = 20_000  # for a bias gradient: more tiles than parts
 
 
@@ -36,6 +37,7 @@ _RULES = (
     _Rule(True, 8, 1),
     _Rule(False, 64, 1),
     _Rule(True, 64, 1),
+    _Rule(True, 8, 2),
     _Rule(True, 8, 8),
     _Rule(True, 64, 8),
     _Rule(True, 64, 64),
@@ -114,7 +116,13 @@ def _special_miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule
     if groups == 1:
         k, c = (n if n <= 16 else min(n, _near(n, tile.outs + 1, 64)) for n in (k, c))
     pixels = min(2 * tile.width + 1, 300) if groups == 1 else 1
-    batch, xs, ys = _pixels(problem, pixels, rule, _STRIPS)
+    batch, xs, ys = _pixels(problem, pixels, rule, cdiv(_STRIPS, cdiv(max(problem.stride), 2)))
+    if batch * groups * c * prod(xs) > _LARGE:  # its own sizes suit the kernels as well
+        owns = problem.x.shape[2:], problem.y.shape[2:]
+        batch, xs, ys = (
+            min(batch, problem.x.shape[0]),
+            *[list(map(min, a, b)) for a, b in zip((xs, ys), owns, strict=True)],
+        )
     shapes = (
         (batch, groups * c, *xs),
         (groups * k, c, *problem.w.shape[2:]),

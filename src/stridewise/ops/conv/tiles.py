@@ -93,10 +93,15 @@ def _least(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float]:
     return [min(column) for column in zip(*found, strict=True)]
 
 
+def lone_share(tile: Tile) -> float:
+    """How much longer a specialist's step takes alone than in a full multiprocessor."""
+    return max(1.0, 0.7 * tile.resident)
+
+
 def estimate(tile: Tile, key: str) -> Cost:
     solver, _, precision = key.split(".")
     if precision == ANY:
-        return Cost(7.0, 0.2, 0.3, 0.8, 1.0)
+        return Cost(7.0, 0.2, 0.4, 0.4 * lone_share(tile), 1.0)
     item = 2 if precision == "half" else 4
     arithmetic = 2 * tile.outs * tile.width * tile.depth / _FLOPS[precision]
     step = max(arithmetic, (tile.outs + tile.width) * tile.depth * item / _CACHE_BYTES)

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.ops.conv.costs import MEMORY_BYTES
-from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
 from stridewise.ops.conv.tiles import table
 from stridewise.ops.layout.repack import pixels_inner
 from stridewise.runtime.arch import Arch
@@ -19,6 +19,11 @@ _ROW_COPY_BYTES = 10  # what PyTorch's copies around a 1-D channels-last one cos
 _ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
 # The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
 _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
+_NEGLECTED_LAUNCH_US = 11.0
+_DEPTHWISE_FLOPS, _THIN_FLOPS = 0.145e6, 1.3e6  # for one multiprocessor and microsecond
+_CLEARLY = 2.0  # on a card that was never timed, ours must be predicted so many times as fast
+
+_SLOWER = "auto: the vendor is expected to be faster"
 
 
 class Rates(NamedTuple):
@@ -54,13 +59,42 @@ def vendor_time(problem: ConvProblem, rates: Rates, units: int) -> float:
     return float(rates.launch + sum([bound**4 for bound in bounds]) ** 0.25 / units)
 
 
+def _neglected_time(problem: ConvProblem, units: int) -> float | None:
+    """About the least that the vendor took on any depthwise, narrow or thin problem like this."""
+    fewest, most = sorted(problem.filter.shape[:2])
+    streaming, last = problem.nbytes / (MEMORY_BYTES * units), not pixels_inner(problem.x)
+    if problem.groups > 1 and fewest == 1:
+        time = max(1.3 * streaming, problem.flops / (_DEPTHWISE_FLOPS * units))
+        usual = len(problem.stride) == 2 and problem.taps <= 49 and most == 1
+        share = (
+            2.2 if not last else 3.0 if not usual else 1.4 if problem.direction == INPUT_GRAD else 1
+        )
+    elif problem.groups > 1 and most <= 64:
+        time, share = 2 * streaming, 1.0 if last else 2.2
+    elif problem.groups == 1 and fewest <= 4 and problem.taps > 1:
+        padded = problem.flops * 8 / fewest
+        time, share = max(2.5 * streaming, padded / (_THIN_FLOPS * units)), 1.0
+    else:
+        return None
+    return _NEGLECTED_LAUNCH_US + time * share
+
+
+def _untimed(arch: Arch) -> str:
+    return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+
+
 def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> str | None:
     """Why the vendor should take a problem for which we predict that time, if it should."""
     if problem.direction == BIAS_GRAD or arch.platform == "interpreter":
         return None
-    if problem.groups > 1:
-        return "auto: the vendor is expected to be faster on grouped convolutions"
+    problem = flattened(problem)
     x, y = problem.x, problem.y
+    if theirs := _neglected_time(problem, arch.units):
+        if arch.generation != "hopper" and microseconds > theirs / _CLEARLY:
+            return _untimed(arch)
+        return None if microseconds <= theirs + _ALLOWANCE_US else _SLOWER
+    if problem.groups > 1:
+        return "auto: the vendor is expected to be faster on wide groups"
     row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1
     rates = table(arch.generation).get(kind_of(problem))
     if rates is None:  # never timed: only where the portable solver won severalfold
@@ -70,7 +104,7 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
             and not any(n % 8 for n in problem.w.shape[:2])
         ):
             return None
-        return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+        return _untimed(arch)
     theirs = vendor_time(problem, Rates(*rates), arch.units)
     rate = MEMORY_BYTES * arch.units
     if row_copies:
@@ -82,4 +116,4 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
         theirs += _COPY_US + 2 * problem.result.nbytes / rate
     if microseconds <= _MARGINS[problem.precision] * theirs + _ALLOWANCE_US:
         return None
-    return "auto: the vendor is expected to be faster"
+    return _SLOWER

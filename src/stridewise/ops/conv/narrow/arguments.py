@@ -13,8 +13,26 @@ class Packs(NamedTuple):
 
     terms: tuple[Divisor, ...]  # a pack's source runs, then the taps of each axis across
     group: tuple[Divisor, ...]  # a group's source channels, and its result channels
+    pack_in_runs: int  # which may be fewer than a pack has terms for
     in_runs: int  # in all
     pack_out_runs: int
     out_runs: int
+    IN_LANES: Const
+    OUT_LANES: Const
+
+
+class Windows(NamedTuple):
+    """A tile's lanes as windows of SIZE neighbouring pixels, each loaded once. A product with a
+    matrix of zeros and ones then shifts them for each tap along the row.
+
+    The source is counted in runs of IN_LANES, and the result of OUT_LANES.
+    """
+
+    start: int  # of a row's first window
+    advance: int  # from one window to the next: the results of each
+    in_runs: int  # in a row
+    out_runs: int
+    origin: int  # of the first tap, within a window
+    SIZE: Const
     IN_LANES: Const
     OUT_LANES: Const
