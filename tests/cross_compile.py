@@ -16,6 +16,7 @@ from stridewise.runtime.triton_api import compile_variant
 from stridewise.runtime.variant import lower
 from stridewise.runtime.view import make_view
 from stridewise.tools.cases import PASSES, load_cases
+from stridewise.tools.layout_cases import LAYOUT_CASES
 from stridewise.tools.reduction_cases import load_reduction_cases
 
 CASES = {case.name: case for case in load_cases()}
@@ -42,6 +43,24 @@ def choices(arch):
     ]
     problems += [fused._replace(direction=BIAS_GRAD, w=bias._replace(slot=W))]
     yield from ((problem, family.candidates(problem, arch)[0]) for problem in problems)
+
+
+def specialists(arch):
+    """Each of their kernels once, and padding and upsampling."""
+    for name, layout, solver, passes in (
+        ("mobilenet.dw3.s2", "last", "depthwise", ("dgrad", "wgrad")),
+        ("conformer.dw1d", "first", "band", ("fwd", "wgrad")),
+        ("resnext.g32.56", "first", "narrow", ("fwd", "wgrad")),
+        ("resnet.stem", "last", "narrow", ("fwd",)),
+        ("vae.out", "last", "head", ("fwd",)),
+        ("vit.patch", "last", "patch", ("fwd",)),
+    ):
+        for problem in (CASES[name].problem(layout, which) for which in passes):
+            best = next(c for c in family.candidates(problem, arch) if c.solver == solver)
+            yield family.build(problem, arch, best)
+    for case, layout, which in ((0, "last", "dgrad"), (4, "first", "fwd"), (6, "first", "dgrad")):
+        on, problem, *_ = LAYOUT_CASES[case].calls(layout, which)[0]
+        yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 
 def reductions(arch):
@@ -96,5 +115,5 @@ def describe(launch, arch):
 if __name__ == "__main__":
     arch = TARGETS[sys.argv[1]]
     recipes = [family.build(problem, arch, candidate) for problem, candidate in choices(arch)]
-    recipes += reductions(arch)
+    recipes += [*reductions(arch), *specialists(arch)]
     print(json.dumps([describe(launch, arch) for recipe in recipes for launch in recipe.launches]))

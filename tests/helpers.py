@@ -62,7 +62,7 @@ def poisoned():
 
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with mock.patch.object(torch_api, "empty_on_current_device", empty):
+        with mock.patch.object(torch_api, "empty", empty):
             yield
     finally:
         torch.use_deterministic_algorithms(False)

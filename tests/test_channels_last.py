@@ -2,6 +2,7 @@
 
 import copy
 import io
+import linecache
 import os
 
 import pytest
@@ -215,8 +216,8 @@ def test_a_trace_lists_copies_largest_first_with_their_lines():
         (2 * 4 * 324, 2, (2, 2, 9, 9)),
         (4 * 72, 1, (2, 4, 3, 3)),
     ]
-    lines = [int(c.source.removeprefix(f"{__file__}:")) for c in trace.copies]
-    assert lines[1] - lines[0] == 3
+    lines = [linecache.getline(__file__, int(c.source.rpartition(":")[2])) for c in trace.copies]
+    assert [line.strip() for line in lines] == ["large[:, :2].contiguous()", "y.reshape(2, -1)"]
     assert [call.backend for call in trace.calls] == ["triton"] * 2
     assert "2,592" in str(trace)
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from helpers import ROOT, python
@@ -11,12 +12,15 @@ def test_kernels_compile_and_use_the_matrix_units(target):
     done = python(ROOT / "tests" / "cross_compile.py", target, TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    assert len({k["kernel"] for k in kernels}) == (8 if target == "sm_90" else 6)
+    assert len({k["kernel"] for k in kernels}) == (21 if target == "sm_90" else 19)
     for kernel in kernels:
-        if ".conv." in kernel["kernel"] and kernel["half"]:
+        name = kernel["kernel"]
+        if re.search("pointer|hopper|product", name) and kernel["half"]:
             assert kernel["matrix_units"], kernel
             assert not kernel["serialised"], kernel
             assert kernel["spills"] == 0, kernel
+        if re.search("band|narrow|head", name) and "arrange" not in name:
+            assert kernel["matrix_units"], kernel
         if ".engine." in kernel["kernel"]:
             assert kernel["spills"] == 0, kernel
             assert kernel["propagates_nan"] or not kernel["maximum"], kernel

@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, assert_right, cli, exact, handle, only_ours, python, randn
+from helpers import ROOT, assert_right, cli, exact, only_ours, python, randn
 
 import stridewise
 from stridewise.ops.conv import family
@@ -43,6 +43,15 @@ def test_auto_on_a_timed_card():
     assert auto_takes("vae.512", "first", "fwd", H100)
     assert auto_takes("whisper.1d", "last", "wgrad", H100)
     assert not auto_takes("resnet.3x3.28", "last", "wgrad", H100, "fp32")  # measured at 0.4 times
+
+
+def test_auto_takes_the_classes_that_the_vendor_neglects():
+    for name in ("convnext.dw7.56", "mamba.dw1d", "regnet.g9", "resnet.stem", "vit.patch"):
+        assert all(auto_takes(name, layout, "fwd", H100) for layout in LAYOUTS), name
+    assert not auto_takes("resnet.stem", "last", "wgrad", H100, "fp32")  # measured at 0.5 times
+    assert not auto_takes("vlm.patch3d", "last", "dgrad", H100)  # and at 0.9
+    assert auto_takes("mednext.dw3d", "first", "fwd", A100)
+    assert not auto_takes("mobilenet.dw3", "last", "fwd", A100)
 
 
 @pytest.mark.parametrize("arch", [A100, archs.TARGETS["gfx942"]], ids=lambda arch: arch.name)
@@ -78,9 +87,9 @@ def tuned(new_process, capsys):
         with stridewise.enabled(**settings), stridewise.trace() as trace:
             y = F.conv2d(x, w)
         assert_right(y, F.conv2d(exact(x), exact(w)))
-        return trace.calls[0], next(iter(handle().calls.values()))[0][-1]
+        return trace.calls[0]
 
-    assert call(backend="triton", tune=True)[0].backend == "triton"
+    assert call(backend="triton", tune=True).backend == "triton"
     assert "tuned conv forward fp32 last x=2x16x9x9 w=16x16x3x3: pointer" in capsys.readouterr().err
     (path,) = Store().folder.iterdir()
     return call, path
@@ -100,17 +109,19 @@ def test_a_users_record_beats_the_shipped_tables(tuned, monkeypatch):
     call(backend="triton", tune=True)
     second = ranked[0][1]
     edit(path, solver=second.solver, config=identity.plain(second.config), vendor_microseconds=1e9)
-    assert call()[1].plan.candidate == second
+    built, build = [], family.build
+    monkeypatch.setattr(family, "build", lambda *a: built.append(a[2]) or build(*a))
+    assert (call().backend, built[0]) == ("triton", second)
     edit(path, vendor_microseconds=1e-3)
-    assert call()[0].reason == "auto: the vendor was faster when this was tuned"
-    assert call(backend="triton")[0].backend == "triton"
+    assert call().reason == "auto: the vendor was faster when this was tuned"
+    assert call(backend="triton").backend == "triton"
 
 
 def test_a_config_that_no_solver_offers_is_never_used(tuned):
     call, path = tuned
     edit(path, config={"route": "__import__('os').abort()", "tile": {"outs": 3}, "parts": -1})
     with pytest.warns(StridewiseWarning, match="not one of the solver's"):
-        assert call(backend="triton")[0].backend == "triton"
+        assert call(backend="triton").backend == "triton"
 
 
 def test_the_budget_stops_the_search(monkeypatch, new_process, capsys):

@@ -78,7 +78,7 @@ def test_tf32_follows_matmul_when_cudnn_is_off():
 def test_gpu_names_exist():
     assert callable(torch_api.current_device)
     assert callable(torch_api.current_stream)
-    assert callable(torch_api.empty_on_current_device)
+    assert callable(torch_api.empty)
     assert callable(torch.cuda._sleep)
     assert callable(torch._C._select_conv_backend)
     assert callable(torch._C._conv_determine_backend_memory_format)

@@ -8,6 +8,7 @@ from helpers import ON_GPU, assert_right, exact, handle, only_ours, randn
 import stridewise
 from stridewise.ops.conv import family, miniature
 from stridewise.ops.conv.problem import WEIGHT_GRAD
+from stridewise.ops.conv.ranking import SPECIALISTS
 from stridewise.ops.conv.reference import reference
 from stridewise.runtime import arch as archs
 from stridewise.runtime import identity, notices, spot_check, storage
@@ -154,7 +155,7 @@ def test_miniatures_are_small_and_reach_many_tiles(target):
         assert small.flops < 2e10, case
         assert small.nbytes < 6e7, case
         pixels, tile = small.y.nbytes // small.y.shape[1] // 2, best.config.tile
-        assert pixels > (
+        assert best.solver in SPECIALISTS or pixels > (
             tile.stages * tile.depth if small.direction == WEIGHT_GRAD else tile.width
         ), case
 

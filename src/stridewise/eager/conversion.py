@@ -68,7 +68,8 @@ def _check(model: object, optimizer: object) -> None:
 
 
 def _excluded(model: nn.Module, exclude: Iterable[Exclusion] | Exclusion) -> set[nn.Module]:
-    named, found = dict(model.named_modules(remove_duplicate=False)), set()
+    named = dict(model.named_modules(remove_duplicate=False))
+    found: set[Any] = set()
     for entry in [exclude] if isinstance(exclude, (str, type, nn.Module)) else exclude:
         if isinstance(entry, type):
             found.update([module for module in named.values() if isinstance(module, entry)])
@@ -79,7 +80,7 @@ def _excluded(model: nn.Module, exclude: Iterable[Exclusion] | Exclusion) -> set
         else:
             what = repr(entry) if isinstance(entry, str) else f"this {type(entry).__name__}"
             raise ValueError(f"cannot exclude {what}: the model has no such submodule")
-    return {called for module in found for called in _callable(module)}  # type: ignore[arg-type]
+    return {called for module in found for called in _callable(module)}
 
 
 def _callable(module: nn.Module) -> Iterator[nn.Module]:
@@ -156,8 +157,7 @@ def _convert(
         tensor.data = data
     for module, layout in layouts.items():
         _forget(module)
-        weight = _stored_weight(module)
-        if layout if weight is None else weights[weight]:
+        if layout and all(weights[weight] for weight in _weights(module)):
             _remember(module)
 
 

@@ -18,7 +18,7 @@ from stridewise.runtime.settings import Choice, choice_here
 
 Stock = Callable[..., Any]
 Dims = Sequence[int] | None
-Made = list[Tensor] | str
+Made = Any  # the results, or why the call is not ours
 
 
 def _plain(

@@ -32,7 +32,7 @@ _L2_PROMOTIONS = {128: 2, 256: 3}
 _MAP_BYTES = 128
 
 # A CUlaunchConfig: the grid, the block and the shared bytes; then the stream, and no attributes.
-_HEAD, _CONFIG_TAIL = struct.Struct("7I4x"), "Q16x"
+_CONFIG, _STREAM_WORD = "7I4x8x16x", 4
 _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
 
@@ -124,36 +124,29 @@ class DriverKernel:
         self._lay_out(value_types(variant), function)
 
     def _lay_out(self, types: list[str], function: c_void_p) -> None:
-        """The block holds the launch's config, and then the parameters but for descriptors.
-
-        It is written as addresses with runs of fixed bytes between them.
-        """
+        """The block holds the launch's config, and then the parameters but for descriptors."""
         codes = ["Q" if kind[0] == "*" else _FORMATS.get(kind, "") for kind in types]
-        self._pointers = [index for index, kind in enumerate(types) if kind[0] == "*"]
-        self._numbers = operator.itemgetter(
-            *[i for i, kind in enumerate(types) if kind in _FORMATS]
-        )
-        self._fixed = struct.Struct("".join(codes).replace("Q", "0Q8x") + "0Q16x")  # two null ones
         offsets = [
-            struct.calcsize("".join(codes[:i]) + f"0{code or 'x'}") for i, code in enumerate(codes)
+            struct.calcsize(_CONFIG + "".join(codes[:i]) + f"0{code or 'x'}")
+            for i, code in enumerate(codes)
         ]
-        edges = [0, *[offsets[i] + n for i in self._pointers for n in (0, 8)], self._fixed.size]
-        self._runs = [slice(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
-        runs = "Q".join([f"{run.stop - run.start}s" * (run.stop > run.start) for run in self._runs])
-        whole = struct.Struct(f"{_HEAD.size}s{_CONFIG_TAIL}{runs}")
-        self._block = (c_uint64 * (whole.size // 8))()
-        self._write = functools.partial(whole.pack_into, memoryview(self._block).cast("B"), 0)
-        end = ctypes.addressof(self._block) + whole.size
-        start, zeros = end - self._fixed.size, end - 8
+        self._pointers = [(i, offsets[i] // 8) for i, kind in enumerate(types) if kind[0] == "*"]
+        self._numbers = operator.itemgetter(*[i for i, t in enumerate(types) if t in _FORMATS])
+        # Addresses are left blank, and so are the two null pointers at the end.
+        self._fixed = struct.Struct(_CONFIG + "".join(codes).replace("Q", "0Q8x") + "0Q16x")
+        self._block = (c_uint64 * (self._fixed.size // 8))()
+        self._bytes = memoryview(self._block).cast("B")
+        base = ctypes.addressof(self._block)
+        start, zeros = base + struct.calcsize(_CONFIG), base + self._fixed.size - 8
         places: list[int] = []
         self._maps: list[tuple[int, int]] = []  # (position among values, among parameters)
         for index, kind in enumerate(types):
             if _descriptor_rank(kind):
                 self._maps.append((index, len(places)))
-            places += [start + offsets[index]] + [zeros] * (2 * _descriptor_rank(kind))
+            places += [base + offsets[index]] + [zeros] * (2 * _descriptor_rank(kind))
         self._table = (c_void_p * (len(places) + 2))(*places, zeros, zeros)
         # Without descriptors the parameters go as one buffer, which is quicker.
-        self._size = c_uint64(self._fixed.size)
+        self._size = c_uint64(base + self._fixed.size - start)
         size = ctypes.addressof(self._size)
         self._buffer = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, size, 0)
         parameters = (byref(self._table), None) if self._maps else (None, byref(self._buffer))
@@ -163,23 +156,18 @@ class DriverKernel:
 
     def bind(self, lowered: Lowered) -> Launcher:
         _, grid, values = lowered
-        packed, fixed = self._fixed.pack(*self._numbers(values)), []
-        order = []  # of the addresses and, counting from the end, of the fixed runs
-        for run, pointer in zip(self._runs, [*self._pointers, None], strict=True):
-            if run.stop > run.start:
-                fixed.append(packed[run])
-                order.append(-len(fixed))
-            order += [] if pointer is None else [values[pointer].slot]
-        fixed.reverse()
-        # An itemgetter gives a sequence for two indices or more, and for a slice.
-        pick: Any = operator.itemgetter(*(order if len(order) > 1 else [slice(-1, None)]))
-        head = _HEAD.pack(grid, *self._shape)
+        fixed = self._fixed.pack(grid, *self._shape, *self._numbers(values))
+        pointers = [(word, values[index].slot) for index, word in self._pointers]
         maps = [(place, _EncodedMap(values[index], self._device)) for index, place in self._maps]
-        write, table, submit, lock = self._write, self._table, self._submit, self._lock
+        block, words = self._bytes, self._bytes.cast("Q")
+        table, submit, lock = self._table, self._submit, self._lock
 
         def launch(addresses: Sequence[int], stream: int) -> None:
             with lock:
-                write(head, stream, *pick([*addresses, *fixed]))
+                block[:] = fixed
+                words[_STREAM_WORD] = stream
+                for word, slot in pointers:
+                    words[word] = addresses[slot]
                 for place, encoded in maps:
                     if addresses[encoded.slot] != encoded.address:
                         encoded.point_at(addresses[encoded.slot])

@@ -14,6 +14,8 @@ from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.triton_api import Launcher
 
+Ints = Sequence[int]
+
 _SCRATCH_ALIGNMENT = 512
 
 
@@ -44,61 +46,48 @@ class Plan:
             self.workspace_bytes += -(-nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._padding = [0] * (max(recipe.scratch, default=0) + 1)
         self._device, self._index = device, device.index
-        self._alone = device.index == 0 and torch.cuda.device_count() == 1  # so always current
         self._launchers, self._make_frugal = launchers, frugal
         self._frugal: Plan | None = None
+        # What an entry calls. A process's only GPU is always the current one, which saves asking.
+        self.memory: Any = self
+        self.start: Callable[[list[int]], Plan] = self.run
+        if device.index == 0 and torch.cuda.device_count() == 1:
+            self.memory, self.start = torch_api, self._start_on_the_only_gpu
 
     def run(self, addresses: list[int]) -> Plan:
         """Launch on the device's current stream, and return the plan that ran.
 
         `addresses` has the operands' addresses in the order of their slots.
         """
-        index = self._index
-        if index is None:
+        if self._is_current():
+            return self._launch(addresses, torch_api.current_stream(self._index))
+        if self._index is None:
             return self._launch(addresses, 0)
-        with torch.cuda.device(index):
-            return self._launch(addresses, torch_api.current_stream(index))
+        with torch.cuda.device(self._index):
+            return self._launch(addresses, torch_api.current_stream(self._index))
 
-    def produce(self, result: Result, addresses: list[int]) -> tuple[Tensor, Plan]:
-        """As `run`, after allocating the result. This is the path of every call."""
-        shape, strides, dtype, slot = result
-        index = self._index
-        if not (self._alone or self._is_current()):
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            addresses[slot] = tensor.data_ptr()
-            return tensor, self.run(addresses)
-        tensor = torch_api.empty_on_current_device(shape, strides, dtype)
-        addresses[slot] = tensor.data_ptr()
-        stream = torch_api.current_stream(index)
+    def _start_on_the_only_gpu(self, addresses: list[int]) -> Plan:
+        stream = torch_api.current_stream(0)
         if self.workspace_bytes:
-            return tensor, self._launch(addresses, stream)
+            return self._launch(addresses, stream)
         for launch in self._launchers:
             launch(addresses, stream)
-        return tensor, self
+        return self
 
-    def produce_all(self, results: Sequence[Result], addresses: list[int]) -> list[Tensor]:
-        """As `produce`, for any number of results."""
-        index, tensors = self._index, []
-        here = self._alone or self._is_current()
-        for shape, strides, dtype, slot in results:
-            if here:
-                tensor = torch_api.empty_on_current_device(shape, strides, dtype)
-            else:
-                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            addresses[slot] = tensor.data_ptr()
-            tensors.append(tensor)
-        if not here:
-            self.run(addresses)
-        elif self.workspace_bytes:
-            self._launch(addresses, torch_api.current_stream(index))
-        else:
-            stream = torch_api.current_stream(index)
-            for launch in self._launchers:
-                launch(addresses, stream)
-        return tensors
+    def empty(self, shape: Ints, strides: Ints, dtype: torch.dtype) -> Tensor:
+        """As `torch_api.empty`, but on the plan's device even if that is not the current one."""
+        if self._is_current():
+            return torch_api.empty(shape, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+
+    def produce(self, result: Result, addresses: list[int]) -> tuple[Tensor, Plan]:
+        """As `run`, after allocating the result."""
+        tensor = self.memory.empty(*result[:3])
+        addresses[result.slot] = tensor.data_ptr()
+        return tensor, self.start(addresses)
 
     def _is_current(self) -> bool:
-        return self._index is not None and torch_api.current_device() == self._index
+        return self._index is not None and bool(torch_api.current_device() == self._index)
 
     def _launch(self, addresses: list[int], stream: int) -> Plan:
         if self.workspace_bytes:
@@ -121,4 +110,4 @@ class Plan:
     def _allocate_workspace(self) -> Any:
         if self._index is None:
             return torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self._device)
-        return torch_api.empty_on_current_device((self.workspace_bytes,), (1,), torch.uint8)
+        return torch_api.empty((self.workspace_bytes,), (1,), torch.uint8)

@@ -21,7 +21,7 @@ cudnn_enabled = _C._get_cudnn_enabled
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 # (shape, strides, dtype) on the current GPU, as Inductor allocates: it skips the dispatcher.
-empty_on_current_device = _C._dynamo.guards._empty_strided_cuda
+empty = _C._dynamo.guards._empty_strided_cuda
 SPARE_KEY = "TESTING_ONLY_GenericMode"  # PyTorch registers nothing under it
 BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
 

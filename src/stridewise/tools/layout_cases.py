@@ -22,9 +22,9 @@ class LayoutCase(NamedTuple):
     input: tuple[int, ...]
     amounts: tuple[Any, ...]  # the scale factors, or the padding
 
-    family = "layout"  # type: ignore[misc]
-    layouts = ("last", "first")  # type: ignore[misc]
-    passes = ("fwd", "dgrad")  # type: ignore[misc]
+    family: str = "layout"
+    layouts: tuple[str, ...] = ("last", "first")
+    passes: tuple[str, ...] = ("fwd", "dgrad")
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mode.startswith("nearest"):

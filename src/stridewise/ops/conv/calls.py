@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.conv import prepare
-from stridewise.ops.conv.prepare import Geometry, Output
+from stridewise.ops.conv.prepare import Output
 from stridewise.runtime import tracing
-from stridewise.runtime.calls import NO_CALLS, learn
-from stridewise.runtime.handle import known_calls
+from stridewise.runtime.calls import run
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.torch_api import conv_may_use_tf32, cudnn_enabled
 
@@ -34,35 +33,15 @@ def convolution(
     keep: bool = False,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
-    at_x, at_w, at_bias, at_residual = x.data_ptr(), w.data_ptr(), 0, 0
-    tensors: tuple[Tensor, ...] = (x, w)
-    fused: Any = activation
-    if bias is not None:
-        tensors, at_bias = (x, w, bias), bias.data_ptr()
-        fused = (activation, at_bias & 15)
-    if residual is not None:
-        tensors, at_residual = (*tensors, residual), residual.data_ptr()
-        fused = (fused, alpha, at_residual & 15)
     tf32 = x.dtype is _FP32 and conv_may_use_tf32()
-    rest = (geometry, at_x & 15, at_w & 15, fused, keep, choice, cudnn_enabled(), tf32)
-    number = x.numel()
-    for known, fits, output in known_calls.get(x.get_device(), NO_CALLS).get(number, ()):  # noqa: B007
-        if known == rest and fits(*tensors):
-            break
-    else:
-        arguments = (Geometry(*geometry), x, w, bias, residual, alpha, activation, keep)
-        output = learn(number, rest, tensors, prepare.forward, choice, *arguments)
-    if type(output) is str:
-        return output
-    result, plan = output
-    if plan is None:
-        y = x.new_empty_strided(result.shape, result.strides)
-    else:
-        y, plan = plan.produce(result, [at_x, at_w, at_x, at_bias, at_residual])  # x or y is new
-    if tracing.open_traces:
-        solver, copies = (plan.solver, plan.copies) if plan else ("empty", 0)
-        tracing.record(op, "conv", solver, copies=copies)
-    return y
+    options = (geometry, alpha, activation, keep, cudnn_enabled(), tf32)
+    made = run(op, choice, prepare.forward, (x, w, bias, residual), options)
+    if type(made) is list:
+        return made[0]  # type: ignore[no-any-return]
+    if type(made) is str:
+        return made
+    tracing.record(op, "conv", "empty")
+    return x.new_empty_strided(made.shape, made.strides)
 
 
 def convolution_backward(
@@ -79,17 +58,9 @@ def convolution_backward(
 ) -> Gradients:
     """The gradients of the input, weight and bias. `stock` computes those that are not ours."""
     at_grad, at_x, at_w = grad.data_ptr(), x.data_ptr(), w.data_ptr()
-    rest = (
-        geometry, tuple(mask), at_x & 15, at_w & 15, at_grad & 15,
-        keep, may_copy, choice, cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32(),
-    )  # fmt: skip
-    number = -x.numel()
-    for known, fits, prepared in known_calls.get(x.get_device(), NO_CALLS).get(number, ()):  # noqa: B007
-        if known == rest and fits(x, w, grad):
-            break
-    else:
-        arguments = (Geometry(*geometry), grad, x, w, mask, keep, may_copy)
-        prepared = learn(number, rest, (x, w, grad), prepare.backward, choice, *arguments)
+    switches = cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32()
+    options = (geometry, tuple(mask), keep, may_copy, choice, *switches)
+    prepared = run("", choice, prepare.backward, (grad, x, w), options)
     if type(prepared) is str:
         tracing.decline("convolution_backward", "conv", prepared)
         return stock(mask)

@@ -25,8 +25,9 @@ from stridewise.ops.conv.shapes import output_shape
 from stridewise.ops.layout import repack_family as layout
 from stridewise.ops.shared.epilogue import PLAIN, Epilogue
 from stridewise.runtime import planner, torch_api
+from stridewise.runtime.calls import Call
 from stridewise.runtime.family import NotNow, Unsupported
-from stridewise.runtime.handle import Handle
+from stridewise.runtime.handle import Handle, handle_for
 from stridewise.runtime.plan import Plan, Result
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tensors import (
@@ -60,31 +61,32 @@ class Output(NamedTuple):
 
 class Backward(NamedTuple):
     gradients: list[Output | str | None]  # each is ours, the reason why not, or not asked for
-    shared_copy: (
-        Output | None
-    )  # or else, first, this copy of the output's gradient, made for one plan and read by all
+    # Or else, first, a copy of the output's gradient, made for one plan and read by all.
+    shared_copy: Output | None
 
 
 def forward(
-    handle: Handle,
-    choice: Choice,
-    geometry: Geometry,
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
+    settings: Sequence[Any],
     alpha: float,
     activation: str | None,
     keep: bool,
-) -> Output:
-    """With `keep`, a channels-last input gives a channels-last output whatever stock would do."""
-    geometry, shape = _validated(geometry, x, w, bias, residual)
+    *switches: bool,  # PyTorch's, which only tell kinds of call apart
+) -> Call | Result:
+    """With `keep`, a channels-last input gives a channels-last output whatever stock would do.
+
+    An empty batch gives just the result to allocate.
+    """
+    geometry, shape = _validated(Geometry(*settings), x, w, bias, residual)
     if bias is not None and bias.shape != shape[1:2]:
         raise Unsupported("invalid arguments: the bias does not have one value a channel")
     if residual is not None and residual.shape != shape:
         raise Unsupported("the residual is not shaped as the output")
     if shape[0] == 0:
-        return Output(Result(shape, dense_strides(shape, False), x.dtype, Y), None)
+        return Result(shape, dense_strides(shape, False), x.dtype, Y)
     strides = dense_strides(shape, _is_channels_last(x, w, geometry, keep))
     epilogue = Epilogue(
         None if bias is None else view_of(bias, BIAS),
@@ -94,23 +96,25 @@ def forward(
     )
     result = make_view(0, DTYPE_NAMES[x.dtype], shape, strides)
     direction = INPUT_GRAD if geometry.transposed else FORWARD
+    handle = handle_for(x.get_device())
     problem = _problem(handle, direction, view_of(x, 0), view_of(w, W), result, geometry, epilogue)
-    plan = planner.plan_for(handle, conv, problem, choice)
-    return Output(Result(shape, strides, x.dtype, problem.result.slot), plan)
+    made = Result(shape, strides, x.dtype, problem.result.slot)
+    return Call(conv, problem, [made], (0, 1, 0, 2, 3))  # the input is x or y, whichever is not new
 
 
 def backward(
-    handle: Handle,
-    choice: Choice,
-    geometry: Geometry,
     grad: Tensor,
     x: Tensor,
     w: Tensor,
+    settings: Sequence[Any],
     mask: Sequence[bool],
     keep: bool,
     may_copy: bool,
+    choice: Choice,
+    *switches: bool,
 ) -> Backward:
-    geometry, shape = _validated(geometry, x, w, grad)
+    geometry, shape = _validated(Geometry(*settings), x, w, grad)
+    handle = handle_for(x.get_device())
     if grad.shape != shape:
         raise Unsupported("invalid arguments: the gradient is not shaped as the output")
     last = _is_channels_last(x, w, geometry, keep) if shape[0] else looks_channels_last(w)

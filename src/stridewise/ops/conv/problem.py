@@ -89,7 +89,12 @@ class ConvProblem(NamedTuple):
 def flattened(problem: ConvProblem) -> ConvProblem:
     """A filter as large as its input, and laid out alike, is one tap of many channels."""
     _, x, w, y, _, padding, dilation, groups, epilogue = problem[:9]
-    if x.shape[1:] != w.shape[1:] or x.strides[1:] != w.strides[1:] or prod(y.shape[2:]) > 1:
+    if (
+        x.shape[1:] != w.shape[1:]
+        or x.strides[1:] != w.strides[1:]
+        or prod(y.shape[2:]) > 1
+        or problem.taps == 1
+    ):
         return problem
     inner_first = sorted(zip(w.strides[1:], w.shape[1:], strict=True))
     merged = merge_dimensions(*zip(*[pair[::-1] for pair in inner_first[::-1]], strict=True))

@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.ops.conv.costs import MEMORY_BYTES
+from stridewise.ops.conv.neglected import time_to_beat
 from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
 from stridewise.ops.conv.tiles import table
 from stridewise.ops.layout.repack import pixels_inner
@@ -19,9 +20,7 @@ _ROW_COPY_BYTES = 10  # what PyTorch's copies around a 1-D channels-last one cos
 _ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
 # The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
 _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
-_NEGLECTED_LAUNCH_US = 11.0
-_DEPTHWISE_FLOPS, _THIN_FLOPS = 0.145e6, 1.3e6  # for one multiprocessor and microsecond
-_CLEARLY = 2.0  # on a card that was never timed, ours must be predicted so many times as fast
+_CLOSE_CALL = 1.2
 
 _SLOWER = "auto: the vendor is expected to be faster"
 
@@ -59,26 +58,6 @@ def vendor_time(problem: ConvProblem, rates: Rates, units: int) -> float:
     return float(rates.launch + sum([bound**4 for bound in bounds]) ** 0.25 / units)
 
 
-def _neglected_time(problem: ConvProblem, units: int) -> float | None:
-    """About the least that the vendor took on any depthwise, narrow or thin problem like this."""
-    fewest, most = sorted(problem.filter.shape[:2])
-    streaming, last = problem.nbytes / (MEMORY_BYTES * units), not pixels_inner(problem.x)
-    if problem.groups > 1 and fewest == 1:
-        time = max(1.3 * streaming, problem.flops / (_DEPTHWISE_FLOPS * units))
-        usual = len(problem.stride) == 2 and problem.taps <= 49 and most == 1
-        share = (
-            2.2 if not last else 3.0 if not usual else 1.4 if problem.direction == INPUT_GRAD else 1
-        )
-    elif problem.groups > 1 and most <= 64:
-        time, share = 2 * streaming, 1.0 if last else 2.2
-    elif problem.groups == 1 and fewest <= 4 and problem.taps > 1:
-        padded = problem.flops * 8 / fewest
-        time, share = max(2.5 * streaming, padded / (_THIN_FLOPS * units)), 1.0
-    else:
-        return None
-    return _NEGLECTED_LAUNCH_US + time * share
-
-
 def _untimed(arch: Arch) -> str:
     return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
 
@@ -87,12 +66,15 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
     """Why the vendor should take a problem for which we predict that time, if it should."""
     if problem.direction == BIAS_GRAD or arch.platform == "interpreter":
         return None
-    problem = flattened(problem)
-    x, y = problem.x, problem.y
-    if theirs := _neglected_time(problem, arch.units):
-        if arch.generation != "hopper" and microseconds > theirs / _CLEARLY:
-            return _untimed(arch)
-        return None if microseconds <= theirs + _ALLOWANCE_US else _SLOWER
+    x, y, flat = problem.x, problem.y, flattened(problem)
+    if flat is not problem:  # the vendor sees the matrix product in just one case
+        if problem.direction != INPUT_GRAD or pixels_inner(x):
+            return None
+        return leave_to_vendor(flat, arch, microseconds * _CLOSE_CALL)
+    if bound := time_to_beat(problem, arch):
+        if microseconds <= bound:
+            return None
+        return _SLOWER if arch.generation == "hopper" else _untimed(arch)
     if problem.groups > 1:
         return "auto: the vendor is expected to be faster on wide groups"
     row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1

@@ -43,7 +43,7 @@ def normalise(
     if type(made) is str:
         return made
     if not recording:
-        return made[0]
+        return made[0]  # type: ignore[no-any-return]
     stats = (None, *made[1:])[-2:] if saves else running
     return _apply(*operands, (made[0], stats, op, choice, norm, options))  # type: ignore[no-any-return]
 

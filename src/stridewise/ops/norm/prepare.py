@@ -13,7 +13,7 @@ from stridewise.ops.norm import family
 from stridewise.ops.norm import numbers as slots
 from stridewise.ops.norm.numbers import BACKWARD, FORWARD, Options
 from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
-from stridewise.runtime.calls import Call
+from stridewise.runtime.calls import Call, in_order
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.plan import Result
 from stridewise.runtime.tensors import (
@@ -134,9 +134,9 @@ class _Frame:
         self._new(slot, self.stats_shape, torch.float32)
         self._set(slot, torch.float32, self._as_statistic())
 
-    def call(self, op: str, options: Options, in_place: Sequence[tuple[int, int]] = ()) -> Call:
+    def call(self, op: str, options: Options, filled: Sequence[int | None] | None = None) -> Call:
         problem = simplified(Problem(op, self.summed, tuple(self.views), options))
-        return Call(family, problem, self.results, in_place)
+        return Call(family, problem, self.results, filled)
 
 
 def _frame(norm: Norm, *tensors: Tensor | None) -> _Frame:
@@ -185,10 +185,11 @@ def forward(
         mean.numel() > 1 and 0 in (mean.stride(0), variance.stride(0))
     ):
         raise Unsupported("the running statistics have one value to learn from, or overlap")
-    in_place = ((slots.NEW_MEAN, slots.MEAN), (slots.NEW_VARIANCE, slots.SPREAD))
-    for slot, overwritten in in_place:
+    filled = in_order(slots.GRAD, slots.SLOTS)
+    for slot, overwritten in ((slots.NEW_MEAN, slots.MEAN), (slots.NEW_VARIANCE, slots.SPREAD)):
         frame.views[slot] = (view := frame.views[overwritten]) and view._replace(slot=slot)
-    return frame.call(FORWARD, options, in_place)
+        filled[slot] = overwritten
+    return frame.call(FORWARD, options, filled)
 
 
 def layer_norm(

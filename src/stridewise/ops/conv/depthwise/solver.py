@@ -26,6 +26,7 @@ NAME = "depthwise"
 
 _KERNELS = "stridewise.ops.conv.depthwise.depthwise_kernel"
 _STEP = 400  # instructions in the step that a tile's costs are for
+_SPILLING = 1.4  # the drag of more rows than a thread's share of registers holds
 _CROSSED = 6.0  # the drag of an operand whose neighbouring lanes lie far apart
 
 
@@ -82,6 +83,12 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         others = length * (lanes + 5) if weight_grad else taps * 4
         drag = (strips.rows * (lanes + 5) + others + strips.products * lanes + 30) / _STEP
         drag *= _CROSSED if crossed else min(outs, 4) ** 0.5 if not planar else 1
+        if (
+            planar
+            and not weight_grad
+            and (2 * strips.rows + 30) * tile.resident * tile.warps > 2048
+        ):
+            drag *= _SPILLING
         if weight_grad:
             blocks = cdiv(groups * prod(across.taps), _width(tile, lanes)) * ins * outs
             steps, part_bytes = cdiv(strips.strips, tile.depth), 4 * prod(problem.w.shape)

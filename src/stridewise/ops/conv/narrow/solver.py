@@ -26,6 +26,9 @@ NAME = "narrow"
 
 _PACKAGE = "stridewise.ops.conv.narrow"
 _WIDEST_GROUP, _FEW = 64, 8
+_PLANES = 2.0  # scalar loads from a pack's many planes, against those from a stem's few
+_STRADDLING = 0.2  # for each further reading of a gradient that is not whole sectors
+_INTERLEAVED = 12.0  # the drag of phases that each write a part of every sector
 
 
 def suits(problem: ConvProblem) -> bool:
@@ -62,15 +65,22 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     ):
         return None
     stress = rows * (problem.y.lanes / in_lanes - 1) / 7 / products
+    stress *= _PLANES if problem.groups > 1 and in_lanes == 1 and not weight_grad else 1
     drag, blocks = (products + 2 * rows) / 24 * item / 2, prod(packing.order)
+    drag *= (
+        (2.0 if weight_grad else 1.5) if problem.tf32 else 1
+    )  # rounded, and turned, in registers
     narrowness = (problem.y.lanes / out_lanes - 1) / 7
     if weight_grad:
         stress += length * narrowness / products
+        straddles = problem.groups > 1 and packing.groups * problem.filter.shape[0] * item % 32
+        drag *= 1 + _STRADDLING * (chunks - 1) * bool(straddles)
         part_bytes = 4 * prod(problem.w.shape)
         return Work(blocks * chunks, packing.strip_tiles, problem.nbytes, stress, drag, part_bytes)
     if blocks * chunks * taps * factor * item > WORKSPACE_LIMIT:
         return None
     stores = (0.1 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
+    stores *= _INTERLEAVED if strips.across.phases[0] > 1 else 1
     steps = strips.strip.LENGTH + taps - 1 if slides else chunks  # type: ignore[operator]
     return Work(blocks * packing.strip_tiles, steps, problem.nbytes, stress, drag, 0, False, stores)
 

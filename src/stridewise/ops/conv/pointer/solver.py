@@ -23,6 +23,7 @@ NAME = "pointer"
 # By the bytes in one load, on an H100. Narrower than 4, it cannot be made asynchronously.
 _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
 _STORE_DRAG = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
+_PARTIAL_LINES = 1.7  # for groups narrower than a cache line
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
@@ -41,6 +42,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     pixels, terms = problem.x.shape[0] * prod(gather.positions), taps * channels
     if drag > 1 + _SLOWDOWN[4]:  # scalar loads also keep memory from its full rate
         nbytes += 2 * problem.source.nbytes
+    if problem.groups > 1 and channels * problem.y.item_bytes < 128:
+        drag *= _PARTIAL_LINES
     stores = 0.0
     # A step is cheaper while it stays within one `run`: a row of pixels, or a tap's channels.
     if weight_grad:

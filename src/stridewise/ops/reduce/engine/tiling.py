@@ -72,7 +72,9 @@ def _default_taste(stage: Stage, form: str, arch: Arch) -> _Taste:
         )
     elif form == LOOPED and formula.kind and formula.emit and long_rows:
         # Few rows at a time, so that they stay in the cache. A narrow load takes a whole register.
-        taste = taste._replace(threads=1024, vectors=(4 if facts.skew else 8) if whole else 2)
+        taste = taste._replace(threads=1024, vectors=8 if whole else 2)
+        if facts.skew and whole:  # its masks need the registers
+            taste = taste._replace(threads=512, vectors=3)
     if arch.platform == "hip":  # its loads are pipelined through registers, in place of unrolling
         taste = taste._replace(vectors=min(2, max(1, taste.vectors // 2)), stages=2)
     return taste
