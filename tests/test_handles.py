@@ -223,3 +223,14 @@ def test_trouble_with_tritons_cache_costs_one_warning(tmp_path, damaged):
     warnings = done.stderr.count("stridewise: cannot use Triton's cache")
     mended_by_triton = damaged == "*.json" and not done.stderr  # as Triton 3.8 does
     assert warnings == 1 or mended_by_triton
+
+
+def test_one_tensor_may_be_several_operands_and_is_planned_once(monkeypatch, new_process):
+    x, w, plans = randn(4, 4, 3), randn(4, 4, 3), []
+    plan_for = planner.plan_for
+    monkeypatch.setattr(planner, "plan_for", lambda *a: plans.append(a) or plan_for(*a))
+    for weight in (x, w, x):
+        with only_ours():
+            y = F.conv1d(x, weight)
+        assert_right(y, F.conv1d(exact(x), exact(weight)))
+    assert len(plans) == 1

@@ -32,7 +32,8 @@ C, W = sized(5, 72), sized(6, 200)
 
 
 def pad(amounts, mode="constant", value=None):
-    return lambda x: F.pad(x, amounts, mode, value)
+    """`F.pad` would avoid the op for replication while PyTorch is set to be deterministic."""
+    return lambda x: torch.ops.aten.pad(x, amounts, mode, value)
 
 
 def scale(mode, **how):

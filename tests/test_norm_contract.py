@@ -62,7 +62,7 @@ def test_a_frozen_batch_norms_gradient_has_stocks_layout():
         tensors = operands("frozen", randn(2, 4, 3, 6, layout=x_layout))
         with only_ours():
             dx = with_gradients(NORMS["frozen"], tensors, randn(2, 4, 3, 6, layout=grad_layout))[1]
-        assert dx.is_contiguous() == ("first" in (x_layout, grad_layout))
+        assert dx.is_contiguous()
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -45,6 +45,15 @@ def test_auto_on_a_timed_card():
     assert not auto_takes("resnet.3x3.28", "last", "wgrad", H100, "fp32")  # measured at 0.4 times
 
 
+def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
+    dense = CASES["unet3d.up"].problem("last", "wgrad")
+    sliced = dense._replace(
+        x=dense.x._replace(strides=tuple([2 * s - (s == 1) for s in dense.x.strides]))
+    )
+    reasons = [family.leave_to_vendor(problem, H100, 400.0) for problem in (dense, sliced)]
+    assert reasons == ["auto: the vendor is expected to be faster", None]
+
+
 def test_auto_takes_the_classes_that_the_vendor_neglects():
     for name in ("convnext.dw7.56", "mamba.dw1d", "regnet.g9", "resnet.stem", "vit.patch"):
         assert all(auto_takes(name, layout, "fwd", H100) for layout in LAYOUTS), name

@@ -31,14 +31,12 @@ def test_plain_tensors():
 
 
 def test_a_tensor_guard_tells_every_trait_apart_and_holds_no_tensor():
-    x, w = torch.ones(2, 1, 2), torch.ones(3)
-    fits, reference = torch_api.tensor_guard([x, w]), weakref.ref(x)
-    assert fits(x + 1, w + 1)
-    others = [x.half(), x.to("meta"), x[:1], x[0], x.transpose(0, 2)]
-    for other in [*others, x.as_strided(x.shape, (2, 1, 1))]:
-        assert not fits(other, w)
-    assert not fits(x, w[:2])
-    del x, other, others
+    x = torch.ones(2, 1, 2)
+    fits, reference = torch_api.tensor_guard(x), weakref.ref(x)
+    assert fits(x + 1)
+    others = [None, x.half(), x.to("meta"), x[:1], x[0], x.transpose(0, 2)]
+    assert not any(map(fits, [*others, x.as_strided(x.shape, (2, 1, 1))]))
+    del x, others
     assert reference() is None
 
 

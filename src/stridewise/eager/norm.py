@@ -82,7 +82,8 @@ def _batch_norm_backward(
     wanted: Sequence[bool],
 ) -> Any:
     stats = (mean, rstd) if training else (running_mean, running_variance)
-    described = ((SUGGESTED,), (eps, 0.0, 1.0, None, True, not training), tuple(wanted))
+    layout = SUGGESTED if training else CONTIGUOUS  # as stock's
+    described = ((layout,), (eps, 0.0, 1.0, None, True, not training), tuple(wanted))
     tensors = (x, weight, None, None, *stats, grad)
     return _spread_out(
         run("batch_norm_backward", choice, prepare.backward, tensors, described), wanted

@@ -1,7 +1,7 @@
 """Remembers what each kind of call launches. This is the path of every call, so it is kept short.
 
-A device's known calls are filed under the size of their first tensor. Each is (the call apart from
-its tensors, its entry): comparing is quicker than hashing.
+A device's entries are filed under the size of their first tensor, and tried in turn: for a few,
+that is quicker than hashing the whole call.
 """
 
 from __future__ import annotations
@@ -39,9 +39,10 @@ def run(
     `prepare(*tensors, *options)` describes a new kind of call, as a `Call`. Anything else that it
     returns is remembered, and given for each such call.
     """
-    x, rest = tensors[0], (prepare, options, choice)
-    for known, entry in known_calls.get(x.get_device(), _NO_CALLS).get(x.numel(), ()):
-        if known == rest and (made := entry(op, tensors)) is not None:
+    x, rest = tensors[0], (options, choice)
+    key = (prepare, x.numel())
+    for entry in known_calls.get(x.get_device(), _NO_CALLS).get(key, ()):
+        if (made := entry(op, tensors, rest)) is not None:
             return made
     try:
         handle = handle_for(x.get_device())
@@ -53,16 +54,15 @@ def run(
             family, problem, results, slots = found
             plan = planner.plan_for(handle, family, problem, choice)
             slots = slots or in_order(len(tensors), len(problem.operands))
-            entry = entries.launching(tensors, family.NAME, plan, results, slots)
+            entry = entries.launching(tensors, rest, family.NAME, plan, results, slots)
         else:
-            entry = entries.answering(tensors, found)
+            entry = entries.answering(tensors, rest, found)
     except NotNow as reason:
         return str(reason)
     except Unsupported as reason:
-        entry = entries.answering(tensors, str(reason))
-    alike = handle.calls.get(x.numel(), ())[:_MOST_ALIKE]
-    handle.calls.remember(x.numel(), ((rest, entry), *alike))
-    return entry(op, tensors)
+        entry = entries.answering(tensors, rest, str(reason))
+    handle.calls.remember(key, (entry, *handle.calls.get(key, ())[:_MOST_ALIKE]))
+    return entry(op, tensors, rest)
 
 
 def in_order(tensors: int, slots: int) -> list[int | None]:

@@ -48,11 +48,15 @@ class Plan:
         self._device, self._index = device, device.index
         self._launchers, self._make_frugal = launchers, frugal
         self._frugal: Plan | None = None
-        # What an entry calls. A process's only GPU is always the current one, which saves asking.
+        # What an entry calls: `start(addresses, stream(0))` gives the plan that ran, or None for
+        # this one. A process's only GPU is always the current one, which saves asking.
         self.memory: Any = self
-        self.start: Callable[[list[int]], Plan] = self.run
+        self.start: Any = lambda addresses, _: self.run(addresses)
+        self.stream: Callable[[int], int] = int
         if device.index == 0 and torch.cuda.device_count() == 1:
-            self.memory, self.start = torch_api, self._start_on_the_only_gpu
+            single = len(launchers) == 1 and not self.workspace_bytes
+            self.memory, self.stream = torch_api, torch_api.current_stream
+            self.start = launchers[0] if single else self._launch
 
     def run(self, addresses: list[int]) -> Plan:
         """Launch on the device's current stream, and return the plan that ran.
@@ -66,14 +70,6 @@ class Plan:
         with torch.cuda.device(self._index):
             return self._launch(addresses, torch_api.current_stream(self._index))
 
-    def _start_on_the_only_gpu(self, addresses: list[int]) -> Plan:
-        stream = torch_api.current_stream(0)
-        if self.workspace_bytes:
-            return self._launch(addresses, stream)
-        for launch in self._launchers:
-            launch(addresses, stream)
-        return self
-
     def empty(self, shape: Ints, strides: Ints, dtype: torch.dtype) -> Tensor:
         """As `torch_api.empty`, but on the plan's device even if that is not the current one."""
         if self._is_current():
@@ -84,7 +80,7 @@ class Plan:
         """As `run`, after allocating the result."""
         tensor = self.memory.empty(*result[:3])
         addresses[result.slot] = tensor.data_ptr()
-        return tensor, self.start(addresses)
+        return tensor, self.start(addresses, self.stream(0)) or self
 
     def _is_current(self) -> bool:
         return self._index is not None and bool(torch_api.current_device() == self._index)

@@ -84,15 +84,16 @@ def without_spare_key(keys: Any) -> Any:
     return keys.remove(_C._parse_dispatch_key(SPARE_KEY))
 
 
-def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A quick test that other tensors have these shapes, strides, dtypes and devices.
+def tensor_guard(tensor: Tensor) -> Callable[[Any], bool]:
+    """A quick test that another tensor has this shape, strides, dtype and device.
 
-    It holds no tensor. It may also fail for reasons of autograd's.
+    It holds no tensor. It may also fail for reasons of autograd's. One guard of several tensors
+    would fail whenever two of them are the same.
     """
     guards = _C._dynamo.guards.TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(t.shape) for t in tensors],
-        dynamic_dims_strides=[list(t.stride()) for t in tensors],
+        tensor,
+        dynamic_dims_sizes=[list(tensor.shape)],
+        dynamic_dims_strides=[list(tensor.stride())],
     )
     return guards.check  # type: ignore[no-any-return]
 

@@ -6,14 +6,14 @@ sizes change by whole periods and strides keep their order and their gaps.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
 from stridewise.ops.conv.ranking import SPECIALISTS, accepts
 from stridewise.ops.conv.tiles import Tile
-from stridewise.ops.layout.repack import pixels_inner
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.view import View, cdiv, resized
@@ -53,7 +53,10 @@ def miniatures(
     if problem.direction == BIAS_GRAD:
         yield from ((_bias_miniature(problem, rule), adapted) for rule in _RULES)
         return
-    shrink = _special_miniature if candidate.solver in SPECIALISTS else _miniature
+    shrink: Any = _miniature
+    if candidate.solver in SPECIALISTS:
+        fixed = candidate.solver == "depthwise" and tile.outs > 1
+        shrink = functools.partial(_special_miniature, fixed_groups=fixed)
     for rule in _RULES:
         if accepts(small := shrink(flattened(problem), tile, parts, rule), arch, candidate):
             yield small, adapted
@@ -107,11 +110,13 @@ def _miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> Con
     return with_shapes(problem._replace(groups=groups), *shapes)
 
 
-def _special_miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> ConvProblem:
+def _special_miniature(
+    problem: ConvProblem, tile: Tile, parts: int, rule: _Rule, fixed_groups: bool
+) -> ConvProblem:
     """Keeps the filter and whatever channels are few. Has several strips, packs and tiles."""
     groups = min(problem.groups, _near(problem.groups, 9, max(rule.outer_period, 8)))
     k, c = problem.w.shape[0] // problem.groups, problem.w.shape[1]
-    if min(k, c) == 1 and not pixels_inner(problem.source):  # their count may be compiled in
+    if fixed_groups:  # their count is compiled in
         groups = problem.groups
     if groups == 1:
         k, c = (n if n <= 16 else min(n, _near(n, tile.outs + 1, 64)) for n in (k, c))

@@ -16,7 +16,9 @@ from stridewise.runtime.view import cdiv
 # Measured on an H100 with cuDNN 9.19.
 _COPY_US = 3.0  # each transposition around a channels-first convolution
 _COPY_DRAG = {2: 1.2, 4: 0.9}  # and its traffic, by the bytes of an element
-_ROW_COPY_BYTES = 10  # what PyTorch's copies around a 1-D channels-last one cost an element
+_ROW_COPY_BYTES = (
+    10  # what PyTorch's own copies, as around a 1-D channels-last one, cost an element
+)
 _ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
 # The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
 _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
@@ -58,6 +60,14 @@ def vendor_time(problem: ConvProblem, rates: Rates, units: int) -> float:
     return float(rates.launch + sum([bound**4 for bound in bounds]) ** 0.25 / units)
 
 
+def _pytorchs_copies(problem: ConvProblem) -> int:
+    """The cost in bytes of making sliced or mixed activations dense and alike, for the vendor."""
+    x, y = problem.x, problem.y
+    mixed = pixels_inner(x) != pixels_inner(y) and min(x.shape[1], y.shape[1]) > 1
+    copied = [v for v in (x, y) if v.span > prod(v.shape) or (mixed and pixels_inner(v))]
+    return _ROW_COPY_BYTES * sum([prod(view.shape) for view in copied])
+
+
 def _untimed(arch: Arch) -> str:
     return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
 
@@ -66,6 +76,7 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
     """Why the vendor should take a problem for which we predict that time, if it should."""
     if problem.direction == BIAS_GRAD or arch.platform == "interpreter":
         return None
+    microseconds -= _pytorchs_copies(problem) / (MEMORY_BYTES * arch.units)
     x, y, flat = problem.x, problem.y, flattened(problem)
     if flat is not problem:  # the vendor sees the matrix product in just one case
         if problem.direction != INPUT_GRAD or pixels_inner(x):

@@ -117,8 +117,8 @@ class _Frame:
         self.results.append(Result(tuple(shape), spread(shape, [True] * len(shape)), dtype, slot))
         return self.results[-1].strides
 
-    def new_activation(self, slot: int, like: Tensor | None = None) -> None:
-        x, layout = self.x if like is None else like, self.norm.layout
+    def new_activation(self, slot: int) -> None:
+        x, layout = self.x, self.norm.layout
         if layout == PRESERVED:
             strides = torch.empty_like(x, device="meta").stride()
         else:
@@ -222,15 +222,12 @@ def backward(
     frame.activation(slots.GRAD, grad)
     if not options.activation:  # then no value of these is read
         frame.views[slots.BIAS] = frame.views[slots.RESIDUAL] = None
-    # Stock's frozen batch norm follows the gradient, unless it takes its channels-first kernel.
-    follows = options.frozen and frame.norm.layout == SUGGESTED
-    like = grad if follows and (looks_channels_last(x) or not any(wanted[1:])) else x
     dtype = next((t.dtype for t in (weight, bias) if t is not None), torch.float32)
     for slot, is_wanted in zip(
         (slots.DX, slots.D_WEIGHT, slots.D_BIAS, slots.D_RESIDUAL), wanted, strict=False
     ):
         if is_wanted and slot in (slots.DX, slots.D_RESIDUAL):
-            frame.new_activation(slot, like)
+            frame.new_activation(slot)
         elif is_wanted:
             frame.new_parameter(slot, dtype)
     return frame.call(BACKWARD, options._replace(momentum=0.0))

@@ -13,7 +13,7 @@ class Packs(NamedTuple):
 
     terms: tuple[Divisor, ...]  # a pack's source runs, then the taps of each axis across
     group: tuple[Divisor, ...]  # a group's source channels, and its result channels
-    pack_in_runs: int  # which may be fewer than a pack has terms for
+    pack_in_runs: int | None  # if fewer than a pack has terms for
     in_runs: int  # in all
     pack_out_runs: int
     out_runs: int

@@ -79,7 +79,7 @@ def _packs(problem: ConvProblem, strips: Cut, groups: int, per_tap: int) -> Pack
     return Packs(
         tuple([divisor(n) for n in (per_tap // in_lanes, *strips.across.taps)]),
         (divisor(ins), divisor(outs)),
-        groups * ins // in_lanes,
+        None if per_tap == groups * ins else groups * ins // in_lanes,
         problem.groups * ins // in_lanes,
         groups * outs // out_lanes,
         problem.groups * outs // out_lanes,

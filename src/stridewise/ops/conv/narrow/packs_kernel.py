@@ -24,9 +24,14 @@ def terms_of(
     LANES: tl.constexpr = packs.IN_LANES
     o_term = o_block // LANES + i_block * (o_block.numel // LANES)
     o_run, o_i, o_j, o_past = digits(o_term, packs.terms)
-    m_term = (o_past == 0) & (o_run < packs.pack_in_runs) & (o_i < counts[0]) & (o_j < counts[1])
-    o_run += i_pack * packs.pack_in_runs
-    m_term &= o_run < packs.in_runs
+    if packs.pack_in_runs is None:
+        m_own, o_run = o_past == 0, o_run + i_pack * packs.terms[0].value
+    else:
+        m_own, o_run = (
+            (o_past == 0) & (o_run < packs.pack_in_runs),
+            o_run + i_pack * packs.pack_in_runs,
+        )
+    m_term = m_own & (o_run < packs.in_runs) & (o_i < counts[0]) & (o_j < counts[1])
     return o_run * LANES + o_block % LANES, o_i, o_j, m_term
 
 

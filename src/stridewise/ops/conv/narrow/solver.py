@@ -28,6 +28,7 @@ _PACKAGE = "stridewise.ops.conv.narrow"
 _WIDEST_GROUP, _FEW = 64, 8
 _PLANES = 2.0  # scalar loads from a pack's many planes, against those from a stem's few
 _STRADDLING = 0.2  # for each further reading of a gradient that is not whole sectors
+_SPILLING = 1.3
 _INTERLEAVED = 12.0  # the drag of phases that each write a part of every sector
 
 
@@ -70,6 +71,8 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     drag *= (
         (2.0 if weight_grad else 1.5) if problem.tf32 else 1
     )  # rounded, and turned, in registers
+    unpacked = held + rows * row // 2 * (in_lanes * item < 4)  # a scalar takes a whole register
+    drag *= _SPILLING if unpacked * tile.resident > arch.registers else 1
     narrowness = (problem.y.lanes / out_lanes - 1) / 7
     if weight_grad:
         stress += length * narrowness / products
