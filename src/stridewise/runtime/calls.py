@@ -1,7 +1,7 @@
 """Remembers what each kind of call launches. This is the path of every call, so it is kept short.
 
-A device's entries are filed under the size of their first tensor, and tried in turn: for a few,
-that is quicker than hashing the whole call.
+A device's entries are filed under their first tensor's size and strides, and tried in turn: for a
+few, that is quicker than hashing the whole call.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def run(
     returns is remembered, and given for each such call.
     """
     x, rest = tensors[0], (options, choice)
-    key = (prepare, x.numel())
+    key = (prepare, x.numel(), x.stride())
     for entry in known_calls.get(x.get_device(), _NO_CALLS).get(key, ()):
         if (made := entry(op, tensors, rest)) is not None:
             return made

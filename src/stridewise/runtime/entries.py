@@ -5,7 +5,7 @@ general one would cost a sixth of the call. For a norm with a weight it reads:
 
     def entry(op, tensors, rest):
         t0, t1, t2, = tensors
-        if not (t2 is None and fits0(t0) and fits1(t1) and rest == known):
+        if not (t1 is not None and t2 is None and fits0(t0) and fits1(t1) and rest == known):
             return None
         a0, a1, = t0.data_ptr(), t1.data_ptr(),
         if a0 & 15 != 0 or a1 & 15 != 0:
@@ -79,10 +79,10 @@ def _factory(
     def each(text: str, indices: Sequence[int], between: str = " ") -> str:
         return between.join([text.format(i=i, remainder=remainders[i]) for i in indices])
 
-    absent = "".join([f"t{i} is None and " for i in every if i not in given])
+    present = "".join([f"t{i} is {'not ' * (i in given)}None and " for i in every[1:]])
     lines = [
         f"{each('t{i},', every)} = tensors",
-        f"if not ({absent}{each('fits{i}(t{i}) and', given)} rest == known): return None",
+        f"if not ({present}{each('fits{i}(t{i}) and', given)} rest == known): return None",
         f"{each('a{i},', given)} = {each('t{i}.data_ptr(),', given)}",
         f"if {each('a{i} & 15 != {remainder}', given, ' or ')}: return None",
         *[f"r{i} = memory.empty(*results[{i}])" for i in range(results)],

@@ -26,7 +26,6 @@ SPECIALISTS: dict[str, Specialist] = {s.NAME: s for s in (depthwise, band, narro
 SOLVERS: dict[str, Solver] = {**_GENERAL, **SPECIALISTS}
 
 _ORDINARY = 16  # no specialist takes one group with more channels than this on both sides
-_TAIL = 1.1  # for parts that cannot all start at once: the rest then leave memory idle
 _SCALAR_DRAG = 2.5  # loading element by element slows a step by at least this
 
 
@@ -59,11 +58,6 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
         for tile, cost, work in choices:
             for parts, penalty in splits(work, tile.depth, units * max(1, tile.resident // 4)):
                 time = toll + penalty + predict(cost, tile.resident, work, parts, units)
-                if (
-                    name in SPECIALISTS
-                    and work.blocks < tile.resident * units < work.blocks * parts
-                ):
-                    time *= _TAIL
                 if time < ceiling:
                     found.append((time, name, route, tile, parts))
                     ceiling = time if only_best else inf
