@@ -45,11 +45,11 @@ def _fresh_state():
 @pytest.fixture(autouse=True)
 def _only_the_families_under_test(request, monkeypatch):
     """A test's own sums are PyTorch's, unless it is marked as a test of ours."""
-    from stridewise.eager import layout, norm, reduce
+    from stridewise.eager import attention, gemm, layout, norm, reduce
 
     marker = request.node.get_closest_marker("families")
-    for name, hooks in (("norm", norm), ("reduce", reduce), ("layout", layout)):
-        if not marker or name not in marker.args:
+    for hooks in (attention, gemm, layout, norm, reduce):
+        if not marker or hooks.__name__.rpartition(".")[2] not in marker.args:
             monkeypatch.setattr(hooks, "choice_here", lambda family: None)
 
 

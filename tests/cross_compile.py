@@ -17,6 +17,7 @@ from stridewise.runtime.variant import lower
 from stridewise.runtime.view import make_view
 from stridewise.tools.cases import PASSES, load_cases
 from stridewise.tools.layout_cases import LAYOUT_CASES
+from stridewise.tools.matrix_cases import MATRIX_CASES
 from stridewise.tools.reduction_cases import load_reduction_cases
 
 CASES = {case.name: case for case in load_cases()}
@@ -79,6 +80,15 @@ def reductions(arch):
             yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 
+def matrices(arch):
+    """Each way out of a product, and each attention kernel with a narrow head and a wide one."""
+    cases = {case.name: case for case in MATRIX_CASES}
+    names = ["square", "vit.mlp.wgrad", "vocabulary", "masked", "decode", "vae.512"]
+    for case in map(cases.get, names):
+        for on, problem, *_ in case.calls("first", case.passes[-1]):
+            yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
+
+
 def is_serialised(compiled):
     """Whether ptxas gave up on keeping several matrix products in flight."""
     products = re.findall(r"HGMMA.*", compiled.asm["sass"])
@@ -115,5 +125,5 @@ def describe(launch, arch):
 if __name__ == "__main__":
     arch = TARGETS[sys.argv[1]]
     recipes = [family.build(problem, arch, candidate) for problem, candidate in choices(arch)]
-    recipes += [*reductions(arch), *specialists(arch)]
+    recipes += [*reductions(arch), *specialists(arch), *matrices(arch)]
     print(json.dumps([describe(launch, arch) for recipe in recipes for launch in recipe.launches]))

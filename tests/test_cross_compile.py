@@ -12,19 +12,19 @@ def test_kernels_compile_and_use_the_matrix_units(target):
     done = python(ROOT / "tests" / "cross_compile.py", target, TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    assert len({k["kernel"] for k in kernels}) == (21 if target == "sm_90" else 19)
+    assert len({k["kernel"] for k in kernels}) == (26 if target == "sm_90" else 23)
     for kernel in kernels:
         name = kernel["kernel"]
         if re.search("pointer|hopper|product", name) and kernel["half"]:
             assert kernel["matrix_units"], kernel
             assert not kernel["serialised"], kernel
             assert kernel["spills"] == 0, kernel
-        if re.search("band|narrow|head", name) and "arrange" not in name:
+        if re.search("band|narrow|head|attend|attention.*grad", name) and "arrange" not in name:
             assert kernel["matrix_units"], kernel
         if ".engine." in kernel["kernel"]:
             assert kernel["spills"] == 0, kernel
             assert kernel["propagates_nan"] or not kernel["maximum"], kernel
             assert ("waves_per_eu" in kernel["options"]) == (target != "sm_90")
-        assert kernel["tma"] == (".hopper." in kernel["kernel"])
+        assert kernel["tma"] == (".hopper" in kernel["kernel"])
         if kernel["past_2_gib"] and "repack" in kernel["kernel"]:
             assert not kernel["buffer_loads"], "their offsets have 32 bits"

@@ -42,9 +42,10 @@ def bench(
 ) -> None:
     """Time stock PyTorch and Stridewise on this GPU, and check every result."""
     from stridewise.tools.layout_cases import LAYOUT_CASES
+    from stridewise.tools.matrix_cases import MATRIX_CASES
     from stridewise.tools.reduction_cases import load_reduction_cases
 
-    cases: list[Any] = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES]
+    cases: list[Any] = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
     known = list(dict.fromkeys([c.family for c in cases] + [c.name for c in cases]))
     wanted = checked("family or case", names, known)
     cases = [case for case in cases if case.family in wanted or case.name in wanted]

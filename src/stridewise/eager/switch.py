@@ -8,12 +8,20 @@ from collections.abc import Iterator
 
 import torch
 
-from stridewise.eager import conv, kept, layout, norm, reduce
+from stridewise.eager import attention, conv, gemm, kept, layout, norm, reduce
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
 from stridewise.runtime.selection import normalised
 from stridewise.runtime.settings import Settings
 
+_HOOKS = {
+    "conv": conv,
+    "gemm": gemm,
+    "attention": attention,
+    "norm": norm,
+    "reduce": reduce,
+    "layout": layout,
+}
 _SUGGEST_NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 _earlier: dict[str, str | None] = {}  # its own value, while it is ours
 
@@ -21,7 +29,7 @@ _earlier: dict[str, str | None] = {}  # its own value, while it is ours
 def enable(
     *, backend: str | None = None, keep_channels_last: bool = False, tune: bool = False
 ) -> None:
-    """Run PyTorch's convolutions, norms, reductions, padding and upsampling on our kernels.
+    """Run PyTorch's convolutions, products, attention, norms and reductions on our kernels.
 
     Args:
         backend: "auto" takes whichever of our kernel and the vendor's should be faster, "triton"
@@ -83,7 +91,7 @@ def install_hooks() -> None:
     ours = {
         name for name, choice in settings.choices.items() if choice.backend in ("auto", "triton")
     }
-    for name, hooks in (("conv", conv), ("norm", norm), ("reduce", reduce), ("layout", layout)):
+    for name, hooks in _HOOKS.items():
         if name in ours or (hooks is conv and active.keep_channels_last):
             hooks.install(active)
     if active.keep_channels_last:

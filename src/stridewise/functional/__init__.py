@@ -1,9 +1,10 @@
-"""`torch.nn.functional`'s convolutions and norms, with a residual and an activation fused in.
+"""`torch.nn.functional`'s convolutions, linear layer, norms and attention on our kernels.
 
-Each gives `activation(op(...) + alpha * residual)`, is differentiable, keeps a channels-last
-layout, and works without `stridewise.enable()`.
+All but attention give `activation(op(...) + alpha * residual)`. Each is differentiable, keeps a
+channels-last layout, and works without `stridewise.enable()`.
 """
 
+from stridewise.functional.attention import scaled_dot_product_attention
 from stridewise.functional.conv import (
     conv1d,
     conv2d,
@@ -12,6 +13,7 @@ from stridewise.functional.conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from stridewise.functional.dense import linear
 from stridewise.functional.norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 
 __all__ = [
@@ -25,5 +27,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "linear",
     "rms_norm",
+    "scaled_dot_product_attention",
 ]

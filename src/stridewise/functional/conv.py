@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.functional.epilogue import check_epilogue, finish, fits
+from stridewise.functional.eligibility import autocast, may_be_ours
+from stridewise.functional.epilogue import check_epilogue, finish
 from stridewise.functional.fused_conv import fused_conv, stock_convolution
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.conv.shapes import output_shape
-from stridewise.runtime import torch_api
-from stridewise.runtime.handle import interpreting
+from stridewise.runtime.tensors import fits
 
 Size = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]  # an axis may have a pair: before, and after
@@ -101,8 +101,7 @@ def _run(
     check_epilogue(alpha, activation)
     if isinstance(sizes[1], tuple | list) and any(isinstance(p, tuple | list) for p in sizes[1]):
         stock = _stock_with_pairs(name, rank, x, w, bias, sizes, groups)
-    ours = not torch.compiler.is_compiling() and torch_api.are_plain(x, w, bias, residual)
-    if not (ours and x is not None and w is not None and _runs_here(x, w)):
+    if not may_be_ours(x, w, bias, residual):
         return finish(stock(), residual, alpha, activation)
     unbatched = x.dim() == rank + 1
     x = x.unsqueeze(0) if unbatched else x
@@ -111,8 +110,7 @@ def _run(
         shape = output_shape(x.shape, w.shape, *geometry)
     except (ValueError, TypeError):
         return finish(stock(), residual, alpha, activation)  # which raises PyTorch's own error
-    if torch.is_autocast_enabled(x.device.type):
-        x, w, bias = _autocast(x), _autocast(w), bias if bias is None else _autocast(bias)
+    x, w, bias = autocast(x, w, bias)
     if any(t is not None and t.dtype != x.dtype for t in (w, bias)):
         return finish(stock(), residual, alpha, activation)
 
@@ -124,11 +122,6 @@ def _run(
         return y.squeeze(0) if unbatched else y
     y = fused_conv(name, x, w, bias, geometry, None, 1.0, None)
     return finish(y.squeeze(0) if unbatched else y, residual, alpha, activation)
-
-
-def _runs_here(x: Tensor, w: Tensor) -> bool:
-    on_device = x.is_cuda or (x.is_cpu and interpreting())
-    return on_device and w.device == x.device and x.is_floating_point()
 
 
 def _geometry(
@@ -180,11 +173,6 @@ def _stock_with_pairs(
         return y.squeeze(0) if unbatched else y
 
     return stock
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
 
 
 conv1d, conv2d, conv3d = _plain(1), _plain(2), _plain(3)

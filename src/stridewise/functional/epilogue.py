@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -23,13 +21,6 @@ def check_epilogue(alpha: object, activation: str | None) -> None:
         raise ValueError(
             f"unknown activation {activation!r}: choose one of {', '.join(ACTIVATIONS)}"
         )
-
-
-def fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
-    """Whether adding the residual changes neither the output's shape nor its dtype."""
-    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
-    alike = residual.dtype == x.dtype and residual.device == x.device
-    return alike and residual.dim() <= len(shape) and all(n in (1, m) for n, m in sizes)
 
 
 def in_layout_of(x: Tensor, y: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from stridewise.functional.eligibility import choice_for
 from stridewise.functional.epilogue import (
     FUSED_IN_TRAINING,
     activation_backward,
@@ -18,7 +19,6 @@ from stridewise.functional.epilogue import (
 )
 from stridewise.ops.conv import calls
 from stridewise.ops.conv.prepare import Geometry
-from stridewise.ops.families import selection
 from stridewise.runtime import settings, torch_api, tracing
 
 
@@ -70,10 +70,6 @@ def _stock_backward(
     return pad(dx, [-side for side in rest]) if cropped else dx, *others
 
 
-def _choice() -> settings.Choice:
-    return settings.choices.get("conv") or selection.choice("conv")
-
-
 def _forward(
     op: str,
     x: Tensor,
@@ -85,7 +81,7 @@ def _forward(
     activation: str | None,
 ) -> Tensor:
     y = calls.convolution(
-        op, _choice(), x, w, bias, geometry, residual, alpha, activation, keep=True
+        op, choice_for("conv"), x, w, bias, geometry, residual, alpha, activation, keep=True
     )
     if not isinstance(y, str):
         return y
@@ -124,7 +120,7 @@ class _FusedConv(torch.autograd.Function):
             gradients = stock(mask)  # differentiable in its turn
         else:
             gradients = calls.convolution_backward(
-                _choice(), grad, x, w, geometry, mask, stock, keep=True
+                choice_for("conv"), grad, x, w, geometry, mask, stock, keep=True
             )
         residual_grad = (grad if alpha == 1 else alpha * grad) if ctx.needs_input_grad[3] else None
         wanted = [g if asked else None for g, asked in zip(gradients, mask, strict=True)]

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.functional.epilogue import check_epilogue, count_copy, finish, fits, in_layout_of
-from stridewise.ops.families import selection
+from stridewise.functional.eligibility import choice_for
+from stridewise.functional.epilogue import check_epilogue, count_copy, finish, in_layout_of
 from stridewise.ops.norm import autograd
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, Running
 from stridewise.ops.norm.prepare import KEPT
 from stridewise.runtime import settings, torch_api, tracing
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.tensors import looks_channels_last
+from stridewise.runtime.tensors import fits, looks_channels_last
 
 
 def batch_norm(
@@ -213,7 +213,7 @@ class _Call(NamedTuple):
     def _ours(
         self, operands: autograd.Operands, running: Running, alpha: float, activation: str | None
     ) -> Tensor | str:
-        choice = settings.choices.get("norm") or selection.choice("norm")
+        choice = choice_for("norm")
         options = (self.eps, self.momentum, alpha, activation, self.centred, self.frozen)
         if self.op == "instance_norm":
             return autograd.instance_norm(choice, operands, running, KEPT, options)

@@ -13,6 +13,5 @@ selection = Selection(
         "norm": {},
         "reduce": {},
         "layout": {},
-    },
-    ours=("conv", "norm", "reduce", "layout"),
+    }
 )

@@ -27,10 +27,16 @@ def is_poison(memory: Tensor) -> bool:
 def trial_error(trial: Trial, results: Sequence[Tensor]) -> float:
     """The worst `excess_error` of a trial's results."""
     pairs = zip(results, trial.answers, strict=True)
-    return max(excess_error(r, answer.exact, trial.tf32, answer.typical) for r, answer in pairs)
+    return max(excess_error(r, a.exact, trial.tf32, a.typical, a.slack) for r, a in pairs)
 
 
-def excess_error(result: Tensor, exact: Tensor, tf32: bool = False, least: float = 0.0) -> float:
+def excess_error(
+    result: Tensor,
+    exact: Tensor,
+    tf32: bool = False,
+    least: float = 0.0,
+    slack: Tensor | float = 0.0,
+) -> float:
     """The worst element's error over what is allowed to it: at most 1 if right, never NaN.
 
     `least` is a floor for the typical size, which a few results may understate.
@@ -39,10 +45,17 @@ def excess_error(result: Tensor, exact: Tensor, tf32: bool = False, least: float
         return 0.0
     if not result.is_floating_point():
         return 0.0 if torch.equal(result, exact) else float("inf")
-    typical = exact.square().mean().sqrt().clamp_(min=least)
+    typical = (
+        exact.nan_to_num(nan=torch.nan, posinf=0, neginf=0)
+        .square_()
+        .mean()
+        .sqrt()
+        .clamp_(min=least)
+    )
     limits = torch.finfo(result.dtype)
     allowed = exact.abs().mul_(0.55 * limits.eps + _OF_THE_SUM)
     allowed += typical * (_OF_A_TF32_SUM if tf32 else _OF_THE_SUM) + limits.tiny * limits.eps
+    allowed += slack
     excess = (result - exact).abs_().div_(allowed)
     worst = excess.masked_fill_(result == exact.to(result.dtype), 0).max()  # also past fp16's range
     return float(worst.nan_to_num(nan=float("inf"), posinf=float("inf")))

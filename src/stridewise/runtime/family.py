@@ -31,6 +31,7 @@ class Answer(NamedTuple):
     slot: int  # of an operand that is written
     exact: Tensor
     typical: float = 0.0  # the size of a sum of these operands, had nothing cancelled by chance
+    slack: Tensor | float = 0.0  # the error that each element may have from rounding on the way
 
 
 class Trial(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 
 from stridewise.runtime import identity, sweep, tuner, workers
 from stridewise.runtime.family import Candidate, Family, Unsupported
-from stridewise.runtime.handle import Handle
+from stridewise.runtime.handle import Handle, handle_for
 from stridewise.runtime.notices import warn_once
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.settings import Choice
@@ -19,6 +19,7 @@ from stridewise.runtime.spot_check import require_checked
 from stridewise.runtime.store import Record
 from stridewise.runtime.triton_api import KernelError
 
+_UNTUNED = Choice("auto")
 _ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
 
 
@@ -44,6 +45,16 @@ def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Pl
     if handle.checks_run > checks and handle.arch.platform != "interpreter":
         _compile_ahead(handle, family, problem, auto)  # a new kernel here means a cold cache
     return plan
+
+
+def goes_by_rule(choice: Choice, device: int) -> bool:
+    """Whether `auto` has no timing on a GPU that could overrule a family's quick refusal."""
+    if choice != _UNTUNED or device < 0:
+        return False
+    try:
+        return not handle_for(device).store
+    except Unsupported:
+        return False
 
 
 def _compile_ahead(handle: Handle, family: Family, problem: Any, auto: bool) -> None:

@@ -29,9 +29,9 @@ def normalised(name: object, known: Any, kind: str) -> str:
 
 
 class Selection:
-    def __init__(self, vendors: Mapping[str, Mapping[str, Library]], ours: tuple[str, ...]) -> None:
-        """`vendors` has every family's libraries by name; `ours` the families that have kernels."""
-        self.vendors, self._ours = vendors, ours
+    def __init__(self, vendors: Mapping[str, Mapping[str, Library]]) -> None:
+        """`vendors` has every family's libraries by name."""
+        self.vendors = vendors
         self._preferences: dict[str, str] = {}
         self._changed: dict[str, dict[Switch, Any]] = {}  # by family: each switch's own value
         self.lock = threading.RLock()
@@ -45,8 +45,6 @@ class Selection:
             return libraries.obstacle(self.vendors[family][backend])
         if backend != "triton":
             return None
-        if family not in self._ours:
-            return f"this version of Stridewise has no {family} kernels"
         if index is not None:
             return handle.obstacle(index)
         indices = [handle.CPU] if handle.interpreting() else range(torch.cuda.device_count())
@@ -72,9 +70,7 @@ class Selection:
             why: str | None = (
                 f"the choices are {', '.join(BACKENDS if general else self.names(family))}"
             )
-        elif general and name == "triton" and family not in self._ours:
-            return DEFAULT
-        elif name == "triton" and family in self._ours and torch.cuda.device_count():
+        elif name == "triton" and torch.cuda.device_count():
             return name  # each device is judged on first use: asking now would start CUDA
         else:
             why = self.obstacle(family, name)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,8 @@ from stridewise.runtime.family import Unsupported
 from stridewise.runtime.view import VECTOR_BYTES, View, make_view
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {"i64": torch.int64}
+_ALL_NAMES = DTYPE_NAMES | {torch.int64: "i64", torch.bool: "u8"}
+DTYPES = {name: dtype for dtype, name in _ALL_NAMES.items()}
 
 
 def require_float(tensor: Tensor) -> None:
@@ -21,7 +24,24 @@ def require_float(tensor: Tensor) -> None:
 
 def view_of(tensor: Tensor, slot: int) -> View:
     aligned = tensor.data_ptr() % VECTOR_BYTES == 0
-    return make_view(slot, DTYPE_NAMES[tensor.dtype], tensor.shape, tensor.stride(), aligned)
+    return make_view(slot, _ALL_NAMES[tensor.dtype], tensor.shape, tensor.stride(), aligned)
+
+
+def expanded_view(tensor: Tensor, slot: int, shape: Sequence[int]) -> View:
+    """The tensor, broadcast to `shape`."""
+    if not fits(tensor, shape, tensor):
+        raise Unsupported(f"invalid arguments: {list(tensor.shape)} does not broadcast to {shape}")
+    view = view_of(tensor, slot)
+    return view._replace(
+        shape=tuple(shape), strides=(0,) * (len(shape) - tensor.dim()) + view.strides
+    )
+
+
+def fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
+    """Whether adding the residual changes neither the output's shape nor its dtype."""
+    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
+    alike = residual.dtype == x.dtype and residual.device == x.device
+    return alike and residual.dim() <= len(shape) and all(n in (1, m) for n, m in sizes)
 
 
 def random_tensor(view: View, generator: torch.Generator, scale: float = 1.0) -> Tensor:

@@ -22,6 +22,7 @@ current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 # (shape, strides, dtype) on the current GPU, as Inductor allocates: it skips the dispatcher.
 empty = _C._dynamo.guards._empty_strided_cuda
+math_attention = torch._scaled_dot_product_attention_math
 SPARE_KEY = "TESTING_ONLY_GenericMode"  # PyTorch registers nothing under it
 BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
 
@@ -121,6 +122,42 @@ def _allows_tf32(op: str) -> bool:
 def conv_may_use_tf32() -> bool:
     """With cuDNN off, stock's convolutions are matrix products and follow their setting."""
     return _allows_tf32("conv" if cudnn_enabled() else "matmul")
+
+
+def matmul_may_use_tf32() -> bool:
+    return _allows_tf32("matmul")
+
+
+def attention_is_restricted() -> bool:
+    """Whether a backend is switched off. `sdpa_kernel` does that to each that it is not given,
+    among them the one for other vendors' devices, which nobody lists."""
+    return not (
+        _C._get_overrideable_sdp_enabled()
+        and _C._get_cudnn_sdp_enabled()
+        and _C._get_flash_sdp_enabled()
+        and _C._get_mem_efficient_sdp_enabled()
+        and _C._get_math_sdp_enabled()
+    )
+
+
+def attention_backend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> str:
+    """The one that stock would take: "MATH", "FLASH", "EFFICIENT" or "CUDNN"."""
+    try:
+        chosen = torch._fused_sdp_choice(
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped
+        )
+    except RuntimeError:  # since the forward pass, the program has switched every one off
+        return "MATH"
+    return str(_C._SDPBackend(chosen).name).removesuffix("_ATTENTION")
 
 
 def convolution_flags() -> tuple[bool, bool, bool, bool]:

@@ -8,7 +8,7 @@ from operator import mul
 from typing import NamedTuple
 
 FLOATS = ("fp32", "fp16", "bf16")
-ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "i32": 4, "i64": 8}
+ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "i32": 4, "i64": 8, "u8": 1}
 VECTOR_BYTES = 16  # the widest load or store of one thread
 
 

@@ -25,6 +25,7 @@ from stridewise.runtime.timing import Stopwatch
 from stridewise.runtime.variant import Variant
 from stridewise.tools.cases import ConvCase
 from stridewise.tools.layout_cases import LayoutCase
+from stridewise.tools.matrix_cases import AttentionCase, GemmCase
 from stridewise.tools.operands import stock_call
 from stridewise.tools.reduction_cases import ReductionCase
 
@@ -33,7 +34,7 @@ _H100_FLOPS, _H100_BYTES = 793e6, 3.02e6
 _STOCK_DIFFERENCE = 0.03  # in norm; stock's own error is not ours to bound element by element
 _REPEATS = 7
 
-Case = ConvCase | ReductionCase | LayoutCase
+Case = ConvCase | ReductionCase | LayoutCase | GemmCase | AttentionCase
 
 
 class Job(NamedTuple):
@@ -94,13 +95,17 @@ class _Contest(NamedTuple):
 
 def _contest(job: Job, device: torch.device, compiled: bool) -> _Contest:
     case, layout, which, dtype = job
+    rate = _H100_FLOPS / (2 if dtype == "fp32" else 1)
     if isinstance(case, ConvCase):
         problem = case.problem(layout, which, dtype)
         trial = make_trial(problem, device)
         call = stock_call(case, layout, which, trial.operands)
-        rate = _H100_FLOPS / (2 if dtype == "fp32" else 1)
         floor = max(problem.flops / rate, problem.nbytes / _H100_BYTES)
         return _Contest(lambda: [call()], floor, trial)
+    if isinstance(case, GemmCase | AttentionCase):
+        tensors = case.operands(dtype, device)
+        flops, nbytes = case.work(which, tensors)
+        return _Contest(case.step(which, tensors), max(flops / rate, nbytes / _H100_BYTES))
     if isinstance(case, LayoutCase):
         x, grad = case.operands(layout, dtype, device)
         read = x if (case.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest

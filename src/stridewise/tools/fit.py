@@ -18,11 +18,11 @@ import numpy as np
 import typer
 
 from stridewise.ops.conv import ranking, routes, tiles
-from stridewise.ops.conv.costs import Cost, predict
 from stridewise.ops.conv.problem import ConvProblem, flattened
 from stridewise.ops.conv.solver import everything
 from stridewise.ops.conv.tiles import Tile
 from stridewise.ops.conv.vendor_cost import Rates, kind_of, vendor_time
+from stridewise.ops.shared.costs import Cost, predict
 from stridewise.runtime.arch import TARGETS, Arch
 from stridewise.tools.cases import ConvCase
 

@@ -11,6 +11,7 @@ import torch
 
 from stridewise.eager import switch
 from stridewise.runtime.settings import Settings
+from stridewise.tools.cases import load_cases
 from stridewise.tools.reduction_cases import ReductionCase
 
 Calls = dict[str, Callable[[], object]]
@@ -43,7 +44,7 @@ def _norms() -> Calls:
 def measure(families: Collection[str], ours: Settings) -> dict[str, dict[str, float]]:
     """Microseconds for stock and for us. Call it before anything is enabled, since an installed
     hook slows stock's calls too."""
-    calls = _convolutions() if set(families) - {"norm", "reduce", "layout"} else {}
+    calls = _convolutions() if set(families) & {case.family for case in load_cases()} else {}
     calls |= _norms() if "norm" in families else {}
     times = {}
     for side, wanted in (("stock", None), ("ours", ours)):

@@ -19,6 +19,7 @@ from stridewise.runtime.triton_api import KernelError
 from stridewise.runtime.view import make_view
 from stridewise.tools.cases import PASSES, ConvCase
 from stridewise.tools.layout_cases import LayoutCase
+from stridewise.tools.matrix_cases import AttentionCase, GemmCase
 from stridewise.tools.reduction_cases import ReductionCase
 
 _CASE = ConvCase("", "", (8, 64, 63, 64), (96, 64, 3, 3), (2, 1), (1, 1), (1, 1), False, (0, 0), 1)
@@ -32,7 +33,10 @@ _SPECIAL = [
     ),
 ]
 _LAYOUT = LayoutCase("", "reflect", (2, 8, 20, 24), (1, 2, 2, 1))
-_REDUCTIONS = [
+_OTHERS: list[tuple[Any, str]] = [
+    (GemmCase("", 200, 136, 264, "nt"), "first"),
+    (AttentionCase("", (1, 2, 200, 64), (1, 2, 200, 64), causal=True), "first"),
+    (AttentionCase("", (1, 2, 1, 512), (1, 1, 200, 512)), "first"),
     (ReductionCase("reduce", "", "argmax", (24, 9000), 1), "first"),
     (ReductionCase("reduce", "", "softmax", (24, 200), 1), "first"),
     (ReductionCase("norm", "", "layer_norm", (200, 96), 0), "first"),
@@ -66,7 +70,7 @@ def _problems(handle: Handle) -> Iterator[ConvProblem]:
 def _jobs(handle: Handle) -> Iterator[tuple[Any, Any, Candidate]]:
     """Each problem with each solver's best candidate."""
     problems: list[tuple[Any, Any]] = [(conv, problem) for problem in _problems(handle)]
-    for case, layout in _REDUCTIONS:
+    for case, layout in _OTHERS:
         problems += [call[:2] for call in case.calls(layout, case.passes[-1])]
     for which in _LAYOUT.passes:
         problems += [call[:2] for call in _LAYOUT.calls("first", which)]

@@ -1,1 +1,1 @@
-"""Attention: the vendors' libraries."""
+"""Scaled dot-product attention, in memory linear in the lengths."""

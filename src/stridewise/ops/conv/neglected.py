@@ -6,9 +6,9 @@ Ours is compared with about the least that cuDNN 9.19 took on an H100 for anythi
 
 from __future__ import annotations
 
-from stridewise.ops.conv.costs import MEMORY_BYTES
 from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
+from stridewise.ops.shared.costs import MEMORY_BYTES
 from stridewise.runtime.arch import Arch
 
 _LAUNCH_US = 12.5

@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 from math import prod
 
-from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices, MayWin, launch_options, matrix_obstacle
+from stridewise.ops.conv.solver import Choices, MayWin, matrix_obstacle
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
 from stridewise.ops.gemm import product
 from stridewise.ops.gemm.product import Walks, walk_of, walks_of
 from stridewise.ops.layout.repack import add_repack
-from stridewise.ops.shared.walks import divisor
+from stridewise.ops.shared.costs import Work
+from stridewise.ops.shared.options import launch_options
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Recipe
 from stridewise.runtime.view import View, cdiv, make_view
@@ -126,13 +126,15 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         launch_options(arch, tile),
         p_left=p_left,
         p_right=p_right,
+        left=left,
+        right=right,
         p_result=p_result,
         p_bias=epilogue.bias,
         p_residual=epilogue.residual,
-        order=(divisor(columns), divisor(rows)),
-        left=left,
-        right=right,
+        order=product.order_of(rows, columns, parts),
+        batch=None,
         result=result,
+        residual=epilogue.residual and result,
         bias=bias,
         fused=epilogue.fused,
         steps=steps,

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from stridewise.ops.conv import patch, routes
 from stridewise.ops.conv.band import solver as band
-from stridewise.ops.conv.costs import MEMORY_BYTES, predict, splits
 from stridewise.ops.conv.depthwise import solver as depthwise
 from stridewise.ops.conv.head import solver as head
 from stridewise.ops.conv.hopper import solver as hopper
@@ -17,6 +16,7 @@ from stridewise.ops.conv.problem import BIAS_GRAD, PARTS, ConvProblem, flattened
 from stridewise.ops.conv.solver import Solver, Specialist, everything
 from stridewise.ops.conv.tiles import Tile, least_time
 from stridewise.ops.reduce.channel_sum import add_channel_sum, best_parts
+from stridewise.ops.shared.costs import MEMORY_BYTES, predict, splits
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.recipe import Recipe

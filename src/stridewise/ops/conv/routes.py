@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 
-from stridewise.ops.conv.costs import MEMORY_BYTES
 from stridewise.ops.conv.problem import (
     FORWARD,
     INPUT_GRAD,
@@ -20,6 +19,7 @@ from stridewise.ops.conv.problem import (
     simplified,
 )
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+from stridewise.ops.shared.costs import MEMORY_BYTES
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.view import View

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from math import prod
 from typing import Protocol
 
-from stridewise.ops.conv.costs import Cost, Work
 from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.tiles import Tile
+from stridewise.ops.shared.costs import Cost, Work
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Recipe
 
@@ -18,15 +18,6 @@ MayWin = Callable[[float], bool]  # whether something that takes at least so lon
 
 def everything(microseconds: float) -> bool:
     return True
-
-
-def launch_options(arch: Arch, tile: Tile) -> dict[str, int]:
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if arch.generation == "cdna":
-        options["matrix_instr_nonkdim"] = 16
-    if arch.platform == "cuda" and tile.resident * tile.warps > 8:
-        options["maxnreg"] = 2048 // (tile.resident * tile.warps) // 8 * 8
-    return options
 
 
 def specialist_obstacle(problem: ConvProblem) -> str | None:

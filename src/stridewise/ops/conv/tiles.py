@@ -15,18 +15,14 @@ from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stridewise.ops.conv.costs import Cost
 from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.shared.costs import Cost, untimed
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.view import cdiv
 
 FOLDER = Path(__file__).with_name("tuned")
 ANY = "any"  # a specialist's tiles serve every precision
 SPECIALISTS = "specialists"  # their table, for a generation that has no tiles of its own for them
-
-# Rates of one H100 multiprocessor, for each microsecond.
-_FLOPS = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}
-_CACHE_BYTES = 60e3
 
 
 class Tile(NamedTuple):
@@ -102,9 +98,4 @@ def estimate(tile: Tile, key: str) -> Cost:
     solver, _, precision = key.split(".")
     if precision == ANY:
         return Cost(7.0, 0.2, 0.4, 0.4 * lone_share(tile), 1.0)
-    item = 2 if precision == "half" else 4
-    arithmetic = 2 * tile.outs * tile.width * tile.depth / _FLOPS[precision]
-    step = max(arithmetic, (tile.outs + tile.width) * tile.depth * item / _CACHE_BYTES)
-    if (solver, precision) == ("pointer", "tf32"):  # its operands are rounded in registers
-        step *= 3
-    return Cost(4.5, 0.3 + tile.outs * tile.width / 20e3, step, max(step, 0.25), 0.2)
+    return untimed(*tile[:3], precision, solver == "pointer")

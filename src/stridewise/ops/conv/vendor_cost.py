@@ -5,11 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from stridewise.ops.conv.costs import MEMORY_BYTES
 from stridewise.ops.conv.neglected import time_to_beat
 from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
 from stridewise.ops.conv.tiles import table
 from stridewise.ops.layout.repack import pixels_inner
+from stridewise.ops.shared.costs import MEMORY_BYTES
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.view import cdiv
 

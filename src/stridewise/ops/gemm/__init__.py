@@ -1,1 +1,1 @@
-"""Matrix products: the vendors' libraries."""
+"""Matrix products."""

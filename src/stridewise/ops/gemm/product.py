@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.ops.shared.walks import Addressing, Walk
+from stridewise.ops.shared.walks import Addressing, Divisor, Walk, divisor
+from stridewise.runtime.recipe import Int
 from stridewise.runtime.view import View
 
 KERNEL = "stridewise.ops.gemm.product_kernel:product"
@@ -23,6 +24,34 @@ class Walks(NamedTuple):
     @property
     def lanes(self) -> int:
         return int(max(self.rows.LANES.value, self.columns.LANES.value))
+
+
+class Order(NamedTuple):
+    """Tiles go down the columns of one band of rows after another, so that those that run at once
+    share their operands in L2. Then come the parts of the sum, and the batch."""
+
+    tiles: Divisor  # in one matrix
+    parts: Divisor
+    band: Divisor  # tiles in a band
+    height: Divisor  # its rows of tiles
+    last_height: Divisor
+    whole_bands: int
+
+
+class Batch(NamedTuple):
+    """The strides from one matrix to the next, and the factor of every sum."""
+
+    left: Int
+    right: Int
+    result: Int
+    residual: Int
+    scale: float
+
+
+def order_of(rows: int, columns: int, parts: int, height: int = 1) -> Order:
+    height = min(height, rows)
+    counts = (rows * columns, parts, height * columns, height, rows % height or height)
+    return Order(*map(divisor, counts), rows // height)  # type: ignore[call-arg, arg-type]
 
 
 def walk_of(view: View, index: Index) -> Walk:

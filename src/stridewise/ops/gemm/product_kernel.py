@@ -1,4 +1,4 @@
-"""result[row, column] = epilogue(sum over terms of left[row, term] * right[term, column]).
+"""result[row, column] = epilogue(scale * sum over terms of left[row, term] * right[term, column]).
 
 Each index may run through several dimensions of its tensor, so any strides are read in place.
 """
@@ -9,13 +9,25 @@ import triton
 import triton.language as tl
 
 from stridewise.ops.shared.arithmetic import activate, multiply_add
-from stridewise.ops.shared.indexing import along_rows, digits, line, walk
+from stridewise.ops.shared.indexing import along_rows, divide, line, walk
 
 if TYPE_CHECKING:
-    from stridewise.ops.gemm.product import Walks
+    from stridewise.ops.gemm.product import Batch, Order, Walks
     from stridewise.ops.shared.epilogue import Fused
     from stridewise.ops.shared.indexing import Tensors
-    from stridewise.ops.shared.walks import Divisor, Walk
+    from stridewise.ops.shared.walks import Walk
+
+
+@triton.jit
+def find_tile(i_tile: tl.tensor, order: "Order") -> "Tensors":
+    """Its row and column among the tiles, its part of the sum, and its matrix."""
+    i_rest, i_within = divide(i_tile, order.tiles)
+    i_batch, i_part = divide(i_rest, order.parts)
+    i_band, i_within = divide(i_within, order.band)
+    whole, last = divide(i_within, order.height), divide(i_within, order.last_height)
+    is_whole = i_band < order.whole_bands
+    i_rows = i_band * order.height.value + tl.where(is_whole, whole[1], last[1])
+    return i_rows, tl.where(is_whole, whole[0], last[0]), i_part, i_batch
 
 
 @triton.jit
@@ -49,13 +61,15 @@ def _load(
 def product(
     p_left,
     p_right,
-    p_result,
-    p_bias,
-    p_residual,  # with the result's strides
-    order: "tuple[Divisor, ...]",  # programs go by column tiles, row tiles, parts
     left: "Walks",
     right: "Walks",
+    p_result,
+    p_bias,
+    p_residual,
+    order: "Order",
+    batch: "Batch | None",
     result: "Walks",
+    residual: "Walks",
     bias: "Walk",  # along the columns
     fused: "Fused",
     steps: int,
@@ -66,7 +80,13 @@ def product(
     BK: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
-    i_columns, i_rows, i_part = digits(tl.program_id(0), order)
+    i_rows, i_columns, i_part, i_batch = find_tile(tl.program_id(0), order)
+    if batch is not None:
+        p_left += i_batch * batch.left
+        p_right += i_batch * batch.right
+        p_result += i_batch * batch.result
+        if p_residual is not None:
+            p_residual += i_batch * batch.residual
     b_sum = tl.zeros((BM, BN), tl.float32)
     i_first = i_part * part_steps
     # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
@@ -75,11 +95,14 @@ def product(
         b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
         b_sum = multiply_add(b_left, b_right, b_sum, TF32)
 
+    if batch is not None:
+        b_sum *= batch.scale
     if p_bias is not None:
         o_bias, m_bias = walk(bias, i_columns, line(BN, True))
         b_sum += tl.load(p_bias + o_bias, m_bias).to(tl.float32)
     if p_residual is not None:
-        b_sum += fused.alpha * _load(p_residual, result, i_rows, i_columns, BM, BN).to(tl.float32)
+        b_residual = _load(p_residual, residual, i_rows, i_columns, BM, BN)
+        b_sum += fused.alpha * b_residual.to(tl.float32)
     o_result, m_result = _locate(result, i_rows, i_columns, BM, BN)
     b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
     tl.store(

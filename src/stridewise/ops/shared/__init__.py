@@ -1,1 +1,1 @@
-"""Device code that several families use, each piece beside the host code that describes it."""
+"""What several families use: device code, the host code that describes it, and a cost model."""

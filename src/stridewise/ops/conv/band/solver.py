@@ -10,13 +10,14 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.ops.conv.band.arguments import Band, Plane, Rows
-from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.geometry import Across, across
 from stridewise.ops.conv.mend import add_mend, flag_of
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices, MayWin, launch_options, matrix_obstacle
+from stridewise.ops.conv.solver import Choices, MayWin, matrix_obstacle
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
+from stridewise.ops.shared.costs import Work
+from stridewise.ops.shared.options import launch_options
 from stridewise.ops.shared.walks import Addressing, divisor, vector_lanes
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Recipe

@@ -9,14 +9,15 @@ from __future__ import annotations
 from math import gcd, prod
 from typing import Any
 
-from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices, MayWin, launch_options, specialist_obstacle
+from stridewise.ops.conv.solver import Choices, MayWin, specialist_obstacle
 from stridewise.ops.conv.strips.arguments import Strides
 from stridewise.ops.conv.strips.cut import INNERMOST, Cut, cut
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+from stridewise.ops.shared.costs import Work
+from stridewise.ops.shared.options import launch_options
 from stridewise.ops.shared.walks import INDEX_LIMIT, divisor, vector_lanes
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Int, Recipe

@@ -8,14 +8,15 @@ from __future__ import annotations
 import functools
 from math import gcd, prod
 
-from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.geometry import UNIT_PHASING
 from stridewise.ops.conv.head.arguments import Fold
 from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices, MayWin, launch_options, matrix_obstacle
+from stridewise.ops.conv.solver import Choices, MayWin, matrix_obstacle
 from stridewise.ops.conv.strips.cut import NEVER, Cut, cut
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+from stridewise.ops.shared.costs import Work
+from stridewise.ops.shared.options import launch_options
 from stridewise.ops.shared.walks import divisor, vector_lanes
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Recipe

@@ -15,7 +15,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from stridewise.ops.conv.hopper.pipeline import (
+from stridewise.ops.conv.phases import resolve_phase
+from stridewise.ops.shared.arithmetic import activate
+from stridewise.ops.shared.indexing import digits
+from stridewise.ops.shared.pipeline import (
     advance,
     barrier,
     flat_layout,
@@ -23,18 +26,16 @@ from stridewise.ops.conv.hopper.pipeline import (
     operand,
     release_previous,
     ring_shape,
+    sliced,
     sum_layout,
 )
-from stridewise.ops.conv.phases import resolve_phase
-from stridewise.ops.shared.arithmetic import activate
-from stridewise.ops.shared.indexing import digits
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
     from stridewise.ops.conv.hopper.arguments import Boxes, Schedule
-    from stridewise.ops.conv.hopper.pipeline import Shared
     from stridewise.ops.shared.epilogue import Fused
     from stridewise.ops.shared.indexing import Tensors
+    from stridewise.ops.shared.pipeline import Shared
 
 Map = Any  # a TMA descriptor
 
@@ -94,22 +95,6 @@ def _load(
                             t_filter, entry, s_ready, s_filter.index(i_stage)
                         )
                         i_stage, parity = advance(i_stage, parity, s_full.shape[0])
-
-
-@gluon.jit
-def _halve(b_tile: gl.tensor) -> "tuple[gl.tensor, gl.tensor]":
-    """The left and right columns. Both stay in the registers that they are in."""
-    return b_tile.reshape([b_tile.shape[0], 2, b_tile.shape[1] // 2]).permute(0, 2, 1).split()
-
-
-@gluon.jit
-def _slices(b_tile: gl.tensor, COUNT: gl.constexpr) -> "Tensors":
-    if COUNT == 1:
-        found = (b_tile,)
-    else:
-        b_left, b_right = _halve(b_tile)
-        found = _slices(b_left, COUNT // 2) + _slices(b_right, COUNT // 2)
-    return found
 
 
 @gluon.jit
@@ -217,7 +202,7 @@ def _multiply(
         if t_residual is not None:
             mbarrier.wait(s_fetched.index(0), fetch_parity)
             fetch_parity ^= 1
-        slices = _slices(b_sum, SLICES)
+        slices = sliced(b_sum, SLICES)
         for i in gl.static_range(SLICES):
             s_slice = s_staged.index(i % BUFFERS)
             b_slice = slices[i].permute(1, 0) if SWAP != PIXELS_INNER else slices[i]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from math import gcd, prod
+from math import prod
 
 from stridewise.ops.conv.hopper.arguments import Boxes
+from stridewise.ops.shared.tma import WIDEST_SWIZZLE
 from stridewise.ops.shared.walks import divisor, merge_dimensions
 from stridewise.runtime.recipe import TensorMap
 from stridewise.runtime.view import View, cdiv
@@ -13,24 +14,12 @@ from stridewise.runtime.view import View, cdiv
 Four = tuple[int, ...]  # a number for each of W, H, D and N
 
 MAX_STEP = 8  # TMA's limits: the distance between the elements of a box,
-_MAX_EXTENT = 256  # the length that a box covers,
-_WIDEST_SWIZZLE = 128  # and the bytes in one of its rows
+_MAX_EXTENT = 256  # and the length that a box covers
 
 
 def four(spatial: tuple[int, ...], batch: int, filler: int = 1) -> Four:
     """`spatial` is innermost first."""
     return (*spatial, *(filler,) * (3 - len(spatial)), batch)
-
-
-@functools.lru_cache(256)
-def addressable(view: View, inner: int) -> bool:
-    """Whether TMA can reach the tensor with dimension `inner` as its contiguous one."""
-    if not view.aligned or view.strides[inner] != 1 or max(view.shape) >= 1 << 30:
-        return False
-    others = list(view.strides)
-    del others[inner]
-    expanded = others.count(0) > view.shape.count(1)
-    return not expanded and max(others) < 1 << 38 and gcd(*others) % view.lanes == 0
 
 
 @functools.lru_cache(1024)
@@ -91,7 +80,7 @@ def channels_map(
     view: View, box: Four, steps: Four, channels: int, tf32: bool = False
 ) -> TensorMap:
     """Moves [pixels of the box, channels] of a channels-last activation."""
-    swizzle = min(_WIDEST_SWIZZLE, channels * view.item_bytes)
+    swizzle = min(WIDEST_SWIZZLE, channels * view.item_bytes)
     return TensorMap(
         view.slot,
         view.dtype,
@@ -116,11 +105,11 @@ def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
         view.dtype,
         (width, view.shape[1], *sizes),
         (1, view.strides[1], *strides),
-        (_WIDEST_SWIZZLE // view.item_bytes, channels, 1, 1, 1),
+        (WIDEST_SWIZZLE // view.item_bytes, channels, 1, 1, 1),
         (1,) * 5,
         channels,
         pixels,
-        _WIDEST_SWIZZLE,
+        WIDEST_SWIZZLE,
         fetch_bytes=256,  # the rows lie far apart, and the next step wants what follows
     )
 
@@ -129,7 +118,7 @@ def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
 def filter_map(weights: View, rows: int, columns: int, tf32: bool) -> TensorMap:
     """Moves [rows, columns] of one tap of `weights`, whose second dimension is contiguous."""
     taps, tap_stride = merge_dimensions(weights.shape[2:], weights.strides[2:])[0]
-    swizzle = min(_WIDEST_SWIZZLE, columns * weights.item_bytes)
+    swizzle = min(WIDEST_SWIZZLE, columns * weights.item_bytes)
     return TensorMap(
         weights.slot,
         weights.dtype,

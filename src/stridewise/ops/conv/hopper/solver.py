@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 from math import gcd, prod
 
-from stridewise.ops.conv.costs import Cost, Work, lower_bound
 from stridewise.ops.conv.geometry import UNIT_AXIS, UNIT_PHASING, Axis, Gather, gather_of, last_read
 from stridewise.ops.conv.hopper import maps
 from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
-from stridewise.ops.conv.hopper.maps import Four, addressable, best_box, four
+from stridewise.ops.conv.hopper.maps import Four, best_box, four
 from stridewise.ops.conv.problem import PARTS, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solver import Choices, MayWin
 from stridewise.ops.conv.tiles import Tile, Tiles, tiles_for
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
+from stridewise.ops.shared.costs import Cost, Work, lower_bound
+from stridewise.ops.shared.options import pipeline_options
+from stridewise.ops.shared.tma import addressable
 from stridewise.ops.shared.walks import divisor
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Recipe, TensorMap
@@ -164,12 +166,6 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         _add_gather(recipe, problem, arch, tile)
 
 
-def _options(tile: Tile) -> dict[str, int]:
-    # The loading warp is rounded up to a warp group, which then gives away most of its registers.
-    registers = 2048 // (tile.resident * (tile.warps + 4)) // 8 * 8
-    return {"num_warps": tile.warps, "maxnreg": min(registers, 248)}
-
-
 def _three_axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
     """TMA knows the source's sizes and strides, and taps go by one flat index."""
     axes, pitch = [], 1
@@ -205,7 +201,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
     recipe.launch(
         "stridewise.ops.conv.hopper.gather_kernel:gather",
         min(tiles, arch.units * tile.resident),
-        _options(tile),
+        pipeline_options(tile),
         t_source=maps.channels_map(problem.source, box, source_steps, tile.depth, problem.tf32),
         t_filter=t_filter,
         t_result=result_map(problem.result),
@@ -249,7 +245,7 @@ def _add_weight_grad(
     recipe.launch(
         "stridewise.ops.conv.hopper.weight_grad_kernel:weight_grad",
         min(tiles, arch.units * tile.resident),
-        _options(tile),
+        pipeline_options(tile),
         t_x=maps.channels_map(x, box, steps, tile.chunk),
         t_y=t_y,
         p_w=w if direct else stacked(part, parts),

@@ -14,7 +14,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from stridewise.ops.conv.hopper.pipeline import (
+from stridewise.ops.shared.indexing import digits, divide
+from stridewise.ops.shared.pipeline import (
     advance,
     flat_layout,
     make_barriers,
@@ -23,12 +24,11 @@ from stridewise.ops.conv.hopper.pipeline import (
     ring_shape,
     sum_layout,
 )
-from stridewise.ops.shared.indexing import digits, divide
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis
     from stridewise.ops.conv.hopper.arguments import Boxes, Columns, Parts
-    from stridewise.ops.conv.hopper.pipeline import Shared
+    from stridewise.ops.shared.pipeline import Shared
 
 Map = Any  # a TMA descriptor
 

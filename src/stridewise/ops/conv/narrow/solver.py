@@ -9,14 +9,15 @@ from __future__ import annotations
 
 from math import prod
 
-from stridewise.ops.conv.costs import Work
 from stridewise.ops.conv.mend import add_mend, flag_of
 from stridewise.ops.conv.narrow.packing import Packing, packing_of
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices, MayWin, launch_options, matrix_obstacle
+from stridewise.ops.conv.solver import Choices, MayWin, matrix_obstacle
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
 from stridewise.ops.layout.repack import pixels_inner
+from stridewise.ops.shared.costs import Work
+from stridewise.ops.shared.options import launch_options
 from stridewise.ops.shared.walks import divisor
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Recipe

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from math import gcd, prod
 
-from stridewise.ops.conv.costs import Work, lower_bound
 from stridewise.ops.conv.geometry import Axis, Gather, gather_of
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.pointer.arguments import Filter, Source, Target
 from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solver import Choices, MayWin, launch_options
+from stridewise.ops.conv.solver import Choices, MayWin
 from stridewise.ops.conv.tiles import Tile, tiles_for
 from stridewise.ops.layout.repack import pixels_inner
 from stridewise.ops.shared import walks
+from stridewise.ops.shared.costs import Work, lower_bound
+from stridewise.ops.shared.options import launch_options
 from stridewise.ops.shared.walks import Addressing, divisor, vector_lanes
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Int, Recipe

@@ -10,6 +10,8 @@ from stridewise.runtime.recipe import WORKSPACE_LIMIT
 MEMORY_BYTES = 22.3e3  # for each microsecond and multiprocessor
 FINISH_US = 2.5  # the launch that adds up the parts
 FINISH_DRAG = 1.3  # writing the parts and reading them, against moving them once
+_FLOPS = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}  # for each microsecond and multiprocessor
+_CACHE_BYTES = 60e3
 
 # The matrix units truncate as they accumulate. Over 130,000 terms that costs an H100 as much as
 # rounding to bf16 does, so a longer sum than this is split, unless there is no memory for it.
@@ -38,6 +40,16 @@ class Work(NamedTuple):
     part_bytes: int = 0  # of one partial result; 0 if the sum cannot be split
     always_finished: bool = False  # even one part is copied to the result afterwards
     store_bytes: float = 0.0  # stores that are not whole vectors, as traffic that nothing hides
+
+
+def untimed(rows: int, columns: int, depth: int, precision: str, by_pointers: bool) -> Cost:
+    """What a matrix product's tile should take, by its arithmetic and traffic."""
+    item = 2 if precision == "half" else 4
+    arithmetic = 2 * rows * columns * depth / _FLOPS[precision]
+    step = max(arithmetic, (rows + columns) * depth * item / _CACHE_BYTES)
+    if by_pointers and precision == "tf32":  # its operands are rounded in registers
+        step *= 3
+    return Cost(4.5, 0.3 + rows * columns / 20e3, step, max(step, 0.25), 0.2)
 
 
 def predict(cost: Cost, resident: int, work: Work, parts: int, units: int) -> float:

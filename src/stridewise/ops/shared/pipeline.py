@@ -1,4 +1,4 @@
-"""The ring of shared-memory stages between the warp that loads and the warps that multiply."""
+"""On Hopper: the ring of shared-memory stages between the loading and the multiplying warps."""
 
 from typing import Any
 
@@ -55,3 +55,19 @@ def release_previous(s_empty: "Shared", i_stage: gl.tensor, has_previous: gl.ten
     barrier()  # one thread signals for all the warps
     i_previous = gl.where(i_stage == 0, s_empty.shape[0], i_stage) - 1
     mbarrier.arrive(s_empty.index(i_previous), pred=has_previous)
+
+
+@gluon.jit
+def _halve(b_tile: gl.tensor) -> "tuple[gl.tensor, gl.tensor]":
+    """The left and right columns. Both stay in the registers that they are in."""
+    return b_tile.reshape([b_tile.shape[0], 2, b_tile.shape[1] // 2]).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def sliced(b_tile: gl.tensor, COUNT: gl.constexpr) -> "tuple[gl.tensor, ...]":
+    if COUNT == 1:
+        found = (b_tile,)
+    else:
+        b_left, b_right = _halve(b_tile)
+        found = sliced(b_left, COUNT // 2) + sliced(b_right, COUNT // 2)
+    return found

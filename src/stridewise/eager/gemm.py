@@ -1,0 +1,78 @@
+"""The matrix products that we take over. `linear` and `matmul` are made of these."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.eager.registry import override_backend
+from stridewise.ops.gemm.prepare import product
+from stridewise.ops.gemm.vendor_cost import VENDORS_OWN, may_gain
+from stridewise.runtime import settings
+from stridewise.runtime.calls import run
+from stridewise.runtime.planner import goes_by_rule
+from stridewise.runtime.settings import Choice, choice_here
+from stridewise.runtime.tensors import fits
+from stridewise.runtime.torch_api import matmul_may_use_tf32
+from stridewise.runtime.tracing import decline
+
+Stock = Callable[..., Any]
+
+
+def _ours(
+    op: str,
+    rank: int,
+    choice: Choice,
+    left: Tensor,
+    right: Tensor,
+    added: Tensor | None = None,
+    beta: Any = 1,
+    alpha: Any = 1,
+) -> Tensor | None:
+    if goes_by_rule(choice, left.get_device()):
+        rows, columns = left.shape, right.shape
+        if not (len(rows) == len(columns) == rank and may_gain(rows[-2], columns[-1], rows[-1])):
+            decline(op, "gemm", VENDORS_OWN)
+            return None
+    if beta == 0 and added is not None and fits(added, left.shape[:-1] + right.shape[-1:], left):
+        added = None  # its NaNs must not show
+    is_bias = added is not None and beta == 1 and added.shape == right.shape[-1:]
+    tensors = (left, right, added, None) if is_bias else (left, right, None, added)
+    tf32 = left.dtype is torch.float32 and matmul_may_use_tf32()
+    made = run(op, choice, product, tensors, (rank, alpha, beta, None, tf32))
+    if type(made) is not str:
+        return made[0]  # type: ignore[no-any-return]
+    decline(op, "gemm", made)
+    return None
+
+
+def _plain(op: str, rank: int, stock: Stock) -> Stock:
+    def kernel(left: Tensor, right: Tensor) -> Any:
+        choice = choice_here("gemm")
+        result = choice and _ours(op, rank, choice, left, right)
+        return stock(left, right) if result is None else result
+
+    return kernel
+
+
+def _adding(op: str, rank: int, stock: Stock) -> Stock:
+    def kernel(added: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+        choice = choice_here("gemm")
+        result = choice and _ours(op, rank, choice, left, right, added, **factors)
+        return stock(added, left, right, **factors) if result is None else result
+
+    return kernel
+
+
+def install(active: settings.Settings) -> None:
+    for op, rank, make in (
+        ("mm", 2, _plain),
+        ("bmm", 3, _plain),
+        ("addmm", 2, _adding),
+        ("baddbmm", 3, _adding),
+    ):
+        override_backend(op, functools.partial(make, op, rank))

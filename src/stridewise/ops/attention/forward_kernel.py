@@ -1,0 +1,136 @@
+"""out[query] = sum over keys of softmax(scores[query])[key] * v[key].
+
+A block holds BM queries and walks over the keys, BN at a time, keeping each row's largest score
+and its sum so far. For decoding, a block's rows are the queries of all the heads that share their
+keys, blocks share out the keys, and `join` weighs their results.
+"""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.attention.rows_kernel import (
+    add_product,
+    find_rows,
+    load_pieces,
+    pair_rows,
+    store_pieces,
+    times,
+    zero_pieces,
+)
+from stridewise.ops.attention.scores_kernel import (
+    finite,
+    is_edge,
+    is_kept,
+    load_stats,
+    number_rows,
+    store_stats,
+    to_scores,
+)
+from stridewise.ops.shared.indexing import digits, divide, line
+
+if TYPE_CHECKING:
+    from stridewise.ops.attention.arguments import Dropout, Layout, Masking, Scoring
+    from stridewise.ops.shared.walks import Divisor
+
+
+@triton.jit
+def attend(
+    p_q,
+    p_k,
+    p_v,
+    p_mask,
+    p_seed,
+    q: "Layout",
+    k: "Layout",
+    v: "Layout",
+    mask: "Masking",
+    dropout: "Dropout",
+    rules: "Scoring",
+    p_out,  # in decoding, it and the next have every part's
+    p_stats,
+    out: "Layout",
+    order: "tuple[Divisor, ...]",  # shares of v's columns, parts, tiles and heads; then batches
+    part_keys: int,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    CHUNK: tl.constexpr,
+    DECODING: tl.constexpr,
+) -> None:
+    i_share, i_part, i_tile, i_head, i_batch = digits(tl.program_id(0), order)
+    if DECODING:
+        o_local, o_member = divide(i_tile * BM + line(BM, False), rules.group)
+        head, key_head = (i_batch, i_head * rules.group.value + o_member), (i_batch, i_head)
+        i_first, i_start = 0, i_part * part_keys
+        i_end = tl.minimum(i_start + part_keys, rules.keys)
+        p_out += i_part * rules.rows * out.WIDTH
+        p_stats += i_part * rules.rows * 2
+    else:
+        head, key_head = (i_batch, i_head), (i_batch, divide(i_head, rules.group)[0])
+        o_local, i_first = line(BM, False), (order[2].value - 1 - i_tile) * BM  # the longest first
+        i_start, i_end = 0, tl.minimum(i_first + BM, rules.keys) if rules.CAUSAL else rules.keys
+    o_query = i_first + o_local
+    o_row = number_rows(rules, head, o_query)
+    q_rows = find_rows(p_q, q, head, i_first, o_local, rules.queries)
+    held = load_pieces(q_rows, q, 0) if CHUNK == 0 else q_rows
+
+    sums, b_total = zero_pieces(BM, v), tl.zeros((BM, 1), tl.float32)
+    b_largest = tl.full((BM, 1), float("-inf"), tl.float32)
+    for i in range(tl.maximum(tl.cdiv(i_end - i_start, BN), 1)):
+        i_key = i_start + i * BN
+        k_rows = find_rows(p_k, k, key_head, i_key, line(BN, False), rules.keys)
+        b_scores = pair_rows(q_rows, q, held, k_rows, k, 0, CHUNK, rules.TF32)[0]
+        o_key, edge = i_key + line(BN, True), is_edge(rules, i_first, i_key + BN)
+        b_scores = to_scores(b_scores, p_mask, mask, rules, head, o_query, o_key, edge)
+
+        # The difference comes before the rate: fused with it, a huge score's would not be 0.
+        b_earlier = b_largest
+        b_largest = tl.maximum(b_earlier, tl.max(b_scores, 1, keep_dims=True))
+        b_weights = tl.exp2((b_scores - finite(b_largest)) * rules.rate)
+        b_decay = tl.exp2((b_earlier - finite(b_largest)) * rules.rate)
+        b_total = b_total * b_decay + tl.sum(b_weights, 1, keep_dims=True)
+        if p_seed is not None:
+            b_weights *= is_kept(p_seed, dropout, o_row, o_key).to(tl.float32)
+        v_rows = find_rows(p_v, v, key_head, i_key, line(BN, False), rules.keys)
+        values = load_pieces(v_rows, v, i_share)
+        sums = add_product(times(sums, b_decay), b_weights, values, rules.TF32)
+
+    b_factor = tl.where(b_total == 0, 0.0, 1 / b_total)
+    if p_seed is not None:
+        b_factor *= dropout.boost
+    out_rows = find_rows(p_out, out, head, i_first, o_local, rules.queries)
+    store_pieces(out_rows, out, i_share, times(sums, b_factor))
+    store_stats(p_stats, rules, o_row, q_rows[1] & (i_share == 0), b_largest, b_total)
+
+
+@triton.jit
+def join(
+    p_parts,
+    p_part_stats,
+    p_out,
+    p_stats,
+    out: "Layout",
+    rules: "Scoring",
+    order: "tuple[Divisor, ...]",  # shares of the columns, queries and heads; then batches
+    parts: int,
+    MOST_PARTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    i_share, i_query, i_head, i_batch = digits(tl.program_id(0), order)
+    i_row = number_rows(rules, (i_batch, i_head), i_query)
+    o_part, o_column = tl.arange(0, MOST_PARTS), i_share * COLUMNS + tl.arange(0, COLUMNS)
+    m_part, m_column = o_part < parts, o_column < out.WIDTH
+    b_largest, b_log = load_stats(p_part_stats, rules, o_part * 2 * rules.rows + i_row, m_part)
+    b_largest = tl.where(b_log == float("-inf"), b_log, b_largest)
+    largest = tl.max(b_largest)
+    b_shares = tl.exp2((b_largest - finite(largest)) * rules.rate - b_log)
+    b_shares = tl.where(b_log == float("-inf"), 0.0, b_shares)
+    total = tl.sum(b_shares)
+
+    o_parts = (o_part * rules.rows + i_row)[:, None] * out.WIDTH + o_column[None, :]
+    b_parts = tl.load(p_parts + o_parts, m_part[:, None] & m_column[None, :], 0.0)
+    b_out = tl.sum(b_parts * b_shares[:, None], 0) * tl.where(total == 0, 0.0, 1 / total)
+    p_row = p_out + i_batch * out.batch + i_head * out.head + i_query.to(tl.int64) * out.row
+    tl.store(p_row + o_column * out.column, b_out.to(p_out.dtype.element_ty), m_column)
+    store_stats(p_stats, rules, i_row, i_share == 0, largest, total)

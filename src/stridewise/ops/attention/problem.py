@@ -1,0 +1,71 @@
+"""out = dropout(softmax(scale * q @ k.T + mask)) @ v, or its gradients."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.runtime.view import View
+
+Q, K, V, MASK, SEED, OUT, STATS, GRAD, DQ, DK, DV, DMASK, PARTS, ROW_SCRATCH = range(14)  # slots
+
+MOST_WIDTH = 512
+
+
+class AttentionProblem(NamedTuple):
+    """Tensors are [batch, heads, length, width], and broadcast ones are expanded."""
+
+    q: View
+    k: View  # each of its heads serves a group of q's
+    v: View
+    mask: View | None  # [batch, heads, queries, keys]: "u8" to keep a score, or a float to add
+    seed: View | None  # one i64, if there is dropout
+    out: View
+    stats: View  # fp32 [2, rows]: each row's largest score, and -log2 of its sum
+    grad: View | None = None  # it and the next three are the backward pass's
+    dq: View | None = None
+    dk: View | None = None
+    dv: View | None = None
+    dmask: View | None = None  # of size 1 wherever the mask is broadcast
+    causal: bool = False
+    scale: float = 1.0
+    dropout: float = 0.0
+    tf32: bool = False
+    vendor_is_fused: bool = True  # or else stock would hold every score in memory
+
+    @property
+    def operands(self) -> tuple[View | None, ...]:
+        return self[:PARTS]  # type: ignore[return-value]
+
+    @property
+    def queries(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def keys(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def rows(self) -> int:
+        return prod(self.q.shape[:3])
+
+    @property
+    def width(self) -> int:
+        return max(self.q.shape[3], self.v.shape[3])
+
+    @property
+    def flops(self) -> int:
+        """Of the forward pass, or of the five products that a backward pass needs."""
+        scores = self.rows * self.keys // (2 if self.causal else 1)
+        return scores * (self.q.shape[3] + self.v.shape[3]) * (5 if self.grad else 2)
+
+
+def describe(problem: AttentionProblem) -> str:
+    q, k = ("x".join(map(str, view.shape)) for view in problem[:2])
+    traits = {"causal": problem.causal, "masked": problem.mask, "dropout": problem.seed}
+    dtype, which = "tf32" if problem.tf32 else problem.q.dtype, "bwd" if problem.grad else "fwd"
+    return " ".join(["attention", which, dtype, q, "on", k, *[t for t in traits if traits[t]]])

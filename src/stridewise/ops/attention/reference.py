@@ -1,0 +1,126 @@
+"""Attention in plain PyTorch, a block of rows at a time, as seeded problems with their answers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.ops.attention.arguments import scoring, threshold
+from stridewise.ops.attention.problem import DK, DMASK, DQ, DV, OUT, STATS, AttentionProblem
+from stridewise.runtime.family import Answer, Trial
+from stridewise.runtime.tensors import DTYPES, random_tensor
+from stridewise.runtime.view import cdiv
+
+_BLOCK_SCORES = 1 << 25
+_LEAST_TYPICAL = 0.05  # with one key, gradients cancel to nothing
+_SEED = 0x1234_5678_9ABC_DEF1
+_BITS = 0xFFFF_FFFF
+
+
+def _mix(bits: Tensor) -> Tensor:
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * factor & _BITS
+    return bits ^ bits >> 16
+
+
+def _boosts(problem: AttentionProblem, rows: Tensor, keys: Tensor) -> Tensor | float:
+    """What dropout multiplies each weight by."""
+    if not problem.seed:
+        return 1.0
+    bits = _mix(_mix((rows ^ _SEED) & _BITS) ^ _mix(keys + (_SEED >> 32) & _BITS))
+    return (bits >= threshold(problem.dropout)).double() / (1 - problem.dropout)
+
+
+def _blocks(problem: AttentionProblem) -> Iterator[tuple[slice, slice, slice]]:
+    """Of batches, heads and queries. A block's heads are whole groups."""
+    batch, heads, queries, _ = problem.q.shape
+    rows = max(1, _BLOCK_SCORES // (problem.group * problem.keys))
+    groups = max(1, rows // queries)
+    steps = (max(1, groups * problem.group // heads), groups * problem.group, rows)
+    counts = map(cdiv, (batch, heads, queries), steps)
+    for at in product(*map(range, counts)):
+        yield tuple(slice(i * n, i * n + n) for i, n in zip(at, steps, strict=True))  # type: ignore[misc]
+
+
+def _solve(problem: AttentionProblem, given: list[Any]) -> dict[int, Tensor]:
+    """By slot, [2, ...]: each result, and the sum of its terms' squares, which bounds the effect of
+    rounding them. A backward pass is given the output, rounded as the kernels will read it."""
+    q, k, v, mask, _, _, _, grad = given
+    slots = [OUT, STATS, *([DQ, DK, DV] * (grad is not None)), *([DMASK] * bool(problem.dmask))]
+    views: Any = problem.operands
+    found = {slot: q.new_zeros(2, *views[slot].shape) for slot in slots}
+    stats, rules = found[STATS][0].view(2, *q.shape[:3], 1), scoring(problem)
+    numbers = torch.arange(problem.rows, device=q.device).view(*q.shape[:3], 1)
+    keys = torch.arange(problem.keys, device=q.device)
+
+    def add(slot: int, at: tuple[slice, ...], left: Tensor, right: Tensor) -> None:
+        for target, power in zip(found[slot], (1, 2), strict=True):
+            terms = (left**power @ right**power).unflatten(1, (target[at].shape[1], -1))
+            target[at] += terms.sum(2)
+
+    for at in _blocks(problem):
+        shared = (at[0], slice(at[1].start // problem.group, at[1].stop // problem.group))
+        own_k, own_v = (t[shared].repeat_interleave(problem.group, 1) for t in (k, v))
+        scores = q[at] @ own_k.mT * problem.scale
+        if mask is not None:
+            is_boolean = mask.dtype == torch.bool
+            scores = scores.masked_fill(~mask[at], -inf) if is_boolean else scores + mask[at]
+        if problem.causal:
+            scores = scores.masked_fill(keys > numbers[at] % problem.queries, -inf)
+        largest = scores.amax(-1, keepdim=True).nan_to_num(neginf=0)
+        weights = (scores - largest).exp()
+        total = weights.sum(-1, keepdim=True)
+        stats[0][at] = largest / (1 if rules.SCALED else problem.scale)
+        stats[1][at] = (-total.log2()).masked_fill(total == 0, -inf)
+        weights, boosts = (weights / total).nan_to_num(0), _boosts(problem, numbers[at], keys)
+        used = (weights * boosts).to(q.dtype)
+        add(OUT, at, used, own_v)
+        if grad is not None:
+            out = found[OUT][0][at].to(DTYPES[problem.out.dtype])
+            delta = (out * grad[at]).sum(-1, keepdim=True)
+            slopes = used * (grad[at] @ own_v.mT) - weights * delta
+            add(DQ, at, slopes * problem.scale, own_k)
+            add(DK, shared, slopes.mT * problem.scale, q[at])
+            add(DV, shared, used.mT, grad[at])
+            if problem.dmask:
+                sizes = zip(at, problem.dmask.shape, strict=False)
+                target = found[DMASK][0][tuple(s if n > 1 else slice(None) for s, n in sizes)]
+                target += slopes.sum_to_size(target.shape)
+    return found
+
+
+def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = False) -> Trial:
+    """Scores have a spread near 1, whatever the scale. A mask hides a third of the keys."""
+    generator = torch.Generator(device).manual_seed(0)
+    spread = (max(abs(problem.scale), 1e-4) * problem.q.shape[3] ** 0.5) ** -0.5
+    scales = (spread, spread, *[1] * (DMASK - 1))
+    pairs = zip(problem.operands, scales, strict=True)
+    operands: list[Any] = [view and random_tensor(view, generator, s) for view, s in pairs]
+    mask, seed = operands[3:5]
+    if mask is not None:
+        memory = mask.as_strided([mask.untyped_storage().nbytes() // mask.itemsize], [1], 0)
+        hidden = torch.rand(memory.shape, generator=generator, device=device) < 1 / 3
+        memory.copy_(memory.masked_fill(hidden, -inf) if mask.is_floating_point() else ~hidden)
+    if seed is not None:
+        seed.fill_(_SEED)
+
+    dtype = torch.float64 if on_host or problem.q.dtype == "fp32" else torch.float32
+    given = [t if t is None else t.to("cpu" if on_host else device) for t in operands[:DQ]]
+    given = [t.to(dtype) if t is not None and t.is_floating_point() else t for t in given]
+    with torch.autocast(device.type, enabled=False):
+        found = _solve(problem, given)
+    # The weights and their gradients are rounded to the operands' type before each product.
+    limits = torch.finfo(torch.float16 if problem.tf32 else DTYPES[problem.q.dtype])
+    if problem.grad:
+        for slot in (OUT, STATS):
+            operands[slot].copy_(found.pop(slot)[0])
+    answers = [
+        Answer(slot, exact, _LEAST_TYPICAL, squares.sqrt() * (2 * limits.eps))
+        for slot, (exact, squares) in found.items()
+    ]
+    return Trial(operands, answers, problem.tf32)

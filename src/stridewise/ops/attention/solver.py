@@ -1,0 +1,235 @@
+"""Ranks and launches the attention kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from stridewise.ops.attention.arguments import inputs, layout, pieces, scoring
+from stridewise.ops.attention.problem import DMASK, GRAD, PARTS, ROW_SCRATCH, AttentionProblem
+from stridewise.ops.attention.tiles import Tile, tiles_for
+from stridewise.ops.layout.repack import add_repack, stacked
+from stridewise.ops.shared.options import launch_options
+from stridewise.ops.shared.walks import Divisor, divisor
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.family import Candidate, Unsupported
+from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Int, Recipe
+from stridewise.runtime.view import View, cdiv, dense_strides, make_view
+
+FUSED, DECODE = SOLVERS = ("fused", "decode")
+MOST_DECODED = 8  # queries
+
+_FORWARD = "stridewise.ops.attention.forward_kernel:"
+_BACKWARD = "stridewise.ops.attention.backward_kernel:"
+_MOST_PARTS, _JOINED_COLUMNS = 64, 64
+_MASK_PARTS = 9  # or none: the kernel that adds them up is the same for any more than 8
+_FLOPS = 3e6  # for each microsecond and multiprocessor; only the order of the times matters
+
+
+class Config(NamedTuple):
+    tiles: tuple[Tile, ...]  # one for each kernel
+    parts: int = 1  # of the keys in decoding, or of the sum for a mask's gradient
+
+
+def candidates(problem: AttentionProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
+    # A tile's offsets, and the count of blocks, have 32 bits.
+    views = [view for view in (*problem[:3], problem.out, *problem[GRAD:DMASK]) if view]
+    reach = max(256 * view.strides[2] + (view.shape[3] + 256) * view.strides[3] for view in views)
+    blocks = prod(problem.q.shape[:2]) * cdiv(max(problem.queries, problem.keys), 16)
+    if reach >= 1 << 31 or max(blocks, problem.queries, problem.keys) >= 1 << 27:
+        raise Unsupported("a length or a stride is too large")
+    found = _backward_configs(problem, arch) if problem.grad else _forward_configs(problem, arch)
+    time = 5 + problem.flops / (_FLOPS * arch.units)
+    ranked = [Candidate(time * (1 + i / 100), *entry) for i, entry in enumerate(found)]
+    return ranked[:1] if only_best else ranked
+
+
+def _forward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, Config]]:
+    found = [(FUSED, Config((tile,))) for tile in tiles_for(problem, arch, "attend")]
+    most = min(_MOST_PARTS, WORKSPACE_LIMIT // (4 * problem.rows * (problem.v.shape[3] + 2)))
+    if problem.queries > MOST_DECODED or not most:
+        return found
+    decoding = []
+    for waves in (1, 2):
+        for tile in tiles_for(problem, arch, "decode"):
+            blocks = prod(problem.k.shape[:2]) * cdiv(problem.queries * problem.group, tile.queries)
+            parts = max(1, min(most, waves * arch.units * tile.resident // blocks))
+            steps = cdiv(problem.keys, tile.keys)
+            decoding.append((DECODE, Config((tile,), cdiv(steps, cdiv(steps, parts)))))
+    return [*dict.fromkeys(decoding), *found[:1]]
+
+
+def _backward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, Config]]:
+    (by_query, *others), by_keys = (
+        tiles_for(problem, arch, k) for k in ("query_grad", "key_grads")
+    )
+    pairs = [(by_query, tile) for tile in by_keys] + [(tile, by_keys[0]) for tile in others]
+    pairs = [pair for pair in pairs if pair[0].queries >= pair[1].queries]  # see `_notes`
+    if not problem.dmask:
+        return [(FUSED, Config(pair)) for pair in pairs]
+    tile = tiles_for(problem, arch, "mask_grad")[0]
+    blocks, repeats = map(prod, _mask_counts(problem, problem.dmask, tile))
+    parts = min(repeats // 4, 4 * arch.units // blocks)
+    parts = parts if parts >= _MASK_PARTS else 1
+    return [(FUSED, Config((*pair, tile), parts)) for pair in pairs]
+
+
+def build(problem: AttentionProblem, arch: Arch, candidate: Candidate) -> Recipe:
+    recipe, (tiles, parts) = Recipe(), candidate.config
+    if not problem.grad:
+        _add_forward(recipe, problem, arch, tiles[0], parts if candidate.solver == DECODE else 0)
+        return recipe
+    _add_backward(recipe, problem, arch, *tiles[:2])
+    if problem.dmask:
+        _add_mask_grad(recipe, problem, problem.dmask, arch, tiles, parts)
+    return recipe
+
+
+def _dense(slot: int, *shape: int) -> View:
+    return make_view(slot, "fp32", shape, dense_strides(shape, False))
+
+
+def _shares(tile: Tile, *views: View) -> int:
+    return max(cdiv(view.shape[3], sum(pieces(view.shape[3], tile.span))) for view in views)
+
+
+def _order(*counts: int) -> tuple[Divisor, ...]:
+    return tuple([divisor(count) for count in counts])
+
+
+def _sizes(tile: Tile) -> dict[str, Const]:
+    return {"BM": Const(tile.queries), "BN": Const(tile.keys), "CHUNK": Const(tile.chunk)}
+
+
+def _add_forward(
+    recipe: Recipe, problem: AttentionProblem, arch: Arch, tile: Tile, parts: int
+) -> None:
+    """With no `parts` the blocks write the output themselves."""
+    (batch, heads, queries, width), out, stats = problem.out.shape, problem.out, problem.stats
+    counts = (_shares(tile, problem.v), 1, cdiv(queries, tile.queries), heads)
+    part = _dense(PARTS, *out.shape)
+    if parts:
+        rows = queries * problem.group
+        counts = (counts[0], parts, cdiv(rows, tile.queries), problem.k.shape[1])
+        out, stats = stacked(part, parts), _dense(ROW_SCRATCH, parts, 2, problem.rows)
+        recipe.reserve(out)
+        recipe.reserve(stats)
+    recipe.launch(
+        _FORWARD + "attend",
+        batch * prod(counts),
+        launch_options(arch, tile),
+        **inputs(problem, tile.span, packed=parts > 0),
+        p_out=out,
+        p_stats=stats,
+        out=layout(part if parts else out, tile.span, parts > 0),
+        order=_order(*counts),
+        part_keys=Int(cdiv(problem.keys, tile.keys * counts[1]) * tile.keys, "i32", 16),
+        **_sizes(tile),
+        DECODING=parts > 0,
+    )
+    if parts:
+        shares = cdiv(width, _JOINED_COLUMNS)
+        recipe.launch(
+            _FORWARD + "join",
+            problem.rows * shares,
+            {"num_warps": 2},
+            p_parts=out,
+            p_part_stats=stats,
+            p_out=problem.out,
+            p_stats=problem.stats,
+            out=layout(problem.out, free=True),
+            rules=scoring(problem),
+            order=_order(shares, queries, heads),
+            parts=parts,
+            MOST_PARTS=Const(_MOST_PARTS),
+            COLUMNS=Const(_JOINED_COLUMNS),
+        )
+
+
+def _notes(problem: AttentionProblem, by_query: Tile) -> View:
+    """What `query_grad` leaves for the others: three numbers for each row of its tiles."""
+    padded = cdiv(problem.queries, by_query.queries) * by_query.queries
+    return _dense(ROW_SCRATCH, prod(problem.q.shape[:2]), 3, padded)
+
+
+def _backward_inputs(problem: Any, tile: Tile, notes: View) -> dict[str, Any]:
+    return {
+        **inputs(problem, tile.span),
+        "p_grad": problem.grad,
+        "p_notes": notes,
+        "padded": Int(notes.shape[2], "i32", 16),
+        "grad": layout(problem.grad, tile.span),
+    }
+
+
+def _add_backward(recipe: Recipe, problem: Any, arch: Arch, by_query: Tile, by_key: Tile) -> None:
+    (batch, heads, queries, _), (_, key_heads, keys, _) = problem.q.shape, problem.k.shape
+    recipe.reserve(notes := _notes(problem, by_query))
+    counts = (_shares(by_query, problem.q), cdiv(queries, by_query.queries), heads)
+    recipe.launch(
+        _BACKWARD + "query_grad",
+        batch * prod(counts),
+        launch_options(arch, by_query),
+        **_backward_inputs(problem, by_query, notes),
+        p_stats=problem.stats,
+        p_out=problem.out,
+        p_dq=problem.dq,
+        out=layout(problem.out),
+        dq=layout(problem.dq, by_query.span),
+        order=_order(*counts),
+        **_sizes(by_query),
+    )
+    counts = (_shares(by_key, problem.k, problem.v), cdiv(keys, by_key.keys), key_heads)
+    recipe.launch(
+        _BACKWARD + "key_grads",
+        batch * prod(counts),
+        launch_options(arch, by_key),
+        **_backward_inputs(problem, by_key, notes),
+        p_dk=problem.dk,
+        p_dv=problem.dv,
+        dk=layout(problem.dk, by_key.span),
+        dv=layout(problem.dv, by_key.span),
+        order=_order(*counts),
+        **_sizes(by_key),
+    )
+
+
+def _mask_counts(problem: AttentionProblem, dmask: View, tile: Tile) -> tuple[list[int], list[int]]:
+    """Tiles of keys, tiles of queries, heads and batches: the gradient's own, and those summed."""
+    batch, heads, queries, _ = problem.q.shape
+    counts = (cdiv(problem.keys, tile.keys), cdiv(queries, tile.queries), heads, batch)
+    own = [count if size > 1 else 1 for count, size in zip(counts, dmask.shape[::-1], strict=True)]
+    return own, [count // kept for count, kept in zip(counts, own, strict=True)]
+
+
+def _add_mask_grad(
+    recipe: Recipe,
+    problem: AttentionProblem,
+    dmask: View,
+    arch: Arch,
+    tiles: Sequence[Tile],
+    parts: int,
+) -> None:
+    by_query, _, tile = tiles
+    own, repeats = _mask_counts(problem, dmask, tile)
+    part = _dense(PARTS, prod(dmask.shape[:3]), dmask.shape[3])
+    recipe.launch(
+        _BACKWARD + "mask_grad",
+        prod(own) * parts,
+        launch_options(arch, tile),
+        **_backward_inputs(problem, tile, _notes(problem, by_query)),
+        p_dmask=stacked(part, parts) if parts > 1 else dmask,
+        order=_order(*own),
+        repeats=_order(*repeats[:3]),
+        count=prod(repeats),
+        part_count=cdiv(prod(repeats), parts),
+        **_sizes(tile),
+        ONE_QUERY=dmask.shape[2] == 1,
+        ONE_KEY=dmask.shape[3] == 1,
+    )
+    if parts > 1:
+        recipe.reserve(part, parts)
+        add_repack(
+            recipe, arch, part, part._replace(slot=dmask.slot, dtype=dmask.dtype), parts=parts
+        )

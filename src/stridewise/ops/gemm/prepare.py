@@ -1,0 +1,71 @@
+"""From the tensors of a call to its problem. Whatever stock would refuse is left for it to."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from stridewise.ops.gemm import family
+from stridewise.ops.gemm.problem import BIAS, LEFT, RESIDUAL, RESULT, RIGHT, GemmProblem
+from stridewise.ops.shared.epilogue import Epilogue
+from stridewise.runtime import torch_api
+from stridewise.runtime.calls import Call
+from stridewise.runtime.family import Unsupported
+from stridewise.runtime.handle import arch_of
+from stridewise.runtime.plan import Result
+from stridewise.runtime.tensors import expanded_view, require_float, view_of
+from stridewise.runtime.view import dense_strides, make_view
+
+_LARGEST = 3.4028234e38  # of fp32
+
+
+def product(
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    rank: int,
+    scale: float,
+    alpha: float,
+    activation: str | None,
+    tf32: bool,
+    seen_as: tuple[int, ...] | None = None,
+) -> Call:
+    """Both factors have `rank` dimensions, 2 or 3. The residual is broadcast to the result, which
+    may be `seen_as` another shape."""
+    require_float(left)
+    given = [t for t in (left, right, bias, residual) if t is not None]
+    if any(t.dtype != left.dtype or t.device != left.device for t in given):
+        raise Unsupported("invalid arguments: the dtypes or devices differ")
+    if not all(map(torch_api.is_ordinary, given)):
+        raise Unsupported("an operand is not a plain tensor")
+    if not left.dim() == right.dim() == rank or left.shape[:-2] != right.shape[:-2]:
+        raise Unsupported("invalid arguments: the factors' ranks or batches differ")
+    if left.shape[-1] != right.shape[-2]:
+        raise Unsupported("invalid arguments: the factors' sizes do not match")
+    if 0 in (*left.shape, *right.shape):
+        raise Unsupported("an operand is empty")
+    if not all(isinstance(x, int | float) and abs(x) <= _LARGEST for x in (scale, alpha)):
+        raise Unsupported("alpha or beta is not a real number within float32")
+    if scale == 0:
+        raise Unsupported("alpha is 0, so there is no product to take")
+    shape, batch = (*left.shape[:-1], right.shape[-1]), left.shape[:-2] or (1,)
+    if residual is not None and residual.dim() > rank:
+        raise Unsupported("invalid arguments: the summand has too many dimensions")
+    if bias is not None and bias.shape != shape[-1:]:
+        raise Unsupported("invalid arguments: the bias does not have one value a column")
+    whole = (*batch, *shape[-2:])
+    a, b = (
+        expanded_view(t, slot, (*batch, *t.shape[-2:]))
+        for t, slot in ((left, LEFT), (right, RIGHT))
+    )
+    epilogue = Epilogue(
+        None if bias is None else view_of(bias, BIAS),
+        None if residual is None else expanded_view(residual, RESIDUAL, whole),
+        1.0 if residual is None else float(alpha),
+        activation,
+    )
+    result = make_view(RESULT, a.dtype, whole, dense_strides(whole, False))
+    tf32 = tf32 and left.is_cuda and arch_of(left.get_device()).has_tf32
+    problem = GemmProblem(a, b, result, epilogue, float(scale), tf32)
+    shape = seen_as or shape
+    return Call(family, problem, [Result(shape, dense_strides(shape, False), left.dtype, RESULT)])

@@ -1,0 +1,56 @@
+"""The tiles that the kernels may be compiled with, and what each costs.
+
+`tiles.json` maps a generation, and then "solver.precision", to a list of tiles. One with no `cost`
+is judged by its arithmetic and traffic.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from math import isqrt
+from pathlib import Path
+from typing import NamedTuple
+
+from stridewise.ops.gemm.problem import GemmProblem
+from stridewise.ops.gemm.product import Order, order_of
+from stridewise.ops.shared.costs import Cost, untimed
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.view import cdiv
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # terms of the sum in one step
+    warps: int
+    stages: int
+    resident: int = 1  # blocks that share a multiprocessor
+    buffers: int = 0  # Hopper: for slices of the result on their way out
+
+
+@functools.cache
+def tiles_for(generation: str, solver: str, precision: str) -> tuple[tuple[Tile, Cost], ...]:
+    table = json.loads(Path(__file__).with_suffix(".json").read_text())[generation]
+    rows = table.get(f"{solver}.{precision}")
+    if rows is None and (solver, precision) == ("pointer", "tf32"):
+        rows = table["pointer.fp32"]
+    found = []
+    for row in rows or ():
+        tile = Tile(*row["tile"])
+        cost = row.get("cost") or untimed(*tile[:3], precision, solver == "pointer")
+        found.append((tile, Cost(*cost)))
+    return tuple(found)
+
+
+def counts(problem: GemmProblem, tile: Tile) -> tuple[int, int]:
+    """The tiles in all matrices, and the steps in each."""
+    batch, rows, columns, terms = problem.sizes
+    return batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns), cdiv(terms, tile.depth)
+
+
+def tile_order(problem: GemmProblem, arch: Arch, tile: Tile, parts: int) -> Order:
+    """The tiles that run at once make a square, which reads the least."""
+    _, rows, columns, _ = problem.sizes
+    height = max(2, isqrt(arch.units * tile.resident * tile.columns // tile.rows))
+    return order_of(cdiv(rows, tile.rows), cdiv(columns, tile.columns), parts, height)

@@ -1,0 +1,35 @@
+"""The compiler's options for a tile."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from stridewise.runtime.arch import Arch
+
+
+class Block(Protocol):
+    @property
+    def warps(self) -> int: ...
+
+    @property
+    def stages(self) -> int: ...
+
+    @property
+    def resident(self) -> int:
+        """Blocks that share a multiprocessor."""
+
+
+def launch_options(arch: Arch, tile: Block) -> dict[str, int]:
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if arch.generation == "cdna":
+        options["matrix_instr_nonkdim"] = 16
+    if arch.platform == "cuda" and tile.resident * tile.warps > 8:
+        options["maxnreg"] = 2048 // (tile.resident * tile.warps) // 8 * 8
+    return options
+
+
+def pipeline_options(tile: Block) -> dict[str, int]:
+    """For a Hopper kernel with a warp of its own to load. That warp is rounded up to a warp group,
+    which then gives away most of its registers."""
+    registers = 2048 // (tile.resident * (tile.warps + 4)) // 8 * 8
+    return {"num_warps": tile.warps, "maxnreg": min(registers, 248)}

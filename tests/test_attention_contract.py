@@ -1,0 +1,232 @@
+"""What attention promises beside its values."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_helpers import assert_near, qkv, seeded, some_mask, step
+from helpers import DEVICE, exact, handle, only_ours, randn, sized
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import stridewise
+from stridewise import functional
+from stridewise.ops.attention import family, prepare
+from stridewise.runtime import sweep
+from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.spot_check import find_miniature, run_check
+
+pytestmark = [
+    pytest.mark.families("attention"),
+    pytest.mark.usefixtures("unchecked_when_interpreted"),
+]
+
+attend = F.scaled_dot_product_attention
+
+
+def problems(queries, keys, width, heads=8, key_heads=8, mask=None, dropout=0.0, dtype=torch.half):
+    """Of both passes, with no memory behind them."""
+    shapes = [(2, heads, queries, width), *[(2, key_heads, keys, width)] * 2]
+    q, k, v = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
+    options = (dropout, False, None, True, False)
+    forward = prepare.forward(q, k, v, mask, None, *options)
+    out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
+    wants = mask is not None and mask.is_floating_point()
+    backward = prepare.backward(q, k, v, mask, None, out, stats, out, wants, *options)
+    return [call.problem._replace(vendor_is_fused=True) for call in (forward, backward)]
+
+
+def default_kernels(problem, arch):
+    return sweep.variants_of(family, problem, arch, family.candidates(problem, arch, True))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("width", [20, 64, 512])
+def test_a_new_length_compiles_nothing(width, target):
+    def kernels(queries, keys):
+        mask = torch.empty(2, 1, queries, keys, dtype=torch.bool, device="meta")
+        found = [*problems(queries, keys, width), *problems(queries, keys, width, 8, 2, mask)]
+        return [default_kernels(problem, TARGETS[target]) for problem in found]
+
+    first = kernels(128, 128)
+    for lengths in ((9, 1), (77, 4096), (1000, 77), (4097, 4097)):
+        assert kernels(*lengths) == first
+    assert kernels(1, 5)[::2] == kernels(1, 8191)[::2] == kernels(8, 64)[::2]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_workspace_is_linear_in_the_length(target):
+    def workspace(length):
+        arch, found = TARGETS[target], problems(length, length, 512)
+        recipes = [family.build(p, arch, family.candidates(p, arch, True)[0]) for p in found]
+        return [sum(recipe.scratch.values()) for recipe in recipes]
+
+    assert workspace(40_960) == [10 * nbytes for nbytes in workspace(4_096)] == [0, 192 * 40_960]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [64, 512])
+def test_memory_grows_linearly(width):
+    def extra(length):
+        tensors = qkv(1, 2, length, length, width, torch.bfloat16, 1)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with only_ours():
+            step(attend, tensors, tensors[0], enable_gqa=True)
+        return torch.cuda.max_memory_allocated() - before
+
+    extra(64)  # the spot checks
+    assert extra(40_000) <= 11 * extra(4_000)
+
+
+@pytest.mark.parametrize(
+    ("queries", "mask_shape", "dropout"),
+    [(500, None, 0), (500, (1, 8, 500, 900), 0.1), (2, None, 0)],
+)
+def test_the_spot_check_passes_and_is_small(queries, mask_shape, dropout):
+    mask, card = mask_shape and torch.empty(mask_shape, device="meta"), handle()
+    for problem in problems(queries, 900, 40, 8, 4, mask, dropout):
+        best = family.candidates(problem, card.arch, True)[0]
+        card.load(variants := default_kernels(problem, card.arch))
+        assert run_check(card, family, problem, best, variants) == ""
+        for arch in TARGETS.values():
+            best, variants = family.candidates(problem, arch)[0], default_kernels(problem, arch)
+            assert find_miniature(arch, family, problem, best, variants)[0].keys < 900
+
+
+def test_auto_takes_what_stock_does_badly():
+    def taken(*sizes, fused=True, target="sm_90", **options):
+        problem = problems(*sizes, **options)[0]._replace(vendor_is_fused=fused)
+        return family.leave_to_vendor(problem, TARGETS[target], 1.0) is None
+
+    assert taken(4096, 4096, 512)
+    assert not taken(4096, 4096, 128)
+    assert not taken(64, 64, 512)
+    assert not taken(4096, 4096, 512, dtype=torch.float32)
+    assert taken(8192, 8192, 512, fused=False, dtype=torch.float32)
+    assert taken(4096, 4096, 128, fused=False, target="gfx1100")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("width", [32, 512])
+def test_strides_are_stocks(width, masked, dtype):
+    x = randn(2, 16, 2, width, dtype=dtype).transpose(1, 2)
+    mask = some_mask(16, 16) if masked else None
+    for q in (x, x.contiguous(), *sized((), (x[0], x[:, :, :1]))):
+        mask = mask if q.shape[-2] > 1 else None
+        with only_ours():
+            out = attend(q, q, q, mask)
+        stock = attend(q, q, q, mask)
+        assert out.squeeze().stride() == stock.squeeze().stride()
+
+
+def test_an_explicit_choice_of_backends_is_respected():
+    tensors = qkv(1, 1, 9, 9, 16)
+    every = [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
+    every += [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    with stridewise.enabled(backend="triton"), stridewise.trace() as trace:
+        for chosen in (SDPBackend.MATH, every):
+            with sdpa_kernel(chosen):
+                attend(*tensors)
+        attend(*tensors)
+    assert [call.backend for call in trace.calls] == ["vendor", "vendor", "triton"]
+    assert "sdpa_kernel" in trace.calls[0].reason
+
+
+def test_a_call_that_goes_to_stock_keeps_stocks_dropout():
+    tensors = qkv(1, 1, 9, 9, 520)
+    with seeded(0), stridewise.enabled(backend="triton"), stridewise.trace() as trace:
+        out = attend(*tensors, dropout_p=0.5)
+    assert trace.calls[0].reason == "the head size is over 512"
+    with seeded(0):
+        assert torch.equal(out, attend(*tensors, dropout_p=0.5))
+
+
+def test_double_backward_with_one_tensor_as_all_three():
+    x, mask = randn(1, 2, 9, 16), some_mask(9, 9)
+
+    def penalty(x):
+        x = x.detach().requires_grad_()
+        (grad,) = torch.autograd.grad(attend(x, x, x, mask).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), x)[0]
+
+    with stridewise.enabled(backend="triton"), stridewise.trace() as trace:
+        result = penalty(x)
+    assert trace.calls[0].backend == "triton"
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_near(result, penalty(exact(x)))
+
+
+def test_double_backward_through_dropout_says_why_it_cannot():
+    x = randn(1, 1, 9, 16).requires_grad_()
+    with only_ours():
+        out = attend(x, x, x, dropout_p=0.5)
+    with pytest.raises(RuntimeError, match=r"dropout has no backward pass here.*differentiated"):
+        torch.autograd.grad(out.sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_dropout(reentrant):
+    def gradient(run):
+        x = source.clone().requires_grad_()
+        with seeded(0), only_ours():
+            run(lambda x: attend(x, x, x, dropout_p=0.5), x).square().sum().backward()
+        return x.grad
+
+    source = randn(1, 1, 20, 16)
+    expected = gradient(lambda function, x: function(x))
+    torch.testing.assert_close(
+        gradient(lambda *a: checkpoint(*a, use_reentrant=reentrant)), expected
+    )
+
+
+def test_autocast_transforms_and_the_functional_call():
+    tensors = qkv(1, 2, 9, 9, 16)
+    stridewise.backends.prefer("attention", "triton")
+    with torch.autocast(DEVICE, torch.bfloat16), stridewise.trace() as trace:
+        results = [functional.scaled_dot_product_attention(*tensors)]
+        with stridewise.enabled():
+            results.append(attend(*tensors))
+    assert [call.backend for call in trace.calls] == ["triton"] * 2
+    assert torch.equal(*results)
+    assert results[0].dtype == torch.bfloat16
+    assert_near(results[0], attend(*[exact(t.bfloat16()) for t in tensors]))
+    gradient = torch.func.grad(lambda q: attend(q, *tensors[1:]).square().sum())
+    with stridewise.enabled():
+        ours = gradient(tensors[0])
+    torch.testing.assert_close(ours, gradient(tensors[0]))
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_graph_draws_its_own_dropout():
+    tensors, graph = qkv(1, 2, 64, 64, 32, torch.half), torch.cuda.CUDAGraph()
+    with only_ours():
+        attend(*tensors, dropout_p=0.5)
+        with torch.cuda.graph(graph):
+            out = attend(*tensors, dropout_p=0.5)
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert out.isfinite().all()
+    assert not torch.equal(first, out)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda q, k, v: attend(q, k[..., :8], v),
+        lambda q, k, v: attend(q, k.half(), v),
+        lambda q, k, v: attend(q, k[:, :2], v[:, :2]),
+        lambda q, k, v: attend(q, k[:, :3], v[:, :3], enable_gqa=True),
+        lambda q, k, v: attend(q, k, v, some_mask(9, 8)),
+        lambda q, k, v: attend(q, k, v, randn(9, 9).half()),
+        lambda q, k, v: attend(q[0, 0, 0], k[0, 0, 0], v[0, 0, 0]),
+    ],
+)
+def test_invalid_arguments_raise_stocks_error(change):
+    tensors, errors = qkv(1, 4, 9, 9, 16), (RuntimeError, IndexError)
+    with pytest.raises(errors) as stock:
+        change(*tensors)
+    with stridewise.enabled(backend="triton"), pytest.raises(errors) as ours:
+        change(*tensors)
+    assert str(ours.value) == str(stock.value)
