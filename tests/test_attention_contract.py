@@ -1,18 +1,25 @@
 """What attention promises beside its values."""
 
+import contextlib
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from attention_helpers import assert_near, qkv, seeded, some_mask, step
 from helpers import DEVICE, exact, handle, only_ours, randn, sized
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import stridewise
 from stridewise import functional
 from stridewise.ops.attention import family, prepare
-from stridewise.runtime import sweep
+from stridewise.runtime import sweep, tuner
 from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.family import Unsupported
+from stridewise.runtime.settings import passing_on
 from stridewise.runtime.spot_check import find_miniature, run_check
 
 pytestmark = [
@@ -82,15 +89,97 @@ def test_memory_grows_linearly(width):
     ("queries", "mask_shape", "dropout"),
     [(500, None, 0), (500, (1, 8, 500, 900), 0.1), (2, None, 0)],
 )
-def test_the_spot_check_passes_and_is_small(queries, mask_shape, dropout):
+def test_the_spot_check_passes(queries, mask_shape, dropout):
     mask, card = mask_shape and torch.empty(mask_shape, device="meta"), handle()
     for problem in problems(queries, 900, 40, 8, 4, mask, dropout):
         best = family.candidates(problem, card.arch, True)[0]
         card.load(variants := default_kernels(problem, card.arch))
         assert run_check(card, family, problem, best, variants) == ""
-        for arch in TARGETS.values():
+
+
+ORDERS = list(itertools.permutations(range(4)))
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    st.tuples(*[st.sampled_from(n) for n in ([1, 2, 512], [1, 4, 7], [1, 49, 4096], [1, 49, 999])]),
+    st.sampled_from([1, 20, 64, 512]),
+    st.tuples(*[st.sampled_from([*ORDERS[::5], (0, 2, 1, 3), (2, 0, 1, 3)])] * 2),
+    st.one_of(st.none(), st.tuples(*[st.booleans()] * 5)),
+    st.sampled_from(list(TARGETS.values())),
+)
+def test_any_layout_is_checked_on_a_small_problem_with_many_tiles(sizes, width, orders, kept, arch):
+    (batch, heads, *lengths), options = sizes, (0.0, False, None, False, False)
+    q, k = (
+        torch.empty_permuted((batch, heads, n, width), order, dtype=torch.half, device="meta")
+        for n, order in zip(lengths, orders, strict=True)
+    )
+    shape = kept and [size if keep else 1 for size, keep in zip(sizes, kept, strict=False)]
+    mask = kept and torch.empty(shape, dtype=torch.half if kept[4] else torch.bool, device="meta")
+    forward = prepare.forward(q, k, k, mask, None, *options)
+    out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
+    backward = prepare.backward(q, k, k, mask, None, out, stats, q, kept and kept[4], *options)
+    for problem in (forward.problem, backward.problem):
+        with contextlib.suppress(Unsupported):  # a stride past 32 bits
             best, variants = family.candidates(problem, arch)[0], default_kernels(problem, arch)
-            assert find_miniature(arch, family, problem, best, variants)[0].keys < 900
+            small = find_miniature(arch, family, problem, best, variants)[0]
+            assert small is not problem
+            assert small.rows * small.keys < 2e6
+            assert min(small.queries, small.keys, small.group, *small.k.shape[:2]) > 1
+
+
+def test_the_spot_check_of_a_single_query_and_key_passes():
+    one, card = torch.empty(1, 1, 1, 8, device="meta"), handle()
+    problem = prepare.forward(one, one, one, None, None, 0.0, False, None, False, False).problem
+    card.load(variants := default_kernels(problem, card.arch))
+    assert (
+        run_check(card, family, problem, family.candidates(problem, card.arch)[0], variants) == ""
+    )
+
+
+def test_a_new_batch_size_compiles_nothing_if_the_sequence_comes_first():
+    def kernels(batch, *heads):
+        q = torch.empty(100, batch, *heads, 64, dtype=torch.half, device="meta").movedim(0, -2)
+        call = prepare.forward(q, q, q, None, None, 0.0, False, None, False, False)
+        return default_kernels(call.problem, TARGETS["sm_90"])
+
+    assert kernels(2) == kernels(24)
+    assert kernels(2, 8) == kernels(5, 8)
+
+
+def test_what_stock_does_not_save_may_be_overwritten():
+    x = randn(1, 1, 2, 9, 16).requires_grad_()  # at this rank stock has no fused kernel
+    with torch.inference_mode():
+        cached = some_mask(9, 9)
+
+    def gradient(mask):
+        out = attend(x, x, x, mask)
+        out += 1
+        if mask is not cached:
+            mask.zero_()
+        return torch.autograd.grad(out.square().sum(), x)[0]
+
+    for make in (lambda: cached, cached.clone, cached.float):
+        with only_ours():
+            result = gradient(make())
+        assert_near(result, gradient(make()))
+
+
+def test_tuning_leaves_the_programs_random_numbers_and_checkpoints_alone(new_process, monkeypatch):
+    @passing_on()
+    def race(card, family, problem, *rest):  # the interpreter does not time the vendor by itself
+        family.vendor_call(problem, family.make_trial(problem, card.device))()
+        return [], None
+
+    def gradient(tune):
+        new_process()
+        with seeded(0), only_ours(tune=tune):
+            out = checkpoint(lambda x: attend(x, x, x, dropout_p=0.5), x, use_reentrant=False)
+            return torch.autograd.grad(out.square().sum(), x)[0]
+
+    x = randn(1, 1, 9, 16).requires_grad_()
+    monkeypatch.setattr(tuner, "_race", race)
+    assert torch.equal(gradient(tune=True), gradient(tune=False))
 
 
 def test_auto_takes_what_stock_does_badly():

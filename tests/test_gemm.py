@@ -122,19 +122,24 @@ def test_each_candidate_with_an_epilogue_is_right(odd):
     assert [outcome for outcome in outcomes if outcome.failure] == []
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    "sizes", [(4096, 50257, 768), (4096, 768, 50257), (16, 14336, 4096), (64, 8, 400_000)]
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(
+    st.tuples(*[st.sampled_from([1, 3, 8, 100, 768, 4099, 50257])] * 3),
+    st.sampled_from([1, 3, 8]),
+    st.tuples(*[st.booleans()] * 3),
+    st.sampled_from(list(TARGETS.values())),
 )
-def test_a_large_product_is_checked_on_a_small_one(sizes, target):
-    (m, n, k), arch = sizes, TARGETS[target]
-    left, right = (torch.empty(s, dtype=torch.half, device="meta") for s in ((m, k), (n, k)))
-    problem = problem_of(left, right.t())
+def test_any_product_is_checked_on_a_small_one(sizes, batch, flags, arch):
+    (m, n, k), (*flips, biased) = sizes, flags
+    left, right = (
+        torch.empty_permuted(shape, (0, 1 + flip, 2 - flip), dtype=torch.half, device="meta")
+        for shape, flip in zip(((batch, m, k), (batch, k, n)), flips, strict=True)
+    )
+    problem = problem_of(left, right, left.new_empty(n) if biased else None)
     best = family.candidates(problem, arch, only_best=True)[0]
     launches = family.build(problem, arch, best).launches
     variants = [lower(launch, arch.platform).variant for launch in launches]
-    assert find_miniature(arch, family, problem, best, variants)[0].flops < 1e9
-    assert best.config.parts > 1 or k < 100_000
+    assert find_miniature(arch, family, problem, best, variants)[0].flops < 3e9
 
 
 def test_auto_takes_only_what_cublas_gives_up_on():

@@ -191,3 +191,13 @@ def test_the_checks_own_sums_do_not_overflow_fp16(monkeypatch):
         rest = ([64], [1], [0], [1], False, [0], 1, [False, False, True])
         sums = torch.ops.aten.convolution_backward(grad, x.expand(3, 1, 9), w, *rest)[2]
     assert sums.tolist() == [27] * 64
+
+
+@pytest.mark.families("gemm")
+def test_a_first_check_may_fall_in_a_batched_backward_pass(new_process):
+    x, w = randn(2, 8), randn(8, 8)
+    with only_ours():
+        result = torch.autograd.functional.jacobian(lambda x: (x @ w).tanh(), x, vectorize=True)
+    assert_right(
+        result, torch.autograd.functional.jacobian(lambda x: (x @ exact(w)).tanh(), exact(x))
+    )

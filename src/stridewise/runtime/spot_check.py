@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.runtime import identity, settings, storage
+from stridewise.runtime import identity, settings, storage, torch_api
 from stridewise.runtime.accuracy import is_poison, poison, trial_error
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Family, NotNow
@@ -100,6 +100,7 @@ def find_miniature(
 
 
 @settings.passing_on()  # the reference must not run on our kernels
+@torch_api.outside_vmap()
 def run_check(
     handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:

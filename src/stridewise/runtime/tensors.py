@@ -37,6 +37,11 @@ def expanded_view(tensor: Tensor, slot: int, shape: Sequence[int]) -> View:
     )
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With size 1 wherever it repeats itself."""
+    return tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
+
+
 def fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
     """Whether adding the residual changes neither the output's shape nor its dtype."""
     sizes = zip(reversed(residual.shape), reversed(shape), strict=False)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +75,13 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     same = all(new is old for new, old in zip(mapped, leaves, strict=True))
     return tree if same else _pytree.tree_unflatten(mapped, shape)
+
+
+@contextlib.contextmanager
+def outside_vmap() -> Iterator[None]:
+    """A batched backward pass refuses random ops on its thread, even on tensors of our own."""
+    with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))):
+        yield
 
 
 def spare_key_on() -> Any:

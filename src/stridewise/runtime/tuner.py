@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stridewise.runtime import identity, notices, settings, sweep, workers
+from stridewise.runtime import identity, notices, settings, sweep, torch_api, workers
 from stridewise.runtime.family import Candidate, Family
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.spot_check import require_checked
@@ -28,7 +28,9 @@ def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | Non
     likely = sweep.shortlist(family.candidates(problem, handle.arch), _SLACK)
     likely = likely[: 2 if handle.arch.platform == "interpreter" else _MOST]
     try:
-        outcomes, theirs = _race(handle, family, problem, likely, start + budget_seconds)
+        # The vendor's dropout must not draw from the program's random numbers.
+        with torch.random.fork_rng([handle.device] * (handle.device.type == "cuda")):
+            outcomes, theirs = _race(handle, family, problem, likely, start + budget_seconds)
     except torch.OutOfMemoryError:
         notices.warn_once(f"no memory to tune {summary}, or its like", "no memory to tune")
         return None
@@ -48,6 +50,7 @@ def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | Non
 
 
 @settings.passing_on()
+@torch_api.outside_vmap()
 def _race(
     handle: Handle, family: Family, problem: Any, likely: list[Candidate], deadline: float
 ) -> tuple[list[sweep.Outcome], float | None]:

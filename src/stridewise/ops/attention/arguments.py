@@ -13,6 +13,7 @@ from stridewise.ops.shared.walks import Divisor, Stride, divisor
 from stridewise.runtime.recipe import Const, Int
 from stridewise.runtime.view import View, cdiv, power_of_two
 
+_WIDEST_FIXED = 1 << 16  # a miniature has to keep such a stride
 _LEAST_PIECE = 16  # the matrix units' shortest sum
 
 
@@ -73,7 +74,7 @@ def layout(view: View, span: int = 0, free: bool = False) -> Layout:
     `free`, or could depend on a length or on the batch size."""
     (batch, head, row, column), (*_, length, width) = view.strides, view.shape
     row = row if length > 1 else width
-    fixed = column == 1 and not (free or 0 < batch < row)
+    fixed = column == 1 and not (free or 0 < batch < row or row > _WIDEST_FIXED)
     lanes = gcd(view.lanes, width, batch, head, row) if column == 1 else 1
     return Layout(
         Int(batch, "i64", lanes),

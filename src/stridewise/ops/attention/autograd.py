@@ -13,6 +13,7 @@ from stridewise.ops.attention.prepare import Options
 from stridewise.runtime import torch_api, tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.settings import Choice
+from stridewise.runtime.tensors import unexpanded
 
 OP = "scaled_dot_product_attention"
 
@@ -36,23 +37,26 @@ def attention(
     options = (dropout, causal, scale, grouped, tf32)
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     if training or dropout:
-        verdict = run(OP, choice, prepare.verdict, tensors, (choice, *options, training))
-        if type(verdict) is str:
-            return verdict
+        fused = run(OP, choice, prepare.verdict, tensors, (choice, *options, training))
+        if type(fused) is str:
+            return fused
     if dropout:  # drawn on the device, so that each replay of a graph has its own
         seed = torch.empty(1, dtype=torch.int64, device=q.device).random_()
     made = run(OP, choice, prepare.forward, (*tensors, seed), options)
     if type(made) is str:
         return made
-    return _apply(*tensors, (seed, *made, choice, options)) if training else made[0]  # type: ignore[no-any-return]
+    return _apply(*tensors, (seed, *made, fused, choice, options)) if training else made[0]  # type: ignore[no-any-return]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, done: Any) -> Tensor:
         """The kernels have run by now, so that a call that is not ours records nothing."""
-        seed, out, stats, *ctx.call = done
-        ctx.save_for_backward(q, k, v, mask, seed, out, stats)
+        seed, out, stats, fused, *ctx.call = done
+        # What stock would not have saved, the program is free to overwrite.
+        if mask is not None and not mask.requires_grad and (mask.dtype == torch.bool or not fused):
+            mask = unexpanded(mask).clone().expand(mask.shape)
+        ctx.save_for_backward(q, k, v, mask, seed, out if fused else out.clone(), stats)
         return out  # type: ignore[no-any-return]
 
     @staticmethod
@@ -87,7 +91,8 @@ def _by_autograd(
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view of each, since one tensor may be several of the operands.
-        operands = q, k, v, mask = [t if t is None else t.view_as(t) for t in saved]
+        operands: list[Any] = [t if t is None else t.view_as(t) for t in saved]
+        q, k, v, mask = operands
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
         out = torch_api.math_attention(

@@ -1,22 +1,53 @@
-"""Small problems that run on the same kernels as a large one, for the spot check."""
+"""Small problems that run on the same kernels as a large one, for the spot check.
+
+Lengths, heads and batches are run-time arguments, so they grow as well as shrink: a kernel that a
+call with one key compiled will serve longer ones.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from math import prod
 
-from stridewise.ops.attention.problem import DMASK, DQ, GRAD, OUT, STATS, AttentionProblem
-from stridewise.ops.attention.solver import DECODE
+from stridewise.ops.attention.arguments import layout
+from stridewise.ops.attention.problem import (
+    DMASK,
+    DQ,
+    GRAD,
+    MASK,
+    OUT,
+    SEED,
+    STATS,
+    AttentionProblem,
+    Q,
+)
+from stridewise.ops.attention.solver import DECODE, MASK_PARTS
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
-from stridewise.runtime.view import View, cdiv, dense_strides, make_view, resized
+from stridewise.runtime.recipe import Const
+from stridewise.runtime.view import View, cdiv, dense_strides, make_view
 
 
-def _mask_of(mask: View, shape: tuple[int, ...]) -> View:
+def _rows_of(view: View, leading: Sequence[int]) -> View:
+    """It keeps a row's stride if that is compiled in, and otherwise one that cannot be."""
+    (batch, heads, length), width, column = leading, view.shape[3], min(view.strides[3], 2)
+    row, head = layout(view).row, width * max(column, 1)
+    if type(row) is not Const:
+        head = cdiv(head, view.lanes) * view.lanes
+        strides = (heads * head, head, max(batch, 2) * heads * head)
+    elif heads * head <= row.value or not row.value:
+        strides = (max(length * row.value, heads * head), head, row.value)
+    else:
+        head += length * row.value
+        strides = (heads * head, head, row.value)
+    return View(view.slot, view.dtype, (*leading, width), (*strides, column), view.aligned)
+
+
+def _mask_of(mask: View, shape: Sequence[int], decoding: bool) -> View:
     """Its rows are whole vectors, so that both ways of reading it run."""
-    if mask.strides[3] != 1:
-        return resized(mask, shape)
-    padded = dense_strides((*shape[:3], cdiv(shape[3], 16) * 16), False)
-    strides = [new if old else 0 for new, old in zip(padded, mask.strides, strict=True)]
+    column = 1 if mask.shape[3] == 1 else min(mask.strides[3], 2)
+    batch, head, row, _ = dense_strides((*shape[:3], cdiv(shape[3], 8) * 16), False)
+    strides = (batch, head, row if mask.strides[2] or decoding else 0, column)
     return make_view(mask.slot, mask.dtype, shape, strides, mask.aligned)
 
 
@@ -25,31 +56,34 @@ def miniatures(
 ) -> Iterator[tuple[AttentionProblem, Candidate]]:
     """Two batches of two groups, with enough tiles to go round the stages, and a ragged one."""
     (tiles, parts), decoding = candidate.config, candidate.solver == DECODE
-    interpreted = arch.platform == "interpreter"
-    batch, key_heads = (1, 1) if interpreted else (min(n, 2) for n in problem.k.shape[:2])
-    heads = key_heads * min(problem.group, 3 if decoding else 2)
-    keys = max(tile.keys * (tile.stages if not tile.chunk else 2) for tile in tiles) + 37
+    batch, key_heads = 2, 2
+    if arch.platform == "interpreter":  # which is slow
+        batch, key_heads = 1, 2 if parts > 1 and not decoding else 1
+    heads = key_heads * (3 if decoding else 2)
+    keys = max(tile.keys * (2 if tile.chunk else tile.stages) for tile in tiles) + 37
     queries = max(tile.queries * (tile.stages if problem.grad else 1) for tile in tiles) + 21
     if decoding:
-        queries, keys, parts = problem.queries, keys + 2 * tiles[0].keys, 3
-        parts = cdiv(steps := cdiv(keys, tiles[0].keys), cdiv(steps, parts))
+        queries, keys = 7, keys + 2 * tiles[0].keys
+        parts = cdiv(steps := cdiv(keys, tiles[0].keys), cdiv(steps, 3))
     elif parts > 1:
-        keys, parts = keys + (problem.keys - keys) % 8, 9
-    lengths = (queries if problem.queries > 1 else 1, keys if problem.keys > 1 else 1)
-    scores = (batch, heads, *lengths)
+        keys, parts = keys + (problem.keys - keys) % 8, MASK_PARTS
+    scores = (batch, heads, queries, keys)
 
     def small(view: View) -> View:
+        if view.slot == SEED:
+            return view
         if view.slot == STATS:
-            return resized(view, (2, batch * heads * lengths[0]))
-        if view.slot == DMASK:
-            shape = [size if kept > 1 else 1 for size, kept in zip(scores, view.shape, strict=True)]
-            return resized(view, shape)
-        if view in (problem.mask, problem.seed):
-            return _mask_of(view, scores) if view is problem.mask else view
-        by_query = view is problem.q or view.slot in (OUT, GRAD, DQ)
-        leading = scores[:3] if by_query else (batch, key_heads, lengths[1])
-        return resized(view, (*leading, view.shape[3]))
+            return make_view(STATS, view.dtype, (2, prod(scores[:3])), (prod(scores[:3]), 1))
+        if view.slot == MASK:
+            return _mask_of(view, scores, decoding)
+        if view.slot == DMASK:  # summed over the batch; over the heads too if it is one row
+            kept = (False, prod(view.shape[:3]) > 1, view.shape[2] > 1, view.shape[3] > 1)
+            shape = [size if keep else 1 for size, keep in zip(scores, kept, strict=True)]
+            return make_view(DMASK, view.dtype, shape, dense_strides(shape, False))
+        return _rows_of(
+            view, scores[:3] if view.slot in (Q, OUT, GRAD, DQ) else (batch, key_heads, keys)
+        )
 
     views = [view and small(view) for view in problem.operands]
-    config = candidate.config._replace(parts=parts)
-    yield problem._make([*views, *problem[len(views) :]]), candidate._replace(config=config)
+    found = AttentionProblem._make([*views, *problem[len(views) :]])
+    yield found, candidate._replace(config=candidate.config._replace(parts=parts))

@@ -65,6 +65,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
         q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2],
         "invalid arguments: the sizes do not match",
     )
+    _require(k.shape[:-2] == v.shape[:-2], "the keys' and the values' leading sizes differ")
     _require(all(t.numel() for t in given), "an operand is empty")
     _require(max(q.shape[-1], v.shape[-1]) <= MOST_WIDTH, f"the head size is over {MOST_WIDTH}")
     _require(0 <= options.dropout < 1, "the dropout probability is not in [0, 1)")
@@ -78,23 +79,23 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
         )
 
 
-def _leading(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> tuple[tuple[int, ...], ...]:
+def _leading(q: Tensor, k: Tensor, grouped: bool) -> tuple[tuple[int, ...], ...]:
     """What comes before the last two dimensions once they are broadcast: in q, and in k and v."""
     if q.dim() == 2:
         return (), ()
-    sizes = list(zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True))
-    batch, heads, key_heads = tuple(map(max, sizes)), q.shape[-3], max(k.shape[-3], v.shape[-3])
+    batch, heads, key_heads = tuple(map(max, q.shape[:-3], k.shape[:-3])), q.shape[-3], k.shape[-3]
     shared = heads % key_heads == 0 if grouped else key_heads in (1, heads)
     _require(shared, "the keys' heads do not divide the queries' as the call allows")
     return (*batch, heads), (*batch, key_heads)
 
 
-def _four(view: View) -> View:
-    """As [batch, heads, length, width]."""
+def _four(q: Tensor, k: Tensor, view: View) -> View:
+    """An operand of their call, as [batch, heads, length, width]."""
     shape, strides = (1, 1, *view.shape), (0, 0, *view.strides)
     (batch, *others) = merge_dimensions(shape[:-3], strides[:-3])
     _require(not others, "one stride cannot walk the batch dimensions")
-    return view._replace(shape=(batch[0], *shape[-3:]), strides=(batch[1], *strides[-3:]))
+    view = view._replace(shape=(batch[0], *shape[-3:]), strides=(batch[1], *strides[-3:]))
+    return view.swapped() if q.dim() == 3 and len(q) == len(k) else view  # it may hold the batch
 
 
 def _like(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, slot: int) -> Result:
@@ -114,14 +115,14 @@ def forward(
 ) -> Call:
     options = Options._make(fields)
     _check(q, k, v, mask, options)
-    leading, key_leading = _leading(q, k, v, options.grouped)
-    views = [
-        _four(expanded_view(t, slot, (*first, *t.shape[-2:])))
+    leading, key_leading = _leading(q, k, options.grouped)
+    queries, keys, values = [
+        _four(q, k, expanded_view(t, slot, (*first, *t.shape[-2:])))
         for t, slot, first in ((q, Q, leading), (k, K, key_leading), (v, V, key_leading))
     ]
     rows, masking = (*leading, q.shape[-2]), None
     if mask is not None:
-        masking = _four(expanded_view(mask, MASK, (*rows, k.shape[-2])))
+        masking = _four(q, k, expanded_view(mask, MASK, (*rows, k.shape[-2])))
 
     # The output has the strides that stock's backend would give it.
     shape, backend = (*rows, v.shape[-1]), torch_api.attention_backend(q, k, v, mask, *options[:4])
@@ -131,10 +132,12 @@ def forward(
     out = _like(shape, order, q.dtype, OUT)
     stats = Result((2, prod(rows)), (prod(rows), 1), torch.float32, STATS)
     problem = AttentionProblem(
-        *views,
-        masking,  # type: ignore[arg-type]
-        make_view(SEED, "i64", (1,), (1,)) if options.dropout else None,  # type: ignore[arg-type]
-        _four(_view(out)),
+        queries,
+        keys,
+        values,
+        masking,
+        make_view(SEED, "i64", (1,), (1,)) if options.dropout else None,
+        _four(q, k, _view(out)),
         _view(stats),
         causal=options.causal,
         scale=q.shape[-1] ** -0.5 if options.scale is None else float(options.scale),
@@ -150,7 +153,7 @@ def _with_gradients(
 ) -> Call:
     """Autograd sums the gradient of a broadcast q, k or v. `mask` is given if it wants one."""
     q, k, v = tensors
-    leading, key_leading = _leading(q, k, v, True)
+    leading, key_leading = _leading(q, k, True)
     results = [
         _like((*first, *t.shape[-2:]), t.stride(), t.dtype, slot)
         for t, slot, first in ((q, DQ, leading), (k, DK, key_leading), (v, DV, key_leading))
@@ -159,7 +162,7 @@ def _with_gradients(
         shape = (*(1,) * (q.dim() - mask.dim()), *mask.shape)
         shape = shape if prod(shape[:-3]) == 1 else (*leading[:-1], *shape[-3:])
         results.append(Result(shape, dense_strides(shape, False), mask.dtype, DMASK))
-    dq, dk, dv, dmask = [*[_four(_view(result)) for result in results], None][:4]
+    dq, dk, dv, dmask = [*[_four(q, k, _view(result)) for result in results], None][:4]
     return Call(family, problem._replace(grad=grad, dq=dq, dk=dk, dv=dv, dmask=dmask), results)
 
 
@@ -177,24 +180,27 @@ def backward(
 ) -> Call:
     problem = forward(q, k, v, mask, seed, *fields).problem
     _require(stats.is_contiguous(), "the saved statistics were rearranged")
-    problem = problem._replace(out=_four(view_of(out, OUT)), stats=view_of(stats, STATS))
+    problem = problem._replace(out=_four(q, k, view_of(out, OUT)), stats=view_of(stats, STATS))
     return _with_gradients(
-        problem, _four(view_of(grad, GRAD)), (q, k, v), mask if mask_wants else None
+        problem, _four(q, k, view_of(grad, GRAD)), (q, k, v), mask if mask_wants else None
     )
 
 
 def verdict(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, choice: Choice, *fields: object
 ) -> bool:
-    """True, once the forward pass has a plan, and the backward pass too if there will be one.
+    """Plans the forward pass, and the backward pass too if there will be one. Says whether stock
+    would have run a fused kernel.
 
     Stock cannot finish what we began, and a call that is stock's must not draw our seed.
     """
     *options, training = fields
-    handle, problem = handle_for(q.get_device()), forward(q, k, v, mask, None, *options).problem
-    planner.plan_for(handle, family, problem, choice)
+    first = forward(q, k, v, mask, None, *options)
+    calls = [first]
     if training:
         wanting = mask if mask is not None and mask.requires_grad else None
-        call = _with_gradients(problem, problem.out._replace(slot=GRAD), (q, k, v), wanting)
-        planner.plan_for(handle, family, call.problem, choice)
-    return True
+        grad = first.problem.out._replace(slot=GRAD)
+        calls.append(_with_gradients(first.problem, grad, (q, k, v), wanting))
+    for call in calls:
+        planner.plan_for(handle_for(q.get_device()), call.family, call.problem, choice)
+    return bool(first.problem.vendor_is_fused)

@@ -7,7 +7,15 @@ from math import prod
 from typing import Any, NamedTuple
 
 from stridewise.ops.attention.arguments import inputs, layout, pieces, scoring
-from stridewise.ops.attention.problem import DMASK, GRAD, PARTS, ROW_SCRATCH, AttentionProblem
+from stridewise.ops.attention.problem import (
+    DMASK,
+    MASK,
+    PARTS,
+    ROW_SCRATCH,
+    SEED,
+    STATS,
+    AttentionProblem,
+)
 from stridewise.ops.attention.tiles import Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, stacked
 from stridewise.ops.shared.options import launch_options
@@ -22,8 +30,9 @@ MOST_DECODED = 8  # queries
 
 _FORWARD = "stridewise.ops.attention.forward_kernel:"
 _BACKWARD = "stridewise.ops.attention.backward_kernel:"
+_OTHER_SLOTS = (MASK, SEED, STATS, DMASK)  # all but these hold rows of a head's width
 _MOST_PARTS, _JOINED_COLUMNS = 64, 64
-_MASK_PARTS = 9  # or none: the kernel that adds them up is the same for any more than 8
+MASK_PARTS = 9  # or none: the kernel that adds them up is the same for any more than 8
 _FLOPS = 3e6  # for each microsecond and multiprocessor; only the order of the times matters
 
 
@@ -34,7 +43,7 @@ class Config(NamedTuple):
 
 def candidates(problem: AttentionProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     # A tile's offsets, and the count of blocks, have 32 bits.
-    views = [view for view in (*problem[:3], problem.out, *problem[GRAD:DMASK]) if view]
+    views = [view for view in problem.operands if view and view.slot not in _OTHER_SLOTS]
     reach = max(256 * view.strides[2] + (view.shape[3] + 256) * view.strides[3] for view in views)
     blocks = prod(problem.q.shape[:2]) * cdiv(max(problem.queries, problem.keys), 16)
     if reach >= 1 << 31 or max(blocks, problem.queries, problem.keys) >= 1 << 27:
@@ -71,7 +80,7 @@ def _backward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, 
     tile = tiles_for(problem, arch, "mask_grad")[0]
     blocks, repeats = map(prod, _mask_counts(problem, problem.dmask, tile))
     parts = min(repeats // 4, 4 * arch.units // blocks)
-    parts = parts if parts >= _MASK_PARTS else 1
+    parts = parts if parts >= MASK_PARTS and problem.dmask.shape[3] > 1 else 1
     return [(FUSED, Config((*pair, tile), parts)) for pair in pairs]
 
 

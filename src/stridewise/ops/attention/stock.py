@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import scaled_dot_product_attention
 
 from stridewise.ops.attention.problem import GRAD, AttentionProblem
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Trial
+from stridewise.runtime.tensors import unexpanded
 
 TOO_SMALL = "auto: the problem is too small to gain"
 VENDORS_OWN = "auto: the vendor's fused kernel is expected to be as fast"
@@ -45,12 +47,14 @@ def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object]
     leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:3]]
     mask = operands[3]
     if mask is not None:  # stock would copy an expanded one whole
-        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+        mask = unexpanded(mask)
     if problem.dmask:
         leaves.append(mask := mask.detach().requires_grad_())
     forward = functools.partial(
         scaled_dot_product_attention,
-        *leaves[:3],
+        leaves[0],
+        leaves[1],
+        leaves[2],
         mask,
         problem.dropout,
         problem.causal,
@@ -59,6 +63,7 @@ def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object]
     )
     if not problem.grad:
         return forward
-    with torch.enable_grad():
+    # A checkpoint around the program's call must not count what this one saves.
+    with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         out = forward()
     return lambda: torch.autograd.grad(out, leaves, operands[GRAD], retain_graph=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import product
+from math import gcd
 from typing import Any
 
 import torch
@@ -55,12 +57,14 @@ def miniatures(
     problem: GemmProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[GemmProblem, Candidate]]:
     """Three rows of tiles and two columns, ragged where the problem's sizes allow it."""
-    (tile, parts), (batch, *sizes) = candidate.config, problem.sizes
+    (tile, parts), (whole_batch, *sizes) = candidate.config, problem.sizes
     parts = min(parts, 2) if parts <= 8 else 9  # past 8, another kernel adds them up
     steps = 3 * parts if parts > 1 else min(tile.stages + 2, 6)
     wanted = (2 * tile.rows + 1, tile.columns + 1, (steps - 1) * tile.depth + 1)
-    (bias, residual, _, _), batch = problem.epilogue, min(batch, 2)
-    for kept, period in ((1, 8), (8, 64)):  # a repack's tile depends on more of a size
+    bias, residual, _, _ = problem.epilogue
+    batches = (max(2, gcd(whole_batch, 8)) if parts > 1 else 2, min(whole_batch, 2))
+    # Sizes of 1 grow if the kernel allows it. A repack's tile depends on more of a size.
+    for (kept, period), batch in product(((0, 8), (1, 8), (8, 64)), dict.fromkeys(batches)):
         pairs = zip(sizes, wanted, strict=True)
         m, n, k = (
             size if size <= kept else least + (size - least) % period for size, least in pairs
