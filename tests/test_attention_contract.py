@@ -15,7 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 import stridewise
 from stridewise import functional
+from stridewise.eager import attention as hook
 from stridewise.ops.attention import family, prepare
+from stridewise.ops.attention.stock import quick_refusal
 from stridewise.runtime import sweep, tuner
 from stridewise.runtime.arch import TARGETS
 from stridewise.runtime.family import Unsupported
@@ -73,16 +75,15 @@ def test_workspace_is_linear_in_the_length(target):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 512])
 def test_memory_grows_linearly(width):
-    def extra(length):
+    """Each result is as large as its operand, and one more output may be saved."""
+    for length in (64, 4_000, 40_000):
         tensors = qkv(1, 2, length, length, width, torch.bfloat16, 1)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with only_ours():
             step(attend, tensors, tensors[0], enable_gqa=True)
-        return torch.cuda.max_memory_allocated() - before
-
-    extra(64)  # the spot checks
-    assert extra(40_000) <= 11 * extra(4_000)
+        extra = torch.cuda.max_memory_allocated() - before
+        assert extra <= 4.25 * tensors[0].nbytes or length == 64  # which runs the spot checks
 
 
 @pytest.mark.parametrize(
@@ -190,9 +191,23 @@ def test_auto_takes_what_stock_does_badly():
     assert taken(4096, 4096, 512)
     assert not taken(4096, 4096, 128)
     assert not taken(64, 64, 512)
+    assert not taken(64, 8192, 512)
     assert not taken(4096, 4096, 512, dtype=torch.float32)
     assert taken(8192, 8192, 512, fused=False, dtype=torch.float32)
     assert taken(4096, 4096, 128, fused=False, target="gfx1100")
+
+
+def test_the_quick_refusal_lets_through_what_auto_may_take():
+    def refused(*shape, dtype=torch.half, masked_groups=False):
+        q = torch.empty(shape, dtype=dtype, device="meta")
+        return quick_refusal(q, q, masked_groups) is not None
+
+    assert refused(1, 8, 4096, 128)
+    assert refused(1, 1, 64, 512)
+    assert not refused(1, 1, 4096, 512)
+    assert not refused(8, 4096, 128)
+    assert not refused(1, 8, 4096, 128, masked_groups=True)
+    assert not refused(1, 8, 8192, 128, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -207,6 +222,23 @@ def test_strides_are_stocks(width, masked, dtype):
             out = attend(q, q, q, mask)
         stock = attend(q, q, q, mask)
         assert out.squeeze().stride() == stock.squeeze().stride()
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|jit|trace)", "ignore::torch.jit.TracerWarning")
+def test_a_quickly_refused_call_is_stocks_also_when_traced_or_nested(monkeypatch):
+    monkeypatch.setattr(hook, "goes_by_rule", lambda choice, device: True)
+    x = randn(1, 2, 9, 16)
+    nested = torch.nested.nested_tensor([x[0], x[0, :, :5]])
+    expected = attend(x, x, x), attend(nested, nested, nested)[1]
+    with stridewise.enabled():
+        with stridewise.trace() as trace:
+            results = attend(x, x, x), attend(nested, nested, nested)[1]
+        traced = torch.jit.trace(lambda x: attend(x, x, x), x, check_trace=False)
+    assert trace.calls[0].reason == "auto: the problem is too small to gain"
+    torch.testing.assert_close(results, expected)
+    assert [node.kind() for node in traced.graph.nodes() if "aten" in node.kind()] == [
+        "aten::scaled_dot_product_attention"
+    ]
 
 
 def test_an_explicit_choice_of_backends_is_respected():

@@ -55,7 +55,7 @@ def test_masks_broadcast_and_an_additive_one_has_a_gradient(boolean, kept, keys)
 
 
 def test_a_window_bias_sums_its_gradient_over_a_large_batch():
-    check(*qkv(sized(40, 600), 1, 9, 9, 16, HALF), randn(1, 1, 9, 9, dtype=HALF))
+    check(*qkv(sized(40, 600), 1, 9, 9, 16), randn(1, 1, 9, 9))
 
 
 def test_strided_operands_and_gradient():
@@ -63,6 +63,10 @@ def test_strided_operands_and_gradient():
     q, k, v = packed.permute(2, 0, 3, 1, 4)
     mask = some_mask(SHORT, 2 * SHORT)[:, ::2].t()
     check(q, k, v, mask, grad=randn(1, 1, 1, 1, dtype=HALF).expand(q.shape))
+
+
+def test_operands_that_are_read_element_by_element():
+    q, k, v = qkv(2, 2, SHORT, SHORT, 32, HALF)
     check(q, k.mT.contiguous().mT, randn(*v.shape, dtype=HALF, layout="unaligned"))
 
 

@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, DTYPES, assert_right, exact, handle, only_ours, poisoned, randn, sized
+from helpers import (
+    DEVICE,
+    DTYPES,
+    ON_GPU,
+    assert_right,
+    exact,
+    handle,
+    only_ours,
+    poisoned,
+    randn,
+    sized,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -151,6 +162,7 @@ def test_auto_takes_only_what_cublas_gives_up_on():
 
     assert taken(4096, 50257, 768)
     assert taken(4096, 768, 50257)
+    assert taken(4096, 50260, 768)
     assert not taken(4096, 50304, 768)
     assert not taken(4095, 4096, 4096)  # its rows still start on whole vectors
     assert not taken(1, 50257, 768)
@@ -176,7 +188,10 @@ def test_tf32_follows_pytorchs_switch(layout, monkeypatch):
         lambda: torch.mm(matrix(3, 4), matrix(4, 3).half()),
         lambda: torch.bmm(matrix(2, 3, 4), matrix(1, 4, 3)),
         lambda: torch.addmm(matrix(2, 3), matrix(3, 4), matrix(4, 3)),
-        lambda: torch.addmm(matrix(2, 3), matrix(3, 4), matrix(4, 3), beta=0),
+        pytest.param(
+            lambda: torch.addmm(matrix(2, 3), matrix(3, 4), matrix(4, 3), beta=0),
+            marks=pytest.mark.skipif(ON_GPU, reason="there stock never looks at the summand"),
+        ),
         lambda: torch.addmm(matrix(1, 3, 3), matrix(3, 4), matrix(4, 3)),
         lambda: torch.addmm(matrix(3, 3), matrix(3, 4), matrix(4, 3), alpha=1j),
     ],

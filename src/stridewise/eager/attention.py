@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_composite
 from stridewise.ops.attention.autograd import OP, attention
-from stridewise.ops.attention.stock import LEAST_SCORES, TOO_SMALL
+from stridewise.ops.attention.stock import quick_refusal
 from stridewise.runtime import settings
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.planner import goes_by_rule
@@ -30,20 +30,22 @@ def _kernel(
     choice = choice_here("attention")
     if choice is None or not (q.is_cuda or interpreting()):
         return NotImplemented
-    out: Any = TOO_SMALL
-    if not (goes_by_rule(choice, q.get_device()) and _is_small(q, k)):
-        out = attention(choice, q, k, v, mask, dropout, causal, scale, enable_gqa)
+    out = attention(choice, q, k, v, mask, dropout, causal, scale, enable_gqa)
     if type(out) is not str:
         return out
     decline(OP, "attention", out)
     return NotImplemented
 
 
-def _is_small(q: Tensor, k: Tensor) -> bool:
-    """Spares a decoding step the planning of each new length."""
-    shape = k.shape
-    return len(shape) > 1 and q.numel() * shape[-2] < LEAST_SCORES * shape[-1]
+def _refuses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    q, k, choice = args[0], args[1], choice_here("attention")
+    if choice and type(q) is type(k) is Tensor and goes_by_rule(choice, q.get_device()):
+        masked_groups = "enable_gqa" in kwargs and len(args) > 3 and args[3] is not None
+        if not q.is_nested and not k.is_nested and (reason := quick_refusal(q, k, masked_groups)):
+            decline(OP, "attention", reason)
+            return True
+    return False
 
 
 def install(active: settings.Settings) -> None:
-    override_composite(OP, _kernel)
+    override_composite(OP, _kernel, _refuses)

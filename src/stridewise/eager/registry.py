@@ -41,17 +41,21 @@ def _backend_kernel(make: MakeKernel, device: str, *names: str) -> Callable[...,
     return make(*[functools.partial(_stock_kernel(name, device), keys) for name in names])
 
 
-def override_composite(name: str, ours: Callable[..., Any]) -> None:
+def override_composite(
+    name: str, ours: Callable[..., Any], refuses: Callable[..., bool] | None = None
+) -> None:
     """Replace an op that is made of others, for plain eager calls only: tracers see stock.
 
-    `ours` returns NotImplemented to pass a call on.
+    `ours` returns NotImplemented to pass a call on. `refuses(args, kwargs)` is a quicker way to
+    that, and is asked of every call, plain or not.
     """
 
     def make() -> Callable[..., Any]:
         stock = _stock_kernel(name, "CUDA")
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            if settings.active is not None and torch_api.is_plain_call(keys):
+            wanted = settings.active is not None and not (refuses and refuses(args, kwargs))
+            if wanted and torch_api.is_plain_call(keys):
                 result = ours(*args, **kwargs)
                 if result is not NotImplemented:
                     return result

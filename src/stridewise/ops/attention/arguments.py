@@ -69,13 +69,19 @@ def pieces(width: int, span: int = 0) -> tuple[int, int]:
     return (2 * first, 0) if second == first else (first, second)
 
 
+def row_lanes(view: View) -> int:
+    """The columns that one access can take, if the tensor itself is aligned."""
+    *outer, column = view.strides
+    return gcd(view.lanes, view.shape[3], *outer) if column == 1 else 1
+
+
 def layout(view: View, span: int = 0, free: bool = False) -> Layout:
     """A row's stride is compiled in, which saves a pointer for each load, unless it is to stay
     `free`, or could depend on a length or on the batch size."""
     (batch, head, row, column), (*_, length, width) = view.strides, view.shape
     row = row if length > 1 else width
     fixed = column == 1 and not (free or 0 < batch < row or row > _WIDEST_FIXED)
-    lanes = gcd(view.lanes, width, batch, head, row) if column == 1 else 1
+    lanes = row_lanes(view)
     return Layout(
         Int(batch, "i64", lanes),
         Int(head, "i64", lanes),

@@ -7,35 +7,53 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import scaled_dot_product_attention
 
+from stridewise.ops.attention.arguments import row_lanes
 from stridewise.ops.attention.problem import GRAD, AttentionProblem
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Trial
 from stridewise.runtime.tensors import unexpanded
 
-TOO_SMALL = "auto: the problem is too small to gain"
-VENDORS_OWN = "auto: the vendor's fused kernel is expected to be as fast"
+_TOO_SMALL = "auto: the problem is too small to gain"
+_VENDORS_OWN = "auto: the vendor's fused kernel is expected to be as fast"
 
-WIDEST_FOR_VENDORS = 256  # past it there is only the memory-efficient kernel, or none
-LEAST_SCORES = 1 << 20
+_WIDEST_FOR_VENDORS = 256  # past it there is only the memory-efficient kernel, or none
+_LEAST_SCORES = 1 << 20
+_ON_NVIDIA = not torch.version.hip  # where every card has some fused kernel
+_LEAST_LENGTH = 512  # on an H100, wide heads gain from 1024 tokens on and lose at 64
 _LEAST_FP32_SCORES = 1 << 28  # in fp32 our gain is memory, not time
+
+
+def quick_refusal(q: Tensor, k: Tensor, masked_groups: bool) -> str | None:
+    """Spares most of the vendor's calls their planning, which each new length would need."""
+    shape = q.shape
+    if len(shape) == 4 and _ON_NVIDIA and q.itemsize == 2 and not masked_groups:
+        width = shape[3]
+        if width <= _WIDEST_FOR_VENDORS and not width & 7:
+            return _VENDORS_OWN
+    keys = k.shape
+    small = len(keys) > 1 and q.numel() * keys[-2] < _LEAST_SCORES * keys[-1]
+    return _TOO_SMALL if small else None
 
 
 def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) -> str | None:
     if arch.platform == "interpreter":
         return None
     half, scores = problem.q.dtype != "fp32", problem.rows * problem.keys
-    if scores < LEAST_SCORES:
-        return TOO_SMALL
+    if scores < _LEAST_SCORES:
+        return _TOO_SMALL
     if not problem.vendor_is_fused and scores >= _LEAST_FP32_SCORES:
         return None
-    if not half or (problem.vendor_is_fused and problem.width <= WIDEST_FOR_VENDORS):
-        return VENDORS_OWN
-    if arch.generation != "hopper" and problem.vendor_is_fused:
+    if not half or (problem.vendor_is_fused and problem.width <= _WIDEST_FOR_VENDORS):
+        return _VENDORS_OWN
+    if problem.vendor_is_fused and arch.generation != "hopper":
         return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
-    if any(view.strides[3] != 1 or view.shape[3] % view.lanes for view in problem[:3]):
+    if problem.vendor_is_fused and min(problem.queries, problem.keys) < _LEAST_LENGTH:
+        return _VENDORS_OWN
+    if any(not view.aligned or row_lanes(view) < view.lanes for view in problem[:3]):
         return "auto: PyTorch is expected to be faster on rows that are not whole vectors"
     return None
 

@@ -1,7 +1,8 @@
 """The tiles that the kernels may be compiled with.
 
 `tiles.json` maps "generation.precision", a kernel, and the widest head that a list serves, to a
-list of tiles. The first is the default, whatever the lengths; the others are for tuning.
+list of tiles. The first is the default, whatever the lengths; the others are for tuning. Hopper's
+16-bit defaults were timed on an H100, apart from those for heads of 129 to 256 and wide decoding.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from stridewise.ops.attention.arguments import row_lanes
 from stridewise.ops.attention.problem import AttentionProblem
 from stridewise.runtime.arch import Arch
 
@@ -27,12 +29,21 @@ class Tile(NamedTuple):
 
 def tiles_for(problem: AttentionProblem, arch: Arch, kernel: str) -> list[Tile]:
     precision = "fp32" if problem.q.dtype == "fp32" else "half"
-    return _tiles(arch.generation, precision, kernel, problem.width)
+    kind = "scalars" if precision == "half" and _reads_scalars(problem) else precision
+    return _tiles(
+        (f"{arch.generation}.{kind}", arch.generation, f"any.{precision}"), kernel, problem.width
+    )
+
+
+def _reads_scalars(problem: AttentionProblem) -> bool:
+    """Such loads are not pipelined, and ptxas 12.8 can then give Hopper's `wgmma` a wrong address
+    in shared memory. Tiles of two warps take the older matrix instructions."""
+    views = [view for view in (*problem[:3], problem.grad) if view]
+    return any(not view.aligned or row_lanes(view) == 1 for view in views)
 
 
 @functools.lru_cache(256)
-def _tiles(generation: str, precision: str, kernel: str, width: int) -> list[Tile]:
+def _tiles(names: tuple[str, ...], kernel: str, width: int) -> list[Tile]:
     tables = json.loads(Path(__file__).with_suffix(".json").read_text())
-    names = (f"{generation}.{precision}", generation, f"any.{precision}")
     table = next(tables[name][kernel] for name in names if kernel in tables.get(name, ()))
     return [Tile(*tile) for tile in table[str(min(w for w in map(int, table) if w >= width))]]

@@ -1,7 +1,7 @@
 """The tiles that the kernels may be compiled with, and what each costs.
 
 `tiles.json` maps a generation, and then "solver.precision", to a list of tiles. One with no `cost`
-is judged by its arithmetic and traffic.
+is judged by its arithmetic and traffic. The costs follow those of the convolutions' like tiles.
 """
 
 from __future__ import annotations
