@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich import box
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 
-from stridewise.cli.common import checked, fail, gpu_handle
-from stridewise.ops.conv.ranking import SOLVERS
-from stridewise.ops.reduce.engine.program import FORMS
+from stridewise.cli.common import benchmark_jobs, checked, fail, gpu_handle, table
 from stridewise.runtime.settings import BACKENDS, Settings
-from stridewise.runtime.view import FLOATS
-from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
 
 if TYPE_CHECKING:
     from stridewise.tools.bench import Row
@@ -41,21 +34,8 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
     """Time stock PyTorch and Stridewise on this GPU, and check every result."""
-    from stridewise.tools.layout_cases import LAYOUT_CASES
-    from stridewise.tools.matrix_cases import MATRIX_CASES
-    from stridewise.tools.reduction_cases import load_reduction_cases
-
-    cases: list[Any] = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
-    known = list(dict.fromkeys([c.family for c in cases] + [c.name for c in cases]))
-    wanted = checked("family or case", names, known)
-    cases = [case for case in cases if case.family in wanted or case.name in wanted]
-    settings = (
-        checked("layout", layout, LAYOUTS),
-        checked("pass", passes, (*PASSES, "train")),
-        checked("dtype", dtype or ["bf16"], FLOATS),
-    )
     checked("backend", [backend], BACKENDS)
-    checked("solver", [solver] if solver else [], [*SOLVERS, *FORMS])
+    jobs = benchmark_jobs(names, layout, passes, dtype, solver)
     handle = gpu_handle("the benchmark")
 
     import torch
@@ -67,9 +47,7 @@ def bench(
     from stridewise.tools import host_time
 
     ours = Settings(backend="triton" if solver else backend, solver=solver)
-    jobs, progress = tool.jobs_of(cases, *settings), Console(stderr=True)
-    if not jobs:
-        fail("none of these cases has such a layout and pass", 2)
+    progress = Console(stderr=True)
     host = host_time.measure({job.case.family for job in jobs}, ours._replace(backend="triton"))
     variants = tool.needed_kernels(jobs, handle.arch, solver)
     compiling = compile_on_every_core(variants, handle.arch)
@@ -107,7 +85,7 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
         for r in rows
     ]
     console.print(
-        _table(["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"], lines)
+        table(["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"], lines)
     )
     console.print("Times are microseconds. The floor is an H100's, or for a layout op a copy.")
     compiled = any(row.compiled_us for row in rows)
@@ -124,7 +102,7 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
         for s in report["summary"]
     ]
     console.print(
-        _table(
+        table(
             ["family", "pass", "dtype"],
             ["mean gain", "least", "over floor", "gain on compiled" * compiled],
             means,
@@ -133,13 +111,4 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
     host = report["host_us"]
     calls = [[name, f"{us:.1f}", f"{host['ours'][name]:.1f}"] for name, us in host["stock"].items()]
     if calls:
-        console.print(_table(["host time of a call"], ["stock", "ours"], calls))
-
-
-def _table(labels: list[str], numbers: list[str], lines: Iterable[list[str]]) -> Table:
-    table = Table(*labels, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in numbers:
-        table.add_column(title, justify="right")
-    for line in lines:
-        table.add_row(*line)
-    return table
+        console.print(table(["host time of a call"], ["stock", "ours"], calls))

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+import contextlib
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
+from rich import box
+from rich.table import Table
 
 if TYPE_CHECKING:
+    from collections import Counter
+
     from stridewise.runtime.handle import Handle
+    from stridewise.tools.bench import Job
+    from stridewise.tools.miopen.commands import Command
+
+Names = Sequence[str] | None
+
+_MOST_COMPLAINTS = 100
 
 
 def fail(message: str, status: int = 1) -> NoReturn:
@@ -36,3 +48,65 @@ def gpu_handle(purpose: str) -> Handle:
         return handle_for(torch.cuda.current_device())
     except Unsupported as reason:
         fail(str(reason))
+
+
+def benchmark_jobs(
+    names: Names, layouts: Names, passes: Names, dtypes: Names, solver: str | None
+) -> list[Job]:
+    from stridewise.ops.attention.solver import SOLVERS as ATTENTION
+    from stridewise.ops.conv.ranking import SOLVERS
+    from stridewise.ops.reduce.engine.program import FORMS
+    from stridewise.runtime.view import FLOATS
+    from stridewise.tools.bench import jobs_of
+    from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
+    from stridewise.tools.layout_cases import LAYOUT_CASES
+    from stridewise.tools.matrix_cases import MATRIX_CASES
+    from stridewise.tools.reduction_cases import load_reduction_cases
+
+    cases: list[Any] = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
+    known = list(dict.fromkeys([c.family for c in cases] + [c.name for c in cases]))
+    wanted = checked("family or case", names, known)
+    checked("solver", [solver] if solver else [], [*SOLVERS, *FORMS, *ATTENTION])
+    jobs = jobs_of(
+        [case for case in cases if case.family in wanted or case.name in wanted],
+        checked("layout", layouts, LAYOUTS),
+        checked("pass", passes, (*PASSES, "train")),
+        checked("dtype", dtypes or ["bf16"], FLOATS),
+    )
+    return jobs or fail("none of these cases has such a layout and pass", 2)
+
+
+def logged_calls(file: str) -> Counter[Command]:
+    """Of a MIOpen log, or standard input for "-". Each bad line is named, and skipped."""
+    from stridewise.tools.miopen.log import read_log
+
+    bad = 0
+
+    def complain(number: int, cause: str) -> None:
+        nonlocal bad
+        bad += 1
+        if bad <= _MOST_COMPLAINTS:
+            typer.echo(f"stridewise: line {number}: {cause}", err=True)
+
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as log:
+            calls = read_log(log, complain)
+    except OSError as error:
+        fail(f"cannot read {file}: {error.strerror}", 2)
+    if bad > _MOST_COMPLAINTS:
+        typer.echo(f"stridewise: and {bad - _MOST_COMPLAINTS} more lines were skipped", err=True)
+    if not calls:
+        fail(
+            "no usable MIOpenDriver command was found. To log them, set "
+            "MIOPEN_ENABLE_LOGGING_CMD=1 and save standard error."
+        )
+    return calls
+
+
+def table(labels: list[str], numbers: list[str], lines: Iterable[list[str]]) -> Table:
+    table = Table(*labels, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in numbers:
+        table.add_column(title, justify="right")
+    for line in lines:
+        table.add_row(*line)
+    return table

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import stridewise
-from stridewise.cli import bench, db, doctor, run, tune
+from stridewise.cli import bench, db, doctor, inspect, replay, run, tune
 
 app = typer.Typer(
     add_completion=False,
@@ -47,6 +47,8 @@ app.command()(bench.bench)
 app.command(context_settings=run.PASS_ON)(tune.tune)
 app.add_typer(db.app, name="db")
 app.command()(doctor.doctor)
+app.command()(inspect.inspect)
+app.command()(replay.replay)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 
@@ -48,7 +49,27 @@ def amd(name: str, units: int) -> Arch:
     return Arch(name, "hip", "rdna", units, 32, 64 << 10)
 
 
-# Cards to compile for on a machine that has none: H100 SXM, MI300X and RX 7900 XTX.
-TARGETS = {
-    arch.name: arch for arch in (nvidia(90, 132, 227 << 10), amd("gfx942", 304), amd("gfx1100", 96))
-}
+# To stand in for a card that is not there. A real one reports its own.
+_TYPICAL_UNITS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_90": 132, "gfx90a": 104}
+_TYPICAL_UNITS |= {"gfx942": 304, "gfx950": 256, "gfx1030": 80, "gfx1100": 96, "gfx1151": 40}
+_TYPICAL_UNITS |= {"gfx1200": 32}
+_SHARED_KIB = {75: 64, 80: 163, 90: 227, 100: 227}
+
+
+def named(name: str, units: int | None = None) -> Arch:
+    """A typical card of an architecture. Raises `ValueError` for one that we cannot compile for."""
+    plain = name.strip().lower().split(":")[0]
+    units = units or _TYPICAL_UNITS.get(plain, 64)
+    if re.fullmatch(r"sm_[1-9][0-9]{1,2}", plain):
+        capability = int(plain[3:])
+        arch = nvidia(capability, units, _SHARED_KIB.get(capability, 99) << 10)
+    elif re.fullmatch(r"gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]", plain):
+        arch = amd(plain, units)
+    else:
+        raise ValueError(f"unknown architecture {name!r}: name one as in gfx950 or sm_89")
+    if not arch.is_supported:
+        raise ValueError(f"Triton does not support the architecture {arch.name}")
+    return arch
+
+
+TARGETS = {name: named(name) for name in ("sm_90", "gfx942", "gfx1100")}  # that tests compile for

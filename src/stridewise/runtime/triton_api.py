@@ -8,10 +8,12 @@ import operator
 import os
 import shutil
 import struct
+import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from stridewise.runtime.arch import Arch
@@ -99,6 +101,16 @@ def _compile_privately(variant: Variant, arch: Arch, error: Exception) -> Any:
 @functools.cache
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True)
+
+
+def resource_usage(compiled: Any) -> str:
+    """What cuobjdump says of an NVIDIA binary."""
+    import triton
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def launcher_obstacle() -> str | None:

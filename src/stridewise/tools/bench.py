@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ from torch import Tensor
 
 from stridewise.eager import switch
 from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.reference import make_trial
 from stridewise.runtime import sweep, tracing
 from stridewise.runtime.accuracy import trial_error
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Trial
+from stridewise.runtime.family import Candidate, Trial, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.settings import Settings
 from stridewise.runtime.timing import Stopwatch
@@ -71,18 +72,38 @@ def jobs_of(cases: Iterable[Case], *wanted: Sequence[str]) -> list[Job]:
     ]
 
 
-def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[Variant]:
-    variants = []
-    for case, *setting in jobs:
-        problems: list[tuple[Any, Any]]
+def default_plans(
+    job: Job, arch: Arch, solver: str | None
+) -> Iterator[tuple[Any, Any, Candidate | str]]:
+    """The family and problem of each call in a job, with its best candidate or why it has none."""
+    case, layout, which, dtype = job
+    problems: list[tuple[Any, Any]]
+    try:
         if isinstance(case, ConvCase):
-            problems = [(conv, case.problem(*setting))]
+            problems = [(conv, _conv_problem(job, case, arch))]
         else:
-            problems = [call[:2] for call in case.calls(*setting)]
+            problems = [call[:2] for call in case.calls(layout, which, dtype)]
         for family, problem in problems:
             ranked = family.candidates(problem, arch, only_best=solver is None)
-            best = [c for c in ranked if solver in (None, c.solver)][:1]
-            variants += sweep.variants_of(family, problem, arch, best)
+            found = [c for c in ranked if solver in (None, c.solver)]
+            yield family, problem, found[0] if found else f"the {solver} solver does not apply"
+    except Unsupported as reason:
+        yield None, None, str(reason)
+
+
+def _conv_problem(job: Job, case: ConvCase, arch: Arch) -> ConvProblem:
+    problem = case.problem(*job[1:])
+    return problem._replace(tf32=problem.tf32 and arch.has_tf32)
+
+
+def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[Variant]:
+    variants = [
+        variant
+        for job in jobs
+        for family, problem, best in default_plans(job, arch, solver)
+        if not isinstance(best, str)
+        for variant in sweep.variants_of(family, problem, arch, [best])
+    ]
     return list(dict.fromkeys(variants))
 
 
@@ -93,11 +114,11 @@ class _Contest(NamedTuple):
     compiled: Callable[[], object] | None = None
 
 
-def _contest(job: Job, device: torch.device, compiled: bool) -> _Contest:
-    case, layout, which, dtype = job
+def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
+    (case, layout, which, dtype), device = job, handle.device
     rate = _H100_FLOPS / (2 if dtype == "fp32" else 1)
     if isinstance(case, ConvCase):
-        problem = case.problem(layout, which, dtype)
+        problem = _conv_problem(job, case, handle.arch)
         trial = make_trial(problem, device)
         call = stock_call(case, layout, which, trial.operands)
         floor = max(problem.flops / rate, problem.nbytes / _H100_BYTES)
@@ -141,7 +162,7 @@ def _peak_mb(run: Callable[[], object]) -> float:
 def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
-    step, floor, trial, compiled_step = _contest(job, handle.device, compiled)
+    step, floor, trial, compiled_step = _contest(job, handle, compiled)
     ours = ours._replace(keep_channels_last=job.layout == "last")
 
     def under(wanted: Settings | None, call: Callable[[], Any] = step) -> Callable[[], Any]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from math import prod
+from collections.abc import Callable, Sequence
+from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +14,14 @@ from torch import Tensor
 
 from stridewise.ops.norm import prepare as norms
 from stridewise.ops.reduce import prepare as reductions
+from stridewise.runtime import settings
 from stridewise.runtime.calls import Call
 from stridewise.runtime.tensors import DTYPES
 from stridewise.runtime.view import ITEM_BYTES, dense_strides
 
 _ROW_NORMS = ("layer_norm", "rms_norm")
+
+_ORDERS = {"norm_1": 1, "norm_2": 2, "norm_inf": inf}
 
 Results = tuple[Tensor, ...]
 
@@ -28,7 +31,8 @@ class ReductionCase(NamedTuple):
     name: str
     op: str
     input: tuple[int, ...]
-    setting: int  # a reduction's dimension, or a group norm's groups
+    setting: Any  # a reduction's dimension or dimensions, or a group norm's groups
+    parameters: str = "same"  # a norm's dtype for them: the input's, "fp32", or "none"
 
     @property
     def layouts(self) -> tuple[str, ...]:
@@ -49,67 +53,85 @@ class ReductionCase(NamedTuple):
         """The input and a gradient; then a weight, a bias, and a running mean and variance."""
         options: dict[str, Any] = {"dtype": DTYPES[dtype], "device": device}
         strides = dense_strides(self.input, layout == "last")
-        count = 2 if self.family == "norm" else 1
+        count = 2 if self.family == "norm" or "softmax" in self.op else 1
         found = [
             torch.empty_strided(self.input, strides, **options).normal_() for _ in range(count)
         ]
         if self.family == "reduce":
             return found
+        options["dtype"] = DTYPES["fp32" if self.parameters == "fp32" else dtype]
         channels = self.input[-1 if self.op in _ROW_NORMS else 1]
         return found + [torch.rand(channels, **options) + 0.5 for _ in range(4)]
 
     def forward(self, x: Tensor, *parameters: Tensor) -> Any:
+        if self.op in _ORDERS:
+            return torch.linalg.vector_norm(x, _ORDERS[self.op], self.setting)
         if self.family == "reduce":
             return getattr(torch, self.op)(x, self.setting)
-        weight, bias, mean, variance = parameters
-        if self.op == "batch_norm":
-            return F.batch_norm(x, mean, variance, weight, bias, training=True)
+        weight, bias, mean, variance = self._affine(parameters)
+        if "batch_norm" in self.op:
+            return F.batch_norm(x, mean, variance, weight, bias, self.op == "batch_norm")
         if self.op == "group_norm":
             return F.group_norm(x, self.setting, weight, bias)
         if self.op == "instance_norm":
             return F.instance_norm(x, None, None, weight, bias)
         if self.op == "layer_norm":
-            return F.layer_norm(x, weight.shape, weight, bias)
-        return F.rms_norm(x, list(weight.shape), weight)
+            return F.layer_norm(x, self.input[-1:], weight, bias)
+        return F.rms_norm(x, list(self.input[-1:]), weight)
+
+    def _affine(self, parameters: Sequence[Tensor]) -> Sequence[Any]:
+        return (None, None, *parameters[2:]) if self.parameters == "none" else parameters
 
     def step(
         self, which: str, operands: list[Tensor], forward: Callable[..., Any]
     ) -> Callable[[], Results]:
-        """One pass through `forward`, which is this case's, compiled or not."""
+        """One pass through `forward`, which is this case's, compiled or not. Beside the benchmark's
+        passes there is "bwd", the backward pass alone."""
         x, parameters = operands[0], operands[2:]
         if which == "fwd":
             return lambda: y if isinstance(y := forward(x, *parameters), tuple) else (y,)
         leaves = [t.detach().requires_grad_() for t in (x, *parameters[:2])]
-        wanted = leaves[: 2 if self.op == "rms_norm" else 3]
+        wanted = leaves[: 1 if self.parameters == "none" else 2 if self.op == "rms_norm" else 3]
+        outputs: dict[Any, Tensor] = {}  # stock's and ours have graphs of their own
+
+        def backward() -> Results:
+            if settings.active not in outputs:
+                outputs[settings.active] = forward(*leaves, *parameters[2:])
+            return torch.autograd.grad(outputs[settings.active], wanted, operands[1], True)
 
         def train() -> Results:
             y = forward(*leaves, *parameters[2:])
             return y.detach(), *torch.autograd.grad(y, wanted, operands[1])
 
-        return train
+        return train if which == "train" else backward
 
     def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
         """What the hooks make of a step, found with no device."""
         x, *rest = self.operands(layout, dtype, "meta")
         if "softmax" in self.op:
-            return [reductions.softmax(x, None, self.op, self.setting, x.dtype)]
+            y, op = (x, f"{self.op}_backward") if which == "bwd" else (None, self.op)
+            return [reductions.softmax(x, y, op, self.setting, x.dtype)]
         if self.family == "reduce":
-            correction = int(self.op == "var_mean")
-            return [reductions.reduction(x, self.op, (self.setting,), False, None, 2, correction)]
-        grad, weight, bias, *running = rest
-        centred, batch = self.op != "rms_norm", self.op == "batch_norm"
+            dims = self.setting if isinstance(self.setting, tuple) else (self.setting,)
+            op, order = "vector_norm" if self.op in _ORDERS else self.op, _ORDERS.get(self.op, 2)
+            return [reductions.reduction(x, op, dims, False, None, order, int(op == "var_mean"))]
+        grad, weight, bias, *running = rest[0], *self._affine(rest[1:])
+        centred, batch = self.op != "rms_norm", "batch_norm" in self.op
+        frozen, affine = self.op == "frozen_batch_norm", weight is not None
         groups = {"group_norm": self.setting, "instance_norm": x.shape[1]}.get(self.op)
-        norm = (norms.KEPT, groups, tuple(weight.shape) if self.op in _ROW_NORMS else None)
-        options = (1e-5, 0.1, 1.0, None, centred)
+        norm = (norms.KEPT, groups, self.input[-1:] if self.op in _ROW_NORMS else None)
+        options = (1e-5, 0.1, 1.0, None, centred, frozen)
         first = (x, weight, bias if centred else None, None)
-        saves = which == "train" or self.op == "layer_norm" or (batch and layout == "first")
+        saves = which != "fwd" or self.op == "layer_norm" or (batch and layout == "first")
         mean, variance = running if batch else (None, None)
-        found = [norms.forward(*first, mean, variance, norm, options, saves)]
-        if which == "train":
+        found = [norms.forward(*first, mean, variance, norm, options, saves and not frozen)]
+        if which != "fwd":
             rstd = torch.empty(found[0].results[-1].shape, device="meta")
-            stats = (rstd if centred else None, rstd)
-            found.append(norms.backward(*first, *stats, grad, norm, options, (True, True, centred)))
-        return found
+            stats: tuple[Any, Any] = (rstd if centred else None, rstd)
+            stats = (mean, variance) if frozen else stats
+            wanted = (True, affine, affine and centred)
+            found.append(norms.backward(*first, *stats, grad, norm, options, wanted))
+        return found[which == "bwd" :]
 
 
 def load_reduction_cases() -> list[ReductionCase]:

@@ -1,0 +1,103 @@
+"""`stridewise replay`: the problems of a MIOpen log, on stock and on Stridewise."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from stridewise.cli.common import checked, fail, gpu_handle, logged_calls, table
+from stridewise.runtime.settings import BACKENDS, Settings
+
+if TYPE_CHECKING:
+    from collections import Counter
+
+    from stridewise.tools.miopen.commands import Command
+    from stridewise.tools.replay import Outcome
+
+
+def replay(
+    file: Annotated[
+        str, typer.Argument(help="MIOpenDriver commands, or a MIOpen log; - for standard input.")
+    ],
+    backend: Annotated[str, typer.Option(help="auto, triton or vendor.")] = "auto",
+    tune: Annotated[bool, typer.Option("--tune", help="Tune each, and store the winner.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only list the problems. Needs no GPU.")
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON in place of a table.")
+    ] = False,
+) -> None:
+    """Check and time a MIOpen workload on stock PyTorch and on Stridewise."""
+    from stridewise.tools.miopen.wording import in_pytorchs_terms, summary
+
+    checked("backend", [backend], BACKENDS)
+    calls = logged_calls(file)
+    outcomes = {} if dry_run else _measure(calls, Settings(backend, tune=tune))
+    ranked = list(calls)
+    if outcomes:
+        ranked.sort(key=lambda command: -calls[command] * (outcomes[command].stock_us or 0))
+    if as_json:
+        problems = [
+            {**in_pytorchs_terms(c), "calls": calls[c]}
+            | (dataclasses.asdict(outcomes[c]) if outcomes else {})
+            for c in ranked
+        ]
+        typer.echo(json.dumps(problems, indent=1))
+    elif dry_run:
+        typer.echo("\n".join(f"{calls[command]:7} x {summary(command)}" for command in ranked))
+    else:
+        _show([(summary(command), calls[command], outcomes[command]) for command in ranked])
+    for command, outcome in outcomes.items():
+        if outcome.failure:
+            typer.echo(f"stridewise: {summary(command)}: {outcome.failure}", err=True)
+    found = outcomes.values()
+    if any(o.wrong for o in found) or (found and all(o.failure for o in found)):
+        fail("a result was wrong" if any(o.wrong for o in found) else "no problem could be run")
+
+
+def _measure(calls: Counter[Command], ours: Settings) -> dict[Command, Outcome]:
+    from stridewise.runtime.handle import handle_for, interpreting
+    from stridewise.runtime.timing import Stopwatch
+    from stridewise.runtime.workers import compile_on_every_core
+    from stridewise.tools import bench
+    from stridewise.tools import replay as tool
+
+    handle = handle_for() if interpreting() else gpu_handle("replaying, without --dry-run,")
+    if interpreting():
+        typer.echo("stridewise: the interpreter shows values, not speed.", err=True)
+    progress, stopwatch = Console(stderr=True), Stopwatch(handle.device)
+    if ours.backend != "vendor" and not interpreting():
+        fitting = [command for command in calls if not tool.too_large(command, handle.device)]
+        jobs = [job for command in fitting for job in tool.jobs_of(command)]
+        variants = bench.needed_kernels(jobs, handle.arch, None)
+        compiling = compile_on_every_core(variants, handle.arch)
+        list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
+    timing = track(list(calls), "Timing", console=progress, transient=True, auto_refresh=False)
+    return {command: tool.replay(command, handle, ours, stopwatch) for command in timing}
+
+
+def _show(problems: list[tuple[str, int, Outcome]]) -> None:
+    timed = [(*p[:2], p[2].solver, p[2].stock_us, p[2].ours_us) for p in problems]
+    rows = [
+        (text, n, by or "", stock, ours) for text, n, by, stock, ours in timed if stock and ours
+    ]
+    lines = [
+        [text, by, str(n), f"{stock:.0f}", f"{ours:.0f}", f"{stock / ours:.2f}x"]
+        for text, n, by, stock, ours in rows
+    ]
+    if lines:
+        console = Console()
+        console.print(table(["problem", "solver"], ["calls", "stock", "ours", "gain"], lines))
+        stock = sum(n * time for _, n, _, time, _ in rows) / 1000
+        ours = sum(n * time for _, n, _, _, time in rows) / 1000
+        console.print("Times are microseconds a call, the largest total first.")
+        console.print(
+            f"All these calls take {stock:.2f} ms on stock and {ours:.2f} ms on Stridewise: "
+            f"{stock / ours:.2f}x."
+        )

@@ -1,0 +1,214 @@
+"""MIOpen's command lines and logs, `stridewise replay` and `stridewise inspect`."""
+
+import contextlib
+import io
+import json
+import tracemalloc
+
+import pytest
+import torch
+from helpers import cli, handle
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stridewise.runtime import arch as archs
+from stridewise.runtime.settings import Settings
+from stridewise.runtime.timing import Stopwatch
+from stridewise.tools import bench
+from stridewise.tools.miopen.commands import parse
+from stridewise.tools.miopen.flags import BadLine
+from stridewise.tools.miopen.log import read_log
+from stridewise.tools.miopen.wording import in_pytorchs_terms
+from stridewise.tools.replay import jobs_of, replay
+
+CONV = "convfp16 -n 2 -c 8 -H 9 -W 7 -k 16 -y 3 -x 1 -p 1 -q 0 -u 2 -v 1 -m conv -g 2 -F 1 -t 1"
+LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver "
+
+
+def terms(line, logged=False):
+    return in_pytorchs_terms(parse(line.split(), logged))
+
+
+def read(data):
+    complaints = []
+    data = data.encode() if isinstance(data, str) else data
+    return read_log(io.BytesIO(data), lambda *found: complaints.append(found)), complaints
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (CONV, {"input": (2, 8, 9, 7), "weight": (16, 4, 3, 1), "stride": (2, 1), "groups": 2}),
+        (CONV, {"padding": (1, 0), "dtype": "fp16", "passes": ("fwd",), "layout": "first"}),
+        ("conv", {"input": (100, 3, 32, 32), "weight": (32, 3, 3, 3), "dtype": "fp32"}),
+        ("conv --conv_stride_d 0 -n 1 -n 5", {"input": (5, 3, 32, 32), "stride": (1, 1)}),
+        ("conv -F 0", {"passes": ("fwd", "dgrad", "wgrad")}),
+        ("convbfp16 -F 6 --in_layout NHWC", {"passes": ("dgrad", "wgrad"), "layout": "last"}),
+        ("conv -_ 3 -! 6 -@ 1 -# 2", {"input": (100, 3, 6, 32, 32), "stride": (2, 1, 1)}),
+        (
+            "conv -m trans -c 8 -k 6 -g 2 -u 2 -Y 1",
+            {"weight": (8, 3, 3, 3), "output_padding": (1, 0)},
+        ),
+        ("conv -z same -y 5 -x 4 -p 9", {"padding": (2, 1)}),
+        ("bnormfp16 -n 4 -c 8 -m 1 -F 2", {"op": "frozen_batch_norm", "input": (4, 8, 32, 32)}),
+        ("bnormbfp16 -H 2 -W 2 -b 1", {"input": (32, 12), "passes": ("bwd",), "dtype": "bf16"}),
+        ("gemm -m 8 -n 16 -k 4 -u 1", {"rows": 8, "columns": 16, "terms": 4, "form": "tn"}),
+        ("gemm -m 8 -n 16 -u 1 -C 1", {"rows": 16, "columns": 8, "form": "nt"}),
+        ("reducefp", {"op": "sum", "input": (100, 60, 16, 240), "dim": (0, 2)}),
+        ("reduce -D 2,3,4 -R 2,1 -O 3 -I 1", {"op": "max", "input": (2, 12), "dim": 1}),
+        ("softmax -a 2 -m 0 -F 2", {"op": "log_softmax", "input": (100, 3072), "passes": ("bwd",)}),
+        ("layernormfp32 -n 2 -c 3 -H 4 -W 5 -o 2", {"op": "layer_norm", "input": (6, 20)}),
+        ("layernorm -X 8x96 -o 1", {"input": (8, 96), "passes": ("fwd",)}),
+        ("groupnormfp16 -D 0", {"input": (32, 32, 14, 14), "groups": 4}),
+    ],
+)
+def test_commands_in_pytorchs_terms(line, expected):
+    found = terms(line)
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_a_logged_transposed_convolution_has_one_groups_channels():
+    assert terms("conv -m trans -c 8 -k 3 -g 2", logged=True)["weight"] == (8, 3, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("poolfp16 -n 1", "'poolfp16' is not supported"),
+        ("convint8 -n 1", "the type int8"),
+        ("conv --in_chanels 4", "unknown flag '--in_chanels'"),
+        ("conv -n", "-n has no value"),
+        ("conv -n -c 4", "-n has no value"),
+        ("conv -n two", "--batchsize must be a whole number"),
+        ("conv -u 0", "--conv_stride_h must be at least 1"),
+        ("conv -g 2", "2 groups do not divide"),
+        ("conv -y 40", "the output would be empty"),
+        ("conv -I CHWN", "--in_layout CHWN is not supported"),
+        ("conv -r 1", "--pad_val 1 is not supported"),
+        ("gemm -m 9999999999 -n 9999999999", "too large for any device"),
+        ("reduce -O 1", "--ReduceOp 1 is not supported"),
+        ("reduce -R 4", "dimension 4 of 4"),
+    ],
+)
+def test_a_bad_line_is_named_and_the_others_are_kept(line, cause):
+    calls, complaints = read(f"{CONV}\nepoch 1\nMIOpenDriver {line}\n{CONV}")
+    assert list(calls.values()) == [2]
+    assert [(number, cause in text) for number, text in complaints] == [(3, True)]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    st.permutations(list(zip(CONV.split()[1::2], CONV.split()[2::2], strict=True))),
+    st.sampled_from(
+        ["", "  ", LOGGED, f"\r 50%|##| 12:01 7 {LOGGED}", '"C:\\a b\\MIOpenDriver.exe" ']
+    ),
+    st.sampled_from([" ", "\t ", " \\\n  ", " `\n", " ^\n"]),
+    st.sampled_from(["", " ", " 2>&1 | tee log", " # slow", "\x1b[0m"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]),
+)
+def test_a_log_reads_the_same_however_it_was_saved(flags, prefix, gap, tail, newline, encoding):
+    command = prefix + gap.join(["convfp16", *map(" ".join, flags)]) + tail
+    noise = [
+        "conv - the first layer",
+        "MIOpenDriver failed with C:\\",
+        f"# MIOpenDriver {CONV}",
+        "é",
+    ]
+    search = LOGGED.replace("LogCmd", "LogCmdFind") + CONV
+    text = "\n".join([command, *noise, search, command]).replace("\n", newline)
+    assert read(text.encode(encoding)) == ({parse(CONV.split()): 2}, [])
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(
+    st.sampled_from(["conv", "bnorm", "gemm", "reduce", "softmax", "layernorm", "groupnorm"]),
+    st.lists(
+        st.tuples(
+            st.sampled_from([f"-{letter}" for letter in "ncHWDkgyupmFROIoXb_"]),
+            st.sampled_from(["0", "1", "2", "3", "-1", "trans", "2,1", "1x3", "²", "9" * 30]),
+        ),
+        max_size=4,
+    ),
+)
+def test_any_command_is_a_bad_line_or_can_be_planned(op, flags):
+    with contextlib.suppress(BadLine):
+        command = parse([op, *[word for pair in flags for word in pair]])
+        for job in jobs_of(command):
+            assert len(list(bench.default_plans(job, archs.TARGETS["gfx942"], None))) == 1
+
+
+def test_a_log_is_streamed_in_flat_memory():
+    data = ("x" * 3_000_000 + f"{LOGGED}{CONV}\n" * 20_000).encode()
+    tracemalloc.start()
+    calls, _ = read(data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert list(calls.values()) == [20_000]
+    assert peak < 1_000_000
+
+
+@pytest.mark.families("gemm", "norm", "reduce")
+@pytest.mark.usefixtures("unchecked_when_interpreted")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "conv -n 1 -c 4 -H 5 -W 5 -k 4 -m trans -u 2 -Y 1 -F 6 -I NHWC",
+        "bnormfp16 -n 4 -c 8 -H 3 -W 3 -m 1 -F 1 -b 1",
+        "bnorm -n 4 -c 8 -H 1 -W 1 -F 2",
+        "gemmfp16 -m 8 -n 16 -k 24 -v 1 -b 2",
+        "reduce -D 4,5,6 -O 6",
+        "reduce -D 4,5,6 -R 1,2 -O 2 -I 1",
+        "softmax -n 2 -c 9 -H 2 -W 2",
+        "layernorm -X 4x24 -o 1 -F 0",
+        "groupnorm -n 2 -c 8 -D 0 -H 3 -W 3 -m 1 -F 0",
+    ],
+)
+def test_each_kind_of_problem_runs_on_the_planned_solver_and_agrees(line, monkeypatch):
+    monkeypatch.setattr(bench, "_REPEATS", 1)
+    command, card = parse(line.split()), handle()
+    outcome = replay(command, card, Settings("triton"), Stopwatch(card.device))
+    plans = [plan for job in jobs_of(command) for plan in bench.default_plans(job, card.arch, None)]
+    assert (outcome.failure, outcome.stock_us > 0, outcome.ours_us > 0) == (None, True, True)
+    assert set(outcome.solver.split("+")) == {best.solver for *_, best in plans}
+
+
+def test_a_huge_problem_is_refused_before_anything_is_allocated(monkeypatch):
+    monkeypatch.setattr(torch, "zeros", None)
+    outcome = replay(parse(["conv", "-n", "100000", "-H", "9999"]), handle(), Settings(), None)
+    assert outcome.failure.startswith("too large")
+
+
+def test_replay_ranks_by_total_time_and_goes_on_past_a_bad_line(tmp_path):
+    log = tmp_path / "log"
+    log.write_text("softmax -n 2 -H 1 -W 1 -F 1\nconv -n 0\n" + f"{LOGGED}{CONV}\n" * 5000)
+    done = cli("replay", log, "--json", "--backend", "triton")
+    assert done.returncode == 0, done.stderr
+    assert "line 2: --batchsize must be at least 1" in done.stderr
+    first, second = json.loads(done.stdout)
+    assert (first["calls"], first["weight"], second["op"]) == (5000, [16, 4, 3, 1], "softmax")
+    assert first["solver"] != "vendor"
+    listed = cli("replay", log, "--dry-run", TRITON_INTERPRET=None)
+    assert "5000 x conv fp16 first fwd input 2x8x9x7 weight 16x4x3x1 stride 2x1" in listed.stdout
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"), [("gfx950:xnack-", "v_mfma_f32_16x16x32"), ("sm_86", "mma.sync")]
+)
+def test_inspect_reads_a_kernels_resources(target, instruction):
+    done = cli(
+        "inspect", "--arch", target, "vae.128", "--layout", "last", "--pass", "fwd", "--json"
+    )
+    assert done.returncode == 0, done.stderr
+    ((kernel,),) = [plan["kernels"] for plan in json.loads(done.stdout)]
+    assert kernel["matrix_instruction"].startswith(instruction)
+    assert (kernel["load_bytes"], kernel["spills"]) == (16, 0)
+    assert 0 < kernel["shared_bytes"] <= archs.named(target).shared_bytes
+    assert 64 < kernel["registers"] <= 256
+    assert 1 <= kernel["occupancy"] <= 4
+
+
+@pytest.mark.parametrize("name", ["h100", "gfx", "gfx906", "sm_70"])
+def test_an_architecture_that_cannot_be_compiled_for_is_named(name):
+    with pytest.raises(ValueError, match=name):
+        archs.named(name)
