@@ -121,3 +121,7 @@ def python(*arguments, cwd=None, **variables):
 
 def cli(*arguments, **options):
     return python("-m", "stridewise", *arguments, **options)
+
+
+# Tests that take long on each target run on these.
+MAIN_TARGETS = ("sm_90", "gfx942", "gfx1100")

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_helpers import assert_near, qkv, seeded, some_mask, step
-from helpers import DEVICE, exact, handle, only_ours, randn, sized
+from helpers import DEVICE, MAIN_TARGETS, exact, handle, only_ours, randn, sized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -48,7 +48,7 @@ def default_kernels(problem, arch):
     return sweep.variants_of(family, problem, arch, family.candidates(problem, arch, True))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 @pytest.mark.parametrize("width", [20, 64, 512])
 def test_a_new_length_compiles_nothing(width, target):
     def kernels(queries, keys):
@@ -62,7 +62,7 @@ def test_a_new_length_compiles_nothing(width, target):
     assert kernels(1, 5)[::2] == kernels(1, 8191)[::2] == kernels(8, 64)[::2]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_workspace_is_linear_in_the_length(target):
     def workspace(length):
         arch, found = TARGETS[target], problems(length, length, 512)
@@ -195,12 +195,16 @@ def test_auto_takes_what_stock_does_badly():
     assert not taken(4096, 4096, 512, dtype=torch.float32)
     assert taken(8192, 8192, 512, fused=False, dtype=torch.float32)
     assert taken(4096, 4096, 128, fused=False, target="gfx1100")
+    assert taken(4096, 4096, 64, fused=False, target="gfx942", dtype=torch.float32)
+    assert not taken(4096, 4096, 128, target="gfx1100")
+    assert taken(64, 64, 512, target="gfx1151")  # where the vendor's kernel has been wrong
+    assert not taken(64, 64, 512, target="gfx942")
 
 
 def test_the_quick_refusal_lets_through_what_auto_may_take():
     def refused(*shape, dtype=torch.half, masked_groups=False):
         q = torch.empty(shape, dtype=dtype, device="meta")
-        return quick_refusal(q, q, masked_groups) is not None
+        return quick_refusal(q, q, q, masked_groups) is not None
 
     assert refused(1, 8, 4096, 128)
     assert refused(1, 1, 64, 512)

@@ -5,7 +5,17 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, ON_GPU, assert_right, exact, handle, only_ours, randn, sized
+from helpers import (
+    DEVICE,
+    MAIN_TARGETS,
+    ON_GPU,
+    assert_right,
+    exact,
+    handle,
+    only_ours,
+    randn,
+    sized,
+)
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import stridewise
@@ -194,7 +204,7 @@ def test_no_memory_for_workspace(monkeypatch, repacking):
     assert_right(y, F.conv2d(exact(x), exact(w)))
 
 
-@pytest.mark.parametrize("target", archs.TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_workspace_is_bounded_and_channels_last_is_never_copied(target):
     arch = archs.TARGETS[target]
     for case in load_cases(BENCHMARK) + load_cases(REAL_MODELS)[::7]:

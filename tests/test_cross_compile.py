@@ -2,12 +2,10 @@ import json
 import re
 
 import pytest
-from helpers import ROOT, python
-
-from stridewise.runtime.arch import TARGETS
+from helpers import MAIN_TARGETS, ROOT, python
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_kernels_compile_and_use_the_matrix_units(target):
     done = python(ROOT / "tests" / "cross_compile.py", target, TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -6,7 +6,7 @@ from math import prod
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_right, exact, handle, only_ours, randn, sized
+from helpers import DEVICE, MAIN_TARGETS, assert_right, exact, handle, only_ours, randn, sized
 
 import stridewise
 from stridewise.ops.norm import prepare as norms
@@ -25,6 +25,7 @@ from stridewise.runtime.variant import lower
 from stridewise.tools.reduction_cases import ReductionCase, load_reduction_cases
 
 H100 = TARGETS["sm_90"]
+CARDS = [TARGETS[name] for name in MAIN_TARGETS]
 
 
 def problems(op, shape, setting=2, layout="first", dtype="bf16"):
@@ -63,13 +64,13 @@ def check(family, problem, candidate, on=None):
         ("batch_norm", (4096, 64, 7, 7), 0, "columns"),
     ],
 )
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_each_form_is_chosen_where_it_suits(target, op, shape, setting, form):
     family, problem = problems(op, shape, setting)[0]
     assert family.candidates(problem, TARGETS[target], only_best=True)[0].solver == form
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_plans_fit_the_card_and_are_checked_in_miniature(target):
     arch = TARGETS[target]
     for family, problem in benchmarked():
@@ -84,7 +85,7 @@ def test_plans_fit_the_card_and_are_checked_in_miniature(target):
         assert launches[0].grid >= 2
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_any_large_problem_has_a_miniature(target):
     arch, pick = TARGETS[target], random.Random(0).choice
     sizes = [1, 2, 3, 7, 24, 49, 64, 197, 320, 1001, 2048, 4099, 12288, 50257]
@@ -105,10 +106,10 @@ def test_any_large_problem_has_a_miniature(target):
 
 def test_a_card_with_more_units_splits_further_and_one_with_more_registers_holds_more():
     family, problem = problems("sum", (16, 8388608), 1)[0]
-    parts = [family.candidates(problem, arch)[0].config.tiles[0].parts for arch in TARGETS.values()]
+    parts = [family.candidates(problem, arch)[0].config.tiles[0].parts for arch in CARDS]
     assert parts[1] > parts[0] > parts[2]
     family, problem = problems("softmax", (4096, 32768), 1)[0]
-    held = ["persistent" in best_of_each_form(family, problem, arch) for arch in TARGETS.values()]
+    held = ["persistent" in best_of_each_form(family, problem, arch) for arch in CARDS]
     assert held == [False, True, False]
 
 
@@ -147,7 +148,7 @@ def test_many_short_columns():
 )
 def test_what_auto_takes(op, shape, dim, on_h100, elsewhere):
     ((family, problem),) = problems(op, shape, dim)
-    taken = [not family.leave_to_vendor(problem, arch, 1.0) for arch in TARGETS.values()]
+    taken = [not family.leave_to_vendor(problem, arch, 1.0) for arch in CARDS]
     assert taken == [on_h100, elsewhere, elsewhere]
 
 

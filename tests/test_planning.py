@@ -30,7 +30,7 @@ def auto_takes(name, layout, which, arch, dtype="bf16"):
     return family.leave_to_vendor(problem, arch, best.microseconds) is None
 
 
-@pytest.mark.parametrize("arch", [*archs.TARGETS.values(), A100], ids=lambda arch: arch.name)
+@pytest.mark.parametrize("arch", archs.TARGETS.values(), ids=lambda arch: arch.name)
 def test_pruning_finds_the_best_candidate(arch):
     for case, layout, which in itertools.product(CASES.values(), LAYOUTS, PASSES):
         problem = case.problem(layout, which)
@@ -63,10 +63,15 @@ def test_auto_takes_the_classes_that_the_vendor_neglects():
     assert not auto_takes("mobilenet.dw3", "last", "fwd", A100)
 
 
-@pytest.mark.parametrize("arch", [A100, archs.TARGETS["gfx942"]], ids=lambda arch: arch.name)
-def test_auto_on_a_card_never_timed_takes_only_clear_wins(arch):
-    assert auto_takes("hifigan.1d", "last", "fwd", arch)
-    assert not auto_takes("vae.512", "last", "fwd", arch)
+def test_auto_on_an_nvidia_card_never_timed_takes_only_clear_wins():
+    assert auto_takes("hifigan.1d", "last", "fwd", A100)
+    assert not auto_takes("vae.512", "last", "fwd", A100)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1030", "gfx1201"])
+def test_auto_on_amd_passes_no_convolution_to_miopen(target):
+    for name, layout, which in itertools.product(CASES, LAYOUTS, PASSES):
+        assert auto_takes(name, layout, which, archs.TARGETS[target])
 
 
 def test_auto_takes_ours_when_pytorch_has_the_vendor_switched_off(monkeypatch, new_process):

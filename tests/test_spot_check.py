@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ON_GPU, assert_right, exact, handle, only_ours, randn
+from helpers import MAIN_TARGETS, ON_GPU, assert_right, exact, handle, only_ours, randn
 
 import stridewise
 from stridewise.ops.conv import family, miniature
@@ -138,7 +138,7 @@ def test_an_unchecked_kernel_is_not_used_during_capture(monkeypatch):
     assert "graph capture" in trace.calls[0].reason
 
 
-@pytest.mark.parametrize("target", archs.TARGETS)
+@pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_miniatures_are_small_and_reach_many_tiles(target):
     arch = archs.TARGETS[target]
     for case, layout, which in itertools.product(

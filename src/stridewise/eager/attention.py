@@ -38,10 +38,12 @@ def _kernel(
 
 
 def _refuses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    q, k, choice = args[0], args[1], choice_here("attention")
+    q, k, v, choice = args[0], args[1], args[2], choice_here("attention")
     if choice and type(q) is type(k) is Tensor and goes_by_rule(choice, q.get_device()):
         masked_groups = "enable_gqa" in kwargs and len(args) > 3 and args[3] is not None
-        if not q.is_nested and not k.is_nested and (reason := quick_refusal(q, k, masked_groups)):
+        if q.is_nested or k.is_nested:
+            return False
+        if reason := quick_refusal(q, k, v, masked_groups):
             decline(OP, "attention", reason)
             return True
     return False

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_backend
 from stridewise.ops.gemm.prepare import product
-from stridewise.ops.gemm.vendor_cost import VENDORS_OWN, may_gain
+from stridewise.ops.gemm.vendor_cost import VENDORS_OWN, may_gain, vendor_is_trusted
 from stridewise.runtime import settings
 from stridewise.runtime.calls import run
 from stridewise.runtime.planner import goes_by_rule
@@ -33,7 +33,7 @@ def _ours(
     beta: Any = 1,
     alpha: Any = 1,
 ) -> Tensor | None:
-    if goes_by_rule(choice, left.get_device()):
+    if goes_by_rule(choice, left.get_device()) and vendor_is_trusted():
         rows, columns = left.shape, right.shape
         if not (len(rows) == len(columns) == rank and may_gain(rows[-2], columns[-1], rows[-1])):
             decline(op, "gemm", VENDORS_OWN)

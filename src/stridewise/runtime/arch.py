@@ -1,19 +1,39 @@
-"""What the planner knows about a device."""
+"""What the planner knows about a device. `docs/cards.md` names the source of each figure."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple
 
+PLAIN = "plain"  # the generation of a card that we do not know
+
+# The tables in which a generation's tiles are looked for, in order.
+LINEAGES = {
+    "hopper": ("hopper",),
+    "ampere": ("ampere", PLAIN),
+    "cdna2": ("cdna2", "cdna", PLAIN),
+    "cdna3": ("cdna3", "cdna", PLAIN),
+    "cdna4": ("cdna4", "cdna", PLAIN),
+    "rdna3": ("rdna3", "rdna", PLAIN),
+    "rdna4": ("rdna4", "rdna", PLAIN),
+    PLAIN: (PLAIN,),
+    "interpreter": ("interpreter",),
+}
+
 
 class Arch(NamedTuple):
+    """A unit is what runs a block: a multiprocessor, a CDNA compute unit, or an RDNA work-group
+    processor, which is two compute units. PyTorch counts these, and each has four SIMDs."""
+
     name: str  # "sm_90", "gfx942" or "interpreter"
     platform: str  # "cuda", "hip" or "interpreter"
-    generation: str  # names the set of tiles that suits it
-    units: int  # multiprocessors or compute units
+    generation: str  # a key of LINEAGES
+    units: int
     wave: int  # threads in a warp
     shared_bytes: int  # shared memory (LDS) that one block may use
     registers: int = 1 << 16  # of 32 bits, in one unit
+    dies: int = 1  # each with an L2 cache of its own; blocks go to them in turn
+    matrix: tuple[int, int, int] | None = None  # the 16-bit matrix instruction's M, N and K
 
     @property
     def capability(self) -> int:
@@ -24,7 +44,7 @@ class Arch(NamedTuple):
     def is_supported(self) -> bool:
         """By Triton: from Turing, CDNA 1 and RDNA 2 on."""
         if self.platform == "hip":
-            return self.name not in ("gfx803", "gfx900", "gfx906") and self.name[:6] != "gfx101"
+            return not re.fullmatch(r"gfx(?:[678]..|90[02469c]|101.)", self.name)
         return self.platform != "cuda" or self.capability >= 75
 
     @property
@@ -32,44 +52,74 @@ class Arch(NamedTuple):
         return self.capability >= 80 or self.name == "gfx942"
 
 
+class _Chip(NamedTuple):
+    generation: str
+    units: int  # of a typical card, to stand in for one that is not there
+    shared_kib: int
+    register_kib: int = 256
+    matrix: tuple[int, int, int] | None = None
+    die_units: int = 0
+
+
+_MMA, _MFMA, _WMMA = (16, 8, 16), (16, 16, 16), (16, 16, 16)
+_CHIPS = {
+    "sm_75": _Chip(PLAIN, 40, 64),  # Triton leaves its matrix units idle
+    "sm_80": _Chip("ampere", 108, 163, matrix=_MMA),
+    "sm_86": _Chip("ampere", 84, 99, matrix=_MMA),
+    "sm_87": _Chip("ampere", 16, 163, matrix=_MMA),
+    "sm_89": _Chip("ampere", 128, 99, matrix=_MMA),
+    "sm_90": _Chip("hopper", 132, 227, matrix=(64, 256, 16)),
+    "sm_100": _Chip("ampere", 148, 227, matrix=_MMA),
+    "sm_103": _Chip("ampere", 148, 227, matrix=_MMA),
+    "sm_120": _Chip("ampere", 170, 99, matrix=_MMA),
+    "sm_121": _Chip("ampere", 48, 99, matrix=_MMA),
+    "gfx90a": _Chip("cdna2", 104, 64, 512, _MFMA),
+    "gfx942": _Chip("cdna3", 304, 64, 512, _MFMA, die_units=38),
+    "gfx950": _Chip("cdna4", 256, 160, 512, (16, 16, 32), die_units=32),
+    "gfx1030": _Chip(PLAIN, 40, 64, 512),
+    "gfx1100": _Chip("rdna3", 48, 64, 768, _WMMA),
+    "gfx1101": _Chip("rdna3", 30, 64, 768, _WMMA),
+    "gfx1102": _Chip("rdna3", 16, 64, 512, _WMMA),
+    "gfx1103": _Chip("rdna3", 6, 64, 512, _WMMA),
+    "gfx1150": _Chip("rdna3", 8, 64, 512, _WMMA),
+    "gfx1151": _Chip("rdna3", 20, 64, 768, _WMMA),
+    "gfx1152": _Chip("rdna3", 4, 64, 512, _WMMA),
+    "gfx1200": _Chip("rdna4", 16, 64, 768, _WMMA),
+    "gfx1201": _Chip("rdna4", 32, 64, 768, _WMMA),
+}
+_UNKNOWN = _Chip(PLAIN, 32, 64)
+
 INTERPRETER = Arch("interpreter", "interpreter", "interpreter", 1, 32, 1 << 30)
 
 
+def _card(name: str, units: int) -> Arch:
+    chip, platform = _CHIPS.get(name, _UNKNOWN), "cuda" if name[:3] == "sm_" else "hip"
+    # A partition has fewer dies. A card with other dies than ours only loses the tile order.
+    dies = units // chip.die_units if chip.die_units and units % chip.die_units == 0 else 1
+    wave = 64 if re.fullmatch("gfx...", name) else 32
+    sizes = (chip.shared_kib << 10, chip.register_kib << 8)
+    return Arch(name, platform, chip.generation, units, wave, *sizes, dies, chip.matrix)
+
+
 def nvidia(capability: int, units: int, shared_bytes: int) -> Arch:
-    generation = "hopper" if capability == 90 else "ampere"
-    return Arch(f"sm_{capability}", "cuda", generation, units, 32, shared_bytes)
+    return _card(f"sm_{capability}", units)._replace(shared_bytes=shared_bytes)
 
 
 def amd(name: str, units: int) -> Arch:
     """`name` may carry feature flags, as in "gfx942:sramecc+:xnack-"."""
-    name = name.split(":")[0]
-    if name.startswith("gfx9"):
-        shared = (160 if name == "gfx950" else 64) << 10
-        return Arch(name, "hip", "cdna", units, 64, shared, 1 << 17)
-    return Arch(name, "hip", "rdna", units, 32, 64 << 10)
-
-
-# To stand in for a card that is not there. A real one reports its own.
-_TYPICAL_UNITS = {"sm_80": 108, "sm_86": 84, "sm_89": 128, "sm_90": 132, "gfx90a": 104}
-_TYPICAL_UNITS |= {"gfx942": 304, "gfx950": 256, "gfx1030": 80, "gfx1100": 96, "gfx1151": 40}
-_TYPICAL_UNITS |= {"gfx1200": 32}
-_SHARED_KIB = {75: 64, 80: 163, 90: 227, 100: 227}
+    return _card(name.split(":")[0], units)
 
 
 def named(name: str, units: int | None = None) -> Arch:
     """A typical card of an architecture. Raises `ValueError` for one that we cannot compile for."""
     plain = name.strip().lower().split(":")[0]
-    units = units or _TYPICAL_UNITS.get(plain, 64)
-    if re.fullmatch(r"sm_[1-9][0-9]{1,2}", plain):
-        capability = int(plain[3:])
-        arch = nvidia(capability, units, _SHARED_KIB.get(capability, 99) << 10)
-    elif re.fullmatch(r"gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]", plain):
-        arch = amd(plain, units)
-    else:
+    if not re.fullmatch(r"sm_[1-9][0-9]{1,2}|gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]", plain):
         raise ValueError(f"unknown architecture {name!r}: name one as in gfx950 or sm_89")
+    arch = _card(plain, units or _CHIPS.get(plain, _UNKNOWN).units)
     if not arch.is_supported:
         raise ValueError(f"Triton does not support the architecture {arch.name}")
     return arch
 
 
-TARGETS = {name: named(name) for name in ("sm_90", "gfx942", "gfx1100")}  # that tests compile for
+_AMD = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1200", "gfx1201")
+TARGETS = {name: named(name) for name in ("sm_80", "sm_86", "sm_89", "sm_90", *_AMD)}

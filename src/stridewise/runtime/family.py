@@ -62,7 +62,7 @@ class Family(Protocol):
     def build(self, problem: Any, arch: Arch, candidate: Candidate) -> Recipe: ...
 
     def vendor_is_on(self) -> bool:
-        """Whether PyTorch's switches let it use the library that we compare with."""
+        """Whether the library that we compare with is switched on, and can be trusted."""
 
     def leave_to_vendor(self, problem: Any, arch: Arch, microseconds: float) -> str | None:
         """Why `auto` should not take a problem for which we predict that time, if so."""

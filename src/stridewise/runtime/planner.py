@@ -30,7 +30,7 @@ def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Pl
     if choice.solver:
         ranked = family.candidates(problem, handle.arch)
         return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
-    # With the vendor's library switched off, stock is far slower than anything that we compare.
+    # Without the vendor's library, stock is far slower than anything that we compare.
     auto = choice.backend == "auto" and family.vendor_is_on()
     if tuned := _tuned(handle, family, problem, choice):
         best, record = tuned

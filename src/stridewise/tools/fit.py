@@ -2,7 +2,7 @@
 
 python -m stridewise.tools.fit sm_90 times.jsonl ...          # rewrites the tables
 python -m stridewise.tools.fit sm_90 times.jsonl --check      # only scores them
-python -m stridewise.tools.fit sm_90 times.jsonl --specialists  # rewrites their table alone
+python -m stridewise.tools.fit sm_90 times.jsonl --specialists  # leaves the vendor's rates
 """
 
 from __future__ import annotations
@@ -144,14 +144,13 @@ def main(target: str, paths: list[Path], check: bool = False, specialists: bool 
     arch, sweeps = TARGETS[target], read(paths)
     if not check:
         costs = fit_tiles(sweeps, arch)
-        name = tiles.SPECIALISTS if specialists else arch.generation
-        table = tiles.table(name)
+        table = tiles.table(arch.generation)
         for key, rows in table.items():
             for row in () if key.startswith("vendor") else rows:
                 if (key, Tile(*row["tile"])) in costs:
                     row["cost"] = costs[key, Tile(*row["tile"])]
         table.update({} if specialists else fit_vendor(sweeps, arch))
-        write(table, tiles.FOLDER / f"{name}.json")
+        write(table, tiles.FOLDER / f"{arch.generation}.json")
         tiles.tiles_for.cache_clear()
     found = regrets(sweeps, arch)
     print(

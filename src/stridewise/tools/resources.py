@@ -9,7 +9,7 @@ from typing import Any
 
 from stridewise.runtime import triton_api
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.view import cdiv
+from stridewise.runtime.view import VECTOR_BYTES, cdiv
 
 _AMD_MATRIX = re.compile(r"\bv_(?:mfma|wmma)_\w+")
 _NVIDIA_MATRIX = re.compile(r"\b(?:wgmma\.mma_async|mma)\.sync\.aligned\.m\w+")
@@ -25,6 +25,7 @@ _SIMDS = 4  # in a multiprocessor, a CDNA compute unit, or an RDNA work-group pr
 class Resources:
     matrix_instruction: str | None  # the commonest
     load_bytes: int  # the widest load from memory, of one thread; TMA counts as 16
+    vector_share: float  # of the bytes in its load instructions, those in loads of 16
     registers: int  # of a thread
     spills: int  # registers; on NVIDIA, words of stack
     shared_bytes: int  # LDS
@@ -57,8 +58,9 @@ def resources_of(compiled: Any, arch: Arch) -> Resources:
     if shared:
         waves = min(waves, cdiv(pool // shared * warps, _SIMDS))
     commonest = [name for name, _ in Counter(matrix.findall(code)).most_common(1)]
+    share = round(loads.count(VECTOR_BYTES) * VECTOR_BYTES / max(sum(loads), 1), 2)
     return Resources(
-        next(iter(commonest), None), max(loads, default=0), registers, spills, shared, waves
+        next(iter(commonest), None), max(loads, default=0), share, registers, spills, shared, waves
     )
 
 

@@ -29,7 +29,7 @@ from stridewise.ops.attention.scores_kernel import (
     number_rows,
     to_scores,
 )
-from stridewise.ops.shared.indexing import digits, divide, line
+from stridewise.ops.shared.indexing import block_index, digits, divide, line
 
 if TYPE_CHECKING:
     from stridewise.ops.attention.arguments import Dropout, Layout, Masking, Scoring
@@ -77,8 +77,9 @@ def query_grad(
     BM: tl.constexpr,
     BN: tl.constexpr,
     CHUNK: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_share, i_tile, i_head, i_batch = digits(tl.program_id(0), order)
+    i_share, i_tile, i_head, i_batch = digits(block_index(DIES), order)
     head, key_head = (i_batch, i_head), (i_batch, divide(i_head, rules.group)[0])
     o_local, i_first = line(BM, False), (order[1].value - 1 - i_tile) * BM  # the longest first
     o_query = i_first + o_local
@@ -140,9 +141,10 @@ def key_grads(
     BM: tl.constexpr,
     BN: tl.constexpr,
     CHUNK: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
     """Its tiles are [BN keys, BM queries]. It walks over the queries of each head in the group."""
-    i_share, i_tile, i_key_head, i_batch = digits(tl.program_id(0), order)
+    i_share, i_tile, i_key_head, i_batch = digits(block_index(DIES), order)
     key_head, i_first, o_local = (i_batch, i_key_head), i_tile * BN, line(BN, False)
     o_key = i_first + o_local
     k_rows = find_rows(p_k, k, key_head, i_first, o_local, rules.keys)

@@ -28,7 +28,7 @@ from stridewise.ops.attention.scores_kernel import (
     store_stats,
     to_scores,
 )
-from stridewise.ops.shared.indexing import digits, divide, line
+from stridewise.ops.shared.indexing import block_index, digits, divide, line
 
 if TYPE_CHECKING:
     from stridewise.ops.attention.arguments import Dropout, Layout, Masking, Scoring
@@ -57,8 +57,9 @@ def attend(
     BN: tl.constexpr,
     CHUNK: tl.constexpr,
     DECODING: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_share, i_part, i_tile, i_head, i_batch = digits(tl.program_id(0), order)
+    i_share, i_part, i_tile, i_head, i_batch = digits(block_index(DIES), order)
     if DECODING:
         o_local, o_member = divide(i_tile * BM + line(BM, False), rules.group)
         head, key_head = (i_batch, i_head * rules.group.value + o_member), (i_batch, i_head)

@@ -111,6 +111,11 @@ def _sizes(tile: Tile) -> dict[str, Const]:
     return {"BM": Const(tile.queries), "BN": Const(tile.keys), "CHUNK": Const(tile.chunk)}
 
 
+def _dies(problem: AttentionProblem, arch: Arch) -> Const:
+    """Causal tiles differ in length, so a die's run of them has to be whole heads."""
+    return Const(1 if problem.causal and problem.k.shape[1] % arch.dies else arch.dies)
+
+
 def _add_forward(
     recipe: Recipe, problem: AttentionProblem, arch: Arch, tile: Tile, parts: int
 ) -> None:
@@ -136,6 +141,7 @@ def _add_forward(
         part_keys=Int(cdiv(problem.keys, tile.keys * counts[1]) * tile.keys, "i32", 16),
         **_sizes(tile),
         DECODING=parts > 0,
+        DIES=_dies(problem, arch),
     )
     if parts:
         shares = cdiv(width, _JOINED_COLUMNS)
@@ -188,6 +194,7 @@ def _add_backward(recipe: Recipe, problem: Any, arch: Arch, by_query: Tile, by_k
         dq=layout(problem.dq, by_query.span),
         order=_order(*counts),
         **_sizes(by_query),
+        DIES=_dies(problem, arch),
     )
     counts = (_shares(by_key, problem.k, problem.v), cdiv(keys, by_key.keys), key_heads)
     recipe.launch(
@@ -201,6 +208,7 @@ def _add_backward(recipe: Recipe, problem: Any, arch: Arch, by_query: Tile, by_k
         dv=layout(problem.dv, by_key.span),
         order=_order(*counts),
         **_sizes(by_key),
+        DIES=_dies(problem, arch),
     )
 
 

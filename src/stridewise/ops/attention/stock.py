@@ -15,6 +15,7 @@ from stridewise.ops.attention.arguments import row_lanes
 from stridewise.ops.attention.problem import GRAD, AttentionProblem
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Trial
+from stridewise.runtime.handle import arch_of
 from stridewise.runtime.tensors import unexpanded
 
 _TOO_SMALL = "auto: the problem is too small to gain"
@@ -27,10 +28,13 @@ _LEAST_LENGTH = 512  # on an H100, wide heads gain from 1024 tokens on and lose 
 _LEAST_FP32_SCORES = 1 << 28  # in fp32 our gain is memory, not time
 
 
-def quick_refusal(q: Tensor, k: Tensor, masked_groups: bool) -> str | None:
+def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str | None:
     """Spares most of the vendor's calls their planning, which each new length would need."""
     shape = q.shape
-    if len(shape) == 4 and _ON_NVIDIA and q.itemsize == 2 and not masked_groups:
+    if not _ON_NVIDIA:
+        if v.is_nested or max(shape[-1:] + v.shape[-1:], default=0) > _WIDEST_FOR_VENDORS:
+            return None  # see `_is_known_wrong`
+    elif len(shape) == 4 and q.itemsize == 2 and not masked_groups:
         width = shape[3]
         if width <= _WIDEST_FOR_VENDORS and not width & 7:
             return _VENDORS_OWN
@@ -39,13 +43,19 @@ def quick_refusal(q: Tensor, k: Tensor, masked_groups: bool) -> str | None:
     return _TOO_SMALL if small else None
 
 
+def _is_known_wrong(problem: AttentionProblem, arch: Arch) -> bool:
+    """AOTriton has corrupted such heads silently: github.com/ROCm/TheRock/issues/6561."""
+    wide = problem.width > _WIDEST_FOR_VENDORS
+    return wide and problem.vendor_is_fused and arch.name.startswith("gfx11")
+
+
 def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) -> str | None:
-    if arch.platform == "interpreter":
+    if arch.platform == "interpreter" or _is_known_wrong(problem, arch):
         return None
     half, scores = problem.q.dtype != "fp32", problem.rows * problem.keys
     if scores < _LEAST_SCORES:
         return _TOO_SMALL
-    if not problem.vendor_is_fused and scores >= _LEAST_FP32_SCORES:
+    if not problem.vendor_is_fused and (scores >= _LEAST_FP32_SCORES or arch.platform == "hip"):
         return None
     if not half or (problem.vendor_is_fused and problem.width <= _WIDEST_FOR_VENDORS):
         return _VENDORS_OWN
@@ -62,6 +72,8 @@ def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object]
     if not problem.vendor_is_fused and problem.rows * problem.keys >= _LEAST_FP32_SCORES:
         return None  # it may not even fit
     operands: list[Any] = trial.operands
+    if operands[0].is_cuda and _is_known_wrong(problem, arch_of(operands[0].get_device())):
+        return None
     leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:3]]
     mask = operands[3]
     if mask is not None:  # stock would copy an expanded one whole

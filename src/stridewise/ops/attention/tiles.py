@@ -3,6 +3,7 @@
 `tiles.json` maps "generation.precision", a kernel, and the widest head that a list serves, to a
 list of tiles. The first is the default, whatever the lengths; the others are for tuning. Hopper's
 16-bit defaults were timed on an H100, apart from those for heads of 129 to 256 and wide decoding.
+The other generations' were chosen for compiling with no spills.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from stridewise.ops.attention.arguments import row_lanes
 from stridewise.ops.attention.problem import AttentionProblem
-from stridewise.runtime.arch import Arch
+from stridewise.runtime.arch import LINEAGES, PLAIN, Arch
 
 
 class Tile(NamedTuple):
@@ -29,10 +30,8 @@ class Tile(NamedTuple):
 
 def tiles_for(problem: AttentionProblem, arch: Arch, kernel: str) -> list[Tile]:
     precision = "fp32" if problem.q.dtype == "fp32" else "half"
-    kind = "scalars" if precision == "half" and _reads_scalars(problem) else precision
-    return _tiles(
-        (f"{arch.generation}.{kind}", arch.generation, f"any.{precision}"), kernel, problem.width
-    )
+    scalars = precision == "half" and arch.generation == "hopper" and _reads_scalars(problem)
+    return _tiles(arch.generation, "scalars" if scalars else precision, kernel, problem.width)
 
 
 def _reads_scalars(problem: AttentionProblem) -> bool:
@@ -43,7 +42,8 @@ def _reads_scalars(problem: AttentionProblem) -> bool:
 
 
 @functools.lru_cache(256)
-def _tiles(names: tuple[str, ...], kernel: str, width: int) -> list[Tile]:
-    tables = json.loads(Path(__file__).with_suffix(".json").read_text())
+def _tiles(generation: str, kind: str, kernel: str, width: int) -> list[Tile]:
+    tables = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    names = [*(f"{name}.{kind}" for name in LINEAGES[generation]), generation, f"{PLAIN}.{kind}"]
     table = next(tables[name][kernel] for name in names if kernel in tables.get(name, ()))
     return [Tile(*tile) for tile in table[str(min(w for w in map(int, table) if w >= width))]]

@@ -144,5 +144,6 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         BN=Const(extents[1][1]),
         BK=Const(tile.depth),
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )
     add_finish(recipe, problem, arch, parts)

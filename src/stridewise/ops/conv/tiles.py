@@ -1,8 +1,9 @@
 """The tiles that each kernel may be compiled with, and what each costs.
 
-`tuned/<generation>.json` maps "solver.kernel.precision" to a list of tiles. A tile that was timed
-carries its `cost`; for any other the cost follows from its arithmetic and traffic. A generation
-that was timed also has the vendor's rates, under "vendor.kind.precision".
+Each table in `tuned/` maps "solver.kernel.precision" to a list of tiles, and a card takes the first
+list in its generation's lineage. A tile that was timed carries its `cost`. For any other the cost
+follows from its arithmetic and traffic, but a specialist's is that of its like on an H100. A
+generation that was timed also has the vendor's rates, under "vendor.kind.precision".
 """
 
 from __future__ import annotations
@@ -17,12 +18,11 @@ from typing import Any, NamedTuple
 
 from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.shared.costs import Cost, untimed
-from stridewise.runtime.arch import Arch
+from stridewise.runtime.arch import LINEAGES, Arch
 from stridewise.runtime.view import cdiv
 
 FOLDER = Path(__file__).with_name("tuned")
 ANY = "any"  # a specialist's tiles serve every precision
-SPECIALISTS = "specialists"  # their table, for a generation that has no tiles of its own for them
 
 
 class Tile(NamedTuple):
@@ -48,13 +48,16 @@ class Tiles:
 
 @functools.cache
 def table(generation: str) -> dict[str, Any]:
-    return dict(json.loads((FOLDER / f"{generation}.json").read_text()))
+    found: dict[str, Any] = {}
+    for path in (FOLDER / f"{name}.json" for name in LINEAGES[generation][::-1]):
+        found |= json.loads(path.read_bytes()) if path.exists() else {}
+    return found
 
 
 @functools.cache
 def tiles_for(generation: str, kernel: str, precision: str) -> Tiles:
     found, key = [], f"{kernel}.{precision}"
-    for row in table(generation).get(key) or table(SPECIALISTS).get(key, []):
+    for row in table(generation).get(key, ()):
         tile = Tile(*row["tile"])
         found.append((tile, Cost(*row["cost"]) if "cost" in row else estimate(tile, key)))
     return Tiles(tuple(found))

@@ -74,8 +74,8 @@ def _untimed(arch: Arch) -> str:
 
 def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> str | None:
     """Why the vendor should take a problem for which we predict that time, if it should."""
-    if problem.direction == BIAS_GRAD or arch.platform == "interpreter":
-        return None
+    if problem.direction == BIAS_GRAD or arch.platform != "cuda":
+        return None  # any call that MIOpen gets can start its search
     microseconds -= _pytorchs_copies(problem) / (MEMORY_BYTES * arch.units)
     x, y, flat = problem.x, problem.y, flattened(problem)
     if flat is not problem:  # the vendor sees the matrix product in just one case

@@ -10,6 +10,7 @@ from stridewise.ops.gemm.problem import GemmProblem, describe
 from stridewise.ops.gemm.reference import make_trial, miniatures, vendor_call
 from stridewise.ops.gemm.tiles import Tile
 from stridewise.ops.gemm.vendor_cost import leave_to_vendor
+from stridewise.ops.gemm.vendor_cost import vendor_is_trusted as vendor_is_on
 from stridewise.ops.shared.costs import predict, splits
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate, Unsupported
@@ -50,12 +51,8 @@ def build(problem: GemmProblem, arch: Arch, candidate: Candidate) -> Recipe:
     return recipe
 
 
-def vendor_is_on() -> bool:
-    return True
-
-
 def likely_next(problem: GemmProblem, training: bool) -> Iterator[GemmProblem]:
     return iter(())
 
 
-__all__ = ["describe", "leave_to_vendor", "make_trial", "miniatures", "vendor_call"]
+__all__ = ["describe", "leave_to_vendor", "make_trial", "miniatures", "vendor_call", "vendor_is_on"]

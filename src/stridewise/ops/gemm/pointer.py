@@ -59,5 +59,6 @@ def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, parts: i
         BN=Const(tile.columns),
         BK=Const(tile.depth),
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )
     add_finish(recipe, problem, arch, parts)

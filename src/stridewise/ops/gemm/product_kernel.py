@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from stridewise.ops.shared.arithmetic import activate, multiply_add
-from stridewise.ops.shared.indexing import along_rows, divide, line, walk
+from stridewise.ops.shared.indexing import along_rows, block_index, divide, line, walk
 
 if TYPE_CHECKING:
     from stridewise.ops.gemm.product import Batch, Order, Walks
@@ -79,8 +79,9 @@ def product(
     BN: tl.constexpr,
     BK: tl.constexpr,
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_rows, i_columns, i_part, i_batch = find_tile(tl.program_id(0), order)
+    i_rows, i_columns, i_part, i_batch = find_tile(block_index(DIES), order)
     if batch is not None:
         p_left += i_batch * batch.left
         p_right += i_batch * batch.right

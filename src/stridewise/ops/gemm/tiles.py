@@ -1,13 +1,15 @@
 """The tiles that the kernels may be compiled with, and what each costs.
 
-`tiles.json` maps a generation, and then "solver.precision", to a list of tiles. One with no `cost`
-is judged by its arithmetic and traffic. The costs follow those of the convolutions' like tiles.
+`tiles.json` maps a name in a generation's lineage, and then "solver.precision", to a list of tiles.
+One with no `cost` is judged by its arithmetic and traffic. The costs follow those of the
+convolutions' like tiles.
 """
 
 from __future__ import annotations
 
 import functools
 import json
+from collections import ChainMap
 from math import isqrt
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +17,7 @@ from typing import NamedTuple
 from stridewise.ops.gemm.problem import GemmProblem
 from stridewise.ops.gemm.product import Order, order_of
 from stridewise.ops.shared.costs import Cost, untimed
-from stridewise.runtime.arch import Arch
+from stridewise.runtime.arch import LINEAGES, Arch
 from stridewise.runtime.view import cdiv
 
 
@@ -31,7 +33,8 @@ class Tile(NamedTuple):
 
 @functools.cache
 def tiles_for(generation: str, solver: str, precision: str) -> tuple[tuple[Tile, Cost], ...]:
-    table = json.loads(Path(__file__).with_suffix(".json").read_text())[generation]
+    tables = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    table = ChainMap(*[tables.get(name, {}) for name in LINEAGES[generation]])
     rows = table.get(f"{solver}.{precision}")
     if rows is None and (solver, precision) == ("pointer", "tf32"):
         rows = table["pointer.fp32"]
@@ -50,7 +53,7 @@ def counts(problem: GemmProblem, tile: Tile) -> tuple[int, int]:
 
 
 def tile_order(problem: GemmProblem, arch: Arch, tile: Tile, parts: int) -> Order:
-    """The tiles that run at once make a square, which reads the least."""
+    """The tiles that run at once on a die make a square, which reads the least."""
     _, rows, columns, _ = problem.sizes
-    height = max(2, isqrt(arch.units * tile.resident * tile.columns // tile.rows))
+    height = max(2, isqrt(arch.units // arch.dies * tile.resident * tile.columns // tile.rows))
     return order_of(cdiv(rows, tile.rows), cdiv(columns, tile.columns), parts, height)

@@ -69,7 +69,8 @@ def _default_tile(problem: Problem, arch: Arch) -> Tile:
         return Tile(min(power_of_two(count), 4), 4 * result.lanes, True, warps // 2)
     if any(along.kind == NEAREST for along in problem.maps):
         return Tile(min(power_of_two(count), 8), 8, False, warps // 2)
-    return Tile(min(power_of_two(count), 16), 32, False, 1)  # few tiles then have a border
+    elements = 32 if arch.generation == "hopper" else 16  # elsewhere, 32 can spill
+    return Tile(min(power_of_two(count), 16), elements, False, 1)  # few tiles then have a border
 
 
 def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Candidate]:

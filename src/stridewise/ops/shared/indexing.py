@@ -29,6 +29,17 @@ def digits(i: tl.tensor, sizes: "tuple[Divisor, ...]") -> "Tensors":
 
 
 @triton.jit
+def block_index(DIES: tl.constexpr) -> tl.tensor:
+    """The card deals blocks to its dies in turn. This gives each die a run of neighbouring indices,
+    so that blocks which share operands share an L2 cache."""
+    i_block = tl.program_id(0)
+    if DIES > 1:
+        i_die, blocks = i_block % DIES, tl.num_programs(0)
+        i_block = i_die * (blocks // DIES) + tl.minimum(i_die, blocks % DIES) + i_block // DIES
+    return i_block
+
+
+@triton.jit
 def walk(path: "Walk", i_block: tl.tensor, o_block: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
     """The offsets and mask of one block of a walk. `o_block` is an arange, as a row or column."""
     o_run = i_block.to(path.runs.dtype) * (o_block.numel // path.LANES) + o_block // path.LANES

@@ -21,8 +21,12 @@ class Block(Protocol):
 
 def launch_options(arch: Arch, tile: Block) -> dict[str, int]:
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    if arch.generation == "cdna":
-        options["matrix_instr_nonkdim"] = 16
+    if arch.wave == 64 and arch.matrix:
+        options["matrix_instr_nonkdim"] = arch.matrix[0]
+        # Left alone, a large tile may take all of a SIMD's registers. The option also caps the
+        # waves, so small tiles go without.
+        if tile.resident * tile.warps == 8:
+            options["waves_per_eu"] = 2
     if arch.platform == "cuda" and tile.resident * tile.warps > 8:
         options["maxnreg"] = 2048 // (tile.resident * tile.warps) // 8 * 8
     return options

@@ -9,7 +9,7 @@ import triton.language as tl
 from stridewise.ops.conv.mend_kernel import flag_any_nan
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.shared.arithmetic import activate, multiply_add
-from stridewise.ops.shared.indexing import along_rows, digits, line, within
+from stridewise.ops.shared.indexing import along_rows, block_index, digits, line, within
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.band.arguments import Band, Plane, Rows
@@ -96,8 +96,9 @@ def gather(
     BO: tl.constexpr,
     BR: tl.constexpr,
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_phase, i_rows, i_channel = digits(tl.program_id(0), order)
+    i_phase, i_rows, i_channel = digits(block_index(DIES), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
     o_piece = i_rows * BP + line(BP, False)
     at, m_rows = digits(o_piece, rows.order), o_piece < rows.count
@@ -161,9 +162,10 @@ def weight_grad(
     BR: tl.constexpr,
     TAPS: tl.constexpr,  # no fewer than the band's
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
     """Sums every column of the window times every result, and then each tap's diagonal."""
-    i_chunk, i, j, i_channel, i_part = digits(tl.program_id(0), order)
+    i_chunk, i, j, i_channel, i_part = digits(block_index(DIES), order)
     moves = (axes[0].origin + i * axes[0].reach, axes[1].origin + j * axes[1].reach)
     b_sum = tl.zeros((BR, BO), tl.float32)
     i_first = i_part * part_steps

@@ -168,6 +168,7 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
             BR=Const(tile.width),
             TAPS=Const(max(8, power_of_two(pieces.band.taps))),
             TF32=problem.tf32,
+            DIES=Const(arch.dies),
         )
         add_finish(recipe, problem, arch, parts * pieces.chunks)
         return
@@ -210,5 +211,6 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         BO=Const(tile.outs),
         BR=Const(tile.depth),
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )
     add_mend(recipe, problem, arch, flag)

@@ -15,7 +15,7 @@ from stridewise.ops.conv.strips.strip_kernel import (
     widened,
     zeros,
 )
-from stridewise.ops.shared.indexing import digits, line
+from stridewise.ops.shared.indexing import block_index, digits, line
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
@@ -46,8 +46,9 @@ def gather(
     THREADS: tl.constexpr,
     LANES: tl.constexpr,
     PAIRS: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_phase, i_out, i_block = digits(tl.program_id(0), order)
+    i_phase, i_out, i_block = digits(block_index(DIES), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
     o_thread, o_lane = i_block * THREADS + line(THREADS, False), line(LANES, True)
     o_low, o_near, o_high, o_far = digits(o_thread, threads)
@@ -109,9 +110,10 @@ def weight_grad(
     LANES: tl.constexpr,
     PAIRS: tl.constexpr,
     PLANAR: tl.constexpr,  # tiles are [BP, BC], and otherwise [BC, BP]
+    DIES: tl.constexpr,
 ) -> None:
     """A column is one group under one tap across. It sums the strip's taps over BP strips."""
-    i_columns, i_in, i_out, i_part = digits(tl.program_id(0), order)
+    i_columns, i_in, i_out, i_part = digits(block_index(DIES), order)
     o_lane, o_strips = line(BC, PLANAR), line(BP, not PLANAR)
     o_low, o_i, o_j, o_high = digits(i_columns * (BC // LANES) + o_lane // LANES, columns)
     o_group, m_group = (

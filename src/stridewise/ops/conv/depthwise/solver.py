@@ -180,6 +180,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         THREADS=Const(_threads(tile, arch)),
         LANES=Const(lanes),
         PAIRS=lanes > 1 and arch.platform == "cuda",
+        DIES=Const(arch.dies),
     )
 
 
@@ -219,5 +220,6 @@ def _add_weight_grad(
         LANES=Const(lanes),
         PAIRS=lanes > 1 and arch.platform == "cuda",
         PLANAR=planar,
+        DIES=Const(arch.dies),
     )
     add_finish(recipe, problem, arch, parts)

@@ -13,7 +13,7 @@ from stridewise.ops.conv.strips.strip_kernel import (
     store_results,
     zeros,
 )
-from stridewise.ops.shared.indexing import digits, divide, line, within
+from stridewise.ops.shared.indexing import block_index, digits, divide, line, within
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
@@ -57,9 +57,10 @@ def gather(
     LANES: tl.constexpr,
     PIXELS_INNER: tl.constexpr,  # of the result
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = fold.SHIFTS * fold.SLOTS
-    i_phase, i_block = digits(tl.program_id(0), order)
+    i_phase, i_block = digits(block_index(DIES), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
     i_strip = i_block * (BP - fold.halo)
     place = locate(frame, strip, i_strip + line(BP, False), i_strip)

@@ -135,4 +135,5 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         LANES=Const(lanes),
         PIXELS_INNER=pixels_inner(problem.result),
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )

@@ -16,7 +16,7 @@ from stridewise.ops.conv.strips.strip_kernel import (
     store_results,
     zeros,
 )
-from stridewise.ops.shared.indexing import digits, line
+from stridewise.ops.shared.indexing import block_index, digits, line
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
@@ -49,8 +49,9 @@ def gather(
     BR: tl.constexpr,
     SWAP: tl.constexpr,  # the strips are the product's columns
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_outs, i_pack, i_phase, i_strips = digits(tl.program_id(0), order)
+    i_outs, i_pack, i_phase, i_strips = digits(block_index(DIES), order)
     origins, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
     o_lane = line(BP, SWAP)
     place = locate(frame, strip, i_strips * (BP // frame.LANES) + o_lane // frame.LANES, o_lane)
@@ -99,9 +100,10 @@ def weight_grad(
     BR: tl.constexpr,
     SWAP: tl.constexpr,  # the terms are the product's columns
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
     """Sums between channels of different groups are formed too, and never stored."""
-    i_terms, i_outs, i_pack, i_part = digits(tl.program_id(0), order)
+    i_terms, i_outs, i_pack, i_part = digits(block_index(DIES), order)
     counts = (axes[0].taps, axes[1].taps)
     o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_terms, line(BR, SWAP))
     o_out, m_out = outs_of(packs, i_pack, i_outs, line(BO, not SWAP))

@@ -15,7 +15,7 @@ from stridewise.ops.conv.strips.strip_kernel import (
     zeros,
 )
 from stridewise.ops.shared.arithmetic import multiply_add
-from stridewise.ops.shared.indexing import digits, line, within
+from stridewise.ops.shared.indexing import block_index, digits, line, within
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
@@ -75,12 +75,13 @@ def slide(
     BR: tl.constexpr,
     SWAP: tl.constexpr,
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
     """As `gather`, for a stride of 1 and a small filter, which it holds whole.
 
     It goes down long strips, a row at a time. Each row is loaded once, starts one sum and ends one.
     """
-    i_outs, i_pack, i_phase, i_strips = digits(tl.program_id(0), order)
+    i_outs, i_pack, i_phase, i_strips = digits(block_index(DIES), order)
     origins, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
     o_lane = line(BP, SWAP)
     EACH: tl.constexpr = frame.LANES if windows is None else windows.SIZE

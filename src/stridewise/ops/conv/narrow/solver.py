@@ -159,6 +159,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         BR=Const(tile.depth),
         SWAP=tile.swap,
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )
     if flag:
         add_mend(recipe, problem, arch, flag)
@@ -194,5 +195,6 @@ def _add_weight_grad(
         BR=Const(tile.width),
         SWAP=tile.swap,
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )
     add_finish(recipe, problem, arch, parts)

@@ -15,7 +15,7 @@ import triton.language as tl
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.conv.pointer.source_tile import load_source, locate_pixels
 from stridewise.ops.shared.arithmetic import activate, multiply_add
-from stridewise.ops.shared.indexing import along_rows, digits, divide, line, walk
+from stridewise.ops.shared.indexing import along_rows, block_index, digits, divide, line, walk
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
@@ -80,8 +80,9 @@ def gather(
     SWAP: tl.constexpr,
     PIXELS_INNER: tl.constexpr,  # of the result
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_outs, i_group, i_phase, i_pixels, i_part = digits(tl.program_id(0), order)
+    i_outs, i_group, i_phase, i_pixels, i_part = digits(block_index(DIES), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
     LANES: tl.constexpr = source.CHANNEL_LANES
 

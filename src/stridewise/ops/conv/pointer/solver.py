@@ -147,6 +147,7 @@ def _add_gather(
         SWAP=tile.swap,
         PIXELS_INNER=pixels_inner(problem.result),
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )
 
 
@@ -184,6 +185,7 @@ def _add_weight_grad(
         ONE_ROW=gather.positions[0] % tile.depth == 0,
         SWAP=tile.swap,
         TF32=problem.tf32,
+        DIES=Const(arch.dies),
     )
 
 

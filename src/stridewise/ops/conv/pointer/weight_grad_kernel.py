@@ -14,7 +14,7 @@ import triton.language as tl
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.conv.pointer.source_tile import load_source, locate_pixels
 from stridewise.ops.shared.arithmetic import multiply_add
-from stridewise.ops.shared.indexing import digits, divide, line, walk
+from stridewise.ops.shared.indexing import block_index, digits, divide, line, walk
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis
@@ -42,8 +42,9 @@ def weight_grad(
     ONE_ROW: tl.constexpr,  # a step never leaves its row of pixels
     SWAP: tl.constexpr,
     TF32: tl.constexpr,
+    DIES: tl.constexpr,
 ) -> None:
-    i_columns, i_outs, i_group, i_part = digits(tl.program_id(0), order)
+    i_columns, i_outs, i_group, i_part = digits(block_index(DIES), order)
     origins, _, _, _, _ = resolve_phase(axes, None, i_part)
     LANES: tl.constexpr = x.CHANNEL_LANES
 

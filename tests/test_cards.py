@@ -1,0 +1,143 @@
+"""The table of cards, and the plans of cards that are not here, run on the device that is."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from conv_helpers import case
+from helpers import DEVICE, assert_right, exact, handle, randn
+
+import stridewise
+from stridewise.eager import gemm as gemm_hooks
+from stridewise.ops.gemm import vendor_cost
+from stridewise.ops.gemm.prepare import product
+from stridewise.ops.shared.indexing import block_index
+from stridewise.runtime import arch as archs
+from stridewise.runtime import libraries
+from stridewise.runtime.accuracy import poison, trial_error
+from stridewise.runtime.arch import TARGETS
+from stridewise.tools.bench import default_plans, jobs_of
+from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
+from stridewise.tools.layout_cases import LAYOUT_CASES
+from stridewise.tools.matrix_cases import MATRIX_CASES, AttentionCase, GemmCase
+from stridewise.tools.reduction_cases import load_reduction_cases
+
+EVERY_PASS = (*PASSES, "train")
+OPTIONS = {"cuda": {"maxnreg"}, "hip": {"waves_per_eu", "matrix_instr_nonkdim"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "generation", "wave"),
+    [
+        ("gfx942:sramecc+:xnack-", "cdna3", 64),
+        ("gfx1103", "rdna3", 32),
+        ("gfx908", "plain", 64),
+        ("gfx1310", "plain", 32),
+        ("sm_120", "ampere", 32),
+        ("sm_130", "plain", 32),
+    ],
+)
+def test_a_name_gives_a_generation(name, generation, wave):
+    arch = archs.named(name)
+    assert (arch.name, arch.generation, arch.wave) == (name.split(":")[0], generation, wave)
+
+
+def test_a_partition_has_fewer_dies():
+    assert [archs.amd("gfx942", units).dies for units in (304, 228, 38, 80)] == [8, 6, 1, 1]
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "sm_75", "gfx1310"])
+def test_every_case_has_a_plan_with_its_own_vendors_options(target):
+    arch, options = archs.named(target), set()
+    cases = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
+    for job in jobs_of(cases, LAYOUTS, EVERY_PASS, ["bf16", "fp32"]):
+        for family, problem, best in default_plans(job, arch, None):
+            assert family, (job, best)
+            options.update(*[run.options for run in family.build(problem, arch, best).launches])
+    assert options - OPTIONS[arch.platform] == {"num_warps", "num_stages"}
+
+
+@triton.jit
+def write_indices(p_out, DIES: tl.constexpr):
+    tl.store(p_out + tl.program_id(0), block_index(DIES))
+
+
+@pytest.mark.parametrize("blocks", [1, 5, 8, 21])
+@pytest.mark.parametrize("dies", [1, 6, 8])
+def test_each_die_gets_a_run_of_blocks(dies, blocks):
+    out = torch.empty(blocks, dtype=torch.int32, device=DEVICE)
+    write_indices[(blocks,)](out, dies)
+    assert [i for die in range(dies) for i in out[die::dies].tolist()] == list(range(blocks))
+
+
+SMALL = {
+    "pointer": (case((3, 16, 9, 10), (24, 16, 2, 1)), "last"),
+    "depthwise": (case((2, 24, 9, 10), (24, 1, 3, 2), 1, 1, groups=24), "last"),
+    "band": (case((1, 11, 5, 24), (11, 1, 2, 5), 1, 2, groups=11), "first"),
+    "narrow": (case((1, 44, 5, 8), (44, 4, 2, 3), 1, 1, groups=11), "last"),
+    "patch": (case((2, 3, 16, 24), (40, 3, 4, 8), (4, 8)), "last"),
+    "head": (case((1, 32, 5, 70), (3, 32, 3, 3), 1, 1), "last"),
+    "gemm": (GemmCase("", 300, 280, 40, "nt", 2), "first"),
+    "attention": (AttentionCase("", (1, 9, 20, 72), (1, 3, 40, 72), masked=True), "first"),
+    "causal": (AttentionCase("", (1, 1, 140, 32), (1, 1, 140, 32), causal=True), "first"),
+}
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [(target, name) for target in ("gfx950", "gfx1100") for name in SMALL]
+    + [("gfx1030", name) for name in ("pointer", "depthwise", "gemm", "attention")],
+)
+def test_the_plans_of_amd_cards_give_right_results(target, name):
+    """Their tiles and their order of blocks. Only the compiler's options are left out."""
+    (example, layout), arch, here = SMALL[name], TARGETS[target], handle()
+    solver = None if layout == "first" and name != "band" else name
+    passes = {"head": ["fwd"], "gemm": ["fwd"]}.get(name, PASSES if solver else ["train"])
+    jobs = jobs_of([example], [layout], passes, ["fp16"])
+    plans = [plan for job in jobs for plan in default_plans(job, arch, solver)]
+    assert len(plans) >= len(passes)
+    for family, problem, best in plans:
+        assert not isinstance(best, str), best
+        recipe, trial = family.build(problem, arch, best), family.make_trial(problem, here.device)
+        recipe.launches = [
+            run._replace(options={k: v for k, v in run.options.items() if "num_" in k}, lowered={})
+            for run in recipe.launches
+        ]
+        results = [poison(result) for result in trial.results]
+        here.bind(best, recipe).run(trial.addresses)
+        assert trial_error(trial, results) <= 1, best
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "activation", "taken"),
+    [
+        ("gfx942", torch.half, "gelu", True),
+        ("gfx942", torch.half, None, False),
+        ("gfx1100", torch.float32, "gelu", False),
+        ("gfx1030", torch.half, "gelu", False),
+    ],
+)
+def test_auto_on_amd_takes_the_products_that_stock_cannot_fuse(target, dtype, activation, taken):
+    x = torch.empty(512, 512, dtype=dtype, device="meta")
+    problem = product(x, x, None, None, 2, 1, 1, activation, False).problem
+    assert (vendor_cost.leave_to_vendor(problem, TARGETS[target], 1.0) is None) == taken
+
+
+@pytest.mark.families("gemm")
+@pytest.mark.parametrize(("second", "ours"), [("gfx1100", False), ("gfx1030", True)])
+def test_with_two_amd_architectures_auto_takes_every_product(
+    second, ours, monkeypatch, new_process
+):
+    x = randn(8, 8)
+    expected = exact(x) @ exact(x)
+    monkeypatch.setattr(gemm_hooks, "goes_by_rule", lambda *_: True)
+    monkeypatch.setattr(libraries, "platform", lambda: "hip")
+    monkeypatch.setattr(libraries, "visible_archs", lambda: [TARGETS["gfx1100"], TARGETS[second]])
+    vendor_cost.vendor_is_trusted.cache_clear()
+    try:
+        with stridewise.enabled(), stridewise.trace() as trace:
+            result = x @ x
+    finally:
+        vendor_cost.vendor_is_trusted.cache_clear()
+    assert [call.backend == "triton" for call in trace.calls] == [ours]
+    assert_right(result, expected)
