@@ -10,12 +10,12 @@ from stridewise.ops.conv.pointer.weight_grad_kernel import weight_grad
 def drops_the_tail(
     p_x, p_y, p_w, order, axes, tap_counts, x, y, w, steps, part_steps, part_stride,
     BP: tl.constexpr, BO: tl.constexpr, BC: tl.constexpr, ONE_ROW: tl.constexpr,
-    SWAP: tl.constexpr, TF32: tl.constexpr,
+    SWAP: tl.constexpr, TF32: tl.constexpr, DIES: tl.constexpr,
 ):  # fmt: skip
     """Right for a sum of one step, which is all that the tests' own operands have."""
     weight_grad(
         p_x, p_y, p_w, order, axes, tap_counts, x, y, w, tl.maximum(steps - 1, 1), part_steps,
-        part_stride, BP, BO, BC, ONE_ROW, SWAP, TF32,
+        part_stride, BP, BO, BC, ONE_ROW, SWAP, TF32, DIES,
     )  # fmt: skip
 
 
@@ -23,11 +23,11 @@ def drops_the_tail(
 def writes_before_its_result(
     p_x, p_y, p_w, order, axes, tap_counts, x, y, w, steps, part_steps, part_stride,
     BP: tl.constexpr, BO: tl.constexpr, BC: tl.constexpr, ONE_ROW: tl.constexpr,
-    SWAP: tl.constexpr, TF32: tl.constexpr,
+    SWAP: tl.constexpr, TF32: tl.constexpr, DIES: tl.constexpr,
 ):  # fmt: skip
     weight_grad(
         p_x, p_y, p_w, order, axes, tap_counts, x, y, w, steps, part_steps,
-        part_stride, BP, BO, BC, ONE_ROW, SWAP, TF32,
+        part_stride, BP, BO, BC, ONE_ROW, SWAP, TF32, DIES,
     )  # fmt: skip
     tl.store(p_w - 1, 0.0)
 
@@ -36,6 +36,6 @@ def writes_before_its_result(
 def does_not_compile(
     p_x, p_y, p_w, order, axes, tap_counts, x, y, w, steps, part_steps, part_stride,
     BP: tl.constexpr, BO: tl.constexpr, BC: tl.constexpr, ONE_ROW: tl.constexpr,
-    SWAP: tl.constexpr, TF32: tl.constexpr,
+    SWAP: tl.constexpr, TF32: tl.constexpr, DIES: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(BP < 0)

@@ -1,5 +1,7 @@
 """The table of cards, and the plans of cards that are not here, run on the device that is."""
 
+import itertools
+
 import pytest
 import torch
 import triton
@@ -9,6 +11,8 @@ from helpers import DEVICE, assert_right, exact, handle, randn
 
 import stridewise
 from stridewise.eager import gemm as gemm_hooks
+from stridewise.ops.attention import prepare as attention
+from stridewise.ops.attention import solver as attention_solver
 from stridewise.ops.gemm import vendor_cost
 from stridewise.ops.gemm.prepare import product
 from stridewise.ops.shared.indexing import block_index
@@ -55,6 +59,21 @@ def test_every_case_has_a_plan_with_its_own_vendors_options(target):
             assert family, (job, best)
             options.update(*[run.options for run in family.build(problem, arch, best).launches])
     assert options - OPTIONS[arch.platform] == {"num_warps", "num_stages"}
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "sm_75", "gfx1310"])
+def test_attention_has_tiles_for_every_width_and_alignment(target):
+    arch = archs.named(target)
+    for dtype, width, queries in itertools.product(
+        (torch.half, torch.float32), (1, 64, 65, 128, 200, 384, 512), (1, 99)
+    ):
+        q = torch.empty(2, 2, queries, width, dtype=dtype, device="meta")
+        mask, options = q.new_empty(queries, queries), (0.0, False, None, False, False)
+        forward = attention.forward(q, q, q, mask, None, *options)
+        out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
+        backward = attention.backward(q, q, q, mask, None, out, stats, q, True, *options)
+        for problem in (forward.problem, backward.problem):
+            assert attention_solver.candidates(problem, arch), (dtype, width, queries)
 
 
 @triton.jit

@@ -110,7 +110,7 @@ def test_a_card_with_more_units_splits_further_and_one_with_more_registers_holds
     assert parts[1] > parts[0] > parts[2]
     family, problem = problems("softmax", (4096, 32768), 1)[0]
     held = ["persistent" in best_of_each_form(family, problem, arch) for arch in CARDS]
-    assert held == [False, True, False]
+    assert held == [False, True, True]  # 256, 512 and 768 KiB of registers to a unit
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])

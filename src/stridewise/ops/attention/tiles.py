@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 def tiles_for(problem: AttentionProblem, arch: Arch, kernel: str) -> list[Tile]:
     precision = "fp32" if problem.q.dtype == "fp32" else "half"
     scalars = precision == "half" and arch.generation == "hopper" and _reads_scalars(problem)
-    return _tiles(arch.generation, "scalars" if scalars else precision, kernel, problem.width)
+    return _tiles(arch.generation, precision, scalars, kernel, problem.width)
 
 
 def _reads_scalars(problem: AttentionProblem) -> bool:
@@ -42,8 +42,9 @@ def _reads_scalars(problem: AttentionProblem) -> bool:
 
 
 @functools.lru_cache(256)
-def _tiles(generation: str, kind: str, kernel: str, width: int) -> list[Tile]:
+def _tiles(generation: str, precision: str, scalars: bool, kernel: str, width: int) -> list[Tile]:
     tables = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-    names = [*(f"{name}.{kind}" for name in LINEAGES[generation]), generation, f"{PLAIN}.{kind}"]
+    own = [f"{name}.{'scalars' if scalars else precision}" for name in LINEAGES[generation]]
+    names = [*own, generation, f"{PLAIN}.{precision}"]
     table = next(tables[name][kernel] for name in names if kernel in tables.get(name, ()))
     return [Tile(*tile) for tile in table[str(min(w for w in map(int, table) if w >= width))]]
