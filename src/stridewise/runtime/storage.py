@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import re
+import time
 import uuid
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 from stridewise.runtime.notices import warn_once
 
 _LARGEST_FILE = 1 << 20
+_PAUSES = (0.002, 0.02, 0.2)  # seconds
 _OURS = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{32}\.tmp)")
 
 
@@ -70,12 +72,21 @@ def write(path: Path, value: Any) -> None:
             file.write(json.dumps(value) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        _rename(draft, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None  # not the draft's name
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _rename(draft: Path, path: Path) -> None:
+    """Windows refuses to replace a file for as long as another process is reading it."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(pause)
+    return os.replace(draft, path)
 
 
 def write_or_warn(path: Path, value: Any) -> None:
