@@ -1,6 +1,6 @@
 """The tiles that the kernels may be compiled with.
 
-`tiles.json` maps "generation.precision", a kernel, and the widest head that a list serves, to a
+`tiles.json` maps "generation.kind", a kernel, and the widest head that a list serves, to a
 list of tiles. The first is the default, whatever the lengths; the others are for tuning. Hopper's
 16-bit defaults were timed on an H100, apart from those for heads of 129 to 256 and wide decoding.
 The other generations' were chosen for compiling with no spills.
@@ -30,8 +30,12 @@ class Tile(NamedTuple):
 
 def tiles_for(problem: AttentionProblem, arch: Arch, kernel: str) -> list[Tile]:
     precision = "fp32" if problem.q.dtype == "fp32" else "half"
-    scalars = precision == "half" and arch.generation == "hopper" and _reads_scalars(problem)
-    return _tiles(arch.generation, precision, scalars, kernel, problem.width)
+    kinds: tuple[str, ...] = (precision,)
+    if precision == "half" and arch.generation == "hopper" and _reads_scalars(problem):
+        kinds = ("scalars",)
+    elif precision == "half" and problem.mask:  # its tile takes shared memory too
+        kinds = ("masked", precision)
+    return _tiles(arch.generation, precision, kinds, kernel, problem.width)
 
 
 def _reads_scalars(problem: AttentionProblem) -> bool:
@@ -42,9 +46,11 @@ def _reads_scalars(problem: AttentionProblem) -> bool:
 
 
 @functools.lru_cache(256)
-def _tiles(generation: str, precision: str, scalars: bool, kernel: str, width: int) -> list[Tile]:
+def _tiles(
+    generation: str, precision: str, kinds: tuple[str, ...], kernel: str, width: int
+) -> list[Tile]:
     tables = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-    own = [f"{name}.{'scalars' if scalars else precision}" for name in LINEAGES[generation]]
+    own = [f"{name}.{kind}" for name in LINEAGES[generation] for kind in kinds]
     names = [*own, generation, f"{PLAIN}.{precision}"]
     table = next(tables[name][kernel] for name in names if kernel in tables.get(name, ()))
     return [Tile(*tile) for tile in table[str(min(w for w in map(int, table) if w >= width))]]

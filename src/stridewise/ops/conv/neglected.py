@@ -6,6 +6,8 @@ Ours is compared with about the least that cuDNN 9.19 took on an H100 for anythi
 
 from __future__ import annotations
 
+from math import prod
+
 from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 from stridewise.ops.shared.costs import MEMORY_BYTES
@@ -27,9 +29,7 @@ def time_to_beat(problem: ConvProblem, arch: Arch) -> float | None:
         favoured = most in (4, 8, 16, 32) and not pixels_inner(problem.x)
         time = 2 * streaming * (1 if favoured else _CHANNELS_FIRST)
     elif problem.groups == 1 and fewest <= 4 and problem.taps > 1:
-        time = max(3.2 * streaming, problem.flops * 8 / fewest / _THIN_FLOPS)  # padded to a vector
-        overlaps = problem.stride[-1] < problem.w.shape[-1]
-        time *= 2 if problem.direction == INPUT_GRAD and problem.x.shape[1] <= 4 and overlaps else 1
+        time = _thin(problem, streaming)
     else:
         return None
     fitted = arch.generation == "hopper" and (depthwise or problem.precision == "half")
@@ -46,3 +46,12 @@ def _depthwise(problem: ConvProblem, streaming: float) -> float:
     if problem.direction == INPUT_GRAD:
         return 1.4 * time
     return 0.9 * streaming if problem.taps <= 9 and problem.precision != "half" else time
+
+
+def _thin(problem: ConvProblem, streaming: float) -> float:
+    """It pads each side's channels to a vector, and transposes a wide channels-first operand."""
+    padded = problem.flops * prod([max(1, 8 / channels) for channels in problem.w.shape[:2]])
+    time = max(3.2 * streaming, padded / _THIN_FLOPS)
+    overlaps = problem.stride[-1] < problem.w.shape[-1]
+    time *= 2 if problem.direction == INPUT_GRAD and problem.x.shape[1] <= 4 and overlaps else 1
+    return time + 2 * streaming * (problem.x.shape[1] > 8 and pixels_inner(problem.x))
