@@ -1,6 +1,7 @@
 """The table of cards, and the plans of cards that are not here, run on the device that is."""
 
 import itertools
+from collections import defaultdict
 
 import pytest
 import torch
@@ -20,12 +21,14 @@ from stridewise.runtime import arch as archs
 from stridewise.runtime import libraries
 from stridewise.runtime.accuracy import poison, trial_error
 from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.workers import compile_on_every_core
 from stridewise.tools.bench import default_plans, jobs_of
 from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
 from stridewise.tools.layout_cases import LAYOUT_CASES
 from stridewise.tools.matrix_cases import MATRIX_CASES, AttentionCase, GemmCase
 from stridewise.tools.reduction_cases import load_reduction_cases
 
+CASES = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
 EVERY_PASS = (*PASSES, "train")
 OPTIONS = {"cuda": {"maxnreg"}, "hip": {"waves_per_eu", "matrix_instr_nonkdim"}}
 
@@ -53,8 +56,7 @@ def test_a_partition_has_fewer_dies():
 @pytest.mark.parametrize("target", [*TARGETS, "sm_75", "gfx1310"])
 def test_every_case_has_a_plan_with_its_own_vendors_options(target):
     arch, options = archs.named(target), set()
-    cases = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
-    for job in jobs_of(cases, LAYOUTS, EVERY_PASS, ["bf16", "fp32"]):
+    for job in jobs_of(CASES, LAYOUTS, EVERY_PASS, ["bf16", "fp32"]):
         for family, problem, best in default_plans(job, arch, None):
             assert family, (job, best)
             options.update(*[run.options for run in family.build(problem, arch, best).launches])
@@ -89,9 +91,27 @@ def test_each_die_gets_a_run_of_blocks(dies, blocks):
     assert [i for die in range(dies) for i in out[die::dies].tolist()] == list(range(blocks))
 
 
+def recipe_for_here(family, problem, arch, best):
+    """With that card's tiles, threads and order of blocks, but not its compiler's own options."""
+    recipe = family.build(problem, arch, best)
+    for i, run in enumerate(recipe.launches):
+        options = {name: value for name, value in run.options.items() if "num_" in name}
+        options["num_warps"] = options["num_warps"] * arch.wave // handle().arch.wave
+        recipe.launches[i] = run._replace(options=options, lowered={})
+    return recipe
+
+
+def error_of(best, recipe, trial):
+    results = [poison(result) for result in trial.results]
+    handle().bind(best, recipe).run(trial.addresses)
+    return trial_error(trial, results)
+
+
 SMALL = {
     "pointer": (case((3, 16, 9, 10), (24, 16, 2, 1)), "last"),
     "depthwise": (case((2, 24, 9, 10), (24, 1, 3, 2), 1, 1, groups=24), "last"),
+    "depthwise long": (case((1, 8, 3, 40), (8, 1, 2, 17), 1, 2, (1, 2), groups=8), "last"),
+    "depthwise strided": (case((2, 16, 50), (16, 1, 11), 2, 3, 2, groups=16), "last"),
     "band": (case((1, 11, 5, 24), (11, 1, 2, 5), 1, 2, groups=11), "first"),
     "narrow": (case((1, 44, 5, 8), (44, 4, 2, 3), 1, 1, groups=11), "last"),
     "patch": (case((2, 3, 16, 24), (40, 3, 4, 8), (4, 8)), "last"),
@@ -108,23 +128,37 @@ SMALL = {
     + [("gfx1030", name) for name in ("pointer", "depthwise", "gemm", "attention")],
 )
 def test_the_plans_of_amd_cards_give_right_results(target, name):
-    """Their tiles and their order of blocks. Only the compiler's options are left out."""
-    (example, layout), arch, here = SMALL[name], TARGETS[target], handle()
-    solver = None if layout == "first" and name != "band" else name
+    (example, layout), arch = SMALL[name], TARGETS[target]
+    solver = None if layout == "first" and name != "band" else name.split()[0]
     passes = {"head": ["fwd"], "gemm": ["fwd"]}.get(name, PASSES if solver else ["train"])
     jobs = jobs_of([example], [layout], passes, ["fp16"])
     plans = [plan for job in jobs for plan in default_plans(job, arch, solver)]
     assert len(plans) >= len(passes)
     for family, problem, best in plans:
         assert not isinstance(best, str), best
-        recipe, trial = family.build(problem, arch, best), family.make_trial(problem, here.device)
-        recipe.launches = [
-            run._replace(options={k: v for k, v in run.options.items() if "num_" in k}, lowered={})
-            for run in recipe.launches
-        ]
-        results = [poison(result) for result in trial.results]
-        here.bind(best, recipe).run(trial.addresses)
-        assert trial_error(trial, results) <= 1, best
+        trial = family.make_trial(problem, handle().device)
+        assert error_of(best, recipe_for_here(family, problem, arch, best), trial) <= 1, best
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
+def test_other_cards_plans_for_the_benchmarks_give_right_results():
+    plans, here = defaultdict(list), handle()
+    for target, job in itertools.product(
+        ("gfx942", "gfx950", "gfx1201", "sm_86"), jobs_of(CASES, LAYOUTS, EVERY_PASS, ["bf16"])
+    ):
+        for family, problem, best in default_plans(job, TARGETS[target], None):
+            recipe = recipe_for_here(family, problem, TARGETS[target], best)
+            plans[family, problem].append((target, best, recipe))
+    recipes = [recipe for found in plans.values() for *_, recipe in found]
+    variants = [launch.variant for recipe in recipes for launch in here.lower(recipe)]
+    list(compile_on_every_core(variants, here.arch))
+    wrong = []
+    for (family, problem), found in plans.items():
+        trial = family.make_trial(problem, here.device)
+        wrong += [(problem, *plan[:2]) for plan in found if not error_of(*plan[1:], trial) <= 1]
+    print(f"{len(recipes)} plans of {len(plans)} problems")
+    assert not wrong
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from stridewise.ops.conv.strips.strip_kernel import (
     widened,
     zeros,
 )
-from stridewise.ops.shared.indexing import block_index, digits, line
+from stridewise.ops.shared.indexing import block_index, digits, divide, line
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
@@ -93,6 +93,8 @@ def weight_grad(
     p_w,
     order: "tuple[Divisor, ...]",  # programs go by column tiles, a group's ins and outs, parts
     columns: "tuple[Divisor, ...]",  # by near groups, the taps of each axis across, far groups
+    pieces: "Divisor",  # of the taps along a strip; None for one
+    last_piece: int,  # its first tap: it may overlap the one before
     frame: "Frame",
     strip: "Strip",
     axes: "tuple[Axis, ...]",
@@ -116,6 +118,9 @@ def weight_grad(
     i_columns, i_in, i_out, i_part = digits(block_index(DIES), order)
     o_lane, o_strips = line(BC, PLANAR), line(BP, not PLANAR)
     o_low, o_i, o_j, o_high = digits(i_columns * (BC // LANES) + o_lane // LANES, columns)
+    if pieces is not None:
+        o_high, o_piece = divide(o_high, pieces)
+        o_tap = tl.minimum(o_piece * strip.TAPS, last_piece)
     o_group, m_group = (
         (o_high * columns[0].value + o_low) * LANES + o_lane % LANES,
         o_high < far_groups,
@@ -128,6 +133,9 @@ def weight_grad(
     i_first = i_part * part_steps
     for i_step in range(i_first, tl.minimum(i_first + part_steps, steps)):
         place = locate(frame, strip, i_step * BP + o_strips, o_strips)
+        if pieces is not None:
+            o_row = place[4] + o_tap * (strip.REACH * strip.spacing)
+            place = (place[0], place[1], place[2], place[3], o_row, place[5])
         rows = load_rows(p_x, x, axes, strip, place, moves, o_in, m_group)
         grads = load_results(p_y, y, frame, strip, place, o_out, m_group)
         sums = accumulate(
@@ -135,6 +143,8 @@ def weight_grad(
         )
 
     o_entry = o_group * w.group + o_i * w.first + o_j * w.second
+    if pieces is not None:
+        o_entry += o_tap * w.along
     p_entry = p_w + (
         o_entry + (i_in * w.source + i_out * w.result + w.start + i_part * part_stride)
     )

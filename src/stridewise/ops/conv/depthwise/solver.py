@@ -29,6 +29,8 @@ _KERNELS = "stridewise.ops.conv.depthwise.depthwise_kernel"
 _STEP = 400  # instructions in the step that a tile's costs are for
 _SPILLING = 1.4  # the drag of more rows than a thread's share of registers holds
 _CROSSED = 6.0  # the drag of an operand whose neighbouring lanes lie far apart
+_SHORT_LOADS = 1.75  # on AMD, which was never timed, so that whole vectors win a near tie
+_WHOLE_VECTOR, _HELD_TAPS = 8, 7  # a thread with so many groups has registers for so many taps
 
 
 def suits(problem: ConvProblem) -> bool:
@@ -44,6 +46,16 @@ def _planar(problem: ConvProblem) -> bool:
 
 def _cut(problem: ConvProblem, tile: Tile) -> Cut | None:
     return cut(problem, tile.chunk, INNERMOST)
+
+
+def _in_pieces(strips: Cut, tile: Tile) -> tuple[Cut, int]:
+    """The strips for the taps that a thread holds at once, and how many such pieces there are.
+    A weight gradient has a column for each; in a gather the compiler takes them in turn."""
+    taps = strips.strip.TAPS.value
+    if tile.outs < _WHOLE_VECTOR or taps <= _HELD_TAPS or strips.strip.PHASES.value > 1:
+        return strips, 1
+    pieces = cdiv(taps, _HELD_TAPS)
+    return strips.piece(cdiv(taps, pieces)), pieces
 
 
 def _lanes(problem: ConvProblem, tile: Tile) -> int:
@@ -77,13 +89,16 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         if (tile.outs == 1) != planar or not (strips := _cut(problem, tile)):
             continue
         lanes, across = _lanes(problem, tile), strips.across
-        too_many = _registers(strips, lanes, item, weight_grad) > 216
+        held, pieces = _in_pieces(strips, tile)
+        too_many = _registers(held, lanes, item, weight_grad) > 216
         if too_many or strips.strips * groups >= INDEX_LIMIT:
             continue
+        strips = held if weight_grad else strips
         length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
         others = length * (lanes + 5) if weight_grad else taps * 4
         drag = (strips.rows * (lanes + 5) + others + strips.products * lanes + 30) / _STEP
         drag *= _CROSSED if crossed else min(outs, 4) ** 0.5 if not planar else 1
+        drag *= _SHORT_LOADS if tile.outs < _WHOLE_VECTOR and arch.platform == "hip" else 1
         if (
             planar
             and not weight_grad
@@ -91,7 +106,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         ):
             drag *= _SPILLING
         if weight_grad:
-            blocks = cdiv(groups * prod(across.taps), _width(tile, lanes)) * ins * outs
+            blocks = cdiv(groups * prod(across.taps) * pieces, _width(tile, lanes)) * ins * outs
             steps, part_bytes = cdiv(strips.strips, tile.depth), 4 * prod(problem.w.shape)
         else:
             blocks = cdiv(strips.strips * groups // lanes, _threads(tile, arch)) * outs
@@ -192,7 +207,9 @@ def _add_weight_grad(
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // lanes
     near_runs = 1 if planar else _near_runs(runs, lanes, problem.x.item_bytes)
-    order = (cdiv(problem.groups * prod(strips.across.taps), _width(tile, lanes)), ins, outs)
+    held, pieces = _in_pieces(strips, tile)
+    columns = problem.groups * prod(strips.across.taps) * pieces
+    order = (cdiv(columns, _width(tile, lanes)), ins, outs)
     steps = cdiv(strips.strips, tile.depth)
     recipe.launch(
         f"{_KERNELS}:weight_grad",
@@ -203,8 +220,10 @@ def _add_weight_grad(
         p_w=p_w._replace(aligned=False),
         order=tuple([divisor(n) for n in order]),
         columns=tuple([divisor(n) for n in (near_runs, *strips.across.taps)]),
+        pieces=divisor(pieces) if pieces > 1 else None,
+        last_piece=strips.strip.TAPS.value - held.strip.TAPS.value if pieces > 1 else None,
         frame=strips.frame(),
-        strip=strips.strip,
+        strip=held.strip,
         axes=strips.across.axes,
         x=_strides(strips, problem.x, lanes),
         y=_strides(strips, problem.y, lanes),

@@ -41,6 +41,13 @@ class Cut(NamedTuple):
         counts = (*self.counts[:2], cdiv(self.counts[2], length), *self.counts[3:])
         return self._replace(strip=self.strip._replace(LENGTH=length, ROWS=Const(1)), counts=counts)  # type: ignore[arg-type]
 
+    def piece(self, taps: int) -> Cut:
+        """From strips with no phases: those for a run of fewer taps."""
+        rows = self.strip.ROWS.value - (self.strip.TAPS.value - taps) * self.strip.REACH.value
+        strip = self.strip._replace(TAPS=Const(taps), ROWS=Const(rows))
+        products = strip.LENGTH.value * taps
+        return self._replace(strip=strip, rows=min(rows, products), products=products)
+
     def frame(self, lanes: int = 1) -> Frame:
         order = (self.counts[0] // lanes, *self.counts[1:4])
         divisors = tuple([divisor(count) for count in order])
