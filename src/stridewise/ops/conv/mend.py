@@ -59,10 +59,13 @@ def add_mend(recipe: Recipe, problem: ConvProblem, arch: Arch, flag: View) -> No
         sizes, strides = [v.shape[i + 2] for v in views], [v.strides[i + 2] for v in views]
         axes[len(problem.stride) - 1 - i] = Reach(*wide(*sizes, *motion, *strides))
     count, block = prod(result.shape), _BLOCK * (32 if arch.platform == "interpreter" else 1)
+    options = {"num_warps": 512 // arch.wave, "num_stages": 1}
+    if arch.platform == "cuda":
+        options["maxnreg"] = 128  # left alone, ptxas may spill to fit more blocks than there are
     recipe.launch(
         "stridewise.ops.conv.mend_kernel:mend",
         min(cdiv(count, block), 2 * arch.units),
-        {"num_warps": 512 // arch.wave, "num_stages": 1},
+        options,
         p_flag=flag,
         p_source=plain(source),
         p_filter=plain(problem.w),

@@ -7,7 +7,7 @@ from itertools import compress
 
 from stridewise.ops.reduce.engine.arguments import Operand, Steps
 from stridewise.ops.reduce.engine.stage import Stage, along, outline
-from stridewise.ops.reduce.engine.tiling import Tile, blocks_of
+from stridewise.ops.reduce.engine.tiling import Tile, blocks_of, heavy_blocks
 from stridewise.ops.shared.walks import Addressing, Walk, divisor
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Function, Recipe
@@ -98,7 +98,7 @@ def _options(arch: Arch, tile: Tile, loads: int) -> dict[str, int]:
         # registers more.
         options["waves_per_eu"] = 2 if tile.unroll else 1
     elif tile.warps <= 8 and 0 < tile.unroll * loads <= 8:
-        options["maxnreg"] = 80  # the loop needs fewer, and so three blocks share a unit
+        options["maxnreg"] = 256 // heavy_blocks(arch) // 8 * 8  # the loop needs fewer
     return options
 
 

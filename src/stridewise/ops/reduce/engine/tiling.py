@@ -62,8 +62,8 @@ def _default_taste(stage: Stage, form: str, arch: Arch) -> _Taste:
             tight = facts.summed == power_of_two(facts.summed) or facts.summed > 512
             return _Taste(64, 2 * vectors if tight and facts.summed <= 4096 else vectors)
         return _Taste(128, vectors)
-    # Three blocks of the heaviest kernels fill a unit's registers.
-    taste = _Taste(256, vectors, share=3) if formula.kind else _Taste(256, 4, share=2)
+    share = heavy_blocks(arch)
+    taste = _Taste(256, vectors, share=share) if formula.kind else _Taste(256, 4, share=2)
     long_rows = facts.inner and facts.summed >= 32768
     whole = facts.loads == 1 and (facts.vector_bytes == VECTOR_BYTES or bool(facts.skew))
     if moments and facts.inner:
@@ -78,6 +78,11 @@ def _default_taste(stage: Stage, form: str, arch: Arch) -> _Taste:
     if arch.platform == "hip":  # its loads are pipelined through registers, in place of unrolling
         taste = taste._replace(vectors=min(2, max(1, taste.vectors // 2)), stages=2)
     return taste
+
+
+def heavy_blocks(arch: Arch) -> int:
+    """How many blocks of the heaviest looped kernels share a unit with no spills."""
+    return 3 if arch.generation in ("hopper", "interpreter") else 2
 
 
 def is_shallow(facts: Outline) -> bool:
