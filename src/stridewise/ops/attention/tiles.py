@@ -1,7 +1,7 @@
 """The tiles that the kernels may be compiled with.
 
-`tiles.json` maps "generation.kind", a kernel, and the widest head that a list serves, to a
-list of tiles. The first is the default, whatever the lengths; the others are for tuning. Hopper's
+`tiles.json` maps "generation.kind", a kernel, and the widest head that a list serves (in rising
+order), to a list of tiles. The first is the default, whatever the lengths; the others are for tuning. Hopper's
 16-bit defaults were timed on an H100, apart from those for heads of 129 to 256 and wide decoding.
 The other generations' were chosen for compiling with no spills.
 """
@@ -52,5 +52,5 @@ def _tiles(
     tables = json.loads(Path(__file__).with_suffix(".json").read_bytes())
     own = [f"{name}.{kind}" for name in LINEAGES[generation] for kind in kinds]
     names = [*own, generation, f"{PLAIN}.{precision}"]
-    table = next(tables[name][kernel] for name in names if kernel in tables.get(name, ()))
-    return [Tile(*tile) for tile in table[str(min(w for w in map(int, table) if w >= width))]]
+    lists = [entry for name in names for entry in tables.get(name, {}).get(kernel, {}).items()]
+    return [Tile(*tile) for tile in next(tiles for most, tiles in lists if int(most) >= width)]

@@ -99,11 +99,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         drag = (strips.rows * (lanes + 5) + others + strips.products * lanes + 30) / _STEP
         drag *= _CROSSED if crossed else min(outs, 4) ** 0.5 if not planar else 1
         drag *= _SHORT_LOADS if tile.outs < _WHOLE_VECTOR and arch.platform == "hip" else 1
-        if (
-            planar
-            and not weight_grad
-            and (2 * strips.rows + 30) * tile.resident * tile.warps > 2048
-        ):
+        registers = 2 * strips.rows + max(30, 2.5 * length)
+        if planar and not weight_grad and registers * tile.resident * tile.warps > 2048:
             drag *= _SPILLING
         if weight_grad:
             blocks = cdiv(groups * prod(across.taps) * pieces, _width(tile, lanes)) * ins * outs

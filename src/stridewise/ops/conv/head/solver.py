@@ -26,6 +26,7 @@ NAME = "head"
 
 _FEW, _LEAST_COLUMNS, _MOST_COLUMNS = 8, 16, 64
 _MOST_HALO, _MOST_PRODUCTS = 15, 32
+_SPILLING = 1.2
 
 
 def suits(problem: ConvProblem) -> bool:
@@ -90,6 +91,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
             continue
         steps = cdiv(source.shape[1], tile.depth) * strips.across.taps[1]
         drag = (strips.products * (1 + columns / 64) + 2 * strips.rows) / 24 * item / 2
+        registers = min(255 * tile.warps * arch.wave, arch.registers // tile.resident)
+        drag *= _SPILLING if 2 * held > registers else 1
         stress = strips.rows * (source.lanes / lanes - 1) / 7 / strips.products
         steps += (columns / _LEAST_COLUMNS - 1) / 2  # type: ignore[assignment]  # adding them up
         found.append(
