@@ -19,12 +19,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--survey", action="store_true", help="also run the tests marked so")
+
+
+def pytest_collection_modifyitems(config, items):
     from helpers import ON_GPU
 
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("survey") and not config.getoption("--survey"):
+            item.add_marker(pytest.mark.skip(reason="takes two minutes; needs --survey"))
 
 
 @pytest.fixture(autouse=True)

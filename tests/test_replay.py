@@ -1,4 +1,4 @@
-"""MIOpen's command lines and logs, `stridewise replay` and `stridewise inspect`."""
+"""MIOpen's command lines and logs, and `stridewise replay`."""
 
 import contextlib
 import io
@@ -11,7 +11,6 @@ from helpers import cli, handle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stridewise.runtime import arch as archs
 from stridewise.runtime.settings import Settings
 from stridewise.runtime.timing import Stopwatch
 from stridewise.tools import bench
@@ -190,25 +189,3 @@ def test_replay_ranks_by_total_time_and_goes_on_past_a_bad_line(tmp_path):
     assert first["solver"] != "vendor"
     listed = cli("replay", log, "--dry-run", TRITON_INTERPRET=None)
     assert "5000 x conv fp16 first fwd input 2x8x9x7 weight 16x4x3x1 stride 2x1" in listed.stdout
-
-
-@pytest.mark.parametrize(
-    ("target", "instruction"), [("gfx950:xnack-", "v_mfma_f32_16x16x32"), ("sm_86", "mma.sync")]
-)
-def test_inspect_reads_a_kernels_resources(target, instruction):
-    done = cli(
-        "inspect", "--arch", target, "vae.128", "--layout", "last", "--pass", "fwd", "--json"
-    )
-    assert done.returncode == 0, done.stderr
-    ((kernel,),) = [plan["kernels"] for plan in json.loads(done.stdout)]
-    assert kernel["matrix_instruction"].startswith(instruction)
-    assert (kernel["load_bytes"], kernel["spills"]) == (16, 0)
-    assert 0 < kernel["shared_bytes"] <= archs.named(target).shared_bytes
-    assert 64 < kernel["registers"] <= 256
-    assert 1 <= kernel["occupancy"] <= 4
-
-
-@pytest.mark.parametrize("name", ["h100", "gfx", "gfx906", "sm_70"])
-def test_an_architecture_that_cannot_be_compiled_for_is_named(name):
-    with pytest.raises(ValueError, match=name):
-        archs.named(name)

@@ -13,7 +13,7 @@ from stridewise.runtime import settings
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.planner import goes_by_rule
 from stridewise.runtime.settings import choice_here
-from stridewise.runtime.tracing import decline
+from stridewise.runtime.tracing import decline, open_traces
 
 
 def _kernel(
@@ -38,15 +38,17 @@ def _kernel(
 
 
 def _refuses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    q, k, v, choice = args[0], args[1], args[2], choice_here("attention")
-    if choice and type(q) is type(k) is Tensor and goes_by_rule(choice, q.get_device()):
-        masked_groups = "enable_gqa" in kwargs and len(args) > 3 and args[3] is not None
-        if q.is_nested or k.is_nested:
-            return False
-        if reason := quick_refusal(q, k, v, masked_groups):
-            decline(OP, "attention", reason)
-            return True
-    return False
+    q, k, choice = args[0], args[1], choice_here("attention")
+    if not (choice and type(q) is type(k) is Tensor and goes_by_rule(choice, q.get_device())):
+        return False
+    masked_groups = "enable_gqa" in kwargs and len(args) > 3 and args[3] is not None
+    try:
+        reason = quick_refusal(q, k, args[2], masked_groups)
+    except RuntimeError:  # a nested tensor has no shape, and asking first would slow every call
+        return False
+    if reason and open_traces:
+        decline(OP, "attention", reason)
+    return reason is not None
 
 
 def install(active: settings.Settings) -> None:

@@ -52,7 +52,7 @@ def goes_by_rule(choice: Choice, device: int) -> bool:
     if choice != _UNTUNED or device < 0:
         return False
     try:
-        return not handle_for(device).store
+        return not handle_for(device).store.names
     except Unsupported:
         return False
 
@@ -72,7 +72,7 @@ def _compile_ahead(handle: Handle, family: Family, problem: Any, auto: bool) -> 
 def _tuned(
     handle: Handle, family: Family, problem: Any, choice: Choice
 ) -> tuple[Candidate, Record] | None:
-    if not (choice.tune or handle.store):
+    if not (choice.tune or handle.store.names):
         return None
     key = identity.record_key(family, problem, handle.arch)
     with handle.lock:

@@ -59,11 +59,8 @@ class Store:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or storage.cache_folder() / "tuning"
         # Listed once, so that planning a new size does not wait for the disk.
-        self._names = {path.name for path in storage.json_files(self.folder)}
+        self.names = {path.name for path in storage.json_files(self.folder)}
         self._own: dict[str, Record] = {}  # written here, whether or not the disk took them
-
-    def __bool__(self) -> bool:
-        return bool(self._names)
 
     def path_of(self, key: Key) -> Path:
         return self.folder / f"{storage.digest(key)}.json"
@@ -73,12 +70,12 @@ class Store:
         path = self.path_of(key)
         if path.name in self._own:
             return self._own[path.name]
-        return self._read(path) if fresh or path.name in self._names else None
+        return self._read(path) if fresh or path.name in self.names else None
 
     def put(self, record: Record) -> None:
         path = self.path_of(record.key)
         self._own[path.name] = record
-        self._names.add(path.name)
+        self.names.add(path.name)
         storage.write_or_warn(path, record.to_json())
 
     def records(self) -> Iterator[Record]:

@@ -32,7 +32,7 @@ def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str |
     """Spares most of the vendor's calls their planning, which each new length would need."""
     shape = q.shape
     if not _ON_NVIDIA:
-        if v.is_nested or max(shape[-1:] + v.shape[-1:], default=0) > _WIDEST_FOR_VENDORS:
+        if max(shape[-1:] + v.shape[-1:], default=0) > _WIDEST_FOR_VENDORS:
             return None  # see `_is_known_wrong`
     elif len(shape) == 4 and q.itemsize == 2 and not masked_groups:
         width = shape[3]
