@@ -34,6 +34,15 @@ def test_head_sizes(width, value_width):
     check(*qkv(1, 1, SHORT, SHORT + 3, width, torch.bfloat16, value_width=value_width))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("boolean", [False, True])
+@pytest.mark.parametrize("width", [128, 256, 384, 512])
+def test_a_mask_fits_in_shared_memory_beside_wide_heads(width, boolean):
+    """A kernel that does not fit is set aside with a warning, which fails a test."""
+    mask = some_mask(512, 512) if boolean else randn(512, 512, dtype=HALF)
+    check(*qkv(1, 2, 512, 512, width, HALF), mask)
+
+
 @pytest.mark.parametrize(("key_heads", "width"), [(1, 32), (2, 32), (2, 512)])
 def test_grouped_queries(key_heads, width):
     tensors = qkv(1, 4, SHORT, SHORT, width, HALF, key_heads)

@@ -88,7 +88,7 @@ def test_nothing_is_timed_by_default(monkeypatch, new_process):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     with only_ours():
         F.conv2d(randn(1, 4, 5, 5), randn(4, 4, 3, 3))
-    assert not Store()
+    assert not Store().names
 
 
 @pytest.fixture

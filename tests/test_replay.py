@@ -11,6 +11,7 @@ from helpers import cli, handle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stridewise.runtime.arch import TARGETS
 from stridewise.runtime.settings import Settings
 from stridewise.runtime.timing import Stopwatch
 from stridewise.tools import bench
@@ -134,7 +135,7 @@ def test_any_command_is_a_bad_line_or_can_be_planned(op, flags):
     with contextlib.suppress(BadLine):
         command = parse([op, *[word for pair in flags for word in pair]])
         for job in jobs_of(command):
-            assert len(list(bench.default_plans(job, archs.TARGETS["gfx942"], None))) == 1
+            assert len(list(bench.default_plans(job, TARGETS["gfx942"], None))) == 1
 
 
 def test_a_log_is_streamed_in_flat_memory():

@@ -1,9 +1,9 @@
 """The tiles that the kernels may be compiled with.
 
 `tiles.json` maps "generation.kind", a kernel, and the widest head that a list serves (in rising
-order), to a list of tiles. The first is the default, whatever the lengths; the others are for tuning. Hopper's
-16-bit defaults were timed on an H100, apart from those for heads of 129 to 256 and wide decoding.
-The other generations' were chosen for compiling with no spills.
+order), to a list of tiles. The first is the default, whatever the lengths; the others are for
+tuning. Hopper's 16-bit defaults were timed on an H100, apart from those for heads of 129 to 256 and
+wide decoding. The other generations' were chosen for compiling with no spills.
 """
 
 from __future__ import annotations
