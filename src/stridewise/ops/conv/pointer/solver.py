@@ -25,6 +25,7 @@ NAME = "pointer"
 _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
 _STORE_DRAG = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
 _PARTIAL_LINES = 1.7  # for groups narrower than a cache line
+_STRIDED_ROWS = 1.5  # for a weight gradient that reads every n-th fp32 value of a row
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
@@ -51,6 +52,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         width, depth, run, copies = terms, pixels, gather.positions[0], problem.groups
         if taps > 1 and pixels_inner(problem.y):  # every column tile gathers its far-apart rows
             drag *= 1.15
+        if problem.x.item_bytes == 4 and problem.stride[-1] > 1 and pixels_inner(problem.x):
+            drag *= _STRIDED_ROWS
     else:
         phases = prod(gather.phases)
         width, depth, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
