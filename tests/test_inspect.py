@@ -93,3 +93,18 @@ def test_every_plan_of_the_benchmarks_suits_every_card(target, dtype):
 def test_an_architecture_that_cannot_be_compiled_for_is_named(name):
     with pytest.raises(ValueError, match=name):
         archs.named(name)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--arch", "sm_99", "sum.32768x4096.dim1"], "Triton cannot compile for sm_99"),
+        (["--arch", "gfx950", "missing.log"], "cannot read missing.log"),
+        (["--arch", "gfx950", "LOG", "--solver", "fast"], "unknown solver 'fast'"),
+        (["--arch", "gfx950", "LOG", "--pass", "wgrad"], "no problem in the log has such"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, cause, tmp_path):
+    (log := tmp_path / "log").write_text(LOG)
+    done = cli("inspect", *[log if word == "LOG" else word for word in arguments])
+    assert (done.returncode, cause in done.stderr) == (2, True), done.stderr

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import os
+import textwrap
 import tracemalloc
 
 import pytest
@@ -11,6 +13,8 @@ from helpers import cli, handle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stridewise.eager import switch
+from stridewise.runtime import settings as state
 from stridewise.runtime.arch import TARGETS
 from stridewise.runtime.settings import Settings
 from stridewise.runtime.timing import Stopwatch
@@ -58,7 +62,10 @@ def read(data):
         ("reduce -D 2,3,4 -R 2,1 -O 3 -I 1", {"op": "max", "input": (2, 12), "dim": 1}),
         ("softmax -a 2 -m 0 -F 2", {"op": "log_softmax", "input": (100, 3072), "passes": ("bwd",)}),
         ("layernormfp32 -n 2 -c 3 -H 4 -W 5 -o 2", {"op": "layer_norm", "input": (6, 20)}),
-        ("layernorm -X 8x96 -o 1", {"input": (8, 96), "passes": ("fwd",)}),
+        ("layernorm -X 8x96 -o 1", {"input": (8, 96), "passes": ("fwd",), "affine": False}),
+        ("layernormfp16 -n 2 -c 3 -W 5 -F 1 -m 1", {"input": (6, 5), "affine": True}),
+        ("layernormfp16 -n 2 -c 3 -F 1 -m 1", {"input": (2, 3)}),
+        ("layernorm", {"input": (9600, 32)}),
         ("groupnormfp16 -D 0", {"input": (32, 32, 14, 14), "groups": 4}),
     ],
 )
@@ -68,7 +75,7 @@ def test_commands_in_pytorchs_terms(line, expected):
 
 
 def test_a_logged_transposed_convolution_has_one_groups_channels():
-    assert terms("conv -m trans -c 8 -k 3 -g 2", logged=True)["weight"] == (8, 3, 3, 3)
+    assert terms("conv -m trans -c 8 -k 3 -g 2 -F 1", logged=True)["weight"] == (8, 3, 3, 3)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +85,8 @@ def test_a_logged_transposed_convolution_has_one_groups_channels():
         ("convint8 -n 1", "the type int8"),
         ("conv --in_chanels 4", "unknown flag '--in_chanels'"),
         ("conv -n", "-n has no value"),
+        ("conv n 1 -c 3", "expected a flag, and found 'n'"),
+        ("conv \u2013n 1", "expected a flag"),
         ("conv -n -c 4", "-n has no value"),
         ("conv -n two", "--batchsize must be a whole number"),
         ("conv -u 0", "--conv_stride_h must be at least 1"),
@@ -94,6 +103,50 @@ def test_a_bad_line_is_named_and_the_others_are_kept(line, cause):
     calls, complaints = read(f"{CONV}\nepoch 1\nMIOpenDriver {line}\n{CONV}")
     assert list(calls.values()) == [2]
     assert [(number, cause in text) for number, text in complaints] == [(3, True)]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("conv 32 -c 3", "expected a flag"),
+        ("convbf16 -n 1", "'convbf16' is not supported"),
+        ("ropefp16 -n 1", "'ropefp16' is not supported"),
+        ("reducecalculation -n 1", "'reducecalculation' is not supported"),
+        (LOGGED + CONV[:28], "cut short"),
+    ],
+)
+def test_a_bare_or_cut_line_is_named(line, cause):
+    calls, complaints = read(f"{line}\n{LOGGED}{CONV}")
+    assert calls == {parse(CONV.split()): 1}
+    assert [(number, cause in text) for number, text in complaints] == [(1, True)]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (f"#12 3.45 {LOGGED}{CONV}", 1),
+        (f"$ {CONV}", 1),
+        (f"{CONV}\n\ufeff{CONV}", 2),
+        (f"cd build && ./MIOpenDriver {CONV} && ./MIOpenDriver {CONV}; {CONV};", 3),
+        (f"MIOpenDriver {CONV.replace(' -c', chr(92) + chr(10) + '  -c')}", 1),
+        (f"{LOGGED}{CONV}\r 51%|##  | 3/7\r{LOGGED}{CONV}", 2),
+        (f"{CONV} # or; MIOpenDriver conv -n 1\n# {LOGGED}{CONV}", 1),
+        (f"{CONV}\n--- Logging error ---\n{CONV}\n-rw-r--r-- 1 a a\n{CONV}\n7", 3),
+    ],
+)
+def test_commands_are_found_among_other_text(text, count):
+    assert read(text) == ({parse(CONV.split()): count}, [])
+
+
+def test_a_command_needs_no_flags():
+    assert read("MIOpenDriver conv > out.txt") == ({parse(["conv"]): 1}, [])
+
+
+@pytest.mark.parametrize("width", range(72, 140, 4))
+def test_lines_that_a_console_wrapped_are_joined(width):
+    search = LOGGED.replace("LogCmd", "LogCmdFind") + CONV
+    lines = [part for line in (LOGGED + CONV, search) * 2 for part in textwrap.wrap(line, width)]
+    assert read(" \r\n".join(lines).encode("utf-16")) == ({parse(CONV.split()): 2}, [])
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -160,7 +213,9 @@ def test_a_log_is_streamed_in_flat_memory():
         "reduce -D 4,5,6 -O 6",
         "reduce -D 4,5,6 -R 1,2 -O 2 -I 1",
         "softmax -n 2 -c 9 -H 2 -W 2",
+        "reducefp16 -D 400,400 -R 0,1 -O 6",  # overflows on both sides
         "layernorm -X 4x24 -o 1 -F 0",
+        "layernormfp16 -X 4x2 -o 1 -F 0",  # the gradient cancels
         "groupnorm -n 2 -c 8 -D 0 -H 3 -W 3 -m 1 -F 0",
     ],
 )
@@ -171,6 +226,33 @@ def test_each_kind_of_problem_runs_on_the_planned_solver_and_agrees(line, monkey
     plans = [plan for job in jobs_of(command) for plan in bench.default_plans(job, card.arch, None)]
     assert (outcome.failure, outcome.stock_us > 0, outcome.ours_us > 0) == (None, True, True)
     assert set(outcome.solver.split("+")) == {best.solver for *_, best in plans}
+
+
+@pytest.mark.families("reduce")
+@pytest.mark.usefixtures("unchecked_when_interpreted")
+@pytest.mark.parametrize("line", ["conv -n 1 -H 4 -W 4 -k 4 -F 1", "reduce -D 4,5,6"])
+@pytest.mark.parametrize("ours_is_wrong", [False, True])
+def test_the_wrong_side_is_named(line, ours_is_wrong, monkeypatch):
+    def spoiled(*arguments):
+        found = contest(*arguments)
+        wrong = lambda: bool(state.active) == ours_is_wrong  # noqa: E731
+        return found._replace(step=lambda: [t * (1 + wrong()) for t in found.step()])
+
+    contest, card = bench._contest, handle()
+    monkeypatch.setattr(bench, "_contest", spoiled)
+    monkeypatch.setattr(bench, "_REPEATS", 1)
+    outcome = replay(parse(line.split()), card, Settings("triton"), Stopwatch(card.device))
+    assert (outcome.wrong, outcome.stock_wrong) == (ours_is_wrong, not ours_is_wrong)
+
+
+def test_stock_on_rocm_is_told_to_keep_channels_last(monkeypatch):
+    name = "PYTORCH_MIOPEN_SUGGEST_NHWC"
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with bench._stock_at_its_best("last"):
+        switch.switch_to(Settings("vendor", keep_channels_last=True))
+        switch.switch_to(None)
+        assert os.environ[name] == os.environ[name + "_BATCHNORM"] == "1"
+    assert not [key for key in os.environ if key.startswith(name)]
 
 
 def test_a_huge_problem_is_refused_before_anything_is_allocated(monkeypatch):

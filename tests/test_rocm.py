@@ -13,6 +13,8 @@ from stridewise.runtime import handle as handles
 from stridewise.runtime import planner
 from stridewise.runtime.arch import TARGETS
 from stridewise.runtime.interpreter import InterpretedKernel
+from stridewise.runtime.triton_api import KernelError, TritonKernel
+from stridewise.runtime.variant import Lowered, Variant
 
 pytestmark = [
     pytest.mark.skipif(ON_GPU, reason="the stand-in runs in the interpreter"),
@@ -90,3 +92,11 @@ def test_a_rocm_device_is_known_by_its_gcn_name(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
     assert handles.arch_of(0) == TARGETS["gfx90a"]._replace(units=110)
+
+
+def test_a_grid_of_more_threads_than_hip_holds_is_refused():
+    target = types.SimpleNamespace(backend="hip", warp_size=64)
+    metadata = types.SimpleNamespace(target=target, num_warps=4)
+    kernel = TritonKernel(types.SimpleNamespace(run=None, hash="", metadata=metadata))
+    with pytest.raises(KernelError, match="more threads"):
+        kernel.bind(Lowered(Variant("a:kernel", (), (), ()), 1 << 24, []))

@@ -68,6 +68,8 @@ def bench(
         typer.echo(json.dumps(report, indent=1))
     else:
         show(report, rows)
+    for row in (row for row in rows if row.stock_wrong):
+        typer.echo(f"stridewise: {row.name} {row.layout}.{row.which}: {tool.STOCK_WRONG}", err=True)
     if wrong := [f"{r.name} {r.layout}.{r.which}" for r in rows if r.ours_us is None]:
         fail(f"wrong results: {', '.join(wrong)}")
 

@@ -50,13 +50,22 @@ def gpu_handle(purpose: str) -> Handle:
         fail(str(reason))
 
 
-def benchmark_jobs(
-    names: Names, layouts: Names, passes: Names, dtypes: Names, solver: str | None
-) -> list[Job]:
+def check_options(layouts: Names, passes: Names, dtypes: Names, solver: str | None) -> None:
     from stridewise.ops.attention.solver import SOLVERS as ATTENTION
     from stridewise.ops.conv.ranking import SOLVERS
     from stridewise.ops.reduce.engine.program import FORMS
     from stridewise.runtime.view import FLOATS
+    from stridewise.tools.cases import LAYOUTS, PASSES
+
+    checked("layout", layouts, LAYOUTS)
+    checked("pass", passes, (*PASSES, "train"))
+    checked("dtype", dtypes, FLOATS)
+    checked("solver", [solver] if solver else [], [*SOLVERS, *FORMS, *ATTENTION])
+
+
+def benchmark_jobs(
+    names: Names, layouts: Names, passes: Names, dtypes: Names, solver: str | None
+) -> list[Job]:
     from stridewise.tools.bench import jobs_of
     from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
     from stridewise.tools.layout_cases import LAYOUT_CASES
@@ -66,12 +75,12 @@ def benchmark_jobs(
     cases: list[Any] = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
     known = list(dict.fromkeys([c.family for c in cases] + [c.name for c in cases]))
     wanted = checked("family or case", names, known)
-    checked("solver", [solver] if solver else [], [*SOLVERS, *FORMS, *ATTENTION])
+    check_options(layouts, passes, dtypes, solver)
     jobs = jobs_of(
         [case for case in cases if case.family in wanted or case.name in wanted],
-        checked("layout", layouts, LAYOUTS),
-        checked("pass", passes, (*PASSES, "train")),
-        checked("dtype", dtypes or ["bf16"], FLOATS),
+        layouts or LAYOUTS,
+        passes or (*PASSES, "train"),
+        dtypes or ["bf16"],
     )
     return jobs or fail("none of these cases has such a layout and pass", 2)
 

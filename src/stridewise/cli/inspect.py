@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from stridewise.cli.common import benchmark_jobs, fail, logged_calls
+from stridewise.cli.common import benchmark_jobs, check_options, fail, logged_calls
 from stridewise.runtime import arch as archs
 
 if TYPE_CHECKING:
@@ -40,20 +40,17 @@ def inspect(
 ) -> None:
     """Show each plan, and what its kernels use of the card. Needs no GPU."""
     os.environ.pop("TRITON_INTERPRET", None)  # a process that interprets cannot compile
-    from stridewise.runtime.workers import compile_on_every_core
+    from stridewise.runtime.workers import compile_on_every_core, compiles
     from stridewise.tools.bench import needed_kernels
 
     try:
         target = archs.named(arch, units)
     except ValueError as error:
         fail(str(error), 2)
-    logs = [name for name in names or () if name == "-" or os.path.isfile(name)]
-    cases = [name for name in names or () if name not in logs]
-    jobs = [named for log in logs for named in _logged_jobs(log)]
-    if cases or not logs:
-        found = benchmark_jobs(cases, layout, passes, dtype, solver)
-        jobs += [(" ".join([job.case.name, *job[1:]]), job) for job in found]
+    jobs = _jobs(names or [], layout, passes, dtype, solver)
     variants = needed_kernels([job for _, job in jobs], target, solver)
+    if variants and not target.is_known and not compiles(variants[0], target):
+        fail(f"this version of Triton cannot compile for {target.name}", 2)
     if len(variants) > 4:
         compiling, progress = compile_on_every_core(variants, target), Console(stderr=True)
         list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
@@ -61,6 +58,35 @@ def inspect(
     typer.echo(json.dumps(plans, indent=1) if as_json else "\n".join(_lines(plans, target)))
     if any("error" in kernel for plan in plans for kernel in plan["kernels"]):
         fail("a kernel does not compile, or does not fit")
+
+
+def _jobs(
+    names: list[str], layouts: Names, passes: Names, dtypes: Names, solver: str | None
+) -> list[tuple[str, Job]]:
+    """With their names. The options choose among a log's jobs as among the benchmark's."""
+    logs = [name for name in names if _is_log(name)]
+    cases = [name for name in names if name not in logs]
+    check_options(layouts, passes, dtypes, solver)
+    jobs = [
+        (name, job)
+        for log in logs
+        for name, job in _logged_jobs(log)
+        if all(
+            not wanted or value in wanted
+            for value, wanted in zip(job[1:], (layouts, passes, dtypes), strict=True)
+        )
+    ]
+    if cases or not logs:
+        found = benchmark_jobs(cases, layouts, passes, dtypes, solver)
+        jobs += [(" ".join([job.case.name, *job[1:]]), job) for job in found]
+    return jobs or fail("no problem in the log has such a layout, pass and dtype", 2)
+
+
+def _is_log(name: str) -> bool:
+    """A pipe is one, and a folder that is named like a family is not."""
+    if os.path.exists(name) and not os.path.isdir(name):
+        return True
+    return name == "-" or name.endswith((".log", ".txt")) or bool(os.path.dirname(name))
 
 
 def _logged_jobs(log: str) -> Iterator[tuple[str, Job]]:

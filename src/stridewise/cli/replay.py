@@ -34,6 +34,7 @@ def replay(
     ] = False,
 ) -> None:
     """Check and time a MIOpen workload on stock PyTorch and on Stridewise."""
+    from stridewise.tools.bench import STOCK_WRONG
     from stridewise.tools.miopen.wording import in_pytorchs_terms, summary
 
     checked("backend", [backend], BACKENDS)
@@ -54,8 +55,8 @@ def replay(
     else:
         _show([(summary(command), calls[command], outcomes[command]) for command in ranked])
     for command, outcome in outcomes.items():
-        if outcome.failure:
-            typer.echo(f"stridewise: {summary(command)}: {outcome.failure}", err=True)
+        if remark := outcome.failure or outcome.stock_wrong * STOCK_WRONG:
+            typer.echo(f"stridewise: {summary(command)}: {remark}", err=True)
     found = outcomes.values()
     if any(o.wrong for o in found) or (found and all(o.failure for o in found)):
         fail("a result was wrong" if any(o.wrong for o in found) else "no problem could be run")
@@ -101,3 +102,5 @@ def _show(problems: list[tuple[str, int, Outcome]]) -> None:
             f"All these calls take {stock:.2f} ms on stock and {ours:.2f} ms on Stridewise: "
             f"{stock / ours:.2f}x."
         )
+        if left_out := len(problems) - len(rows):
+            console.print(f"That leaves out {left_out} of {len(problems)} problems, named below.")

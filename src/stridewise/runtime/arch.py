@@ -48,6 +48,10 @@ class Arch(NamedTuple):
         return self.platform != "cuda" or self.capability >= 75
 
     @property
+    def is_known(self) -> bool:
+        return self.name in _CHIPS
+
+    @property
     def has_tf32(self) -> bool:
         return self.capability >= 80 or self.name == "gfx942"
 

@@ -25,6 +25,7 @@ Launcher = Callable[[Sequence[int], int], None]  # (address of each slot, stream
 
 _CACHE_ERRORS = (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, StopIteration)
 _PRIVATE_CACHE = threading.Lock()
+_MOST_HIP_THREADS = (1 << 32) - 1  # in a grid; CUDA limits only the blocks
 
 
 class KernelError(RuntimeError):
@@ -132,6 +133,9 @@ class TritonKernel:
         self._compiled, self.fingerprint = compiled, compiled.hash
 
     def bind(self, lowered: Lowered) -> Launcher:
+        target, warps = self._compiled.metadata.target, self._compiled.metadata.num_warps
+        if target.backend == "hip" and lowered.grid * warps * target.warp_size > _MOST_HIP_THREADS:
+            raise KernelError(f"{lowered.variant.kernel} needs more threads than a grid can hold")
         fill = _filler(tuple(nest(lowered.variant, lowered.values)))
         run, grid = self._run, lowered.grid
         fixed = (self._compiled.function, self._compiled.packed_metadata, None, None, None)

@@ -78,22 +78,32 @@ def compile_on_every_core(variants: Iterable[Variant], arch: Arch) -> Iterator[N
         _stop(workers)
 
 
+def compiles(variant: Variant, arch: Arch) -> bool:
+    """Tried in another process, since LLVM aborts on an architecture that it does not know."""
+    worker = _start([variant], arch, subprocess.DEVNULL)
+    return worker is None or worker.wait() == 0
+
+
 def _stop(workers: list[subprocess.Popen[bytes]]) -> None:
     for worker in workers:
         worker.kill()  # Triton renames a cache entry into place, so none is left half written
         worker.communicate()
 
 
-def _work() -> None:
+def _work() -> int:
+    """The exit status says whether any kernel compiled."""
     variants, arch = pickle.load(sys.stdin.buffer)
+    status = 1
     for variant in variants:
         with contextlib.suppress(KernelError), contextlib.redirect_stdout(sys.stderr):
             compile_variant(variant, arch)
+            status = 0
         print(flush=True)
+    return status
 
 
 atexit.register(_stop, _running)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_running.clear)
 if __name__ == "__main__":
-    _work()
+    sys.exit(_work())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,6 +36,9 @@ from stridewise.tools.reduction_cases import ReductionCase
 _H100_FLOPS, _H100_BYTES = 793e6, 3.02e6
 _STOCK_DIFFERENCE = 0.03  # in norm; stock's own error is not ours to bound element by element
 _REPEATS = 7
+# Without these, stock on ROCm copies channels-last operands to channels-first.
+_MIOPEN_CHANNELS_LAST = ("PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM")
+STOCK_WRONG = "stock's result differs from the reference, and ours does not"
 
 Case = ConvCase | ReductionCase | LayoutCase | GemmCase | AttentionCase
 
@@ -60,6 +65,7 @@ class Row:
     stock_mb: float  # the peak beyond the operands
     ours_mb: float
     compiled_us: float | None = None  # under plain `torch.compile`
+    stock_wrong: bool = False  # the results differ, and a reference sides with ours
 
 
 def jobs_of(cases: Iterable[Case], *wanted: Sequence[str]) -> list[Job]:
@@ -112,6 +118,7 @@ class _Contest(NamedTuple):
     floor: float | Callable[[], object]  # microseconds, or a copy to time
     trial: Trial | None = None  # with our own reference's answer
     compiled: Callable[[], object] | None = None
+    exact: Callable[[], Sequence[Tensor]] | None = None  # the step in float64
 
 
 def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
@@ -136,7 +143,11 @@ def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
         case.operands(layout, dtype, device),
         case.floor_bytes(which, dtype) / _H100_BYTES,
     )
-    contest = _Contest(case.step(which, operands, case.forward), floor)
+    contest = _Contest(
+        case.step(which, operands, case.forward),
+        floor,
+        exact=lambda: case.step(which, [t.double() for t in operands], case.forward)(),
+    )
     if not compiled:
         return contest
     torch.compiler.reset()
@@ -146,8 +157,26 @@ def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
 def _agrees(result: Tensor, expected: Tensor) -> bool:
     if not result.is_floating_point():
         return torch.equal(result, expected)
-    expected = expected.float()
-    return bool((result - expected).norm() <= _STOCK_DIFFERENCE * expected.norm())
+    expected = expected.to(result.dtype).float()
+    difference = (result - expected).masked_fill_(result == expected, 0)  # both may overflow
+    size = expected.nan_to_num(nan=torch.nan, posinf=0, neginf=0).norm()
+    return bool(difference.norm() <= _STOCK_DIFFERENCE * size)
+
+
+@contextlib.contextmanager
+def _stock_at_its_best(layout: str) -> Iterator[None]:
+    """Switches us off, and afterwards back to what we were."""
+    wanted = _MIOPEN_CHANNELS_LAST if torch.version.hip and layout == "last" else ()
+    with switch.restoring(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        switch.switch_to(None)
+        unset = [name for name in wanted if name not in os.environ]
+        os.environ.update(dict.fromkeys(unset, "1"))
+        try:
+            yield
+        finally:
+            switch.switch_to(None)
+            for name in unset:
+                del os.environ[name]
 
 
 def _peak_mb(run: Callable[[], object]) -> float:
@@ -162,7 +191,7 @@ def _peak_mb(run: Callable[[], object]) -> float:
 def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
-    step, floor, trial, compiled_step = _contest(job, handle, compiled)
+    step, floor, trial, compiled_step, exact = _contest(job, handle, compiled)
     ours = ours._replace(keep_channels_last=job.layout == "last")
 
     def under(wanted: Settings | None, call: Callable[[], Any] = step) -> Callable[[], Any]:
@@ -173,22 +202,27 @@ def measure(
         return run
 
     runs = [under(None), under(ours)] + ([under(None, compiled_step)] if compiled_step else [])
-    with switch.restoring(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    with _stock_at_its_best(job.layout):
         runs[1]()
         with tracing.trace() as trace:
             results = runs[1]()
         for run in runs[2:]:
             run()
-        right = all(map(_agrees, results, runs[0]()))
+        right = alike = all(map(_agrees, results, runs[0]()))
         solver = "+".join(dict.fromkeys(c.solver or "vendor" for c in trace.calls)) or "vendor"
-        right &= solver == "vendor" or trial is None or trial_error(trial, results) <= 1
+        if trial and solver != "vendor":
+            right = trial_error(trial, results) <= 1
+        elif exact and not alike:
+            right = all(map(_agrees, results, under(None, exact)()))
         del results
         peaks = [_peak_mb(run) for run in runs[:2]]
         stock_us, ours_us, *others = stopwatch.medians(runs, _REPEATS)
     floor = stopwatch.medians([floor], _REPEATS)[0] if callable(floor) else floor
     times = (ours_us, stock_us / ours_us) if right else (None, None)
     names = (job.case.family, job.case.name, *job[1:], solver)
-    return Row(*names, floor, stock_us, *times, *peaks, *others)  # type: ignore[call-arg, arg-type]
+    row = Row(*names, floor, stock_us, *times, *peaks, *others)  # type: ignore[call-arg, arg-type]
+    row.stock_wrong = right and not alike
+    return row
 
 
 def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:

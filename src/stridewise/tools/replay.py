@@ -26,6 +26,7 @@ class Outcome:
     ours_us: float | None = None
     failure: str | None = None
     wrong: bool = False
+    stock_wrong: bool = False
 
 
 def jobs_of(command: Command) -> list[bench.Job]:
@@ -53,4 +54,5 @@ def replay(command: Command, handle: Handle, ours: Settings, stopwatch: Stopwatc
     solver = "+".join(dict.fromkeys(name for row in rows for name in row.solver.split("+")))
     if any(row.ours_us is None for row in rows):
         return Outcome(solver, failure="the results differ", wrong=True)
-    return Outcome(solver, sum(r.stock_us for r in rows), sum(r.ours_us or 0 for r in rows))
+    times = sum(r.stock_us for r in rows), sum(r.ours_us or 0 for r in rows)
+    return Outcome(solver, *times, stock_wrong=any(row.stock_wrong for row in rows))

@@ -38,7 +38,7 @@ _CONV = Grammar(
     "-$ --pad_d 0, -p --pad_h 0, -q --pad_w 0, -^ --dilation_d 1, -l --dilation_h 1",
     "-j --dilation_w 1, -# --conv_stride_d 1, -u --conv_stride_h 1, -v --conv_stride_w 1",
     "-% --trans_output_pad_d 0, -Y --trans_output_pad_h 0, -X --trans_output_pad_w 0",
-    "-_ --spatial_dim 2, -m --mode conv, -z --pad_mode default, -r --pad_val 0, -F --forw 0",
+    "-_ --spatial_dim 2, -m --mode conv, -z --pad_mode default, -r --pad_val 0, -F --forw",
     "-I --in_layout, -f --fil_layout, -O --out_layout, -Z --tensor_vect 0, -L --vector_length 1",
     "-U --in_cast_type -1, -T --out_cast_type -1, -R --wei_cast_type -1",
     "-b --bias, -s --search, -S --solution, -P --printconv, -o --dump_output, -G --gpualloc",
@@ -49,6 +49,8 @@ _PLAIN_CONV += ["in_cast_type", "out_cast_type", "wei_cast_type"]
 
 
 def _conv(flags: Flags, logged: bool) -> Described:
+    if logged and not (flags["forw"] or flags["time"]):  # MIOpen ends each with these
+        raise BadLine("the logged command is cut short: it has no -F")
     for key in _PLAIN_CONV:
         flags.one_of(key, {_CONV.defaults[key]: None})
     axes = flags.one_of("spatial_dim", {"2": "hw", "3": "dhw"})
@@ -77,7 +79,7 @@ def _conv(flags: Flags, logged: bool) -> Described:
     except ValueError as error:
         raise BadLine(str(error)) from None
     layouts = [flags.one_of(f"{tensor}_layout", _LAYOUTS) for tensor in ("in", "fil", "out")]
-    wanted = flags.one_of("forw", {str(bits): bits or 7 for bits in range(8)})
+    wanted = flags.one_of("forw", {"": 7} | {str(bits): bits or 7 for bits in range(8)})
     passes = tuple([name for bit, name in enumerate(PASSES) if wanted >> bit & 1])
     return case, "last" if "last" in layouts[:2] else "first", passes  # as PyTorch decides
 
@@ -163,14 +165,18 @@ def _softmax(flags: Flags, logged: bool) -> Described:
 
 
 _LAYERNORM = Grammar(
-    _image_flags(100, 3, 32, 32, 0),  # as a log has it
-    "-X --input, -o --normalized_dim 3, -m --mode 0, -F --forw 1, -e --eps",
+    "-n --batchsize, -c --in_channels, -D --in_d, -H --in_h, -W --in_w",
+    "-X --input 100x3x32x32, -o --normalized_dim, -m --mode 0, -F --forw 1, -e --eps",
 )
 
 
 def _layernorm(flags: Flags, logged: bool) -> Described:
-    shape = flags.listed("input", "x") if flags["input"] else _image(flags)
-    if (first := flags.number("normalized_dim", 0)) >= len(shape):
+    # A log has a flag for each dimension that the input has, and does not say which are normalised.
+    sizes = [key for key in ("batchsize", "in_channels", "in_d", "in_h", "in_w") if flags[key]]
+    shape = flags.numbers(*sizes) or flags.listed("input", "x")
+    first = min(3, len(shape) - 1) if sizes else 3
+    first = flags.number("normalized_dim", 0) if flags["normalized_dim"] else first
+    if first >= len(shape):
         raise BadLine(f"--normalized_dim {first} is past the input's {len(shape)} dimensions")
     return _norm("layer_norm", (prod(shape[:first]), prod(shape[first:])), 0, flags)
 

@@ -20,16 +20,18 @@ def in_pytorchs_terms(command: Command) -> dict[str, Any]:
         found = {"op": case.op, "input": case.input}
         if case.setting or case.family == "reduce":
             found["dim" if case.family == "reduce" else "groups"] = case.setting
+        if case.family == "norm":
+            found["affine"] = case.parameters != "none"
     return found | {"dtype": dtype, "layout": layout, "passes": passes}
 
 
 def summary(command: Command) -> str:
-    """In a line, with no setting that is at PyTorch's default."""
+    """In a line, with no setting that does nothing."""
     terms = in_pytorchs_terms(command)
     words = [terms.pop(key) for key in ("op", "dtype", "layout")] + ["+".join(terms.pop("passes"))]
     for key, value in terms.items():
         values = value if isinstance(value, tuple) else (value,)
-        plain = 0 if "padding" in key or key == "transposed" else 1
+        plain = 0 if "padding" in key or key in ("transposed", "affine") else 1
         if key in ("input", "weight", "dim") or set(values) != {plain}:
             words.append(key if value is True else f"{key} {'x'.join(map(str, values))}")
     return " ".join(words)
