@@ -125,7 +125,8 @@ def _tile(stage: Stage, form: str, arch: Arch, taste: _Taste) -> Tile | None:
     if stage.formula.kind is None:
         return tile._replace(parts=cdiv(steps, taste.share))
     if form == SPLIT:
-        blocks = arch.units * taste.share * 256 // taste.threads
+        halves = 2 if arch.platform == "hip" and arch.wave == 32 else 1  # RDNA's compute units
+        blocks = arch.units * halves * taste.share * 256 // taste.threads
         return tile._replace(parts=max(1, min(blocks // cdiv(facts.kept, kept), steps)))
     return tile
 
