@@ -106,7 +106,7 @@ def _run(
     unbatched = x.dim() == rank + 1
     x = x.unsqueeze(0) if unbatched else x
     try:
-        geometry = _geometry(rank, w, "transpose" in name, sizes, groups)
+        geometry = geometry_of(rank, w, "transpose" in name, sizes, groups)
         shape = output_shape(x.shape, w.shape, *geometry)
     except (ValueError, TypeError):
         return finish(stock(), residual, alpha, activation)  # which raises PyTorch's own error
@@ -124,7 +124,7 @@ def _run(
     return finish(y.squeeze(0) if unbatched else y, residual, alpha, activation)
 
 
-def _geometry(
+def geometry_of(
     rank: int, w: Tensor, transposed: bool, sizes: tuple[Padding, ...], groups: int
 ) -> Geometry:
     """Raises `TypeError` for what only PyTorch's own op can judge."""
@@ -162,7 +162,7 @@ def _stock_with_pairs(
 ) -> Callable[[], Tensor]:
     """PyTorch's op knows no such padding, so the errors are our own."""
     geometry, unbatched = (
-        _geometry(rank, w, "transpose" in name, sizes, groups),
+        geometry_of(rank, w, "transpose" in name, sizes, groups),
         x.dim() == rank + 1,
     )
     batch = x.unsqueeze(0) if unbatched else x

@@ -35,7 +35,7 @@ def fused_conv(
     """The residual has the output's shape and dtype."""
     tensors = (x, w, bias, residual)
     if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
-        return _forward(op, x, w, bias, geometry, residual, alpha, activation)
+        return forward(op, x, w, bias, geometry, residual, alpha, activation)
     fused = activation if activation in FUSED_IN_TRAINING else None
     y = _FusedConv.apply(*tensors, op, geometry, alpha, fused)
     return finish(y, None, 1, None if fused else activation)
@@ -60,7 +60,7 @@ def stock_convolution(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geome
     return pad(y, [-side for side in rest]) if rest and geometry.transposed else y
 
 
-def _stock_backward(
+def stock_backward(
     grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, mask: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     x, even, rest = _evened(x, geometry)
@@ -70,7 +70,7 @@ def _stock_backward(
     return pad(dx, [-side for side in rest]) if cropped else dx, *others
 
 
-def _forward(
+def forward(
     op: str,
     x: Tensor,
     w: Tensor,
@@ -79,9 +79,10 @@ def _forward(
     residual: Tensor | None,
     alpha: float,
     activation: str | None,
+    keep: int = True,
 ) -> Tensor:
     y = calls.convolution(
-        op, choice_for("conv"), x, w, bias, geometry, residual, alpha, activation, keep=True
+        op, choice_for("conv"), x, w, bias, geometry, residual, alpha, activation, keep
     )
     if not isinstance(y, str):
         return y
@@ -104,7 +105,7 @@ class _FusedConv(torch.autograd.Function):
         alpha: float,
         activation: str | None,
     ) -> Tensor:
-        y = _forward(op, x, w, bias, geometry, residual, alpha, activation)
+        y = forward(op, x, w, bias, geometry, residual, alpha, activation)
         ctx.save_for_backward(x, w, y if activation else None)
         ctx.settings = geometry, alpha, activation
         return y
@@ -114,7 +115,7 @@ class _FusedConv(torch.autograd.Function):
         (x, w, y), (geometry, alpha, activation) = ctx.saved_tensors, ctx.settings
         if activation:
             grad = activation_backward(grad, y, activation)
-        stock = functools.partial(_stock_backward, grad, x, w, geometry)
+        stock = functools.partial(stock_backward, grad, x, w, geometry)
         mask = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled() or not torch_api.are_plain(grad):
             gradients = stock(mask)  # differentiable in its turn

@@ -14,8 +14,8 @@ from stridewise.runtime.store import Key
 
 
 @functools.cache
-def source_digest(packages: tuple[str, ...]) -> str:
-    """Of the files in these packages that hold device code."""
+def source_digest(packages: tuple[str, ...], mark: str = ".jit\n") -> str:
+    """Of the files in these packages that have the mark: by default, those with device code."""
     found = hashlib.sha256()
     for package in packages:
         spec = importlib.util.find_spec(package)
@@ -23,7 +23,7 @@ def source_digest(packages: tuple[str, ...]) -> str:
         assert spec.origin is not None
         for path in sorted(Path(spec.origin).parent.rglob("*.py"), key=Path.as_posix):
             text = path.read_text(encoding="utf-8")
-            if ".jit\n" in text:
+            if mark in text:
                 found.update(text.encode())
     return found.hexdigest()[:16]
 

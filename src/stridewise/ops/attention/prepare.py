@@ -111,7 +111,13 @@ def _view(result: Result) -> View:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, *fields: object
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    *fields: object,
+    like_queries: bool = False,
 ) -> Call:
     options = Options._make(fields)
     _check(q, k, v, mask, options)
@@ -124,12 +130,12 @@ def forward(
     if mask is not None:
         masking = _four(q, k, expanded_view(mask, MASK, (*rows, k.shape[-2])))
 
-    # The output has the strides that stock's backend would give it.
+    # Unless it is to be like the queries, the output has the strides of stock's backend.
     shape, backend = (*rows, v.shape[-1]), torch_api.attention_backend(q, k, v, mask, *options[:4])
     order = list(dense_strides(shape, False) if backend in ("MATH", "EFFICIENT") else q.stride())
     if backend == "EFFICIENT":
         order[-3], order[-2] = 1, 2
-    out = _like(shape, order, q.dtype, OUT)
+    out = _like(shape, q.stride() if like_queries else order, q.dtype, OUT)
     stats = Result((2, prod(rows)), (prod(rows), 1), torch.float32, STATS)
     problem = AttentionProblem(
         queries,

@@ -30,7 +30,7 @@ def convolution(
     residual: Tensor | None = None,
     alpha: float = 1.0,
     activation: str | None = None,
-    keep: bool = False,
+    keep: int = False,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
     tf32 = x.dtype is _FP32 and conv_may_use_tf32()
@@ -52,7 +52,7 @@ def convolution_backward(
     geometry: Sequence[Any],
     mask: Sequence[bool],
     stock: Callable[[Sequence[bool]], Gradients],
-    keep: bool = False,
+    keep: int = False,
     copies: int = 0,
     may_copy: bool = True,
 ) -> Gradients:

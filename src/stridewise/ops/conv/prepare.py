@@ -39,6 +39,8 @@ from stridewise.runtime.tensors import (
 )
 from stridewise.runtime.view import View, dense_strides, make_view
 
+ALWAYS = 2  # as `keep`: channels-last results, whatever the input
+
 
 class Geometry(NamedTuple):
     """The arguments of `aten::convolution` after its tensors."""
@@ -73,7 +75,7 @@ def forward(
     settings: Sequence[Any],
     alpha: float,
     activation: str | None,
-    keep: bool,
+    keep: int,
     *switches: bool,  # PyTorch's, which only tell kinds of call apart
 ) -> Call | Result:
     """With `keep`, a channels-last input gives a channels-last output whatever stock would do.
@@ -108,7 +110,7 @@ def backward(
     w: Tensor,
     settings: Sequence[Any],
     mask: Sequence[bool],
-    keep: bool,
+    keep: int,
     may_copy: bool,
     choice: Choice,
     *switches: bool,
@@ -202,8 +204,8 @@ def _problem(
     )
 
 
-def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, keep: bool) -> bool:
-    if keep and is_channels_last(x):
+def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, keep: int) -> bool:
+    if keep == ALWAYS or (keep and is_channels_last(x)):
         return True
     if x.dim() == 3:
         # Stock makes the input contiguous and adds an axis, so only the weight has a say.

@@ -40,6 +40,6 @@ def output_shape(
         if transposed and extra >= max(s, d):
             raise ValueError("the output padding is too large")
         sizes.append((n - 1) * s - p + window + extra if transposed else (n + p - window) // s + 1)
-    if min(sizes) < 1:
+    if any(n < 1 for n in sizes):  # `min` would tie a compiled graph to the order of its sizes
         raise ValueError("the output would be empty")
     return (x[0], w[1] * groups if transposed else w[0], *sizes)

@@ -7,7 +7,7 @@ from itertools import compress
 
 from stridewise.ops.reduce.engine.arguments import Operand, Steps
 from stridewise.ops.reduce.engine.stage import Stage, along, outline
-from stridewise.ops.reduce.engine.tiling import Tile, blocks_of, heavy_blocks
+from stridewise.ops.reduce.engine.tiling import Tile, blocks_of, heavy_blocks, waves_per_eu
 from stridewise.ops.shared.walks import Addressing, Walk, divisor
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Function, Recipe
@@ -94,9 +94,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
 def _options(arch: Arch, tile: Tile, loads: int) -> dict[str, int]:
     options = {"num_warps": tile.warps, "num_stages": 1}
     if arch.platform == "hip":
-        # Hiding memory's latency takes several waves on each SIMD; a persistent tile needs its
-        # registers more.
-        options["waves_per_eu"] = 2 if tile.unroll else 1
+        options["waves_per_eu"] = waves_per_eu(tile)
     elif tile.warps <= 8 and 0 < tile.unroll * loads <= 8:
         options["maxnreg"] = 256 // heavy_blocks(arch) // 8 * 8  # the loop needs fewer
     return options

@@ -85,6 +85,11 @@ def heavy_blocks(arch: Arch) -> int:
     return 3 if arch.generation in ("hopper", "interpreter") else 2
 
 
+def waves_per_eu(tile: Tile) -> int:
+    """Hiding latency takes several waves on each SIMD; a persistent tile needs the registers."""
+    return 2 if tile.unroll else 1
+
+
 def is_shallow(facts: Outline) -> bool:
     """Many short columns, which are best left whole to single threads."""
     return not facts.inner and not facts.transposes and facts.summed <= 64 and facts.run >= 1 << 16

@@ -1,0 +1,1 @@
+"""The `torch.compile` backend. `backend.py` is the way in."""

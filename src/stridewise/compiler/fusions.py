@@ -1,0 +1,202 @@
+"""The rules that fuse a step with its neighbours. Each takes a step, and says whether it fired."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from stridewise.compiler import filters, inductor, steps
+from stridewise.compiler.nodes import called, follows, insert, overwritten, read_as, replace, value
+from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.shared.epilogue import LEAKY_SLOPE
+
+
+def _next(step: Node) -> Node | None:
+    """The one node that uses a step, if the two can become one."""
+    user = next(iter(step.users), None)
+    if user is None or not follows(step, user) or not inductor.is_plain(value(user)):
+        return None
+    return user if value(user).dtype == value(step).dtype else None
+
+
+def _absorb(step: Node, user: Node, **changes: Any) -> bool:
+    replace(user, step.target, {**step.kwargs, **changes})  # type: ignore[arg-type]
+    step.graph.erase_node(step)
+    return True
+
+
+def _bypass(conv: Node, geometry: Geometry, **changes: Any) -> bool:
+    source: Any = conv.kwargs["x"]
+    conv.kwargs = {**conv.kwargs, **changes, "geometry": tuple(geometry), "folded": True}
+    conv.graph.erase_node(source)
+    return True
+
+
+def _source(conv: Node, name: str, reader: Callable[..., Any]) -> tuple[Any, Geometry] | None:
+    """What `reader` makes of the node that gives a plain convolution its input."""
+    source: Any = conv.kwargs["x"]
+    geometry = Geometry(*conv.kwargs["geometry"])  # type: ignore[misc]
+    if geometry.transposed or called(source) != name or not follows(source, conv):
+        return None
+    found = read_as(reader, source)
+    return (found, geometry) if found and inductor.is_plain(value(found[0])) else None
+
+
+def _zeros(input: Node, pad: Any, mode: Any = "constant", value: Any = None) -> Any:
+    plain = mode == "constant" and value in (None, 0) and isinstance(pad, tuple | list)
+    return plain and all(type(n) is int and n >= 0 for n in pad) and (input, pad)
+
+
+def padding(conv: Node) -> bool:
+    """Zero padding becomes the convolution's own."""
+    if not (found := _source(conv, "pad", _zeros)):
+        return False
+    (x, sides), geometry = found
+    rank = len(geometry.stride)
+    if any(sides[2 * rank :]) or 0 in inductor.hints(value(x).shape):
+        return False
+    sides = [*sides, *[0] * 2 * rank][: 2 * rank][::-1]  # they were listed from the last axis
+    before = tuple(map(sum, zip(geometry.padding, sides[1::2], strict=True)))
+    after = tuple(
+        map(sum, zip(geometry.padding_after or geometry.padding, sides[::2], strict=True))
+    )
+    geometry = geometry._replace(padding=before, padding_after=None if before == after else after)
+    return _bypass(conv, geometry, x=x)
+
+
+def _nearest(
+    input: Node,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: Any = "nearest",
+    *others: Any,
+    **more: Any,
+) -> Any:
+    factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor]
+    whole = all(factor in (None, 1, 2) for factor in factors)
+    return whole and mode in ("nearest", "nearest-exact") and (input,)
+
+
+def upsampling(conv: Node) -> bool:
+    """A convolution of a doubled image is a transposed convolution of the image itself, whose
+    filter is one longer. Each result then sums 2 x 2 products of a 3 x 3 filter's nine."""
+    if not (found := _source(conv, "interpolate", _nearest)):
+        return False
+    (x,), geometry = found
+    weight, factors = conv.kwargs["weight"], _factors(value(x).shape, value(conv.kwargs["x"]).shape)
+    taps = value(weight).shape[2:]
+    sides = [
+        tuple([k - 1 - p for k, p in zip(taps, side, strict=True)])
+        for side in (geometry.padding, geometry.padding_after or geometry.padding)
+    ]
+    if 0 in factors or max(*geometry.stride, *geometry.dilation) > 1 or min(map(min, sides)) < 0:
+        return False
+    after = None if sides[0] == sides[1] else sides[1]
+    geometry = geometry._replace(
+        stride=factors, padding=sides[0], padding_after=after, transposed=True
+    )
+    weight = insert(conv, filters.over_copies, weight, factors, geometry.groups)
+    return _bypass(conv, geometry, x=x, weight=weight)
+
+
+def _factors(small: Sequence[Any], large: Sequence[Any]) -> tuple[int, ...]:
+    """For each axis 1 or 2, or else 0."""
+    return tuple(
+        next((f for f in (1, 2) if inductor.same_sizes([f * n], [m])), 0)
+        for n, m in zip(small[2:], large[2:], strict=True)
+    )
+
+
+def batch_norm(conv: Node) -> bool:
+    """In inference, a batch norm scales the filter and shifts the bias."""
+    norm: Any = _next(conv)
+    if norm is None or norm.target is not steps.frozen_norm or value(norm).requires_grad:
+        return False
+    weight, geometry = conv.kwargs["weight"], Geometry(*conv.kwargs["geometry"])  # type: ignore[misc]
+    sizes = inductor.hints([value(weight).numel(), value(norm).numel()])
+    if sizes[0] > sizes[1] or norm.kwargs["x"] is not conv:  # the filter is scaled on every call
+        return False
+    mean, variance = norm.kwargs["running"]
+    scale = insert(norm, filters.norm_scale, variance, norm.kwargs["weight"], norm.kwargs["eps"])
+    weight = insert(norm, filters.scaled, weight, scale, geometry.transposed, geometry.groups)
+    bias = insert(norm, filters.shifted, conv.kwargs["bias"], mean, scale, norm.kwargs["bias"])
+    return _absorb(conv, norm, weight=weight, bias=bias)
+
+
+def residual(step: Node) -> bool:
+    """An addition of a tensor like the result."""
+    add = _next(step)
+    if add is None or called(add) != "add" or overwritten(add) not in (None, step):
+        return False
+    first, second, alpha = read_as(lambda input, other, *, alpha=1: (input, other, alpha), add) or (
+        step,
+        None,
+        1,
+    )
+    other = second if first is step else first
+    if (
+        not inductor.is_plain(value(other))
+        or isinstance(alpha, Node)
+        or (other is first and alpha != 1)
+    ):
+        return False
+    ours, theirs = value(step), value(other)
+    if (theirs.dtype, theirs.device) != (ours.dtype, ours.device):
+        return False
+    if not inductor.same_sizes(theirs.shape, ours.shape):
+        return False
+    return _absorb(step, add, residual=other, alpha=float(alpha))
+
+
+_ACTIVATIONS: dict[str, Callable[..., bool]] = {
+    "relu": lambda input, inplace=False: True,
+    "silu": lambda input, inplace=False: True,
+    "leaky_relu": lambda input, negative_slope=LEAKY_SLOPE, inplace=False: (
+        negative_slope == LEAKY_SLOPE
+    ),
+    "gelu": lambda input, approximate="none": approximate == "none",
+}
+
+
+def activation(step: Node) -> bool:
+    user = _next(step)
+    if user is None or called(user) not in _ACTIVATIONS:
+        return False
+    return bool(read_as(_ACTIVATIONS[called(user)], user)) and _absorb(
+        step, user, activation=called(user)
+    )
+
+
+def rounding(norm: Node) -> bool:
+    """Autocast widens a group norm, only for the next convolution to round its result again."""
+    narrow, users = value(norm.kwargs["x"]).dtype, list(norm.users)
+    if narrow == norm.kwargs["dtype"] or "residual" in norm.kwargs or len(users) != 1:
+        return False
+    if users[0].target is not steps.convolution or users[0].kwargs["dtype"] != narrow:
+        return False
+    norm.update_kwarg("dtype", narrow)
+    return True
+
+
+_EITHER = (steps.convolution, steps.norm)
+# In the order in which they are tried, with the steps that each takes.
+RULES: dict[Callable[[Node], bool], Collection[Any]] = {
+    padding: [steps.convolution],
+    upsampling: [steps.convolution],
+    batch_norm: [steps.convolution],
+    residual: _EITHER,
+    activation: _EITHER,
+    rounding: [steps.norm],
+}
+
+
+def fuse(graph: Graph) -> Counter[str]:
+    """Says how often each rule fired."""
+    fired: Counter[str] = Counter()
+    for rule, targets in RULES.items():
+        for step in [node for node in graph.nodes if node.target in targets]:
+            fired[rule.__name__] += rule(step)
+    return +fired

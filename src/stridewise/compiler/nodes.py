@@ -1,0 +1,96 @@
+"""What can be told about the nodes of Dynamo's graph, which may still write in place."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stridewise.compiler import inductor
+
+_IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
+_RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "set_"}
+_RESHAPING |= {"as_strided_", "resize_", "resize_as_"}
+_LOOKING = {"size", "item", "getitem", "view", "reshape", "permute", "transpose", "detach", "to"}
+_LOOKING |= {"squeeze", "unsqueeze", "flatten", "float", "contiguous"}
+_PYTORCHS = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator")
+
+
+def value(argument: Any) -> Any:
+    """What stock gives there: a fake tensor, a symbol or a constant."""
+    return argument.meta.get("example_value") if isinstance(argument, Node) else argument
+
+
+def _name(node: Node) -> str:
+    if node.op == "call_method":
+        return str(node.target) if inductor.is_plain(value(node.args[0])) else ""
+    module = getattr(node.target, "__module__", None)
+    known = node.op == "call_function" and module in _PYTORCHS and "out" not in node.kwargs
+    return getattr(node.target, "__name__", "") if known else ""
+
+
+def called(node: Any) -> str:
+    """The name of PyTorch's function, method or operator, without any mark of working in place."""
+    name = _name(node) if isinstance(node, Node) else ""
+    return _IN_PLACE.get(name) or name.removesuffix("_")
+
+
+def changes_shapes(node: Node) -> bool:
+    """In place, so that Dynamo's record of an earlier node is out of date."""
+    return _name(node) in _RESHAPING
+
+
+def overwritten(node: Node) -> Node | None:
+    """The operand that a pointwise node writes to: it is then its result as well."""
+    return next((n for n in node.all_input_nodes if value(n) is value(node)), None)
+
+
+def read_as(reader: Callable[..., Any], node: Node) -> Any:
+    """Calls `reader` with the node's arguments. None if its signature does not take them."""
+    try:
+        inspect.signature(reader).bind(*node.args, **node.kwargs)
+    except TypeError:
+        return None
+    return reader(*node.args, **node.kwargs)
+
+
+def follows(first: Any, then: Node) -> bool:
+    """Whether one node's work can be put off and done in the other: nobody else sees its result,
+    and nothing between them can write to a tensor or switch a mode."""
+    if not isinstance(first, Node) or list(first.users) != [then]:
+        return False
+    mentions: list[Node] = []
+    torch.fx.map_arg((then.args, then.kwargs), mentions.append)
+    between = first.next
+    while between is not then and _only_looks(between):
+        between = between.next
+    return between is then and mentions.count(first) == 1
+
+
+def _only_looks(node: Node) -> bool:
+    if node.op in ("placeholder", "get_attr") or _name(node) in _LOOKING:
+        return True
+    is_number = isinstance(value(node), torch.SymInt | torch.SymFloat)
+    return is_number and getattr(operator, _name(node), None) is node.target
+
+
+def insert(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:
+    """A call of PyTorch's own ops on operands that the rewriting has not changed."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(function, arguments)
+    values = torch.fx.map_arg(arguments, value)
+    node.meta["example_value"] = inductor.on_fakes(function, *values)
+    return node
+
+
+def replace(old: Node, function: Callable[..., Any], arguments: dict[str, Any]) -> Node:
+    with old.graph.inserting_before(old):
+        new = old.graph.call_function(function, (), arguments)
+    new.meta = dict(old.meta)
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+    return new

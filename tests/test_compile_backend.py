@@ -1,0 +1,139 @@
+"""`torch.compile(backend="stridewise")` with Inductor behind it."""
+
+import copy
+import importlib.metadata
+import json
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compile_helpers import assert_close
+from helpers import DEVICE, ON_GPU, ROOT, python, randn
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+
+import stridewise
+from stridewise.compiler import inductor
+from stridewise.compiler.backend import compile_graph
+from stridewise.runtime.notices import StridewiseWarning
+
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_graphs():
+    torch.compiler.reset()
+
+
+class Net(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in "12")
+        self.batch, self.group = nn.BatchNorm2d(width), nn.GroupNorm(2, width)
+
+    def forward(self, x):
+        x = F.silu(self.batch(self.first(x)) + x)
+        return F.silu(self.group(self.second(F.interpolate(x, scale_factor=2.0))))
+
+
+def step(model, run, x):
+    model.zero_grad()
+    y = run(x)
+    y.cos().sum().backward()
+    return [t.clone() for t in (y, *[p.grad for p in model.parameters()], *model.buffers())]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"dynamic": True}, marks=pytest.mark.gpu),
+        pytest.param({"mode": "reduce-overhead"}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_model_trains_as_stock(options, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    model = Net(8).to(DEVICE)
+    exact = copy.deepcopy(model).double()
+    compiled = torch.compile(model, backend=compile_graph, fullgraph=True, **options)
+    counters.clear()
+    with stridewise.trace() as trace:
+        for i in range(4 if ON_GPU else 2):
+            x = randn(2, 8, 4, 5 + i * ("dynamic" in options))
+            results = step(model, compiled, x)
+            assert_close(results, step(exact, exact, x.double()), 1e-4)
+            assert results[0].is_contiguous()
+    assert {(call.backend, call.copies) for call in trace.calls} == {("triton", 0)}
+    assert {call.op for call in trace.calls} == {
+        op + end for op in ("convolution", "batch_norm", "group_norm") for end in ("", "_backward")
+    }
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+def test_the_backend_is_found_by_name():
+    if not importlib.metadata.entry_points(group="console_scripts", name="stridewise"):
+        pytest.skip("the package is not installed")
+    assert torch._dynamo.lookup_backend("stridewise") is compile_graph
+
+
+def test_inductors_options_are_passed_on():
+    function, x = lambda x: F.group_norm(x, 2), randn(2, 8, 5)
+    for asserts in (True, False):
+        compiled = torch.compile(function, backend=compile_graph, options={"size_asserts": asserts})
+        y, (code,) = run_and_get_code(compiled, x)
+        assert ("stridewise.norm" in code, "assert_size_stride(arg" in code) == (True, asserts)
+        assert_close([y], [function(x.double())])
+    with pytest.raises(RuntimeError, match="Unexpected optimization option speed"):
+        torch.compile(function, backend=compile_graph, options={"speed": 11})(x)
+
+
+@pytest.mark.parametrize("shape", [(4096, 96), (64, 70000), (3, 1 << 20)], ids=str)
+@pytest.mark.gpu
+def test_inductors_reductions_take_our_configs_and_leave_plain_compile_alone(shape):
+    def function(x):
+        return x.amax(1), x.sum(0), x.softmax(1), x.var(1)
+
+    x = randn(*shape)
+    x[1, 5] = torch.nan
+    for backend in (compile_graph, "inductor"):
+        results, (code,) = run_and_get_code(torch.compile(function, backend=backend), x)
+        assert ("fixed_config" in code) == (backend is compile_graph)
+        for result, answer in zip(results, function(x.double()), strict=True):
+            torch.testing.assert_close(result, answer.float(), atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+def test_our_choices_and_cache_keys_end_with_the_compilation():
+    def state():
+        return type(inductor.V.choices).__name__, torch.compiler.config.cache_key_tag[:10]
+
+    with inductor.our_reductions():
+        assert state() == ("_Choices", "stridewise")
+    assert state() == ("InductorChoices", "")
+
+
+def test_an_unknown_pytorch_keeps_inductors_reductions(monkeypatch):
+    monkeypatch.setattr(inductor, "KNOWN_VERSIONS", ())
+    with pytest.warns(StridewiseWarning, match="keeps its own"), inductor.our_reductions():
+        assert type(inductor.V.choices) is inductor.InductorChoices
+    with inductor.our_reductions():  # a second warning would be an error
+        assert not torch.compiler.config.cache_key_tag
+
+
+@pytest.mark.skipif(ON_GPU, reason="the stand-in is for machines with no card")
+def test_generated_reductions_suit_gfx950():
+    done = python(ROOT / "tests" / "inductor_stand_in.py", "gfx950", TRITON_INTERPRET=None)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert "fixed_config" not in found.pop("plain")[0]
+    assert [len(kernels) for kernels in found.values()] == [1, 1, 2, 2]  # the last two are split
+    (short,), (long,) = found["short rows"], found["long rows"]
+    assert (short["warps"], short["waves_per_eu"], "R0_BLOCK" in short["blocks"]) == (2, 1, False)
+    for looped in (long, found["few rows"][0], found["columns"][0]):
+        assert (looped["warps"], looped["waves_per_eu"]) == (4, 2)
+        assert "tt.num_stages = 2" in looped["ttir"]
+    for maximum in (short, long):  # `maxnumf` would drop a NaN
+        assert re.search("arith.maximumf|arith.cmpf une", maximum["ttir"])
+        assert "maxnumf" not in maximum["ttir"]
