@@ -28,6 +28,7 @@ FUNCTIONS = {
     "long rows": (lambda x: x.amax(1), (4096, 65536)),
     "few rows": (lambda x: x.sum(1), (4, 1 << 23)),
     "columns": (lambda x: x.sum(0), (32768, 4096)),
+    "a row to a block": (lambda x: x.softmax(1), (64, 4096)),
 }
 
 
@@ -50,12 +51,12 @@ def pretending(arch):
     )
     with (
         mock.patch.object(torch.version, "hip", "7.0" if hip else None),
-        mock.patch.object(DeviceProperties, "create", lambda device: properties),
-        mock.patch.object(handle, "arch_of", lambda index: arch),
-        mock.patch("torch.cuda.get_device_properties", lambda *_: card),
-        mock.patch("torch.cuda.get_device_capability", lambda *_: (major, 0)),
-        mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: ""),
-        mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
+        mock.patch.object(DeviceProperties, "create", return_value=properties),
+        mock.patch.object(handle, "arch_of", return_value=arch),
+        mock.patch("torch.cuda.get_device_properties", return_value=card),
+        mock.patch("torch.cuda.get_device_capability", return_value=(major, 0)),
+        mock.patch("torch.utils._triton.triton_hash_with_backend", return_value=""),
+        mock.patch("torch._inductor.scheduler.has_triton", return_value=True),
         mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),
         torch._inductor.config.patch(compile_threads=1, pad_outputs=False),
     ):

@@ -128,7 +128,8 @@ def test_generated_reductions_suit_gfx950():
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert "fixed_config" not in found.pop("plain")[0]
-    assert [len(kernels) for kernels in found.values()] == [1, 1, 2, 2]  # the last two are split
+    assert [len(kernels) for kernels in found.values()] == [1, 1, 2, 2, 1]  # two are split
+    assert found["a row to a block"][0]["blocks"] == {"XBLOCK": 1}
     (short,), (long,) = found["short rows"], found["long rows"]
     assert (short["warps"], short["waves_per_eu"], "R0_BLOCK" in short["blocks"]) == (2, 1, False)
     for looped in (long, found["few rows"][0], found["columns"][0]):

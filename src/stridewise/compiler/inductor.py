@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch._inductor import config
 from torch._inductor.choices import InductorChoices
+from torch._inductor.codegen.triton import FixedTritonConfig
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor
@@ -143,6 +144,13 @@ def _reduction_of(features: Any) -> Reduction | None:
     return Reduction(kept, summed, kind == "INNER", op, "fp16" if narrow else "fp32", len(read))
 
 
+class _Config(FixedTritonConfig):
+    def __getitem__(self, key: str) -> int:
+        """Told that XBLOCK is 1, Inductor drops that dimension, and then fails on some kernels.
+        Otherwise it only asks to leave out masks, for which a multiple of the block is safe."""
+        return max(self.config[key], 2) if key == "XBLOCK" else self.config[key]
+
+
 class _Choices(InductorChoices):
     def reduction_split_factor(
         self, device: torch.device, summed: int, kept: int, inner_reduction: bool
@@ -154,8 +162,6 @@ class _Choices(InductorChoices):
     def triton_kernel_kwargs(
         self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: dict[str, Any]
     ) -> dict[str, Any]:  # type: ignore[override]
-        from torch._inductor.codegen.triton import FixedTritonConfig
-
         arch, persists = (
             _arch(V.graph.get_current_device_or_throw()),
             "override_persistent_reduction",
@@ -176,4 +182,4 @@ class _Choices(InductorChoices):
             fixed and config.triton.persistent_reductions and persists not in kernel_kwargs
         )
         persistent, found = reductions.config(reduction, arch, may_persist)
-        return kernel_kwargs | {persists: persistent, "fixed_config": FixedTritonConfig(found)}
+        return kernel_kwargs | {persists: persistent, "fixed_config": _Config(found)}
