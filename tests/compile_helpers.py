@@ -25,7 +25,7 @@ def results_of(function, tensors, training):
     """The outputs; then the inputs, as the function left them; then the gradients."""
     leaves = [t.detach().clone().requires_grad_(training) for t in tensors]
     outputs = function(*leaves)
-    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
     if not training:
         return outputs + leaves
     weights = [torch.arange(y.numel(), device=y.device).cos().view(y.shape) for y in outputs]

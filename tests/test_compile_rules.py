@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compile_helpers import Rewriting, assert_close, check, results_of
 from helpers import DEVICE, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils import _pytree as pytree
 
 import stridewise
 from stridewise.runtime import planner
@@ -39,13 +40,21 @@ def in_place(x, w, b, z):
 
 
 def overwriting_its_result(x, w, b, z):
-    z = z * 2
     return F.leaky_relu(conv(x, w)).mul_(2), F.silu(F.group_norm(x, 2) + z), z.add_(1)
 
 
 def overwriting_its_source(x, w, b, z):
-    x = x * 2
     return conv(doubled(x), w), x.add_(1)
+
+
+def inside_the_graph(function):
+    return lambda x, w, b, z: [y * 2 for y in pytree.tree_leaves(function(x * 2, w, b, z * 2))]
+
+
+def overwriting_a_norms_input(x, w, b, z):
+    z = z.contiguous(memory_format=torch.channels_last)  # of which stock saves a copy
+    z += F.instance_norm(z)
+    return z
 
 
 BOTH = {"residual": 1, "activation": 1}
@@ -70,10 +79,11 @@ BOTH = {"residual": 1, "activation": 1}
         ),
         (overwriting_its_result, {"activation": 2, "residual": 1}),
         (overwriting_its_source, {"upsampling": 1}),
+        (overwriting_a_norms_input, {}),
     ],
 )
 def test_a_rule_fires_and_trains_as_stock(function, fired):
-    found, calls = check(function, operands())
+    found, calls = check(inside_the_graph(function), operands())
     assert found == fired
     assert {(call.backend, call.copies) for call in calls} == {("triton", 0)}
     assert any(call.op.endswith("backward") for call in calls)
@@ -244,3 +254,60 @@ def test_torch_func_is_left_to_inductor():
         return torch.func.grad(lambda x: conv(x, w).square().sum())(x) + conv(z, w)
 
     assert check(function, operands(), False) == ({}, [])
+
+
+def test_training_saves_none_of_the_callers_tensors_that_stock_does_not():
+    def function(x, w, b, z):
+        return F.leaky_relu(conv(F.pad(x, (1, 1)), w)), (F.group_norm(x, 2) + z).relu()
+
+    assert check(function, operands())[0] == {"residual": 1}
+
+
+def test_inference_mode_may_start_inside_the_graph():
+    norm = torch.nn.GroupNorm(2, 8, device=DEVICE)
+
+    @torch.inference_mode()
+    def function(x, w):
+        return norm(conv(doubled(x), w).relu())
+
+    tensors = operands()[:2]
+    with stridewise.trace() as trace:
+        assert_close([torch.compile(function, backend=Rewriting())(*tensors)], [function(*tensors)])
+    assert [call.backend for call in trace.calls] == ["triton"] * 2
+
+
+def test_a_running_statistic_is_read_after_its_update():
+    def function(x, mean, variance):
+        y = F.batch_norm(x, mean, variance, training=True)
+        copy = mean.to(torch.float64, copy=True)
+        return y.relu(), copy
+
+    assert check(function, [randn(2, 8, 5) + 5, randn(8), randn(8)], False)[0] == {}
+
+
+class Viewing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.view(-1).view(grad.shape)
+
+
+def test_the_program_sees_stocks_strides_in_gradients():
+    def function(x, w, b, z):
+        return F.group_norm(conv(Viewing.apply(x), Viewing.apply(w)) * Viewing.apply(x), 2)
+
+    assert {call.backend for call in check(function, operands())[1]} == {"triton"}
+
+
+def test_a_dynamic_head_size_past_ours_goes_to_stock():
+    def function(q):
+        return F.scaled_dot_product_attention(q, q, q)
+
+    compiled = torch.compile(function, backend=Rewriting(), dynamic=True)
+    with stridewise.trace() as trace:
+        for q in (randn(1, 2, 4, 16), randn(1, 2, 4, 600)):
+            assert_close([compiled(q)], [function(q.double())])
+    assert len(trace.calls) == 1

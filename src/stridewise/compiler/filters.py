@@ -28,7 +28,7 @@ def norm_scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def scaled(weight: Tensor, scale: Tensor, transposed: bool, groups: int) -> Tensor:
     channels = (groups, 1, -1) if transposed else (groups, -1, 1)
     scale = scale.view(*channels, *[1] * (weight.dim() - 2))
-    return (torch.unflatten(weight, 0, (groups, -1)) * scale).flatten(0, 1)
+    return (torch.unflatten(weight.clone(), 0, (groups, -1)) * scale).flatten(0, 1)
 
 
 def shifted(bias: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:

@@ -9,7 +9,16 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from stridewise.compiler import filters, inductor, steps
-from stridewise.compiler.nodes import called, follows, insert, overwritten, read_as, replace, value
+from stridewise.compiler.nodes import (
+    called,
+    follows,
+    insert,
+    is_callers,
+    overwritten,
+    read_as,
+    replace,
+    value,
+)
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.shared.epilogue import LEAKY_SLOPE
 
@@ -17,7 +26,9 @@ from stridewise.ops.shared.epilogue import LEAKY_SLOPE
 def _next(step: Node) -> Node | None:
     """The one node that uses a step, if the two can become one."""
     user = next(iter(step.users), None)
-    if user is None or not follows(step, user) or not inductor.is_plain(value(user)):
+    if user is None or not inductor.is_plain(value(user)):
+        return None
+    if not follows(step, user, writes=bool(step.kwargs.get("running"))):
         return None
     return user if value(user).dtype == value(step).dtype else None
 
@@ -42,7 +53,9 @@ def _source(conv: Node, name: str, reader: Callable[..., Any]) -> tuple[Any, Geo
     if geometry.transposed or called(source) != name or not follows(source, conv):
         return None
     found = read_as(reader, source)
-    return (found, geometry) if found and inductor.is_plain(value(found[0])) else None
+    if not (found and inductor.is_plain(value(found[0]))):
+        return None
+    return None if value(conv).requires_grad and is_callers(found[0]) else (found, geometry)
 
 
 def _zeros(input: Node, pad: Any, mode: Any = "constant", value: Any = None) -> Any:
@@ -164,6 +177,11 @@ _ACTIVATIONS: dict[str, Callable[..., bool]] = {
 def activation(step: Node) -> bool:
     user = _next(step)
     if user is None or called(user) not in _ACTIVATIONS:
+        return False
+    saved: Any = step.kwargs.get("residual")  # for the activation's derivative
+    if step.target is steps.convolution:
+        saved = user if called(user) == "leaky_relu" else None
+    if saved is not None and value(user).requires_grad and is_callers(saved):
         return False
     return bool(read_as(_ACTIVATIONS[called(user)], user)) and _absorb(
         step, user, activation=called(user)

@@ -54,6 +54,10 @@ def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
 
 
+def shares_memory(first: Any, second: Any) -> bool:
+    return type(second) is FakeTensor and bool(_torch._C._is_alias_of(first, second))
+
+
 def on_fakes(function: Callable[..., Any], *arguments: Any) -> Any:
     fake = next(t for t in arguments if isinstance(t, FakeTensor))
     with fake.fake_mode:

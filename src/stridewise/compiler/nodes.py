@@ -58,24 +58,34 @@ def read_as(reader: Callable[..., Any], node: Node) -> Any:
     return reader(*node.args, **node.kwargs)
 
 
-def follows(first: Any, then: Node) -> bool:
+def follows(first: Any, then: Node, writes: bool = False) -> bool:
     """Whether one node's work can be put off and done in the other: nobody else sees its result,
-    and nothing between them can write to a tensor or switch a mode."""
+    and nothing between them can write to a tensor or switch a mode. If the first `writes`, nothing
+    between them may read one either."""
     if not isinstance(first, Node) or list(first.users) != [then]:
         return False
     mentions: list[Node] = []
     torch.fx.map_arg((then.args, then.kwargs), mentions.append)
     between = first.next
-    while between is not then and _only_looks(between):
+    while between is not then and _only_looks(between, not writes):
         between = between.next
     return between is then and mentions.count(first) == 1
 
 
-def _only_looks(node: Node) -> bool:
-    if node.op in ("placeholder", "get_attr") or _name(node) in _LOOKING:
+def _only_looks(node: Node, may_read: bool) -> bool:
+    if node.op in ("placeholder", "get_attr") or _name(node) in (
+        _LOOKING if may_read else ["size"]
+    ):
         return True
     is_number = isinstance(value(node), torch.SymInt | torch.SymFloat)
     return is_number and getattr(operator, _name(node), None) is node.target
+
+
+def is_callers(node: Node) -> bool:
+    """Whether it shares memory with an input or an output of the graph. The caller may overwrite
+    that before the backward pass, so we may save it only where stock does."""
+    ends = [*node.graph.find_nodes(op="placeholder"), *node.graph.output_node().all_input_nodes]
+    return any(inductor.shares_memory(value(node), value(end)) for end in ends)
 
 
 def insert(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:

@@ -15,6 +15,7 @@ from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import called, read_as, replace, value
 from stridewise.functional.conv import geometry_of
 from stridewise.functional.eligibility import choice_for
+from stridewise.ops.attention.problem import MOST_WIDTH
 from stridewise.runtime import handle
 from stridewise.runtime.tensors import DTYPE_NAMES
 
@@ -143,6 +144,8 @@ def _attending(node: Node, operands: dict[str, Any], settings: tuple[Any, ...]) 
     if not q.dim() == k.dim() == v.dim() == 4 or (mask is not None and mask.requires_grad):
         return None
     if not inductor.same_sizes(q.shape[:1], k.shape[:1]):
+        return None
+    if q.shape[3] > MOST_WIDTH or v.shape[3] > MOST_WIDTH:  # with dynamic sizes, this is a guard
         return None
     return steps.attention, operands | {"settings": settings, "dtype": value(node).dtype}
 

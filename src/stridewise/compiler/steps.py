@@ -1,5 +1,8 @@
 """What a rewritten graph calls. These are traced, so all that they do in PyTorch's own ops is
-Inductor's to fuse. Each takes any strides, and a convolution or norm gives channels-last."""
+Inductor's to fuse. Each takes any strides, and a convolution or norm gives channels-last.
+
+Inference takes no view of an operand: PyTorch 2.11 cannot trace that under `inference_mode`.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,18 @@ from stridewise.ops.conv.prepare import Geometry
 from stridewise.runtime.tensors import unexpanded
 
 
+def in_order(x: Tensor, order: list[int]) -> Tensor:
+    """Dense, with its dimensions in that order, from the outermost."""
+    target = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+    return x if target.stride() == x.stride() else target.copy_(x)
+
+
 def _last(tensor: Any, dtype: torch.dtype) -> Any:
     """Slices of a channels-last tensor are read in place."""
     if tensor is None:
         return None
     tensor = tensor.to(dtype)
-    return tensor if tensor.stride(1) == 1 else tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return tensor if tensor.stride(1) == 1 else in_order(tensor, [0, *range(2, tensor.dim()), 1])
 
 
 def _own(tensor: Tensor | None) -> Tensor | None:
@@ -56,16 +65,17 @@ def convolution(
     """`folded` says that stock's convolution would have read a tensor made from `x`. If the forward
     pass is not `ours`, each gradient still may be."""
     x, weight, residual = (_last(t, dtype) for t in (x, weight, residual))
-    bias, settings = None if bias is None else bias.to(dtype), (Geometry(*geometry), folded, ours)
+    bias, geometry = None if bias is None else bias.to(dtype), Geometry(*geometry)
+    if ours and not _recording(x, weight, bias, residual):
+        return operators.convolution(x, weight, bias, residual, *geometry, alpha, activation)  # type: ignore[no-any-return]
+    settings = (geometry, folded and _recording(x, weight), ours)
     if not ours:
         y = _Convolution.apply(x, weight, None, None, 1.0, None, settings)
-        y = y if bias is None else y + bias.view(-1, *[1] * (x.dim() - 2))
+        y = y if bias is None else y + bias.clone().view(-1, *[1] * (x.dim() - 2))
         return finish(y, residual, alpha, activation)
-    fuses = activation in FUSED_IN_TRAINING or not _recording(x, weight, bias, residual)
-    y = _Convolution.apply(
-        x, weight, bias, residual, alpha, activation if fuses else None, settings
-    )
-    return finish(y, None, 1.0, None if fuses else activation)
+    fused = activation if activation in FUSED_IN_TRAINING else None
+    y = _Convolution.apply(x, weight, bias, residual, alpha, fused, settings)
+    return finish(y, None, 1.0, None if fused else activation)
 
 
 class _Convolution(torch.autograd.Function):
@@ -109,16 +119,24 @@ def norm(
         weight, bias = (t if t is None else t.float() for t in (weight, bias))
     settings = (groups, float(eps), float(momentum), alpha, activation)
     operands = (_last(x, dtype), weight, bias, _last(residual, dtype))
+    if not _recording(*operands):
+        return _normalise(operands, running, settings)[0]
     return _Norm.apply(*operands, running, settings)  # type: ignore[no-any-return]
+
+
+def _normalise(operands: Sequence[Any], running: Sequence[Any], settings: Any) -> Sequence[Tensor]:
+    operator = operators.updating_norm if running else operators.norm
+    return operator(*operands, *running, *settings)  # type: ignore[no-any-return]
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Any:
         running, ctx.settings = rest
-        operator = operators.updating_norm if running else operators.norm
-        y, *stats = operator(x, weight, bias, residual, *running, *ctx.settings)
-        ctx.save_for_backward(x, weight, _own(bias), _own(residual if rest[1][4] else None), *stats)
+        y, *stats = _normalise((x, weight, bias, residual), running, ctx.settings)
+        groups, *_, activation = ctx.settings
+        others = _own(bias), _own(residual if activation else None)
+        ctx.save_for_backward(_own(x) if groups else x, weight, *others, *stats)
         return y
 
     @staticmethod
@@ -143,8 +161,11 @@ def attention(
     *, q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: Sequence[Any], dtype: torch.dtype
 ) -> Tensor:
     if mask is not None and mask.dtype != torch.bool and q.dtype != dtype:  # as autocast does
-        mask = unexpanded(mask).to(dtype).expand(mask.shape)
-    return _Attention.apply(q.to(dtype), k.to(dtype), v.to(dtype), mask, settings)  # type: ignore[no-any-return]
+        mask = (unexpanded(mask) if 0 in mask.stride() else mask).to(dtype).expand(mask.shape)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if not _recording(q, k, v):
+        return operators.attention(q, k, v, mask, *settings)[0]  # type: ignore[no-any-return]
+    return _Attention.apply(q, k, v, mask, settings)  # type: ignore[no-any-return]
 
 
 class _Attention(torch.autograd.Function):
@@ -159,9 +180,3 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad if grad.stride(3) == 1 else grad.contiguous()
         return *operators.attention_backward(*ctx.saved_tensors, grad, *ctx.settings), None, None
-
-
-def in_order(x: Tensor, order: list[int]) -> Tensor:
-    """Dense, with its dimensions in that order from the outermost."""
-    target = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
-    return x if target.stride() == x.stride() else target.copy_(x)
