@@ -77,7 +77,7 @@ def test_every_solver_suits_every_card(target, tmp_path):
     )
     assert 0 < dense["shared_bytes"] <= arch.shared_bytes
     assert 64 < dense["registers"] <= 256
-    assert 1 <= dense["occupancy"] <= 8
+    assert 1 <= dense["occupancy"] <= (16 if arch.generation.startswith("rdna") else 8)
 
 
 @pytest.mark.survey
