@@ -1,4 +1,4 @@
-"""Compiles kernels for a card that need not be present: python cross_compile.py ARCH
+"""Compiles kernels for a card that need not be present: python cross_compile.py ARCH [--every-tile]
 
 It runs in its own process, since one that interprets Triton cannot also compile it.
 """
@@ -24,11 +24,13 @@ CASES = {case.name: case for case in load_cases()}
 
 
 def choices(arch):
-    """Each tile once, and then the planner's pick for one problem of each kind."""
+    """Each solver's best tile, and then the planner's pick for one problem of each kind."""
     for which, dtype in (("fwd", "bf16"), ("wgrad", "fp16"), ("dgrad", "fp32"), ("wgrad", "fp32")):
         problem = CASES["resnet.3x3.14"].problem("last", which, dtype)
         problem = problem._replace(tf32=problem.tf32 and arch.has_tf32)
-        tiles = {(c.solver, c.config.tile): c for c in family.candidates(problem, arch)[::-1]}
+        every_tile = "--every-tile" in sys.argv
+        ranked = family.candidates(problem, arch)[::-1]
+        tiles = {(c.solver, every_tile and c.config.tile): c for c in ranked}
         yield from ((problem, candidate) for candidate in tiles.values())
     problems = [CASES["gan.up"].problem("first", which) for which in PASSES]
     problems += [CASES["resnet.1x1.up"].problem("first", "fwd")]

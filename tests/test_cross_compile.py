@@ -6,8 +6,9 @@ from helpers import MAIN_TARGETS, ROOT, python
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
-def test_kernels_compile_and_use_the_matrix_units(target):
-    done = python(ROOT / "tests" / "cross_compile.py", target, TRITON_INTERPRET=None)
+def test_kernels_compile_and_use_the_matrix_units(target, pytestconfig):
+    more = ["--every-tile"] * pytestconfig.getoption("--survey")
+    done = python(ROOT / "tests" / "cross_compile.py", target, *more, TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
     assert len({k["kernel"] for k in kernels}) == (26 if target == "sm_90" else 23)
