@@ -3,9 +3,12 @@
 from collections import Counter
 
 import torch
+from functorch.compile import make_boxed_func
 from helpers import exact
+from torch._dynamo.backends.common import aot_autograd
 
 import stridewise
+from stridewise.compiler import late_fusions
 from stridewise.compiler.backend import rewrite
 
 
@@ -13,12 +16,16 @@ class Rewriting:
     """Our backend without Inductor, which takes seconds for each graph."""
 
     def __init__(self):
-        self.fired, self.graphs = Counter(), 0
+        self.fired, self.fired_late, self.graphs = Counter(), Counter(), 0
 
     def __call__(self, module, inputs):
         self.fired += rewrite(module)
         self.graphs += 1
-        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+        return aot_autograd(fw_compiler=self.late)(module, inputs)
+
+    def late(self, module, inputs):
+        self.fired_late += late_fusions.fuse(module)
+        return make_boxed_func(module.forward)
 
 
 def results_of(function, tensors, training):

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Names = list[str] | None
 
+_COMPILED = ("gain on compiled", "our backend's")
+
 
 def bench(
     names: Annotated[Names, typer.Argument(help="Families or cases. The default is all.")] = None,
@@ -100,13 +102,14 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
             f"{s['least']:.2f}x",
             f"{s['over_floor']:.2f}x",
             f"{s['speedup_over_compiled']:.2f}x" if s["speedup_over_compiled"] else "",
+            f"{s['backend_over_compiled']:.2f}x" if s["backend_over_compiled"] else "",
         ]
         for s in report["summary"]
     ]
     console.print(
         table(
             ["family", "pass", "dtype"],
-            ["mean gain", "least", "over floor", "gain on compiled" * compiled],
+            ["mean gain", "least", "over floor", *[title * compiled for title in _COMPILED]],
             means,
         )
     )

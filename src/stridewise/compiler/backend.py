@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from stridewise.compiler import fusions, inductor, layouts, reading, verdicts
+from stridewise.compiler import fusions, inductor, late_fusions, layouts, reading, verdicts
 from stridewise.compiler.nodes import changes_shapes
 
 
@@ -36,7 +36,7 @@ def compile_graph(
     """`mode` and `options` are Inductor's."""
     settings = inductor.settings_of(mode, options)
     rewrite(module)
-    return inductor.compile_with_our_reductions(module, inputs, settings)
+    return inductor.compile_with_our_reductions(module, inputs, settings, late_fusions.fuse)
 
 
 compile_graph.reset = inductor.reset  # type: ignore[attr-defined]

@@ -13,8 +13,8 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.triton import FixedTritonConfig
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Graph, GraphModule
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stridewise.compiler import reductions
@@ -64,6 +64,28 @@ def on_fakes(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
+def call_of(node: Node) -> tuple[Any, dict[str, Any]]:
+    """The operator that a node of Inductor's graph calls, and its arguments by name."""
+    wrappers = _torch.ops.higher_order
+    if node.target in (wrappers.auto_functionalized, wrappers.auto_functionalized_v2):
+        return node.args[0], dict(node.kwargs)
+    names = [a.name for a in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+    return node.target, dict(zip(names, node.args, strict=False)) | node.kwargs
+
+
+def keep_strides(node: Node) -> None:
+    """Has Inductor give a new or changed call of our operators the strides that it has now."""
+    node.meta["eager_input_vals"] = torch.fx.map_arg(
+        (node.args, node.kwargs), lambda operand: operand.meta["val"]
+    )
+
+
+@contextlib.contextmanager
+def on_real_tensors() -> Iterator[None]:
+    with unset_fake_temporarily():
+        yield
+
+
 def mentions(graph: Graph, *words: str) -> bool:
     targets = {node.target for node in graph.nodes if node.op == "call_function"}
     names = [f"{getattr(t, '__module__', '')}.{getattr(t, '__name__', '')}" for t in targets]
@@ -88,11 +110,17 @@ def reset() -> None:
 
 
 def compile_with_our_reductions(
-    module: GraphModule, inputs: Sequence[Any], settings: dict[str, Any]
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: dict[str, Any],
+    rewrite: Callable[[GraphModule], object],
 ) -> Callable[..., Any]:
-    def inner(*arguments: Any, **more: Any) -> Any:  # a backward pass is compiled later
-        with our_reductions():
-            return compile_fx_inner(*arguments, **more)
+    """`rewrite` gets the graph of each pass just before Inductor does."""
+
+    def inner(graph: GraphModule, *arguments: Any, **more: Any) -> Any:
+        rewrite(graph)
+        with our_reductions():  # again, since a backward pass is compiled later
+            return compile_fx_inner(graph, *arguments, **more)
 
     with our_reductions():
         return compile_fx(module, inputs, inner, settings)  # type: ignore[return-value]
@@ -129,10 +157,19 @@ def _hint(size: Any) -> int:
     return int(found) if found.is_number else 0
 
 
+def _sums_neighbours(body: Any, index: Any) -> bool | None:
+    """Or else False if a load's neighbours in memory are kept, and None if it has none."""
+    kept, summed = body.vars
+    for inner, along in ((True, summed), (False, kept)):
+        if 1 in V.graph.sizevars.stride_hints(index, along, [*kept, *summed]):
+            return inner
+    return None
+
+
 def _reduction_of(features: Any) -> Reduction | None:
     kept, summed = _hint(features.numel), _hint(features.reduction_numel)
-    kind, nodes = features.get_reduction_hint().name, list(features.scheduler_nodes())
-    if kind == "DEFAULT" or not kept or summed < 2:
+    nodes = list(features.scheduler_nodes())
+    if not kept or summed < 2:
         return None
 
     def full(accesses: Iterable[Any]) -> set[str]:
@@ -140,12 +177,19 @@ def _reduction_of(features: Any) -> Reduction | None:
 
     written = full(access for node in nodes for access in node.read_writes.writes)
     read = full(access for node in nodes for access in node.read_writes.reads) - written
-    if not read:
+    reducing = [node for node in nodes if node.is_reduction()]
+    inner = {
+        _sums_neighbours(node._body, index)
+        for node in reducing
+        for name in full(node.read_writes.reads)
+        for index in node._body.get_all_read_expr(name)
+    }
+    if not read or len(inner) != 1 or None in inner:
         return None
-    kinds = {node.node.get_reduction_type() for node in nodes if node.is_reduction()}
+    kinds = {node.node.get_reduction_type() for node in reducing}
     op = next((_OPS[k] for k in _OPS if k in kinds), "softmax" if written else "sum")
     narrow = min(V.graph.get_dtype(name).itemsize for name in read) <= 2
-    return Reduction(kept, summed, kind == "INNER", op, "fp16" if narrow else "fp32", len(read))
+    return Reduction(kept, summed, True in inner, op, "fp16" if narrow else "fp32", len(read))
 
 
 class _Config(FixedTritonConfig):

@@ -22,7 +22,9 @@ _PYTORCHS = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn",
 
 def value(argument: Any) -> Any:
     """What stock gives there: a fake tensor, a symbol or a constant."""
-    return argument.meta.get("example_value") if isinstance(argument, Node) else argument
+    if not isinstance(argument, Node):
+        return argument
+    return argument.meta.get("example_value", argument.meta.get("val"))  # Dynamo's, or Inductor's
 
 
 def _name(node: Node) -> str:

@@ -20,9 +20,11 @@ from stridewise.functional.epilogue import count_copy
 from stridewise.ops.attention import prepare as attentions
 from stridewise.ops.attention.autograd import OP as ATTENTION
 from stridewise.ops.conv import calls
+from stridewise.ops.conv import prepare as convolutions
 from stridewise.ops.conv.prepare import ALWAYS, Geometry
 from stridewise.ops.conv.shapes import output_shape
 from stridewise.ops.norm import prepare as norms
+from stridewise.ops.reduce import prepare as reductions
 from stridewise.runtime import torch_api, tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.view import dense_strides
@@ -35,6 +37,7 @@ _GEOMETRY = (
 )
 _NORM_OPERANDS = "Tensor x, Tensor? weight, Tensor? bias, Tensor? residual"
 _NORM_SETTINGS = "int? groups, float eps, float momentum, float alpha, str? activation"
+_KNOWN = "Tensor? known_mean=None, Tensor? known_variance=None"
 _ATTENDED = "Tensor q, Tensor k, Tensor v, Tensor? mask"
 _ATTENTION_SETTINGS = "bool causal, float? scale, bool grouped"
 
@@ -71,6 +74,54 @@ def _fake_convolution(x: Tensor, w: Tensor, bias: Any, residual: Any, *settings:
     return _new_last(x, output_shape(x.shape, w.shape, *settings[:7]))
 
 
+def _measured_convolution(*arguments: Any) -> tuple[Tensor, ...]:
+    x, (alpha, activation, groups) = arguments[0], arguments[11:]
+    tf32 = x.dtype is torch.float32 and torch_api.conv_may_use_tf32()
+    options = (groups, arguments[4:11], alpha, activation, ALWAYS, torch_api.cudnn_enabled(), tf32)
+    made = run("convolution", choice_for("conv"), convolutions.measured, arguments[:4], options)
+    if type(made) is list:
+        return tuple(made)
+    y = _convolution(*arguments[:-1])
+    return y, *_moments(y, groups)[::-1]
+
+
+def _moments(y: Tensor, groups: int | None) -> list[Tensor]:
+    """The variance and the mean, at sizes for which the convolution does not measure them."""
+    samples, each = (len(y), y.shape[1] // groups) if groups else (1, 1)
+    grouped = y.movedim(1, -1).view(samples, -1, y.shape[1] // each, each)
+    options = ("var_mean", (1, 3), False, torch.float32, 2, 0)
+    made = run("var_mean", choice_for("reduce"), reductions.reduction, (grouped,), options)
+    if type(made) is list:
+        return made
+    tracing.decline("var_mean", "reduce", made)
+    return [t.contiguous() for t in torch.var_mean(grouped.float(), (1, 3), correction=0)]
+
+
+def _fake_measured_convolution(*arguments: Any) -> tuple[Tensor, ...]:
+    y, groups = _fake_convolution(*arguments[:-1]), arguments[-1]
+    shape = (y.shape[0], groups) if groups else (1, y.shape[1])
+    return y, *[y.new_empty(shape, dtype=torch.float32) for _ in range(2)]
+
+
+def adjoint_of(
+    geometry: Geometry, grad: Sequence[int], w: Sequence[int], x: Sequence[int]
+) -> Geometry:
+    """The convolution that takes the gradient of this one's output to that of its input."""
+    adjoint = geometry._replace(transposed=not geometry.transposed, output_padding=[0] * len(x[2:]))
+    if geometry.transposed:
+        return adjoint
+    after = geometry.padding_after or geometry.padding
+    axes = zip(x[2:], grad[2:], w[2:], *geometry[:3], after, strict=True)
+    unread = [n + p + q - d * (k - 1) - 1 - s * (m - 1) for n, m, k, s, p, d, q in axes]
+    return adjoint._replace(output_padding=unread)
+
+
+def _input_gradient(grad: Tensor, w: Tensor, passed: Tensor, *settings: Any) -> Tensor:
+    adjoint = adjoint_of(Geometry._make(settings), grad.shape, w.shape, passed.shape)
+    op = "convolution_backward"
+    return _last(fused_conv.forward(op, grad, w, None, adjoint, passed, 1.0, None, ALWAYS))
+
+
 def _convolution_backward(grad: Tensor, x: Tensor, w: Tensor, *settings: Any) -> list[Tensor]:
     geometry, wanted = Geometry._make(settings[:7]), settings[7]
     stock: Any = functools.partial(fused_conv.stock_backward, grad, x, w, geometry)
@@ -93,6 +144,17 @@ convolution = _define(
     _convolution,
     _fake_convolution,
 )
+measured_convolution = _define(
+    "measured_convolution(Tensor x, Tensor w, Tensor? bias, Tensor? residual, "
+    f"{_GEOMETRY}, float alpha, str? activation, int? norm_groups) -> (Tensor, Tensor, Tensor)",
+    _measured_convolution,
+    _fake_measured_convolution,
+)
+input_gradient = _define(
+    f"input_gradient(Tensor grad, Tensor w, Tensor passed, {_GEOMETRY}) -> Tensor",
+    _input_gradient,
+    lambda grad, w, passed, *geometry: _new_last(passed),
+)
 convolution_backward = _define(
     f"convolution_backward(Tensor grad, Tensor x, Tensor w, {_GEOMETRY}, "
     "bool[] wanted) -> Tensor[]",
@@ -102,18 +164,19 @@ convolution_backward = _define(
 
 
 def _norm(*arguments: Any) -> tuple[Tensor, ...]:
-    """The operands, the running statistics and the settings. With no groups it is a batch norm."""
-    tensors, groups, options = arguments[:6], arguments[6], arguments[7:]
+    """The operands, the running statistics, the settings, and any known mean and variance. With
+    no groups it is a batch norm."""
+    tensors, groups, options, known = arguments[:6], arguments[6], arguments[7:11], arguments[11:]
     op, settings = "group_norm" if groups else "batch_norm", ((norms.KEPT, groups), options, True)
-    made = run(op, choice_for("norm"), norms.forward, tensors, settings)
+    prepare = norms.measured if known else norms.forward
+    made = run(op, choice_for("norm"), prepare, tensors + known, settings)
     if type(made) is str:
         tracing.decline(op, "norm", made)
-        made = fallbacks.norm(*arguments)
+        made = fallbacks.norm(*arguments[:11])
     return _last(made[0]), *made[1:]
 
 
-def _fake_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    groups = arguments[-5]
+def _fake_norm(x: Tensor, groups: int | None) -> tuple[Tensor, ...]:
     shape = (x.shape[0], groups) if groups else (x.shape[1],)
     return _new_last(x), *[x.new_empty(shape, dtype=torch.float32) for _ in range(2)]
 
@@ -136,15 +199,15 @@ def _fake_norm_backward(x: Tensor, weight: Any, bias: Any, *rest: Any) -> list[T
 
 
 norm = _define(
-    f"norm({_NORM_OPERANDS}, {_NORM_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    f"norm({_NORM_OPERANDS}, {_NORM_SETTINGS}, {_KNOWN}) -> (Tensor, Tensor, Tensor)",
     lambda *arguments: _norm(*arguments[:4], None, None, *arguments[4:]),
-    _fake_norm,
+    lambda *arguments: _fake_norm(arguments[0], arguments[4]),
 )
 updating_norm = _define(
     f"updating_norm({_NORM_OPERANDS}, Tensor(a!) running_mean, Tensor(b!) running_var, "
-    f"{_NORM_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    f"{_NORM_SETTINGS}, {_KNOWN}) -> (Tensor, Tensor, Tensor)",
     _norm,
-    _fake_norm,
+    lambda *arguments: _fake_norm(arguments[0], arguments[6]),
 )
 norm_backward = _define(
     f"norm_backward({_NORM_OPERANDS}, Tensor mean, Tensor rstd, Tensor grad, {_NORM_SETTINGS}, "

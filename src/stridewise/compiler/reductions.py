@@ -35,7 +35,11 @@ class Reduction(NamedTuple):
 def parts(reduction: Reduction, arch: Arch) -> int:
     """How many to split it into."""
     (best,) = family.candidates(reduction.problem, arch, only_best=True)
-    return int(best.config.tiles[0].parts) if best.solver == tiling.SPLIT else 1
+    wanted = best.config.tiles[0].parts if best.solver == tiling.SPLIT else 1
+    # Parts of unequal length, or that start within a vector, cost Inductor its vector loads.
+    rows, rest = divmod(reduction.summed, 16 if reduction.inner else 1)
+    even = [n for n in range(wanted * 2 // 3 + 1, 2 * wanted) if rows % n == 0 and not rest]
+    return int(min(even, key=lambda n: abs(n - wanted), default=wanted))
 
 
 def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, dict[str, int]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +13,14 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import value
-from stridewise.compiler.operators import attention_options
+from stridewise.compiler.operators import adjoint_of, attention_options
 from stridewise.functional.eligibility import choice_for
 from stridewise.functional.epilogue import FUSED_IN_TRAINING
 from stridewise.ops.attention import prepare as attentions
 from stridewise.ops.conv import prepare as convolutions
+from stridewise.ops.conv.moments import reading_time
+from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.shared.epilogue import PLAIN
 from stridewise.runtime import planner, torch_api
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.handle import handle_for
@@ -31,6 +36,47 @@ def _like(operand: Any, dtype: torch.dtype, last: bool) -> Tensor | None:
     return torch.empty_strided(shape, strides, dtype=dtype, device=fake.device)
 
 
+def _chosen(call: Any, like: Tensor) -> float:
+    """The microseconds of a convolution that is ours. Nothing is compiled."""
+    handle = handle_for(like.get_device())
+    return planner.choose(handle, call.family, call.problem, choice_for("conv")).microseconds
+
+
+def _as_traced(*operands: Any) -> list[Any]:
+    return [None if n is None else _like(n, value(n).dtype, False) for n in operands]
+
+
+@inductor.on_real_tensors()
+def measuring_pays(conv: Node, groups: int | None) -> bool:
+    """Whether a call of our convolution should give a norm the moments of its result."""
+    *geometry, alpha, activation = conv.args[4:]
+    options = (geometry, alpha, activation, convolutions.ALWAYS)
+    try:
+        tensors = _as_traced(*conv.args[:4])
+        call = convolutions.measured(*tensors, groups, *options)
+        measuring, arch = _chosen(call, tensors[0]), handle_for(tensors[0].get_device()).arch
+        plain = call.family.candidates(call.problem._replace(moments=None), arch, only_best=True)
+    except (Unsupported, torch.OutOfMemoryError):
+        return False
+    return bool(measuring < plain[0].microseconds + reading_time(call.problem, arch))
+
+
+@inductor.on_real_tensors()
+def accumulating_pays(grad: Any, w: Any, passed: Any, geometry: Sequence[Any]) -> bool:
+    """Whether an input gradient should add the gradient that `passed` the convolution by."""
+    try:
+        grad, w, passed = _as_traced(grad, w, passed)
+        adjoint = adjoint_of(Geometry(*geometry), grad.shape, w.shape, passed.shape)
+        call: Any = convolutions.forward(
+            grad, w, None, passed, adjoint, 1.0, None, convolutions.ALWAYS
+        )
+        adding, arch = _chosen(call, grad), handle_for(grad.get_device()).arch
+        plain = call.family.candidates(call.problem._replace(epilogue=PLAIN), arch, only_best=True)
+    except (Unsupported, torch.OutOfMemoryError):
+        return False
+    return bool(adding < plain[0].microseconds + 3 * reading_time(call.problem, arch))
+
+
 def _plan_convolution(step: Node) -> None:
     given: dict[str, Any] = {"residual": None, "alpha": 1.0, "activation": None, **step.kwargs}
     tensors: Any = [
@@ -39,9 +85,11 @@ def _plan_convolution(step: Node) -> None:
     if value(step).requires_grad and given["activation"] not in FUSED_IN_TRAINING:
         given["activation"] = None
     settings = [given[key] for key in ("geometry", "alpha", "activation")] + [convolutions.ALWAYS]
-    call: Any = convolutions.forward(*tensors, *settings)
-    handle = handle_for(tensors[0].get_device())
-    planner.plan_for(handle, call.family, call.problem, choice_for("conv"))
+    for norm in [user for user in step.users if user.target is steps.norm]:
+        with contextlib.suppress(Unsupported):  # measuring may tip the balance
+            _chosen(convolutions.measured(*tensors, norm.kwargs["groups"], *settings), tensors[0])
+            return
+    _chosen(convolutions.forward(*tensors, *settings), tensors[0])
 
 
 def _plan_attention(step: Node) -> None:

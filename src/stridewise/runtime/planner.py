@@ -23,27 +23,37 @@ _UNTUNED = Choice("auto")
 _ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
 
 
-def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
-    """Raises `Unsupported` if the call is the vendor's."""
+def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Candidate:
+    """The candidate to try first. Raises `Unsupported` if the call is the vendor's."""
     if choice.backend not in ("auto", "triton"):
         raise Unsupported(f"the {family.NAME} backend is set to {choice.backend}")
-    if choice.solver:
-        ranked = family.candidates(problem, handle.arch)
-        return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
-    # Without the vendor's library, stock is far slower than anything that we compare.
-    auto = choice.backend == "auto" and family.vendor_is_on()
+    auto = _is_auto(family, choice)
     if tuned := _tuned(handle, family, problem, choice):
         best, record = tuned
         if auto and record.vendor_microseconds and record.vendor_microseconds < record.microseconds:
             raise Unsupported("auto: the vendor was faster when this was tuned")
-    else:
-        best = family.candidates(problem, handle.arch, only_best=True)[0]
-        if auto and (reason := family.leave_to_vendor(problem, handle.arch, best.microseconds)):
-            raise Unsupported(reason)
-    checks = handle.checks_run
+        return best
+    best = family.candidates(problem, handle.arch, only_best=True)[0]
+    if auto and (reason := family.leave_to_vendor(problem, handle.arch, best.microseconds)):
+        raise Unsupported(reason)
+    return best
+
+
+def _is_auto(family: Family, choice: Choice) -> bool:
+    """Without the vendor's library, stock is far slower than anything that we compare."""
+    return choice.backend == "auto" and family.vendor_is_on()
+
+
+def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
+    """Raises `Unsupported` if the call is the vendor's."""
+    if choice.solver and choice.backend in ("auto", "triton"):
+        ranked = family.candidates(problem, handle.arch)
+        return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
+    best, checks = choose(handle, family, problem, choice), handle.checks_run
     plan = first_plan(handle, family, problem, _starting_with(best, handle, family, problem))
     if handle.checks_run > checks and handle.arch.platform != "interpreter":
-        _compile_ahead(handle, family, problem, auto)  # a new kernel here means a cold cache
+        # A new kernel here means a cold cache.
+        _compile_ahead(handle, family, problem, _is_auto(family, choice))
     return plan
 
 

@@ -65,6 +65,7 @@ class Row:
     stock_mb: float  # the peak beyond the operands
     ours_mb: float
     compiled_us: float | None = None  # under plain `torch.compile`
+    backend_us: float | None = None  # under our compile backend
     stock_wrong: bool = False  # the results differ, and a reference sides with ours
 
 
@@ -117,7 +118,7 @@ class _Contest(NamedTuple):
     step: Callable[[], Sequence[Tensor]]
     floor: float | Callable[[], object]  # microseconds, or a copy to time
     trial: Trial | None = None  # with our own reference's answer
-    compiled: Callable[[], object] | None = None
+    compiled: Sequence[Callable[[], Sequence[Tensor]]] = ()  # by Inductor, and by our backend
     exact: Callable[[], Sequence[Tensor]] | None = None  # the step in float64
 
 
@@ -150,8 +151,11 @@ def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
     )
     if not compiled:
         return contest
+    from stridewise.compiler.backend import compile_graph
+
     torch.compiler.reset()
-    return contest._replace(compiled=case.step(which, operands, torch.compile(case.forward)))
+    forwards = [torch.compile(case.forward, backend=b) for b in ("inductor", compile_graph)]
+    return contest._replace(compiled=[case.step(which, operands, f) for f in forwards])
 
 
 def _agrees(result: Tensor, expected: Tensor) -> bool:
@@ -191,7 +195,7 @@ def _peak_mb(run: Callable[[], object]) -> float:
 def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
-    step, floor, trial, compiled_step, exact = _contest(job, handle, compiled)
+    step, floor, trial, compiled_steps, exact = _contest(job, handle, compiled)
     ours = ours._replace(keep_channels_last=job.layout == "last")
 
     def under(wanted: Settings | None, call: Callable[[], Any] = step) -> Callable[[], Any]:
@@ -201,19 +205,18 @@ def measure(
 
         return run
 
-    runs = [under(None), under(ours)] + ([under(None, compiled_step)] if compiled_step else [])
+    runs = [under(None), under(ours), *[under(None, call) for call in compiled_steps]]
     with _stock_at_its_best(job.layout):
         runs[1]()
         with tracing.trace() as trace:
             results = runs[1]()
-        for run in runs[2:]:
-            run()
         right = alike = all(map(_agrees, results, runs[0]()))
         solver = "+".join(dict.fromkeys(c.solver or "vendor" for c in trace.calls)) or "vendor"
         if trial and solver != "vendor":
             right = trial_error(trial, results) <= 1
         elif exact and not alike:
             right = all(map(_agrees, results, under(None, exact)()))
+        right &= all(all(map(_agrees, run(), results)) for run in runs[2:])
         del results
         peaks = [_peak_mb(run) for run in runs[:2]]
         stock_us, ours_us, *others = stopwatch.medians(runs, _REPEATS)
@@ -235,6 +238,7 @@ def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:
     def figures(found: list[Any]) -> dict[str, Any]:
         speedups, over = [r.speedup for r in found], [r.ours_us / r.floor_us for r in found]
         compiled = [r.compiled_us / r.ours_us for r in found if r.compiled_us]
+        backend = [r.compiled_us / r.backend_us for r in found if r.compiled_us]
         return {
             "rows": len(found),
             "speedup": statistics.geometric_mean(speedups),
@@ -243,6 +247,8 @@ def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:
             "most_over_floor": max(over),
             "most_extra_mb": max(r.ours_mb - r.stock_mb for r in found),
             "speedup_over_compiled": statistics.geometric_mean(compiled) if compiled else None,
+            "backend_over_compiled": statistics.geometric_mean(backend) if backend else None,
+            "least_backend_over_compiled": min(backend, default=None),
         }
 
     return [

@@ -1,9 +1,11 @@
-"""The decoder of Stable Diffusion's autoencoder, with random weights."""
+"""The whole models that are measured, with random weights."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -40,7 +42,7 @@ class _Attention(nn.Module):
 
 
 def vae_decoder(widths: Sequence[int] = (512, 512, 256, 128), blocks: int = 3) -> nn.Sequential:
-    """Each width after the first doubles the image's sides."""
+    """Stable Diffusion's. Each width after the first doubles the image's sides."""
     width = widths[0]
     model = nn.Sequential(nn.Conv2d(LATENT_CHANNELS, width, 3, padding=1))
     model.extend([_Residual(width, width), _Attention(width), _Residual(width, width)])
@@ -50,3 +52,54 @@ def vae_decoder(widths: Sequence[int] = (512, 512, 256, 128), blocks: int = 3) -
         model.extend(_Residual(wanted if i else width, wanted) for i in range(blocks))
         width = wanted
     return model.extend(_normed_conv(width, 3))
+
+
+def _two_convolutions(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for conv in (nn.Conv3d(inputs, outputs, 3, stride, 1), nn.Conv3d(outputs, outputs, 3, 1, 1)):
+        layers += [conv, nn.InstanceNorm3d(outputs, affine=True), nn.LeakyReLU(inplace=True)]
+    return nn.Sequential(*layers)
+
+
+class _Level(nn.Module):
+    """One resolution of a U-Net, with all the coarser ones inside it."""
+
+    def __init__(self, inputs: int, widths: Sequence[int], stride: int) -> None:
+        super().__init__()
+        width, *coarser = widths
+        self.encode, self.below = _two_convolutions(inputs, width, stride), None
+        if coarser:
+            enlarge = nn.ConvTranspose3d(coarser[0], width, 2, 2)
+            self.below = nn.Sequential(_Level(width, coarser, 2), enlarge)
+            self.decode = _two_convolutions(2 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.encode(x)
+        return x if self.below is None else self.decode(torch.cat([self.below(x), x], 1))  # type: ignore[no-any-return]
+
+
+def unet3d(widths: Sequence[int] = (32, 64, 128, 256, 320)) -> nn.Sequential:
+    """In the style of nnU-Net, from one channel to four classes."""
+    return nn.Sequential(_Level(1, widths, 1), nn.Conv3d(widths[0], 4, 1))
+
+
+class Workload(NamedTuple):
+    build: Callable[[], nn.Module]
+    input: tuple[int, ...]
+    trains: bool  # under bf16 autocast, with no optimizer; otherwise it infers, in bf16
+
+
+def _classifier(name: str) -> Workload:
+    def build() -> nn.Module:
+        import torchvision
+
+        return torchvision.models.get_model(name)  # type: ignore[no-any-return]
+
+    return Workload(build, (128, 3, 224, 224), True)
+
+
+WORKLOADS = {
+    "vae_decoder": Workload(vae_decoder, (1, LATENT_CHANNELS, 128, 128), False),
+    "unet3d": Workload(unet3d, (2, 1, 128, 128, 128), True),
+    **{n: _classifier(n) for n in ("resnet50", "efficientnet_b0", "convnext_tiny", "vit_b_16")},
+}

@@ -8,10 +8,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
-from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
+from stridewise.ops.conv.problem import (
+    BIAS_GRAD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    ConvProblem,
+    Moments,
+    flattened,
+)
 from stridewise.ops.conv.ranking import SPECIALISTS, accepts
 from stridewise.ops.conv.tiles import Tile
 from stridewise.runtime.arch import Arch
@@ -30,6 +37,7 @@ class _Rule(NamedTuple):
     ones: bool  # dimensions of size 1
     row_period: int  # the innermost axis's remainder by this
     outer_period: int  # that of the batch, the other axes and the groups
+    whole: bool = False  # rows leave no remainder, so that no tile mixes two samples
 
 
 _RULES = (
@@ -41,6 +49,7 @@ _RULES = (
     _Rule(True, 8, 8),
     _Rule(True, 64, 8),
     _Rule(True, 64, 64),
+    _Rule(True, 256, 1, whole=True),
 )
 
 
@@ -146,7 +155,16 @@ def with_shapes(
     epilogue = problem.epilogue._replace(
         bias=_resized(bias, shape[1:2]), residual=_resized(residual, shape)
     )
-    return small._replace(epilogue=epilogue)
+    return small._replace(epilogue=epilogue, moments=_moments(problem, shape))
+
+
+def _moments(problem: ConvProblem, shape: Sequence[int]) -> Moments | None:
+    if problem.moments is None:
+        return None
+    samples, groups = problem.moments
+    if groups > 1 and shape[1] != problem.result.shape[1]:
+        groups = shape[1] // gcd(shape[1], 4)
+    return Moments(shape[0] if samples > 1 else 1, groups)
 
 
 def _pixels(
@@ -168,9 +186,8 @@ def _pixels(
         least = cdiv(wanted, batch * prod(ys)) if inner else 3
         least = max(least, side if axis >= len(problem.stride) - 2 else 1)
         least = max(least, cdiv(2 - overhang, stride), min(padding + 2, 32))
-        ys.append(
-            _near(old, least, rule.row_period if inner else min(rule.outer_period, 8), rule.ones)
-        )
+        period = rule.row_period if inner else min(rule.outer_period, 8)
+        ys.append(_near(0 if inner and rule.whole else old, least, period, rule.ones))
         xs.append(overhang + ys[-1] * stride)
     return batch, xs, ys
 

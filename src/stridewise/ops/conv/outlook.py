@@ -15,7 +15,8 @@ def likely_next(problem: ConvProblem, training: bool) -> Iterator[ConvProblem]:
         return
     if training:
         other = INPUT_GRAD if problem.direction == FORWARD else FORWARD
-        yield from (problem._replace(direction=d, epilogue=PLAIN) for d in (other, WEIGHT_GRAD))
+        plain = problem._replace(epilogue=PLAIN, moments=None)
+        yield from (plain._replace(direction=d) for d in (other, WEIGHT_GRAD))
     x, y = problem.x.shape, problem.y.shape
     for eighths, extra in ((4, 0), (5, 8), (7, 4), (9, 24), (6, 2)):
         ys = [n if n < 16 else n * eighths // 64 * 8 + extra + 8 * (n < 32) for n in y[2:]]

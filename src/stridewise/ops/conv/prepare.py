@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from stridewise.ops.conv import family as conv
@@ -14,9 +15,12 @@ from stridewise.ops.conv.problem import (
     BIAS_GRAD,
     FORWARD,
     INPUT_GRAD,
+    MEAN,
     RESIDUAL,
+    VARIANCE,
     WEIGHT_GRAD,
     ConvProblem,
+    Moments,
     W,
     X,
     Y,
@@ -40,6 +44,7 @@ from stridewise.runtime.tensors import (
 from stridewise.runtime.view import View, dense_strides, make_view
 
 ALWAYS = 2  # as `keep`: channels-last results, whatever the input
+_SLOTS = (0, 1, 0, 2, 3)  # of a forward call's tensors: the input is x or y, whichever is not new
 
 
 class Geometry(NamedTuple):
@@ -101,7 +106,23 @@ def forward(
     handle = handle_for(x.get_device())
     problem = _problem(handle, direction, view_of(x, 0), view_of(w, W), result, geometry, epilogue)
     made = Result(shape, strides, x.dtype, problem.result.slot)
-    return Call(conv, problem, [made], (0, 1, 0, 2, 3))  # the input is x or y, whichever is not new
+    return Call(conv, problem, [made], _SLOTS)
+
+
+def measured(*arguments: Any) -> Call:
+    """`forward`, and then the result's mean and variance. The first option says over what: each
+    sample's so many groups, or with None each channel of the batch."""
+    tensors, groups, options = arguments[:4], arguments[4], arguments[5:]
+    call = forward(*tensors, *options)
+    if not isinstance(call, Call):
+        raise Unsupported("the batch is empty")
+    batch, channels = call.results[0].shape[:2]
+    if channels % (groups or channels):
+        raise Unsupported("invalid arguments: the channels do not fall into these groups")
+    moments = Moments(batch, groups) if groups else Moments(1, channels)
+    stats = [Result(tuple(moments), (moments[1], 1), torch.float32, s) for s in (MEAN, VARIANCE)]
+    problem = call.problem._replace(moments=moments)
+    return Call(conv, problem, [*call.results, *stats], (*_SLOTS, None, None))
 
 
 def backward(

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.ops.shared.epilogue import PLAIN, Epilogue
 from stridewise.ops.shared.walks import merge_dimensions
 from stridewise.runtime.view import View
 
 # The slots of the operands, then those of the workspace.
-X, W, Y, BIAS, RESIDUAL, PACKED_X, PACKED_W, PACKED_Y, PARTS, FLAG = range(10)
+X, W, Y, BIAS, RESIDUAL, MEAN, VARIANCE = range(7)
+PACKED_X, PACKED_W, PACKED_Y, PARTS, FLAG, TALLIES = range(7, 13)
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = "forward", "input_grad", "weight_grad", "bias_grad"
+
+
+class Moments(NamedTuple):
+    """Asks for the mean and variance of the result, each as a dense fp32 [samples, groups]."""
+
+    samples: int  # the batch's size, or 1 for all of it together
+    groups: int  # of the result's channels
 
 
 class ConvProblem(NamedTuple):
@@ -34,6 +42,7 @@ class ConvProblem(NamedTuple):
     epilogue: Epilogue = PLAIN
     tf32: bool = False
     drill: bool = False  # for a spot check: also do what only a NaN would call for
+    moments: Moments | None = None
 
     @property
     def result(self) -> View:
@@ -94,6 +103,7 @@ def flattened(problem: ConvProblem) -> ConvProblem:
         or x.strides[1:] != w.strides[1:]
         or prod(y.shape[2:]) > 1
         or problem.taps == 1
+        or problem.moments
     ):
         return problem
     inner_first = sorted(zip(w.strides[1:], w.shape[1:], strict=True))
@@ -119,7 +129,8 @@ def simplified(problem: ConvProblem) -> ConvProblem:
     # An axis is its settings (taps, tap stride, stride, padding, dilation) and, for each view, its
     # (size, stride). The batch is the first.
     plain = (1, 0, 1, 0, 1)
-    axes = [(plain, [(v.shape[0], v.strides[0]) for v in views])]
+    apart = problem.moments and problem.moments.samples > 1  # nothing then joins the batch
+    axes: list[Any] = [(None if apart else plain, [(v.shape[0], v.strides[0]) for v in views])]
     for i, settings in enumerate(
         zip(problem.stride, problem.padding, problem.dilation, strict=True)
     ):
@@ -171,4 +182,5 @@ def describe(problem: ConvProblem) -> str:
     if problem.groups > 1:
         words.append(f"groups={problem.groups}")
     words += [f"+{name}" for name in ("bias", "residual") if getattr(problem.epilogue, name)]
+    words += ["+moments"] * bool(problem.moments)
     return " ".join([*words, problem.epilogue.activation or ""]).rstrip()

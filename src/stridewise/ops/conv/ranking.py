@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import inf
 from typing import NamedTuple
 
-from stridewise.ops.conv import patch, routes
+from stridewise.ops.conv import moments, patch, routes
 from stridewise.ops.conv.band import solver as band
 from stridewise.ops.conv.depthwise import solver as depthwise
 from stridewise.ops.conv.head import solver as head
@@ -51,11 +51,14 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
 
     def rank(name: str, route: routes.Route) -> None:
         nonlocal ceiling
-        choices = SOLVERS[name].choices(routes.routed(problem, route), arch, may_win)
+        inner = routes.routed(problem, route)
+        choices = moments.obstacle(inner) or SOLVERS[name].choices(inner, arch, may_win)
         if isinstance(choices, str):
             obstacles[name] = choices
             return
         for tile, cost, work in choices:
+            if problem.moments:
+                cost, work = moments.with_tally(cost, tile), work._replace(part_bytes=0)
             for parts, penalty in splits(work, tile.depth, units * max(1, tile.resident // 4)):
                 time = toll + penalty + predict(cost, tile.resident, work, parts, units)
                 if time < ceiling:
@@ -80,7 +83,7 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
 
 
 def specialists_for(problem: ConvProblem) -> list[str]:
-    if problem.groups == 1 and min(problem.w.shape[:2]) > _ORDINARY:
+    if problem.moments or (problem.groups == 1 and min(problem.w.shape[:2]) > _ORDINARY):
         return []
     return [name for name, solver in SPECIALISTS.items() if solver.suits(problem)]
 

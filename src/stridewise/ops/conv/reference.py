@@ -9,9 +9,17 @@ from math import prod
 import torch
 from torch import Tensor
 
-from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import (
+    BIAS_GRAD,
+    FORWARD,
+    INPUT_GRAD,
+    MEAN,
+    VARIANCE,
+    WEIGHT_GRAD,
+    ConvProblem,
+)
 from stridewise.runtime.family import Answer, Trial
-from stridewise.runtime.tensors import random_tensor
+from stridewise.runtime.tensors import DTYPES, random_tensor
 
 
 def reference(
@@ -85,4 +93,12 @@ def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False
     inputs = [t.cpu() if on_host and t is not None else t for t in operands]
     with torch.autocast(device.type, enabled=False):
         exact = reference(problem, inputs, dtype)
-    return Trial(operands, [Answer(problem.result.slot, exact, 1.0)], problem.tf32)
+    answers = [Answer(problem.result.slot, exact, 1.0)]
+    if problem.moments:  # of the rounded result, which is what a norm reads
+        samples, groups = problem.moments
+        rounded = exact.to(DTYPES[problem.result.dtype]).double()
+        grouped = rounded.view(samples, len(exact) // samples, groups, -1)
+        variance, mean = torch.var_mean(grouped, (1, 3), correction=0)
+        operands += [torch.empty(samples, groups, dtype=torch.float32, device=device) for _ in "mv"]
+        answers += [Answer(MEAN, mean, 1.0), Answer(VARIANCE, variance, 1.0)]
+    return Trial(operands, answers, problem.tf32)

@@ -21,7 +21,7 @@ def as_allocated(tensor: Tensor, channels_last: bool) -> Tensor:
 
 
 def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | None:
-    if problem.direction == BIAS_GRAD:
+    if problem.direction == BIAS_GRAD or problem.moments:
         return None
     last = 1 in (problem.x.strides[1], problem.y.strides[1])
     x, w, y = (as_allocated(t, last) for t in trial.operands[:3] if t is not None)

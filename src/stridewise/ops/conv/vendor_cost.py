@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from stridewise.ops.conv.moments import reading_time
 from stridewise.ops.conv.neglected import time_to_beat
 from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
 from stridewise.ops.conv.tiles import table
@@ -77,6 +78,8 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
     if problem.direction == BIAS_GRAD or arch.platform != "cuda":
         return None  # any call that MIOpen gets can start its search
     microseconds -= _pytorchs_copies(problem) / (MEMORY_BYTES * arch.units)
+    if problem.moments:
+        microseconds -= reading_time(problem, arch)
     x, y, flat = problem.x, problem.y, flattened(problem)
     if flat is not problem:  # the vendor sees the matrix product in just one case
         if problem.direction != INPUT_GRAD or pixels_inner(x):

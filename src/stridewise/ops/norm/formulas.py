@@ -21,6 +21,7 @@ def _formula(kind: str | None, *names: str | None, **counts: int) -> Formula:
 _CENTRED = _formula("moments", "terms", "statistics", "output", carried=2)
 _UNCENTRED = _CENTRED._replace(kind="sum")
 _FROZEN = _formula(None, None, "given_statistics", "output")
+_KNOWN = _formula(None, None, "known_statistics", "output")
 _BACKWARD = {"sums": 2, "reads": 7, "carried": 2}
 _WEIGHTED = _formula("sum", "weighted_terms", "means", "gradients", **_BACKWARD)
 _ONE_WEIGHT = _formula("sum", "parameter_terms", "means_and_sums", "gradients", **_BACKWARD)
@@ -61,12 +62,28 @@ def _apart(problem: Problem, channels: tuple[bool, ...]) -> tuple[bool, ...]:
 
 def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
     operands, options = problem[2:]
-    stage = stage._replace(stats=operands[slots.SAVED_MEAN :], outputs=(operands[slots.Y],))
+    stats = operands[slots.SAVED_MEAN : slots.SLOTS]
+    stage = stage._replace(stats=stats, outputs=(operands[slots.Y],))
+    if known := operands[slots.KNOWN_MEAN :]:
+        _with_known_moments(program, problem, stage, form, known)
+        return
     if options.frozen:
         _rewrite_only(program, stage._replace(formula=_FROZEN, stats=stage.stats[:2]), form)
         return
     stage = stage._replace(formula=_CENTRED if options.centred else _UNCENTRED)
     program.add(stage, form, _apart(problem, _varying(problem, slots.WEIGHT, slots.BIAS)))
+
+
+def _with_known_moments(
+    program: Program, problem: Problem, stage: Stage, form: str, known: Sequence[View | None]
+) -> None:
+    """Each of a group's channels works out, and stores, the same stats."""
+    if form != LOOPED:
+        raise Unfit
+    apart = _apart(problem, _varying(problem, slots.WEIGHT, slots.BIAS))
+    summed = program.summed_first(stage, form, apart)
+    inputs = (*stage.inputs, *map(Input, known))
+    program.launch(stage._replace(summed=summed, formula=_KNOWN, inputs=inputs, given=2), LOOPED)
 
 
 def _rewrite_only(program: Program, stage: Stage, form: str) -> None:

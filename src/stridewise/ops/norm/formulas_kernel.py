@@ -29,6 +29,19 @@ def statistics(state: "Tensors", tiles: "Tensors", numbers: "Numbers") -> "Tenso
         b_mean, b_squares = mean_and_squares(state)
     else:
         b_mean, b_squares = tl.zeros_like(state[0]), state[0]
+    return _statistics(b_mean, b_squares, tiles, numbers)
+
+
+@triton.jit
+def known_statistics(state: "Tensors", tiles: "Tensors", numbers: "Numbers") -> "Tensors":
+    """The same, from the mean and the variance."""
+    return _statistics(state[0], state[1] / numbers.share, tiles, numbers)
+
+
+@triton.jit
+def _statistics(
+    b_mean: tl.tensor, b_squares: tl.tensor, tiles: "Tensors", numbers: "Numbers"
+) -> "Tensors":
     b_rstd, kept = tl.rsqrt(b_squares * numbers.share + numbers.eps), 1 - numbers.momentum
     b_new_mean = kept * tiles[4] + numbers.momentum * b_mean
     b_new_variance = kept * tiles[5] + numbers.momentum * (b_squares * numbers.unbiased_share)

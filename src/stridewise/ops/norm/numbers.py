@@ -11,6 +11,8 @@ X, WEIGHT, BIAS, RESIDUAL, MEAN, SPREAD, GRAD = range(7)
 Y, SAVED_MEAN, SAVED_RSTD, NEW_MEAN, NEW_VARIANCE = range(7, 12)
 DX, D_RESIDUAL, D_WEIGHT, D_BIAS = range(7, 11)
 SLOTS = 12
+# Read too, if a convolution has measured them: the mean and variance of X.
+KNOWN_MEAN, KNOWN_VARIANCE = 12, 13
 
 FORWARD, BACKWARD = "norm", "norm_backward"
 

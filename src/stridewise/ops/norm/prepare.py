@@ -165,6 +165,7 @@ def forward(
     norm: Sequence[Any],
     options: Sequence[Any],
     saves: bool,
+    known: Sequence[Tensor] = (),
 ) -> Call:
     """Gives the output, and with `saves` the mean (if centred) and rstd that it used.
 
@@ -179,17 +180,26 @@ def forward(
     frame.new_activation(slots.Y)
     for slot in (slots.SAVED_MEAN, slots.SAVED_RSTD)[not options.centred :] if saves else ():
         frame.new_statistic(slot)
+    filled = in_order(slots.GRAD, slots.SLOTS)
+    for i, tensor in enumerate(known):
+        frame.views.append(None)
+        frame.statistic(slots.KNOWN_MEAN + i, tensor)
+        filled.append(slots.GRAD + i)
     if mean is None or variance is None or options.frozen:
-        return frame.call(FORWARD, options._replace(momentum=0.0))
+        return frame.call(FORWARD, options._replace(momentum=0.0), filled)
     if x.numel() == mean.numel() or (
         mean.numel() > 1 and 0 in (mean.stride(0), variance.stride(0))
     ):
         raise Unsupported("the running statistics have one value to learn from, or overlap")
-    filled = in_order(slots.GRAD, slots.SLOTS)
     for slot, overwritten in ((slots.NEW_MEAN, slots.MEAN), (slots.NEW_VARIANCE, slots.SPREAD)):
         frame.views[slot] = (view := frame.views[overwritten]) and view._replace(slot=slot)
         filled[slot] = overwritten
     return frame.call(FORWARD, options, filled)
+
+
+def measured(*arguments: Any) -> Call:
+    """`forward`, with the mean and variance of x as two more tensors."""
+    return forward(*arguments[:6], *arguments[8:], known=arguments[6:8])  # type: ignore[misc]
 
 
 def layer_norm(

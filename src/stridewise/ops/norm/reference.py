@@ -33,6 +33,8 @@ def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, flo
     options, count, x = problem.numbers, problem.count, values[slots.X]
     if options.frozen:
         mean, variance = stored(values[slots.MEAN]), stored(values[slots.SPREAD])
+    elif known := values[slots.KNOWN_MEAN :]:
+        mean, variance = map(stored, known)
     else:
         mean = total(x, problem.summed) / count * options.centred
         variance = total((x - mean).square(), problem.summed) / count
@@ -88,9 +90,11 @@ def tame(options: Options) -> Options:
 
 def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:
     operands = random_operands(problem, device)
-    if (spread := operands[slots.SPREAD]) is not None:
-        stored(spread).abs_().clamp_(0.5, 2)
-    values, grad = widened(operands[: slots.Y], on_host), operands[slots.GRAD]
+    for spread in (operands[slots.SPREAD], *operands[slots.KNOWN_VARIANCE :]):
+        if spread is not None:
+            stored(spread).abs_().clamp_(0.5, 2)
+    read = [None if slots.Y <= slot < slots.SLOTS else t for slot, t in enumerate(operands)]
+    values, grad = widened(read, on_host), operands[slots.GRAD]
     assert (problem.op == FORWARD) == (grad is None)
     found = _forward(problem, values) if grad is None else _backward(problem, values, grad)
     answers = []

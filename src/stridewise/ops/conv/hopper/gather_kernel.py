@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from stridewise.ops.conv.hopper.tally_kernel import add_slice, end_tile, room_in_box
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.shared.arithmetic import activate
 from stridewise.ops.shared.indexing import digits
@@ -33,6 +34,7 @@ from stridewise.ops.shared.pipeline import (
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
     from stridewise.ops.conv.hopper.arguments import Boxes, Schedule
+    from stridewise.ops.conv.moments import Tallies
     from stridewise.ops.shared.epilogue import Fused
     from stridewise.ops.shared.indexing import Tensors
     from stridewise.ops.shared.pipeline import Shared
@@ -138,6 +140,8 @@ def _multiply(
     phasings: "tuple[Phasing, ...]",
     fused: "Fused",
     outs: int,
+    tallies: "Tallies",
+    sizes: "tuple[int, ...]",
     BO: gl.constexpr,
     OUTS_INNER: gl.constexpr,
     SWAP: gl.constexpr,
@@ -155,10 +159,18 @@ def _multiply(
         DTYPE, [BUFFERS, s_result.shape[4], s_result.shape[5]], flat_layout(t_result.layout)
     )
     i_stage, parity, fetch_parity = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    if tallies is not None:
+        SLICED: gl.constexpr = sum_layout(SLICE, gl.num_warps(), DTYPE.primitive_bitwidth)
+        b_zero = gl.zeros([BO], gl.float32, gl.SliceLayout(1 if SWAP else 0, SLICED))
+        tally = (b_zero, b_zero, b_zero)
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
         i_outs, i_phase, corner = _find_tile(i_tile, schedule, boxes)
         _, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
         steps = counts[0] * counts[1] * counts[2] * schedule.chunks
+        if (
+            tallies is not None
+        ):  # it is so anyway, but unless ptxas knows it serialises the products
+            steps = gl.maximum(steps, 1)
         if p_bias is not None:
             o_bias = i_outs * BO + gl.arange(0, BO, gl.SliceLayout(1 if SWAP else 0, LAYOUT))
             b_bias = gl.load(p_bias + o_bias * fused.bias_stride, o_bias < outs, 0.0)
@@ -211,13 +223,23 @@ def _multiply(
             else:
                 tma.store_wait(BUFFERS - 1)
                 barrier()
-            s_slice.store(activate(b_slice, fused.ACTIVATION).to(DTYPE))
+            b_slice = activate(b_slice, fused.ACTIVATION).to(DTYPE)
+            s_slice.store(b_slice)
             hopper.fence_async_shared()
             barrier()
             at = _slice_corner(
                 corner, i_outs * BO, boxes, phasings, phases, i * SLICE, SWAP, PIXELS_INNER
             )
             tma.async_copy_shared_to_global(t_result, at, s_result.index(i % BUFFERS))
+            if tallies is not None:
+                b_slice = gl.convert_layout(
+                    b_slice.permute(1, 0) if SWAP else b_slice, SLICED, True
+                )
+                room = room_in_box(corner, sizes, phasings, phases)
+                b_values = b_slice.to(gl.float32)
+                tally = add_slice(tally, b_values, room, boxes, i * SLICE, 1 if SWAP else 0)
+        if tallies is not None:
+            tally = end_tile(tally, tallies, i_tile, schedule, outs)
     tma.store_wait(0)
 
 
@@ -234,6 +256,8 @@ def gather(
     phasings: "tuple[Phasing, ...]",
     fused: "Fused",
     outs: int,
+    tallies: "Tallies",
+    sizes: "tuple[int, ...]",  # of the result, if it is tallied
     BO: gl.constexpr,
     STAGES: gl.constexpr,
     BUFFERS: gl.constexpr,  # for slices of the result; all of them when there is a residual
@@ -279,6 +303,8 @@ def gather(
                     phasings,
                     fused,
                     outs,
+                    tallies,
+                    sizes,
                     BO,
                     OUTS_INNER,
                     SWAP,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from math import gcd, prod
 
+from stridewise.ops.conv import moments
 from stridewise.ops.conv.geometry import UNIT_AXIS, UNIT_PHASING, Axis, Gather, gather_of, last_read
 from stridewise.ops.conv.hopper import maps
 from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
@@ -63,12 +64,26 @@ def _obstacle(problem: ConvProblem, gather: Gather, arch: Arch) -> str | None:
         for axis, p in zip(gather.axes, gather.phasings or (), strict=False)
     ):
         return "a phase with no taps cannot fetch its residual"
+    if problem.moments and not _has_even_phases(gather):
+        return "phases of unequal length cannot be tallied"
     return None
 
 
 def _grid(problem: ConvProblem, gather: Gather) -> tuple[Four, Four]:
     """The positions along each axis, and the stride that limits a box's side."""
     return four(gather.positions, problem.x.shape[0]), four(problem.stride[::-1], 1)
+
+
+def _has_even_phases(gather: Gather) -> bool:
+    return all(p.longer == 0 and p.period == p.phases for p in gather.phasings or ())
+
+
+def _gather_box(problem: ConvProblem, positions: Four, steps: Four, tile: Tile) -> tuple[int, Four]:
+    """As `best_box`. Where each sample has a tally of its own, a box must stay within one."""
+    if problem.moments and problem.moments.samples > 1:
+        boxes, box = best_box((*positions[:3], 1), steps, tile.width)
+        return boxes * positions[3] * (box[3:] == (1,)), box
+    return best_box(positions, steps, tile.width, 1 if problem.result.strides[1] == 1 else _SLICE)
 
 
 def _slices(tile: Tile) -> int:
@@ -98,7 +113,9 @@ def _gather_choices(problem: ConvProblem, gather: Gather, arch: Arch, may_win: M
     ):
         if not may_win(rate * share + cost.launch):
             continue
-        boxes = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)[0]
+        if problem.moments and not tile.swap and _slices(tile) > 1:  # a tally takes all channels
+            continue
+        boxes = _gather_box(problem, positions, steps, tile)[0]
         if 0 < (blocks := boxes * phases * out_tiles) < 1 << 30:
             yield tile, cost, Work(blocks, tile_steps, nbytes, stress)
 
@@ -179,11 +196,17 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
     gather, weights, epilogue = gather_of(problem), problem.filter, problem.epilogue
     (outs, channels), (positions, steps) = weights.shape[:2], _grid(problem, gather)
     rows_out, outs_inner = problem.result.strides[1] != 1, not addressable(weights, 1)
-    boxes, box = best_box(positions, steps, tile.width, _SLICE if rows_out else 1)
+    boxes, box = _gather_box(problem, positions, steps, tile)
     phases, phasings = prod(gather.phases), gather.phasings
-    even = not phasings or all(p.longer == 0 and p.period == p.phases for p in phasings)
-    order = (cdiv(outs, tile.outs), phases if even else 1, boxes)
+    order = (cdiv(outs, tile.outs), phases if _has_even_phases(gather) else 1, boxes)
     tiles = order[0] * phases * boxes
+    blocks, tallies = min(tiles, arch.units * tile.resident), None
+    if problem.moments:
+        parts = each = phases * boxes // problem.moments.samples
+        if order[0] <= blocks and (blocks % order[0] == 0 or each > blocks):
+            blocks -= blocks % order[0]  # so each keeps to its channels, and adds up its tiles
+            parts = min(each, blocks // order[0])
+        tallies = moments.reserve_tallies(recipe, problem, each, parts)
 
     def result_map(view: View) -> TensorMap:
         spacing = four(gather.phases, 1)
@@ -200,7 +223,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
     source_steps = four(tuple([axis.step for axis in gather.axes]), 1)
     recipe.launch(
         "stridewise.ops.conv.hopper.gather_kernel:gather",
-        min(tiles, arch.units * tile.resident),
+        blocks,
         pipeline_options(tile),
         t_source=maps.channels_map(problem.source, box, source_steps, tile.depth, problem.tf32),
         t_filter=t_filter,
@@ -213,6 +236,8 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         phasings=phasings and (*phasings, *(UNIT_PHASING,) * (3 - len(phasings))),
         fused=epilogue.fused,
         outs=outs,
+        tallies=tallies,
+        sizes=tallies and four(problem.result.shape[:1:-1], problem.result.shape[0]),
         BO=Const(tile.outs),
         STAGES=Const(tile.stages),
         BUFFERS=Const(tile.chunk),
@@ -220,6 +245,8 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         SWAP=tile.swap,
         PIXELS_INNER=rows_out,
     )
+    if tallies:
+        moments.add_join(recipe, problem, arch, tallies)
 
 
 def _add_weight_grad(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
+from stridewise.ops.conv.moments_kernel import store_tally, tally_of
 from stridewise.ops.conv.phases import resolve_phase
 from stridewise.ops.conv.pointer.source_tile import load_source, locate_pixels
 from stridewise.ops.shared.arithmetic import activate, multiply_add
@@ -19,6 +20,7 @@ from stridewise.ops.shared.indexing import along_rows, block_index, digits, divi
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis, Phasing
+    from stridewise.ops.conv.moments import Tallies
     from stridewise.ops.conv.pointer.arguments import Filter, Source, Target
     from stridewise.ops.shared.epilogue import Fused
     from stridewise.ops.shared.indexing import Tensors
@@ -71,6 +73,7 @@ def gather(
     result: "Target",
     residual: "Target",
     fused: "Fused",
+    tallies: "Tallies",
     part_steps: int,
     part_stride: int,
     BP: tl.constexpr,
@@ -145,10 +148,12 @@ def gather(
         b_sum = tl.trans(b_sum)
     o_pixels, o_outs = line(BP, PIXELS_INNER), line(BO, not PIXELS_INNER)
     o_result, m_result = _locate(result, i_pixels, i_outs, i_group, phases, o_pixels, o_outs)
+    m_pixels = walk(result.pixels, i_pixels, o_pixels)[1]
     if phasings is not None:  # the last position of a phase may lie past the end
         o_at = digits(i_pixels.to(source.pixel_runs.dtype) * BP + o_pixels, source.positions)
         for i in tl.static_range(len(axes)):
-            m_result &= o_at[i] * phasings[i].phases.value + phases[i] < phasings[i].size
+            m_pixels &= o_at[i] * phasings[i].phases.value + phases[i] < phasings[i].size
+        m_result &= m_pixels
     if p_residual is not None:
         o_other, m_other = _locate(residual, i_pixels, i_outs, i_group, phases, o_pixels, o_outs)
         if phasings is not None:
@@ -158,3 +163,7 @@ def gather(
     SCALAR: tl.constexpr = result.pixels.LANES * result.outs.LANES == 1
     o_result = along_rows(o_result + i_part * part_stride, SCALAR)
     tl.store(p_result + o_result, along_rows(b_result, SCALAR), along_rows(m_result, SCALAR))
+    if tallies is not None:
+        i_sample, i_own = divide(i_pixels * order[2].value + i_phase, tallies.tiles)
+        tally, outs = tally_of(b_result, m_pixels), weights.outs.runs * weights.outs.LANES
+        store_tally(tallies, tally, i_sample, i_own, i_outs * BO + o_outs, outs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import gcd, prod
 
+from stridewise.ops.conv import moments
 from stridewise.ops.conv.geometry import Axis, Gather, gather_of
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.pointer.arguments import Filter, Source, Target
@@ -63,9 +64,12 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
                 _STORE_DRAG[lanes * result.item_bytes] * min(gather.phases[0], 16) * result.nbytes
             )
     part_bytes = 4 * prod(problem.result.shape)
+    apart = problem.moments and problem.moments.samples > 1
 
     def each() -> Choices:
         for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
+            if apart and prod(gather.positions) % tile.width:  # a tally would mix two samples
+                continue
             blocks = copies * -(-outs // tile.outs) * -(-width // tile.width)
             steps, stress = -(-depth // tile.depth), len(gather.axes) if run % tile.depth else 0
             if blocks < 1 << 31 and may_win(lower_bound(cost, blocks, steps * drag, arch.units)):
@@ -124,6 +128,10 @@ def _add_gather(
         most_taps = prod(
             [a.taps + (p.longer > 0) for a, p in zip(gather.axes, gather.phasings, strict=True)]
         )
+    tallies = None
+    if problem.moments:
+        each = order[2] * pixel_tiles // problem.moments.samples
+        tallies = moments.reserve_tallies(recipe, problem, each, each)
     recipe.launch(
         "stridewise.ops.conv.pointer.gather_kernel:gather",
         prod(order) * parts,
@@ -141,6 +149,7 @@ def _add_gather(
         result=_target(problem.result, gather, groups),
         residual=epilogue.residual and _target(epilogue.residual, gather, groups),
         fused=epilogue.fused,
+        tallies=tallies,
         part_steps=cdiv(cdiv(most_taps * channels, tile.depth), parts),
         part_stride=part_stride,
         BP=Const(tile.width),
@@ -152,6 +161,8 @@ def _add_gather(
         TF32=problem.tf32,
         DIES=Const(arch.dies),
     )
+    if tallies:
+        moments.add_join(recipe, problem, arch, tallies)
 
 
 def _add_weight_grad(

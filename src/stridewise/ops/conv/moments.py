@@ -1,0 +1,74 @@
+"""A convolution that also gives its result's mean and variance, for the norm after it.
+
+Each block tallies the count, mean and squared distances of what it stores, for each channel. The
+tallies lie as [sample, channel, part], so a group's are one row, which a second launch joins.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.ops.conv.problem import MEAN, TALLIES, VARIANCE, ConvProblem
+from stridewise.ops.conv.tiles import Tile
+from stridewise.ops.reduce.engine import tiling
+from stridewise.ops.reduce.engine.launches import add_stage
+from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
+from stridewise.ops.reduce.numbers import Numbers
+from stridewise.ops.shared.costs import MEMORY_BYTES, Cost
+from stridewise.ops.shared.walks import Divisor, divisor
+from stridewise.runtime.arch import Arch
+from stridewise.runtime.recipe import Recipe
+from stridewise.runtime.view import View, make_view
+
+_TALLY_US = 0.8 / (128 * 256)  # for each element of a tile, on an H100
+_JOIN = Formula("moments", None, "stridewise.ops.reduce.formulas_kernel:finish")
+
+
+class Tallies(NamedTuple):
+    """As a kernel takes them. Tile `i` of a sample's belongs to part `i % parts`."""
+
+    p_counts: View
+    p_means: View
+    p_squares: View
+    tiles: Divisor  # of a sample, for one block of channels
+    parts: Divisor
+
+
+def obstacle(problem: ConvProblem) -> str | None:
+    """For any solver."""
+    result, moments = problem.result, problem.moments
+    if moments and (problem.groups > 1 or result.strides[1] != 1):
+        return "moments are tallied for one group, channels-last"
+    if moments and (moments.samples not in (1, result.shape[0]) or prod(result.shape) >= 1 << 33):
+        return "the samples are too small or too large to tally"
+    return None
+
+
+def with_tally(cost: Cost, tile: Tile) -> Cost:
+    return cost._replace(block=cost.block + _TALLY_US * tile.outs * tile.width)
+
+
+def reading_time(problem: ConvProblem, arch: Arch) -> float:
+    """What the norm would otherwise spend on its first pass."""
+    return problem.result.nbytes / (MEMORY_BYTES * arch.units)
+
+
+def reserve_tallies(recipe: Recipe, problem: ConvProblem, tiles: int, parts: int) -> Tallies:
+    assert problem.moments is not None
+    samples, groups = problem.moments
+    row = problem.result.shape[1] // groups * parts
+    planes = [make_view(TALLIES + i, "fp32", (samples * groups, row), (row, 1)) for i in range(3)]
+    for plane in planes:
+        recipe.reserve(plane)
+    return Tallies(planes[0], planes[1], planes[2], divisor(tiles), divisor(parts))
+
+
+def add_join(recipe: Recipe, problem: ConvProblem, arch: Arch, tallies: Tallies) -> None:
+    """It has one tile, so that every size shares its kernel."""
+    counts, means, squares = tallies[:3]
+    numbers = Numbers(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
+    inputs = tuple([Input(plane, 0.0, True) for plane in (counts, means, None, squares)])
+    stats = tuple([make_view(slot, "fp32", counts.shape, (1, 0)) for slot in (VARIANCE, MEAN)])
+    stage = Stage(counts.shape, (False, True), _JOIN, numbers, inputs, stats, given=4, minor=True)
+    add_stage(recipe, arch, stage, tiling.Tile(1, 128, 128 // arch.wave, 4, 1, 1))

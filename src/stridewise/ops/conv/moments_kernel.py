@@ -1,0 +1,44 @@
+"""Tallies what a convolution stores. `moments.py` explains the terms.
+
+A tally is a count, a mean, and the sum of the squared distances from that mean.
+"""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from stridewise.ops.conv.moments import Tallies
+    from stridewise.ops.shared.indexing import Tensors
+
+
+@triton.jit
+def tally_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
+    """Of each column, over the rows that the mask has."""
+    b_values = tl.where(m_tile, b_tile.to(tl.float32), 0.0)
+    b_count = tl.sum(m_tile.to(tl.float32), 0, keep_dims=True)
+    b_mean = tl.sum(b_values, 0, keep_dims=True) / tl.maximum(b_count, 1.0)
+    b_gaps = tl.where(m_tile, b_values - b_mean, 0.0)
+    return b_count, b_mean, tl.sum(b_gaps * b_gaps, 0, keep_dims=True)
+
+
+@triton.jit
+def merge(a: "Tensors", b: "Tensors") -> "Tensors":
+    b_count, b_gap = a[0] + b[0], b[1] - a[1]
+    b_shift = b_gap * (b[0] / tl.maximum(b_count, 1.0))
+    return b_count, a[1] + b_shift, a[2] + b[2] + b_shift * (b_gap * a[0])
+
+
+@triton.jit
+def store_tally(
+    tallies: "Tallies",
+    tally: "Tensors",
+    i_sample: tl.tensor,
+    i_part: tl.tensor,
+    o_outs: tl.tensor,
+    outs: tl.tensor,
+) -> None:
+    o_tally = (i_sample * outs + o_outs) * tallies.parts.value + i_part
+    for i in tl.static_range(3):
+        tl.store(tallies[i] + o_tally, tally[i], o_outs < outs)

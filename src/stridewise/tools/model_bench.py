@@ -1,0 +1,167 @@
+"""Times whole models, stock's way and ours. `docs/benchmarks.md` has the method.
+
+Each side of each model has a process of its own, so that stock never meets our hooks. Those of a
+round compile side by side, and are then timed one at a time while the others wait.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from threading import BrokenBarrierError
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import stridewise
+from stridewise.tools.models import WORKLOADS
+
+_WARM_UP, _REPEATS = 3, 11
+_CACHES = ("STRIDEWISE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+
+
+class Setup(NamedTuple):
+    layout: str
+    mode: str  # "eager", or one of `torch.compile`'s
+
+
+EAGER = (Setup("first", "eager"), Setup("last", "eager"))
+COMPILED = (Setup("last", "default"), Setup("last", "reduce-overhead"))
+
+
+@dataclass
+class Run:
+    model: str
+    ours: bool
+    layout: str
+    mode: str
+    first_step_s: float
+    step_ms: float
+    peak_mb: float
+    output_error: float  # in norm, relative to eager fp32
+    gradient_error: float  # of all parameters together
+    kernel_ms: dict[str, float]  # the longest first
+
+
+def _step(name: str, setup: Setup, ours: bool, exact: bool = False) -> Callable[[], list[Tensor]]:
+    """Gives the output, and then the gradients."""
+    build, shape, trains = WORKLOADS[name]
+    torch.manual_seed(0)
+    model: Any = build().cuda().train(trains)
+    x = torch.randn(shape, device="cuda")
+    if not trains:
+        model, x = (t.bfloat16().float() if exact else t.bfloat16() for t in (model, x))
+    if setup.layout == "last":
+        layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+        model, x = model.to(memory_format=layout), x.to(memory_format=layout)
+    run = model
+    if setup.mode != "eager":
+        from stridewise.compiler.backend import compile_graph
+
+        # Random numbers are eager's, so that the results can be compared.
+        options: Any = {"fallback_random": True, "triton.cudagraphs": setup.mode != "default"}
+        run = torch.compile(model, backend=compile_graph if ours else "inductor", options=options)
+    elif ours:
+        stridewise.enable(keep_channels_last=setup.layout == "last")
+
+    def step() -> list[Tensor]:
+        if not trains:
+            with torch.no_grad():
+                return [run(x)]
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=not exact):
+            y = run(x)
+        y.float().square().mean().backward()
+        return [y.detach(), *[parameter.grad for parameter in model.parameters()]]
+
+    return step
+
+
+def _seconds(step: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _results(step: Callable[[], list[Tensor]]) -> list[Tensor]:
+    torch.manual_seed(1)
+    y, *gradients = (t.flatten().float() for t in step())
+    return [y.cpu(), torch.cat([y.new_ones(int(not gradients)), *gradients]).cpu()]
+
+
+def _kernel_ms(step: Callable[[], object]) -> dict[str, float]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _seconds(step)
+    times: Any = Counter()
+    for event in profile.key_averages():
+        times[event.key] += event.device_time_total / 1000
+    return dict((+times).most_common())
+
+
+def _exact_results(name: str) -> list[Tensor]:
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        found = _results(_step(name, EAGER[0], False, exact=True))
+    torch.cuda.empty_cache()
+    return found
+
+
+def _contend(name: str, ours: bool, setups: Sequence[Setup], turn: Any, everyone: Any) -> list[Run]:
+    with turn:
+        exact = _exact_results(name)
+    torch.backends.cudnn.benchmark, runs = True, []
+    for setup in setups:
+        everyone.wait()
+        step = _step(name, setup, ours)
+        first = _seconds(step)
+        torch.cuda.empty_cache()
+        everyone.wait()
+        with turn:
+            for _ in range(_WARM_UP):
+                step()
+            torch.cuda.reset_peak_memory_stats()
+            median = statistics.median(_seconds(step) for _ in range(_REPEATS))
+            peak = torch.cuda.max_memory_allocated()
+            pairs = zip(_results(step), exact, strict=True)
+            errors = [
+                float(torch.dist(a.double(), b.double()) / b.double().norm()) for a, b in pairs
+            ]
+            figures = (first, 1000 * median, peak / 1e6, errors[0], errors[1])
+            runs.append(Run(name, ours, *setup, *figures, _kernel_ms(step)))
+            del step
+            torch.compiler.reset()
+            torch.cuda.empty_cache()
+    return runs
+
+
+def _side(name: str, ours: bool, cold: bool, *arguments: Any) -> list[Run]:
+    with tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True) as folder:
+        os.environ.update({cache: os.path.join(folder, cache) for cache in _CACHES if cold})
+        try:
+            return _contend(name, ours, *arguments)
+        except BaseException:
+            arguments[-1].abort()  # or the others would wait for ever
+            raise
+
+
+def measure(names: Sequence[str], setups: Sequence[Setup], cold: bool, jobs: int) -> Iterator[Run]:
+    """A round has `jobs` models. With `cold`, each side starts with empty caches."""
+    context = multiprocessing.get_context("spawn")
+    for start in range(0, len(names), jobs):
+        sides = [(name, ours) for name in names[start : start + jobs] for ours in (False, True)]
+        with context.Manager() as manager, ProcessPoolExecutor(len(sides), context) as pool:
+            shared = (setups, manager.Lock(), manager.Barrier(len(sides)))
+            done = [pool.submit(_side, *side, cold, *shared) for side in sides]
+            errors = [error for side in done if (error := side.exception())]
+            if errors:
+                raise min(errors, key=lambda error: isinstance(error, BrokenBarrierError))
+            yield from (run for side in done for run in side.result())

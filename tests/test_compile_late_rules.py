@@ -1,0 +1,118 @@
+"""The fusions in the forward and backward graphs: where each fires, and where it must not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compile_helpers import Rewriting, assert_close, check, results_of
+from helpers import randn
+
+import stridewise
+from stridewise.compiler import verdicts
+
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
+
+
+@pytest.fixture(autouse=True)
+def _ours_at_any_size(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    monkeypatch.setattr(verdicts, "reading_time", lambda problem, arch: 1e6)
+
+
+def fired_in(function, training=True):
+    backend = Rewriting()
+    tensors = [randn(1, 8, 6, 5), randn(8, 8, 3, 3) / 8, randn(8)]
+    _, calls = check(lambda x, w, b: function(x * 2, w, b), tensors, training, backend)
+    assert {(call.backend, call.copies) for call in calls} == {("triton", 0)}
+    assert "var_mean" not in {call.op for call in calls}
+    return dict(backend.fired_late)
+
+
+def conv(x, w, b=None):
+    return F.conv2d(x, w, b, padding=1)
+
+
+def normed(x):
+    return F.group_norm(x, 2).relu() * 2
+
+
+def with_running_statistics(x, w, b):
+    running = b.detach().clone(), b.detach().square()
+    return F.batch_norm(conv(x, w), *running, b, b, True, 0.25), *[t + b for t in running]
+
+
+def overwritten_between(x, w, b):
+    y = conv(x, w)
+    y[:, :2] += 3
+    return normed(y)
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (with_running_statistics, 1),
+        (lambda x, w, b: (normed(y := conv(x, w, b)), y * 2), 1),  # a second user does no harm
+        (lambda x, w, b: F.instance_norm(conv(F.interpolate(x, scale_factor=2.0), w)), 1),
+        (lambda x, w, b: normed(y := conv(x, w)) * F.instance_norm(y), 1),  # for one norm alone
+        (overwritten_between, 0),
+        (lambda x, w, b: normed(conv(x, w).sigmoid()), 0),
+        (lambda x, w, b: normed(conv(x, w)[:, :4]), 0),
+        (lambda x, w, b: normed(F.conv2d(x, w[:, :4], groups=2)), 0),
+    ],
+)
+def test_statistics(function, count):
+    assert fired_in(function).get("statistics", 0) == count
+
+
+def residual_block(x, w, b, **settings):
+    x = F.group_norm(x, 2)
+    return F.conv2d(x, w, b, **settings).sin(), F.group_norm(x, 4)
+
+
+def transposed_block(x, w, b):
+    x = F.group_norm(x, 2)
+    return F.conv_transpose2d(x, w.detach(), stride=2, output_padding=1).sin(), F.group_norm(x, 4)
+
+
+def scaled_on_the_way(x, w, b):
+    x = F.group_norm(x, 2)
+    return conv(x * 2, w), F.group_norm(x, 4)
+
+
+def wanted_twice(x, w, b):
+    x, z = F.group_norm(x, 2), F.group_norm(x, 8)
+    return conv(x + z, w), F.group_norm(x, 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (residual_block, 1),
+        (lambda x, w, b: residual_block(x, w, b, stride=2, padding=(0, 2), dilation=(1, 2)), 1),
+        (transposed_block, 1),
+        (scaled_on_the_way, 0),
+        (wanted_twice, 0),
+    ],
+)
+def test_accumulation(function, count):
+    assert fired_in(function).get("accumulation", 0) == count
+
+
+def test_neither_fires_where_it_would_not_pay(monkeypatch):
+    monkeypatch.setattr(verdicts, "reading_time", lambda problem, arch: -1e6)
+    assert fired_in(residual_block) == fired_in(with_running_statistics) == {}
+
+
+def test_one_graph_serves_sizes_that_the_convolution_cannot_measure():
+    def function(x):
+        x = F.group_norm(x, 2)
+        return normed(conv(x, w)) + F.group_norm(x, 4)
+
+    torch.compiler.reset()
+    backend, w = Rewriting(), torch.nn.Parameter(randn(8, 8, 3, 3) / 8)
+    compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
+    for shape, apart in (((2, 8, 16, 32), False), ((3, 8, 3, 5), True)):
+        tensors = [randn(*shape)]
+        with stridewise.trace() as trace:
+            assert_close(*[results_of(f, tensors, True) for f in (compiled, function)])
+        assert ("var_mean" in {call.op for call in trace.calls}) == apart
+    assert (backend.graphs, backend.fired_late) == (1, {"statistics": 1, "accumulation": 1})
