@@ -39,6 +39,12 @@ def in_place(x, w, b, z):
     return F.relu(y, inplace=True)
 
 
+def into_the_other_branch(x, w, b, z):
+    y, shortcut = (F.batch_norm(conv(t, w), None, None, b, b, training=True) for t in (x, z))
+    y += shortcut
+    return F.relu(y, inplace=True)
+
+
 def overwriting_its_result(x, w, b, z):
     return F.leaky_relu(conv(x, w)).mul_(2), F.silu(F.group_norm(x, 2) + z), z.add_(1)
 
@@ -68,6 +74,7 @@ BOTH = {"residual": 1, "activation": 1}
         (lambda x, w, b, z: F.silu(F.group_norm(x, 2, b, b) + z), BOTH),
         (lambda x, w, b, z: F.leaky_relu(F.instance_norm(x, weight=b)), {"activation": 1}),
         (in_place, BOTH),
+        (into_the_other_branch, BOTH),
         (lambda x, w, b, z: F.conv2d(F.pad(x, (1, 1, 2, 2)), w, b, stride=2), {"padding": 1}),
         (lambda x, w, b, z: F.conv1d(F.pad(x[:, :, 0], (2, 0)), w[:, :, 0]), {"padding": 1}),
         (lambda x, w, b, z: conv(doubled(x), w, b), {"upsampling": 1}),
@@ -138,6 +145,7 @@ def test_a_second_user_or_a_mutation_stops_a_rule(rule):
     "function",
     [
         lambda x, w, b, z: z.add_(conv(x, w)),
+        lambda x, w, b, z: ((y := conv(z, w))[0], y.add_(conv(x, w))),
         lambda x, w, b, z: (y := conv(x, w)) + y,
         lambda x, w, b, z: conv(x, w) + z[:1],
         lambda x, w, b, z: torch.add(z, conv(x, w), alpha=2),

@@ -22,6 +22,8 @@ from stridewise.compiler.nodes import (
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.shared.epilogue import LEAKY_SLOPE
 
+_EITHER = (steps.convolution, steps.norm)
+
 
 def _next(step: Node) -> Node | None:
     """The one node that uses a step, if the two can become one."""
@@ -142,7 +144,10 @@ def batch_norm(conv: Node) -> bool:
 def residual(step: Node) -> bool:
     """An addition of a tensor like the result."""
     add = _next(step)
-    if add is None or called(add) != "add" or overwritten(add) not in (None, step):
+    if add is None or called(add) != "add":
+        return False
+    lost = overwritten(add)  # nobody misses a step's result that only the addition reads
+    if lost and not (lost.target in _EITHER and len(lost.users) == 1):
         return False
     first, second, alpha = read_as(lambda input, other, *, alpha=1: (input, other, alpha), add) or (
         step,
@@ -199,7 +204,6 @@ def rounding(norm: Node) -> bool:
     return True
 
 
-_EITHER = (steps.convolution, steps.norm)
 # In the order in which they are tried, with the steps that each takes.
 RULES: dict[Callable[[Node], bool], Collection[Any]] = {
     padding: [steps.convolution],
