@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compile_helpers import Rewriting, assert_close, check, results_of
-from helpers import randn
+from helpers import handle, randn
+from torch.utils import _pytree as pytree
 
 import stridewise
-from stridewise.compiler import verdicts
+from stridewise.compiler import ahead, verdicts
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -95,6 +96,39 @@ def wanted_twice(x, w, b):
 )
 def test_accumulation(function, count):
     assert fired_in(function).get("accumulation", 0) == count
+
+
+@pytest.mark.parametrize(
+    ("norm", "count"),
+    [
+        (lambda y: F.instance_norm(y).relu(), 1),
+        (lambda y: F.batch_norm(y, None, None, training=True), 1),
+        (normed, 0),
+        (lambda y: F.instance_norm(y.relu()), 0),
+        (lambda y: (F.instance_norm(y), y.sin()), 0),
+        (lambda y: F.instance_norm(y.detach().sin()) + y, 0),
+    ],
+)
+def test_cancelled_bias(norm, count):
+    assert fired_in(lambda x, w, b: norm(conv(x, w, b))).get("cancelled_bias", 0) == count
+
+
+def test_the_kernels_compiled_ahead_are_those_that_run(new_process):
+    wanted = set()
+
+    class Watching(Rewriting):
+        def late(self, module, inputs):
+            run = super().late(module, inputs)
+            wanted.update(variant for _, variant in ahead.wanted_by(module.graph))
+            return run
+
+    def function(x, w, b):
+        y, *running = with_running_statistics(x, w, b)
+        return residual_block(y, w, b), running
+
+    tensors = [randn(1, 8, 6, 5), randn(8, 8, 3, 3) / 8, randn(8)]
+    check(lambda *t: pytree.tree_leaves(function(*t)), tensors, backend=Watching())
+    assert wanted == set(handle().kernels)
 
 
 def test_neither_fires_where_it_would_not_pay(monkeypatch):

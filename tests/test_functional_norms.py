@@ -47,6 +47,15 @@ def test_values_gradients_and_layout(name, form):
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_resnet_blocks_end(layout, form):
+    """Split, its backward pass reads the residual's gradient back."""
+    shape = (3, C, sized(5, 5 if form == "persistent" else 300), 7)
+    x, z, grad = (randn(*shape, layout=layout) for _ in range(3))
+    settings = ("batch_norm", "relu", 1)
+    check_training(fused(*settings), [x, randn(C), z], grad, unfused(*settings))
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
 def test_rms_norm_over_the_channels(layout, form):
     def ours(x, w):
         return functional.rms_norm(x, [12], w, 1e-6, dim=1, activation="silu")

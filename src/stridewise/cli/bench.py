@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
-from stridewise.cli.common import benchmark_jobs, checked, fail, gpu_handle, table
+from stridewise.cli.common import benchmark_jobs, checked, fail, gpu_handle, table, versions
 from stridewise.runtime.settings import BACKENDS, Settings
 
 if TYPE_CHECKING:
-    from stridewise.tools.bench import Row
+    from stridewise.tools.bench import Job, Row
 
 Names = list[str] | None
 
+_NAMES = "Families or cases of operators, by default all. Or `models`, or the names of some."
 _COMPILED = ("gain on compiled", "our backend's")
 
 
 def bench(
-    names: Annotated[Names, typer.Argument(help="Families or cases. The default is all.")] = None,
+    names: Annotated[Names, typer.Argument(help=_NAMES)] = None,
     layout: Annotated[Names, typer.Option(help="last or first. The default is both.")] = None,
     passes: Annotated[
         Names, typer.Option("--pass", help="fwd, dgrad, wgrad or train. The default is all.")
@@ -31,36 +33,47 @@ def bench(
     backend: Annotated[str, typer.Option(help="auto, triton or vendor.")] = "auto",
     solver: Annotated[str | None, typer.Option(help="Time this solver alone.")] = None,
     compiled: Annotated[
-        bool, typer.Option("--compiled", help="Also time reductions and norms under torch.compile.")
+        bool,
+        typer.Option("--compiled", help="Time models, reductions and norms under torch.compile."),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the models' times into this file.")
+    ] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Models that compile side by side.")] = 1,
 ) -> None:
     """Time stock PyTorch and Stridewise on this GPU, and check every result."""
-    checked("backend", [backend], BACKENDS)
-    jobs = benchmark_jobs(names, layout, passes, dtype, solver)
-    handle = gpu_handle("the benchmark")
+    from stridewise.cli.bench_models import NAMES, bench_models
 
-    import torch
-    import triton
+    if plot or set(NAMES).intersection(names or ()):
+        if layout or passes or dtype or solver or backend != "auto":
+            fail("--layout, --pass, --dtype, --solver and --backend are for operators alone", 2)
+        bench_models(names or [], compiled, jobs, as_json, plot)
+    else:
+        checked("backend", [backend], BACKENDS)
+        ours = Settings(backend="triton" if solver else backend, solver=solver)
+        _bench_operators(
+            benchmark_jobs(names, layout, passes, dtype, solver), ours, compiled, as_json
+        )
+
+
+def _bench_operators(jobs: list[Job], ours: Settings, compiled: bool, as_json: bool) -> None:
+    handle = gpu_handle("the benchmark")
 
     from stridewise.runtime.timing import Stopwatch
     from stridewise.runtime.workers import compile_on_every_core
     from stridewise.tools import bench as tool
     from stridewise.tools import host_time
 
-    ours = Settings(backend="triton" if solver else backend, solver=solver)
     progress = Console(stderr=True)
     host = host_time.measure({job.case.family for job in jobs}, ours._replace(backend="triton"))
-    variants = tool.needed_kernels(jobs, handle.arch, solver)
+    variants = tool.needed_kernels(jobs, handle.arch, ours.solver)
     compiling = compile_on_every_core(variants, handle.arch)
     list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
     stopwatch = Stopwatch(handle.device)
     timing = track(jobs, "Timing", console=progress, transient=True, auto_refresh=False)
     rows = [tool.measure(job, handle, ours, stopwatch, compiled) for job in timing]
-    report = {
-        "device": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "triton": triton.__version__,
+    report = versions() | {
         "backend": ours.backend,
         "rows": [dataclasses.asdict(row) for row in rows],
         "summary": tool.summarise(rows),

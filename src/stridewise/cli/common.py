@@ -50,6 +50,14 @@ def gpu_handle(purpose: str) -> Handle:
         fail(str(reason))
 
 
+def versions() -> dict[str, Any]:
+    import torch
+    import triton
+
+    device = torch.cuda.get_device_name()
+    return {"device": device, "torch": torch.__version__, "triton": triton.__version__}
+
+
 def check_options(layouts: Names, passes: Names, dtypes: Names, solver: str | None) -> None:
     from stridewise.ops.attention.solver import SOLVERS as ATTENTION
     from stridewise.ops.conv.ranking import SOLVERS

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from stridewise.compiler import fusions, inductor, late_fusions, layouts, reading, verdicts
+from stridewise.compiler import ahead, fusions, inductor, late_fusions, layouts, reading, verdicts
 from stridewise.compiler.nodes import changes_shapes
 
 
@@ -26,6 +26,11 @@ def rewrite(module: GraphModule) -> Counter[str]:
     return fired
 
 
+def _before_inductor(module: GraphModule) -> None:
+    late_fusions.fuse(module)
+    ahead.start_compiling(module.graph)
+
+
 def compile_graph(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -36,7 +41,7 @@ def compile_graph(
     """`mode` and `options` are Inductor's."""
     settings = inductor.settings_of(mode, options)
     rewrite(module)
-    return inductor.compile_with_our_reductions(module, inputs, settings, late_fusions.fuse)
+    return inductor.compile_with_our_reductions(module, inputs, settings, _before_inductor)
 
 
 compile_graph.reset = inductor.reset  # type: ignore[attr-defined]

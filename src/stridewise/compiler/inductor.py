@@ -65,12 +65,17 @@ def on_fakes(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def call_of(node: Node) -> tuple[Any, dict[str, Any]]:
-    """The operator that a node of Inductor's graph calls, and its arguments by name."""
-    wrappers = _torch.ops.higher_order
-    if node.target in (wrappers.auto_functionalized, wrappers.auto_functionalized_v2):
-        return node.args[0], dict(node.kwargs)
-    names = [a.name for a in getattr(getattr(node.target, "_schema", None), "arguments", ())]
-    return node.target, dict(zip(names, node.args, strict=False)) | node.kwargs
+    """The operator that a node of Inductor's graph calls, and all its arguments in their order."""
+    target: Any = node.target
+    wrappers, positional, named = _torch.ops.higher_order, node.args, dict[str, Any](node.kwargs)
+    if target in (wrappers.auto_functionalized, wrappers.auto_functionalized_v2):
+        target, positional = node.args[0], ()
+    names = [a.name for a in getattr(getattr(target, "_schema", None), "arguments", ())]
+    for name in names:  # one that is written to
+        if (index := named.get(f"_{name}_base_index")) is not None:
+            named[name] = named["_all_bases"][index]
+    named |= dict(zip(names, positional, strict=False))
+    return target, {name: named.get(name) for name in names}
 
 
 def keep_strides(node: Node) -> None:

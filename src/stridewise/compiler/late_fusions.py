@@ -25,7 +25,7 @@ def _call(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:
     values = torch.fx.map_arg(arguments, value)
     is_item = function is operator.getitem
     node.meta["val"] = function(*values) if is_item else inductor.on_fakes(function, *values)
-    if not is_item:
+    if getattr(function, "namespace", None) == "stridewise":
         inductor.keep_strides(node)
     return node
 
@@ -56,13 +56,13 @@ def accumulation(add: Node) -> bool:
         return False
     for ours, other in (addends[::-1], addends):
         if backward := _as_input_gradient(ours):
-            grad, _, w, *geometry, wanted = backward.args
+            grad, _, w, *geometry, _ = backward.args
             if not verdicts.accumulating_pays(grad, w, other, geometry):
                 continue
             fused = _call(add, operators.input_gradient, grad, w, other, *geometry)
             add.replace_all_uses_with(fused)
             add.graph.erase_node(add)
-            _drop_first(backward, ours, wanted)
+            _drop(backward, 0)
             return True
     return False
 
@@ -83,19 +83,45 @@ def _as_input_gradient(item: Any) -> Any:
     return source if fits and [u.args[1] for u in source.users].count(0) == 1 else None
 
 
-def _drop_first(backward: Node, first: Node, wanted: Any) -> None:
-    backward.graph.erase_node(first)
+def cancelled_bias(backward: Any) -> bool:
+    """A batch or instance norm takes each channel's mean away, and with it the bias before it.
+    So that gradient is zero, and summing for it would give only rounding error."""
+    if backward.target is not operators.convolution_backward or not backward.args[-1][2]:
+        return False
+    grad = backward.args[0]
+    if grad.target is not operator.getitem or grad.args[1] != 0:
+        return False
+    target, norm = inductor.call_of(grad.args[0])
+    if target is not operators.norm_backward or not norm["wanted"][0]:
+        return False
+    if norm["groups"] and not inductor.same_sizes([norm["groups"]], value(grad).shape[1:2]):
+        return False
+    for item in [user for user in backward.users if user.args[1] == len(value(backward)) - 1]:
+        if type(channels := value(item).shape[0]) is not int:
+            return False
+        item.replace_all_uses_with(_call(item, torch.ops.aten.new_zeros.default, grad, [channels]))
+    _drop(backward, 2)
+    return True
+
+
+def _drop(backward: Any, which: int) -> None:
+    """Stops asking for one of a convolution's three gradients, which has no user left."""
+    wanted = list(backward.args[-1])
+    place, wanted[which] = sum(wanted[:which]), False
+    for item in list(backward.users):
+        if item.args[1] == place:
+            backward.graph.erase_node(item)
+        elif item.args[1] > place:
+            item.update_arg(1, item.args[1] - 1)
     if not backward.users:
         backward.graph.erase_node(backward)
         return
-    backward.args = (*backward.args[:-1], [False, *wanted[1:]])
-    backward.meta["val"] = backward.meta["val"][1:]
+    backward.args = (*backward.args[:-1], wanted)
+    backward.meta["val"] = [made for i, made in enumerate(value(backward)) if i != place]
     inductor.keep_strides(backward)
-    for item in list(backward.users):
-        item.update_arg(1, item.args[1] - 1)  # type: ignore[operator]
 
 
-RULES: list[Callable[[Node], bool]] = [statistics, accumulation]
+RULES: list[Callable[[Node], bool]] = [statistics, accumulation, cancelled_bias]
 
 
 def fuse(module: GraphModule) -> Counter[str]:

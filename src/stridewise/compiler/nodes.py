@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 
 from stridewise.compiler import inductor
+from stridewise.runtime.view import dense_strides
 
 _IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 _RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "set_"}
@@ -25,6 +26,16 @@ def value(argument: Any) -> Any:
     if not isinstance(argument, Node):
         return argument
     return argument.meta.get("example_value", argument.meta.get("val"))  # Dynamo's, or Inductor's
+
+
+def stand_in(argument: Any, dtype: torch.dtype | None = None, last: bool = False) -> Any:
+    """A tensor as an empty one of the sizes being compiled; `last` makes it channels-last."""
+    if not isinstance(fake := value(argument), torch.Tensor):
+        return fake
+    shape = inductor.hints(fake.shape)
+    strides = dense_strides(shape, len(shape) > 2) if last else inductor.hints(fake.stride())
+    dtype = dtype if dtype and fake.is_floating_point() else fake.dtype
+    return torch.empty_strided(shape, strides, dtype=dtype, device=fake.device)
 
 
 def _name(node: Node) -> str:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 from stridewise.ops.reduce import family
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.tiling import Tile
 from stridewise.ops.reduce.formulas import stage_of
 from stridewise.ops.reduce.numbers import VALUE, Options, X
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.view import make_view
+from stridewise.runtime.view import make_view, power_of_two
 
 _MOST_KEPT = 4096  # Inductor's largest XBLOCK
+_ONE_WARP = 1024  # positions, which it then sums with no barrier
 
 
 class Reduction(NamedTuple):
@@ -49,11 +51,33 @@ def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, d
     forms = (tiling.PERSISTENT, tiling.LOOPED)[not may_persist :]
     tiles = [tile for form in forms if (tile := tiling.default_tile(stage, form, arch))]
     tile = min(tiles, key=lambda tile: tiling.predict(stage, tile, arch))
-    found = {"XBLOCK": min(tile.kept, _MOST_KEPT), "num_warps": tile.warps, "num_stages": 1}
+    kept, summed, threads = (_looped if tile.unroll else _persistent)(reduction, tile, arch)
+    found = {"XBLOCK": min(kept, _MOST_KEPT), "num_warps": threads // arch.wave, "num_stages": 1}
     if tile.unroll:
-        # Inductor keeps a whole step's worth of each running sum, where the engine keeps a tile's.
-        steps = 4 if reduction.op == "sum" and reduction.loads == 1 else 2
-        found["R0_BLOCK"] = tile.summed * min(steps, 1 << tile.unroll.bit_length() - 1)
+        found["R0_BLOCK"] = min(summed, power_of_two(reduction.summed))
     if arch.platform == "hip":
         found["waves_per_eu"] = tiling.waves_per_eu(tile)
     return not tile.unroll, found
+
+
+# The two below fit the engine's tile to Inductor's code, by sweeps on an H100. Each gives the kept
+# and summed positions of a block, and its threads.
+
+
+def _persistent(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int]:
+    if arch.platform == "cuda" and reduction.inner and tile.summed <= _ONE_WARP:
+        return _ONE_WARP // tile.summed, tile.summed, arch.wave
+    return tile.kept, tile.summed, tile.warps * arch.wave
+
+
+def _looped(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int]:
+    """Inductor keeps a running state for each position of a whole step, and the engine for each of
+    a tile. So only a plain sum can afford the engine's long steps."""
+    threads = tile.warps * arch.wave
+    if not reduction.inner and reduction.summed < 256:
+        return min(tile.kept, 64), 32, 128
+    if arch.platform == "cuda" and reduction.inner and tile.kept == 1:
+        return 1, 2048 if reduction.summed % 8 else 4096, 512
+    plain = reduction.op == "sum" and reduction.loads == 1
+    steps = 4 if plain else 1 if reduction.op == "var" else 2
+    return tile.kept, tile.summed * min(steps, 1 << tile.unroll.bit_length() - 1), threads

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, steps
-from stridewise.compiler.nodes import value
+from stridewise.compiler.nodes import stand_in, value
 from stridewise.compiler.operators import adjoint_of, attention_options
 from stridewise.functional.eligibility import choice_for
 from stridewise.functional.epilogue import FUSED_IN_TRAINING
@@ -24,16 +24,6 @@ from stridewise.ops.shared.epilogue import PLAIN
 from stridewise.runtime import planner, torch_api
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.handle import handle_for
-from stridewise.runtime.view import dense_strides
-
-
-def _like(operand: Any, dtype: torch.dtype, last: bool) -> Tensor | None:
-    if (fake := value(operand)) is None:
-        return None
-    shape = inductor.hints(fake.shape)
-    strides = dense_strides(shape, len(shape) > 2) if last else inductor.hints(fake.stride())
-    dtype = dtype if fake.is_floating_point() else fake.dtype
-    return torch.empty_strided(shape, strides, dtype=dtype, device=fake.device)
 
 
 def _chosen(call: Any, like: Tensor) -> float:
@@ -42,17 +32,13 @@ def _chosen(call: Any, like: Tensor) -> float:
     return planner.choose(handle, call.family, call.problem, choice_for("conv")).microseconds
 
 
-def _as_traced(*operands: Any) -> list[Any]:
-    return [None if n is None else _like(n, value(n).dtype, False) for n in operands]
-
-
 @inductor.on_real_tensors()
 def measuring_pays(conv: Node, groups: int | None) -> bool:
     """Whether a call of our convolution should give a norm the moments of its result."""
     *geometry, alpha, activation = conv.args[4:]
     options = (geometry, alpha, activation, convolutions.ALWAYS)
     try:
-        tensors = _as_traced(*conv.args[:4])
+        tensors = [stand_in(operand) for operand in conv.args[:4]]
         call = convolutions.measured(*tensors, groups, *options)
         measuring, arch = _chosen(call, tensors[0]), handle_for(tensors[0].get_device()).arch
         plain = call.family.candidates(call.problem._replace(moments=None), arch, only_best=True)
@@ -65,7 +51,7 @@ def measuring_pays(conv: Node, groups: int | None) -> bool:
 def accumulating_pays(grad: Any, w: Any, passed: Any, geometry: Sequence[Any]) -> bool:
     """Whether an input gradient should add the gradient that `passed` the convolution by."""
     try:
-        grad, w, passed = _as_traced(grad, w, passed)
+        grad, w, passed = map(stand_in, (grad, w, passed))
         adjoint = adjoint_of(Geometry(*geometry), grad.shape, w.shape, passed.shape)
         call: Any = convolutions.forward(
             grad, w, None, passed, adjoint, 1.0, None, convolutions.ALWAYS
@@ -80,7 +66,7 @@ def accumulating_pays(grad: Any, w: Any, passed: Any, geometry: Sequence[Any]) -
 def _plan_convolution(step: Node) -> None:
     given: dict[str, Any] = {"residual": None, "alpha": 1.0, "activation": None, **step.kwargs}
     tensors: Any = [
-        _like(given[key], given["dtype"], True) for key in ("x", "weight", "bias", "residual")
+        stand_in(given[key], given["dtype"], True) for key in ("x", "weight", "bias", "residual")
     ]
     if value(step).requires_grad and given["activation"] not in FUSED_IN_TRAINING:
         given["activation"] = None
@@ -96,7 +82,7 @@ def _plan_attention(step: Node) -> None:
     if torch_api.attention_is_restricted() or inductor.mentions(step.graph, "sdpa_kernel"):
         raise Unsupported("the program chose PyTorch's attention backends")
     given: dict[str, Any] = dict(step.kwargs)
-    tensors: Any = [_like(given[key], given["dtype"], False) for key in ("q", "k", "v", "mask")]
+    tensors: Any = [stand_in(given[key], given["dtype"]) for key in ("q", "k", "v", "mask")]
     options = attention_options(tensors[0], *given["settings"])
     attentions.verdict(*tensors, choice_for("attention"), *options, value(step).requires_grad)  # type: ignore[call-arg]
 

@@ -52,8 +52,17 @@ def room_in_background() -> int:
 
 def compile_in_background(variants: Iterable[Variant], arch: Arch) -> None:
     """For kernels that may be needed soon. Nothing waits for them, and nothing relies on them."""
+    _in_background(variants, arch, min(room_in_background(), 2))
+
+
+def compile_soon(variants: Iterable[Variant], arch: Arch) -> None:
+    """The same for kernels that will be needed, which need not wait for room."""
+    _in_background(variants, arch, min(_cores() // 2, _MOST_IN_BACKGROUND))
+
+
+def _in_background(variants: Iterable[Variant], arch: Arch, most: int) -> None:
     new = [v for v in dict.fromkeys(variants) if (v, arch.name) not in _requested]
-    count = min(room_in_background(), 2, len(new))
+    count = min(most, len(new))
     for share in (new[i::count] for i in range(count)):
         if worker := _start(share, arch, subprocess.DEVNULL):
             _running.append(worker)

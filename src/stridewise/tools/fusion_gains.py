@@ -44,6 +44,9 @@ EXAMPLES = {
     "activation": Example(lambda x, w, v: F.silu(_normed(x, v))),
     "rounding": Example(lambda x, w, v: _conv(_normed(x, v), w), trains=True),
     "statistics": Example(lambda x, w, v: _normed(_conv(x, w), v)),
+    "cancelled_bias": Example(
+        lambda x, w, v: F.instance_norm(F.conv2d(x, w, v, padding=1)), trains=True
+    ),
     "accumulation": Example(_block, trains=True),
 }
 
@@ -59,7 +62,7 @@ def _step(example: Example, without: str | None) -> Callable[[], list[Tensor]]:
     def step() -> list[Tensor]:
         with torch.autocast("cuda", torch.bfloat16, enabled=example.trains):
             y = compiled(*tensors)
-        return [y, *torch.autograd.grad(y, tensors[0], y)] if example.trains else [y]
+        return [y, *torch.autograd.grad(y, tensors[0], tensors[0])] if example.trains else [y]
 
     early = {rule: steps for rule, steps in fusions.RULES.items() if rule.__name__ != without}
     late = [rule for rule in late_fusions.RULES if rule.__name__ != without]
@@ -78,6 +81,6 @@ def gain(rule: str, stopwatch: Stopwatch) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    with torch.compiler.config.patch(force_disable_caches=True):
+    with torch.compiler.config.patch(force_disable_caches=True):  # type: ignore[attr-defined]
         for name in EXAMPLES:
             print(json.dumps(gain(name, Stopwatch(torch.device("cuda")))))

@@ -25,6 +25,7 @@ import stridewise
 from stridewise.tools.models import WORKLOADS
 
 _WARM_UP, _REPEATS = 3, 11
+_FURTHER = 1.25  # from fp32 than stock is, past which our result counts as wrong
 _CACHES = ("STRIDEWISE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -165,3 +166,27 @@ def measure(names: Sequence[str], setups: Sequence[Setup], cold: bool, jobs: int
             if errors:
                 raise min(errors, key=lambda error: isinstance(error, BrokenBarrierError))
             yield from (run for side in done for run in side.result())
+
+
+def summarise(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """For each model, stock's figure over ours. A wrong result has no speed-up."""
+    found = []
+    for model in dict.fromkeys(run.model for run in runs):
+        stock, ours = ([r for r in runs if (r.model, r.ours) == (model, side)] for side in (0, 1))
+        right = all(map(_is_as_close, ours, stock))
+        best = min(r.step_ms for r in stock) / min(r.step_ms for r in ours)
+        found.append(
+            {
+                "model": model,
+                "first_setup": stock[0].step_ms / ours[0].step_ms if right else None,
+                "better_setup": best if right else None,
+                "first_step": stock[0].first_step_s / ours[0].first_step_s,
+                "peak": min(a.peak_mb / b.peak_mb for a, b in zip(stock, ours, strict=True)),
+            }
+        )
+    return found
+
+
+def _is_as_close(ours: Run, stock: Run) -> bool:
+    pairs = ((ours.output_error, stock.output_error), (ours.gradient_error, stock.gradient_error))
+    return all(own <= _FURTHER * theirs for own, theirs in pairs)

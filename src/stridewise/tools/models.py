@@ -93,7 +93,11 @@ def _classifier(name: str) -> Workload:
     def build() -> nn.Module:
         import torchvision
 
-        return torchvision.models.get_model(name)  # type: ignore[no-any-return]
+        model: nn.Module = torchvision.models.get_model(name)
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear) and not layer.weight.any():
+                layer.reset_parameters()  # a head of zeros leaves nothing to compare
+        return model
 
     return Workload(build, (128, 3, 224, 224), True)
 

@@ -15,13 +15,15 @@ from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.launches import add_stage
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
 from stridewise.ops.reduce.numbers import Numbers
-from stridewise.ops.shared.costs import MEMORY_BYTES, Cost
+from stridewise.ops.shared.costs import MEMORY_BYTES, Cost, Work
 from stridewise.ops.shared.walks import Divisor, divisor
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.view import View, make_view
 
-_TALLY_US = 0.8 / (128 * 256)  # for each element of a tile, on an H100
+# Microseconds on an H100: for each element of a solver's tile, and for a tile of ragged channels.
+_TALLY_US = {"hopper": 3e-5, "pointer": 1.7e-4}
+_RAGGED_US = 0.5
 _JOIN = Formula("moments", None, "stridewise.ops.reduce.formulas_kernel:finish")
 
 
@@ -45,8 +47,10 @@ def obstacle(problem: ConvProblem) -> str | None:
     return None
 
 
-def with_tally(cost: Cost, tile: Tile) -> Cost:
-    return cost._replace(block=cost.block + _TALLY_US * tile.outs * tile.width)
+def with_tally(solver: str, tile: Tile, cost: Cost, work: Work) -> tuple[Cost, Work]:
+    """The sum cannot be split either."""
+    extra = _TALLY_US[solver] * tile.outs * tile.width + _RAGGED_US * work.stress
+    return cost._replace(block=cost.block + extra), work._replace(part_bytes=0)
 
 
 def reading_time(problem: ConvProblem, arch: Arch) -> float:

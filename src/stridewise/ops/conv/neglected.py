@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from math import prod
 
-from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 from stridewise.ops.shared.costs import MEMORY_BYTES
 from stridewise.runtime.arch import Arch
@@ -28,12 +28,18 @@ def time_to_beat(problem: ConvProblem, arch: Arch) -> float | None:
     elif problem.groups > 1 and most <= 64:
         favoured = most in (4, 8, 16, 32) and not pixels_inner(problem.x)
         time = 2 * streaming * (1 if favoured else _CHANNELS_FIRST)
-    elif problem.groups == 1 and fewest <= 4 and problem.taps > 1:
+    elif problem.groups == 1 and fewest <= 4 and (problem.taps > 1 or _is_padded(problem)):
         time = _thin(problem, streaming)
     else:
         return None
     fitted = arch.generation == "hopper" and (depthwise or problem.precision == "half")
     return (_LAUNCH_US + time / arch.units) / (1 if fitted else _CLEARLY)
+
+
+def _is_padded(problem: ConvProblem) -> bool:
+    """A 1x1 filter's gradients, which cuBLAS takes if the few channels are not the closest."""
+    last = problem.x.strides[1] == problem.y.strides[1] == 1
+    return last and problem.precision == "half" and problem.direction != FORWARD
 
 
 def _depthwise(problem: ConvProblem, streaming: float) -> float:
@@ -42,6 +48,8 @@ def _depthwise(problem: ConvProblem, streaming: float) -> float:
     if pixels_inner(problem.x):
         return _CHANNELS_FIRST * time
     if len(problem.stride) != 2 or problem.taps > 49 or problem.x.shape[1] != problem.y.shape[1]:
+        return 3 * time
+    if problem.direction == WEIGHT_GRAD and max(problem.stride) > 1:
         return 3 * time
     if problem.direction == INPUT_GRAD:
         return 1.4 * time

@@ -125,17 +125,10 @@ def measured(*arguments: Any) -> Call:
     return Call(conv, problem, [*call.results, *stats], (*_SLOTS, None, None))
 
 
-def backward(
-    grad: Tensor,
-    x: Tensor,
-    w: Tensor,
-    settings: Sequence[Any],
-    mask: Sequence[bool],
-    keep: int,
-    may_copy: bool,
-    choice: Choice,
-    *switches: bool,
-) -> Backward:
+def gradients(
+    grad: Tensor, x: Tensor, w: Tensor, settings: Sequence[Any], mask: Sequence[bool], keep: int
+) -> list[Call | Result | None]:
+    """Of the input, weight and bias, if the mask has them. An empty batch gives just results."""
     geometry, shape = _validated(Geometry(*settings), x, w, grad)
     handle = handle_for(x.get_device())
     if grad.shape != shape:
@@ -149,9 +142,9 @@ def backward(
     layouts = dense_strides(x.shape, last), dense_strides(w.shape, w_last), (1,)
     views = view_of(x, 0), view_of(w, W), view_of(grad, 0)
 
-    def gradient(i: int) -> Output | str:
+    def gradient(i: int) -> Call | Result:
         if shape[0] == 0:
-            return Output(Result(shapes[i], layouts[i], x.dtype, W), None)
+            return Result(shapes[i], layouts[i], x.dtype, W)
         result = make_view(W, views[0].dtype, shapes[i], layouts[i])
         if i == 0:
             direction = FORWARD if geometry.transposed else INPUT_GRAD
@@ -161,19 +154,39 @@ def backward(
         else:
             summed = views[2]._replace(slot=Y)
             problem = ConvProblem(BIAS_GRAD, summed._replace(slot=X), result, summed, (), (), ())
+        return Call(conv, problem, [Result(shapes[i], layouts[i], x.dtype, problem.result.slot)])
+
+    return [gradient(i) if mask[i] else None for i in range(3)]
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    w: Tensor,
+    settings: Sequence[Any],
+    mask: Sequence[bool],
+    keep: int,
+    may_copy: bool,
+    choice: Choice,
+    *switches: bool,
+) -> Backward:
+    calls, handle = gradients(grad, x, w, settings, mask, keep), handle_for(x.get_device())
+
+    def planned(call: Call | Result | None) -> Output | str | None:
+        if not isinstance(call, Call):
+            return call and Output(call, None)
         try:
-            plan = planner.plan_for(handle, conv, problem, choice)
-            return Output(Result(shapes[i], layouts[i], x.dtype, problem.result.slot), plan)
+            return Output(call.results[0], planner.plan_for(handle, conv, call.problem, choice))
         except NotNow:
             raise
         except Unsupported as reason:
             return str(reason)
 
-    first = gradient(0) if mask[0] else None
+    first = planned(calls[0])
     route = first.plan.candidate.config.route if isinstance(first, Output) and first.plan else ""
-    if not (may_copy and mask[1] and ("x" if geometry.transposed else "y") in route):
-        return Backward([first, *(gradient(i) if mask[i] else None for i in (1, 2))], None)
-    repack = layout.RepackProblem(views[2])
+    if not (may_copy and mask[1] and ("x" if Geometry(*settings).transposed else "y") in route):
+        return Backward([first, *map(planned, calls[1:])], None)
+    repack = layout.RepackProblem(view_of(grad, 0))
     plan = planner.first_plan(handle, layout, repack, layout.candidates(repack, handle.arch))
     return Backward([], Output(Result(repack.dst.shape, repack.dst.strides, x.dtype, 1), plan))
 

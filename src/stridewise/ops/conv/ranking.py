@@ -58,7 +58,7 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
             return
         for tile, cost, work in choices:
             if problem.moments:
-                cost, work = moments.with_tally(cost, tile), work._replace(part_bytes=0)
+                cost, work = moments.with_tally(name, tile, cost, work)
             for parts, penalty in splits(work, tile.depth, units * max(1, tile.resident // 4)):
                 time = toll + penalty + predict(cost, tile.resident, work, parts, units)
                 if time < ceiling:

@@ -108,7 +108,11 @@ def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> No
     elif not any(sums):
         program.add(stage, form, _apart(problem, channels))
     elif others == stage.summed:  # batch norm
-        program.add(stage._replace(formula=_ONE_WEIGHT, stats=(None, None, *sums)), form)
+        stage = stage._replace(formula=_ONE_WEIGHT, stats=(None, None, *sums))
+        if form == SPLIT and all(outputs) and (options.activation, options.alpha) == ("relu", 1):
+            _through_residual(program, stage)
+        else:
+            program.add(stage, form)
     elif channels == stage.summed and form == PERSISTENT:  # layer norm, in one pass
         _with_crossed_sums(program, stage, parameters)
     elif form in (SPLIT, COLUMNS) and _apart(problem, channels):  # group and instance norm
@@ -116,6 +120,21 @@ def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> No
     else:
         program.add(stage, form)
         _add_cheapest(program, parameters)
+
+
+def _through_residual(program: Program, stage: Stage) -> None:
+    """The first pass stores the residual's gradient, which is that of the activation's input. So
+    the second reads it, and neither the residual nor the output's gradient."""
+    dx, passed = stage.outputs
+    planes, parts = program.partial(stage, passed)
+    stage = program.carrying(stage)
+    program.launch(joining(stage, stage.summed, planes, parts), LOOPED)
+    inputs = list(stage.inputs)
+    inputs[slots.BIAS] = inputs[slots.RESIDUAL] = Input(None)
+    inputs[slots.GRAD] = Input(passed, 0.0, True)
+    numbers = stage.numbers._replace(ACTIVATION="", RESIDUAL=False)
+    stage = stage._replace(numbers=numbers, inputs=tuple(inputs), outputs=(dx,))
+    program.rewrite(stage, stage.summed)
 
 
 def _add_cheapest(program: Program, stage: Stage) -> None:

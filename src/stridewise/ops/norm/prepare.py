@@ -186,7 +186,7 @@ def forward(
         frame.statistic(slots.KNOWN_MEAN + i, tensor)
         filled.append(slots.GRAD + i)
     if mean is None or variance is None or options.frozen:
-        return frame.call(FORWARD, options._replace(momentum=0.0), filled)
+        return frame.call(FORWARD, options._replace(momentum=0.0), filled if known else None)
     if x.numel() == mean.numel() or (
         mean.numel() > 1 and 0 in (mean.stride(0), variance.stride(0))
     ):

@@ -85,7 +85,8 @@ def _slope(activation: str, x: Tensor) -> Tensor:
 
 
 def tame(options: Options) -> Options:
-    return options._replace(eps=1e-3, momentum=0.3, alpha=0.5)
+    kept = (options.activation, options.alpha) == ("relu", 1)  # that has launches of its own
+    return options._replace(eps=1e-3, momentum=0.3, alpha=1.0 if kept else 0.5)
 
 
 def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:

@@ -116,7 +116,8 @@ def looped(
 ) -> None:
     """A block takes one part of the steps along the summed positions.
 
-    Rewriting goes backwards, so that it starts on what the reduction has left in the cache.
+    Rewriting goes backwards, so that it starts on what the reduction has left in the cache. With
+    no EMIT, any outputs are the last terms themselves.
     """
     i_block = tl.program_id(0)
     if KIND is None:
@@ -140,12 +141,16 @@ def looped(
             inside = tl.cdiv(tl.maximum(steps.whole - i_first, 0), steps.steps_apart)
         for i_step in tl.range(inside, num_stages=STAGES):
             places = _places(place, i_first + i_step * steps.steps_apart, UNROLL)
-            state = _step(state, inputs, places, held, numbers, PEELED, GIVEN, KIND, TERMS)
+            state = _step(
+                state, inputs, outputs, places, held, numbers, PEELED, GIVEN, KIND, TERMS, EMIT
+            )
         if PEELED:
             state = (tl.broadcast_to(state[0], state[1].shape), state[1], state[2], state[3])
             for i_tile in range((i_first + inside * steps.steps_apart) * UNROLL, steps.tiles):
                 last = _places(place, tl.cast(i_tile, tl.int32), 1)
-                state = _step(state, inputs, last, held, numbers, False, GIVEN, KIND, TERMS)
+                state = _step(
+                    state, inputs, outputs, last, held, numbers, False, GIVEN, KIND, TERMS, EMIT
+                )
         state = fold(state, KIND, 0 if INNER else 1)
     if FINISH is not None:
         state = FINISH(state, held, numbers)
@@ -184,6 +189,7 @@ def _fetch_all(
 def _step(
     state: "Tensors",
     inputs: "Operands",
+    outputs: "Operands",
     places: "tuple[Tensors, ...]",
     held: "Tensors",
     numbers: "Any",
@@ -191,10 +197,13 @@ def _step(
     GIVEN: tl.constexpr,
     KIND: tl.constexpr,
     TERMS: tl.constexpr,
+    EMIT: tl.constexpr,
 ) -> "Tensors":
     tiles, step = _fetch_all(inputs, places, held, ""), open_step(state, KIND)
     for i in tl.static_range(len(places)):
         lifted = _lifted(inputs, tiles[i], places[i], numbers, INSIDE, GIVEN, KIND, TERMS)
+        if EMIT is None:
+            store(outputs, places[i], _last(lifted, len(outputs)), 0)
         step = join(step, lifted, KIND, GIVEN == 0)
     return close_step(state, step, KIND)
 

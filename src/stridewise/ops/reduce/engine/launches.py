@@ -38,10 +38,8 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
         name: Const(path and Function(path))
         for name, path in zip(("TERMS", "FINISH", "EMIT"), formula[1:4], strict=True)
     }
-    grid, options = (
-        blocks_of(stage, tile),
-        _options(arch, tile, facts.loads if formula.kind and not stage.minor else 0),
-    )
+    capped = formula.kind and not (stage.minor or stage.stores_terms)
+    grid, options = blocks_of(stage, tile), _options(arch, tile, facts.loads if capped else 0)
     if not tile.unroll:
         recipe.launch(
             f"{_KERNELS}:persistent",

@@ -104,11 +104,12 @@ class Program:
             summed[-1] = False
         return tuple(summed)
 
-    def partial(self, stage: Stage) -> tuple[list[View], int]:
-        """Reduces each part to its state. Returns the first part's planes, and their count."""
+    def partial(self, stage: Stage, *terms: View | None) -> tuple[list[View], int]:
+        """Reduces each part to its state, and stores the last `terms` on the way. Returns the
+        first part's planes, and their count."""
         formula = stage.formula._replace(finish=None, emit=None)
         inputs = stage.inputs[: formula.reads]
-        stage = stage._replace(formula=formula, inputs=inputs, stats=(), outputs=())
+        stage = stage._replace(formula=formula, inputs=inputs, stats=(), outputs=terms)
         tile, kept = self.tile_for(stage, SPLIT), [not summed for summed in stage.summed]
         planes = [self.workspace(stage.shape, kept, tile.parts, t) for t, _ in formula.planes]
         self.steps.append((stage._replace(stats=tuple(planes)), SPLIT, tile))

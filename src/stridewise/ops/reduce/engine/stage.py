@@ -55,6 +55,11 @@ class Stage(NamedTuple):
     given: int = 0
     minor: bool = False  # it reads partial results, which are few
 
+    @property
+    def stores_terms(self) -> bool:
+        """While it sums them, which takes more registers."""
+        return bool(self.outputs) and not self.formula.emit
+
 
 class Outline(NamedTuple):
     """What the choice of a tile depends on."""

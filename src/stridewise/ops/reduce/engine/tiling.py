@@ -62,7 +62,7 @@ def _default_taste(stage: Stage, form: str, arch: Arch) -> _Taste:
             tight = facts.summed == power_of_two(facts.summed) or facts.summed > 512
             return _Taste(64, 2 * vectors if tight and facts.summed <= 4096 else vectors)
         return _Taste(128, vectors)
-    share = heavy_blocks(arch)
+    share = 2 if stage.stores_terms else heavy_blocks(arch)
     taste = _Taste(256, vectors, share=share) if formula.kind else _Taste(256, 4, share=2)
     long_rows = facts.inner and facts.summed >= 32768
     whole = facts.loads == 1 and (facts.vector_bytes == VECTOR_BYTES or bool(facts.skew))

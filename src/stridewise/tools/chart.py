@@ -1,0 +1,38 @@
+"""Draws the whole models' times."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from stridewise.tools.model_bench import Run
+
+_STOCK, _OURS = "#a8adb5", "#1f6fd0"
+
+
+def draw(device: str, runs: Sequence[Run], path: Path) -> None:
+    """One panel for each layout or mode, with the speed-up beside our bar."""
+    models = list(dict.fromkeys(run.model for run in runs))
+    setups = list(dict.fromkeys((run.layout, run.mode) for run in runs))
+    times = {(r.model, r.layout, r.mode, r.ours): r.step_ms for r in runs}
+    figure = Figure(figsize=(8, 0.9 + 0.36 * len(models)), layout="constrained")
+    panels = figure.subplots(1, len(setups), sharey=True, sharex=True, squeeze=False)[0]
+    for panel, (layout, mode) in zip(panels, setups, strict=True):
+        stock, ours = ([times[m, layout, mode, side] for m in models] for side in (False, True))
+        panel.barh([i - 0.2 for i in range(len(models))], stock, 0.4, color=_STOCK, label="PyTorch")
+        bars = panel.barh(
+            [i + 0.2 for i in range(len(models))], ours, 0.4, color=_OURS, label="Stridewise"
+        )
+        gains = [f"{a / b:.2f}\N{MULTIPLICATION SIGN}" for a, b in zip(stock, ours, strict=True)]
+        panel.bar_label(bars, gains, padding=3, fontsize=8)
+        panel.set_title(f"Channels-{layout}, {mode}", fontsize=10)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(models)), models)
+    panels[0].invert_yaxis()
+    panels[-1].legend(frameon=False, loc="lower right", fontsize=8)
+    figure.supxlabel(f"Milliseconds a step, {device}", fontsize=9)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
