@@ -4,6 +4,7 @@ import copy
 import importlib.metadata
 import json
 import re
+from collections import Counter
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 import stridewise
-from stridewise.compiler import inductor
+from stridewise.compiler import inductor, late_fusions, verdicts
 from stridewise.compiler.backend import compile_graph
 from stridewise.runtime.notices import StridewiseWarning
 
@@ -30,10 +31,11 @@ def _fresh_graphs():
 class Net(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.first, self.second = (nn.Conv2d(width, width, 3, padding=1, bias=False) for _ in "12")
+        self.first, self.second = (nn.Conv2d(width, width, 3, padding=1) for _ in "12")
         self.batch, self.group = nn.BatchNorm2d(width), nn.GroupNorm(2, width)
 
     def forward(self, x):
+        x = self.group(x)
         x = F.silu(self.batch(self.first(x)) + x)
         return F.silu(self.group(self.second(F.interpolate(x, scale_factor=2.0))))
 
@@ -56,13 +58,16 @@ def step(model, run, x):
 )
 def test_a_model_trains_as_stock(options, monkeypatch):
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    monkeypatch.setattr(verdicts, "reading_time", lambda problem, arch: 1e6)
+    fired, fuse = Counter(), late_fusions.fuse
+    monkeypatch.setattr(late_fusions, "fuse", lambda module: fired.update(fuse(module)))
     model = Net(8).to(DEVICE)
     exact = copy.deepcopy(model).double()
     compiled = torch.compile(model, backend=compile_graph, fullgraph=True, **options)
     counters.clear()
     with stridewise.trace() as trace:
         for i in range(4 if ON_GPU else 2):
-            x = randn(2, 8, 4, 5 + i * ("dynamic" in options))
+            x = randn(1, 8, 4, 5 + i * ("dynamic" in options))
             results = step(model, compiled, x)
             assert_close(results, step(exact, exact, x.double()), 1e-4)
             assert results[0].is_contiguous()
@@ -70,6 +75,7 @@ def test_a_model_trains_as_stock(options, monkeypatch):
     assert {call.op for call in trace.calls} == {
         op + end for op in ("convolution", "batch_norm", "group_norm") for end in ("", "_backward")
     }
+    assert set(fired) == {rule.__name__ for rule in late_fusions.RULES}
     assert not counters["inductor"]["cudagraph_skips"]
 
 

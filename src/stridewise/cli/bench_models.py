@@ -40,7 +40,7 @@ def bench_models(
     gpu_handle("the benchmark")
     setups = model_bench.COMPILED if compiled else model_bench.EAGER
     try:
-        runs = list(model_bench.measure(names, setups, compiled, jobs))
+        runs = list(model_bench.measure(names, setups, jobs))
     except torch.OutOfMemoryError:
         fail("the GPU has too little memory: both sides of a model need up to 40 GB for each job")
     summary = model_bench.summarise(runs)

@@ -25,7 +25,7 @@ def _call(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:
     values = torch.fx.map_arg(arguments, value)
     is_item = function is operator.getitem
     node.meta["val"] = function(*values) if is_item else inductor.on_fakes(function, *values)
-    if getattr(function, "namespace", None) == "stridewise":
+    if not is_item:
         inductor.keep_strides(node)
     return node
 
@@ -94,12 +94,15 @@ def cancelled_bias(backward: Any) -> bool:
     target, norm = inductor.call_of(grad.args[0])
     if target is not operators.norm_backward or not norm["wanted"][0]:
         return False
-    if norm["groups"] and not inductor.same_sizes([norm["groups"]], value(grad).shape[1:2]):
+    if type(channels := value(grad).shape[1]) is not int or norm["groups"] not in (None, channels):
         return False
     for item in [user for user in backward.users if user.args[1] == len(value(backward)) - 1]:
-        if type(channels := value(item).shape[0]) is not int:
-            return False
-        item.replace_all_uses_with(_call(item, torch.ops.aten.new_zeros.default, grad, [channels]))
+        fake = value(item)
+        with item.graph.inserting_before(item):
+            like = {"dtype": fake.dtype, "device": fake.device}
+            zeros = item.graph.call_function(torch.ops.aten.full.default, ([channels], 0), like)
+        zeros.meta["val"] = fake
+        item.replace_all_uses_with(zeros)
     _drop(backward, 2)
     return True
 

@@ -41,11 +41,12 @@ EXAMPLES = {
     "upsampling": Example(lambda x, w, v: _conv(F.interpolate(x, scale_factor=2.0), w)),
     "batch_norm": Example(lambda x, w, v: F.batch_norm(_conv(x, w), v, v, v, v)),
     "residual": Example(lambda x, w, v: _conv(x, w) + x),
-    "activation": Example(lambda x, w, v: F.silu(_normed(x, v))),
+    "activation": Example(lambda x, w, v: _conv(F.silu(_normed(x, v)), w)),
     "rounding": Example(lambda x, w, v: _conv(_normed(x, v), w), trains=True),
-    "statistics": Example(lambda x, w, v: _normed(_conv(x, w), v)),
+    "statistics": Example(lambda x, w, v: _conv(_normed(_conv(x, w), v), w)),
     "cancelled_bias": Example(
-        lambda x, w, v: F.instance_norm(F.conv2d(x, w, v, padding=1)), trains=True
+        lambda x, w, v: F.batch_norm(F.conv2d(x, w, v, 1, 1), None, None, training=True),
+        trains=True,
     ),
     "accumulation": Example(_block, trains=True),
 }

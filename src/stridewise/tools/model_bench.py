@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from threading import BrokenBarrierError
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ import torch
 from torch import Tensor
 
 import stridewise
+from stridewise.runtime import settings
 from stridewise.tools.models import WORKLOADS
 
 _WARM_UP, _REPEATS = 3, 11
@@ -50,6 +52,14 @@ class Run:
     output_error: float  # in norm, relative to eager fp32
     gradient_error: float  # of all parameters together
     kernel_ms: dict[str, float]  # the longest first
+
+
+class _Shared(NamedTuple):
+    """By the processes of a round."""
+
+    turn: Any  # a lock
+    everyone: Any  # a barrier
+    folder: Path
 
 
 def _step(name: str, setup: Setup, ours: bool, exact: bool = False) -> Callable[[], list[Tensor]]:
@@ -97,7 +107,14 @@ def _seconds(step: Callable[[], object]) -> float:
 def _results(step: Callable[[], list[Tensor]]) -> list[Tensor]:
     torch.manual_seed(1)
     y, *gradients = (t.flatten().float() for t in step())
-    return [y.cpu(), torch.cat([y.new_ones(int(not gradients)), *gradients]).cpu()]
+    return [y.clone(), torch.cat([y.new_ones(int(not gradients)), *gradients])]
+
+
+def _errors(step: Callable[[], list[Tensor]], answers: Path) -> list[float]:
+    results = _results(step)
+    with settings.passing_on():
+        pairs = zip(results, torch.load(answers), strict=True)
+        return [float(torch.dist(result, exact) / exact.norm()) for result, exact in pairs]
 
 
 def _kernel_ms(step: Callable[[], object]) -> dict[str, float]:
@@ -109,16 +126,18 @@ def _kernel_ms(step: Callable[[], object]) -> dict[str, float]:
     return dict((+times).most_common())
 
 
-def _exact_results(name: str) -> list[Tensor]:
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        found = _results(_step(name, EAGER[0], False, exact=True))
-    torch.cuda.empty_cache()
-    return found
+def _save_answers(name: str, answers: Path, turn: Any) -> None:
+    step = _step(name, EAGER[0], False, exact=True)
+    with turn, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        results = _results(step)
+        torch.cuda.empty_cache()
+    torch.save(results, answers)
 
 
-def _contend(name: str, ours: bool, setups: Sequence[Setup], turn: Any, everyone: Any) -> list[Run]:
-    with turn:
-        exact = _exact_results(name)
+def _contend(name: str, ours: bool, setups: Sequence[Setup], shared: _Shared) -> list[Run]:
+    (turn, everyone), answers = shared[:2], shared.folder / f"{name}.pt"
+    if not ours:
+        _save_answers(name, answers, turn)
     torch.backends.cudnn.benchmark, runs = True, []
     for setup in setups:
         everyone.wait()
@@ -132,10 +151,7 @@ def _contend(name: str, ours: bool, setups: Sequence[Setup], turn: Any, everyone
             torch.cuda.reset_peak_memory_stats()
             median = statistics.median(_seconds(step) for _ in range(_REPEATS))
             peak = torch.cuda.max_memory_allocated()
-            pairs = zip(_results(step), exact, strict=True)
-            errors = [
-                float(torch.dist(a.double(), b.double()) / b.double().norm()) for a, b in pairs
-            ]
+            errors = _errors(step, answers)
             figures = (first, 1000 * median, peak / 1e6, errors[0], errors[1])
             runs.append(Run(name, ours, *setup, *figures, _kernel_ms(step)))
             del step
@@ -144,24 +160,30 @@ def _contend(name: str, ours: bool, setups: Sequence[Setup], turn: Any, everyone
     return runs
 
 
-def _side(name: str, ours: bool, cold: bool, *arguments: Any) -> list[Run]:
-    with tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True) as folder:
-        os.environ.update({cache: os.path.join(folder, cache) for cache in _CACHES if cold})
-        try:
-            return _contend(name, ours, *arguments)
-        except BaseException:
-            arguments[-1].abort()  # or the others would wait for ever
+def _side(name: str, ours: bool, setups: Sequence[Setup], shared: _Shared) -> list[Run]:
+    if setups == COMPILED:  # its first step is to show the time of compiling
+        os.environ.update({c: str(shared.folder / f"{name}.{ours}.{c}") for c in _CACHES})
+    try:
+        return _contend(name, ours, setups, shared)
+    except Exception as error:
+        shared.everyone.abort()  # or the others would wait for ever
+        if isinstance(error, BrokenBarrierError | torch.OutOfMemoryError):
             raise
+        raise RuntimeError(f"{name} failed: {error}") from error  # Inductor's cannot be pickled
 
 
-def measure(names: Sequence[str], setups: Sequence[Setup], cold: bool, jobs: int) -> Iterator[Run]:
-    """A round has `jobs` models. With `cold`, each side starts with empty caches."""
+def measure(names: Sequence[str], setups: Sequence[Setup], jobs: int) -> Iterator[Run]:
+    """A round has `jobs` models."""
     context = multiprocessing.get_context("spawn")
     for start in range(0, len(names), jobs):
         sides = [(name, ours) for name in names[start : start + jobs] for ours in (False, True)]
-        with context.Manager() as manager, ProcessPoolExecutor(len(sides), context) as pool:
-            shared = (setups, manager.Lock(), manager.Barrier(len(sides)))
-            done = [pool.submit(_side, *side, cold, *shared) for side in sides]
+        with (
+            tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True) as folder,
+            context.Manager() as manager,
+            ProcessPoolExecutor(len(sides), context) as pool,
+        ):
+            shared = _Shared(manager.Lock(), manager.Barrier(len(sides)), Path(folder))
+            done = [pool.submit(_side, *side, setups, shared) for side in sides]
             errors = [error for side in done if (error := side.exception())]
             if errors:
                 raise min(errors, key=lambda error: isinstance(error, BrokenBarrierError))
