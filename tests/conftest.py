@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import tempfile
+from collections import Counter
 
 import pytest
 import torch
@@ -31,6 +32,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("survey") and not config.getoption("--survey"):
             item.add_marker(pytest.mark.skip(reason="takes two minutes; needs --survey"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up what the tests have counted."""
+    totals = Counter()
+    for report in terminalreporter.stats.get("passed", ()):
+        totals.update(dict(report.user_properties))
+    for name, total in totals.items():
+        terminalreporter.write_line(f"{name}: {total}")
 
 
 @pytest.fixture(autouse=True)

@@ -11,12 +11,14 @@ import stridewise
 from stridewise.runtime import torch_api
 from stridewise.runtime.accuracy import excess_error
 from stridewise.runtime.handle import CPU, handle_for, interpreting
-from stridewise.runtime.view import dense_strides
+from stridewise.runtime.plan import Plan
+from stridewise.runtime.view import dense_strides, make_view
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = not interpreting()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+GUARD = 512  # elements
 
 
 def handle():
@@ -55,17 +57,31 @@ def assert_right(result, expected, tf32=False):
 
 @contextlib.contextmanager
 def poisoned():
-    """Every new tensor starts as NaN, so that an element that no kernel writes shows."""
+    """Every new tensor starts as NaN, so that an element that no kernel writes shows. Each result
+    and workspace of ours lies between guard bands, which must stay as they were."""
+    bands = []
 
     def empty(shape, strides, dtype):
-        return torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
+        span = make_view(0, "u8", shape, strides).span
+        memory = torch.empty(span + 2 * GUARD, dtype=dtype, device=DEVICE)
+        bands.extend((band, band.clone()) for band in (memory[:GUARD], memory[-GUARD:]))
+        return memory.new_empty(0).set_(memory.untyped_storage(), GUARD, shape, strides)
+
+    def workspace(plan):
+        return empty((plan.workspace_bytes,), (1,), torch.uint8)
 
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with mock.patch.object(torch_api, "empty", empty):
+        with (
+            mock.patch.object(torch_api, "empty", empty),
+            mock.patch.object(Plan, "empty", staticmethod(empty)),
+            mock.patch.object(Plan, "_allocate_workspace", workspace),
+        ):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
+    for band, before in bands:
+        assert torch.equal(band.view(torch.uint8), before.view(torch.uint8)), "a stray write"
 
 
 @contextlib.contextmanager

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 Names = list[str] | None
 
-_NAMES = "Families or cases of operators, by default all. Or `models`, or the names of some."
+_NAMES = "Families or cases of operators, by default all. "
+_NAMES += "Or models: `models`, `host-bound`, `third-party`, or their names."
 _COMPILED = ("gain on compiled", "our backend's")
 
 

@@ -15,10 +15,9 @@ from rich.console import Console
 
 from stridewise.cli.common import checked, fail, gpu_handle, table, versions
 from stridewise.tools import model_bench
-from stridewise.tools.models import WORKLOADS
+from stridewise.tools.model_bench import EVERY, FAMILIES
 
-FAMILY = "models"
-NAMES = (FAMILY, *WORKLOADS)
+NAMES = (*FAMILIES, *EVERY)
 
 
 def _require(package: str, purpose: str) -> None:
@@ -30,9 +29,9 @@ def bench_models(
     names: Sequence[str], compiled: bool, jobs: int, as_json: bool, plot: Path | None
 ) -> None:
     checked("model", names, NAMES)
-    names = list(WORKLOADS if FAMILY in names or not names else dict.fromkeys(names))
-    if set(names) - {"vae_decoder", "unet3d"}:
-        _require("torchvision", "timing its models")
+    names = list({model: 0 for name in names or ["models"] for model in FAMILIES.get(name, [name])})
+    for name in names:
+        _require(EVERY[name].package, name)
     if plot:
         _require("matplotlib", "--plot")
         if plot.suffix not in (".svg", ".png", ".pdf") or not plot.parent.is_dir():

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_backend
 from stridewise.ops.gemm.prepare import product
-from stridewise.ops.gemm.vendor_cost import VENDORS_OWN, may_gain, vendor_is_trusted
+from stridewise.ops.gemm.vendor_cost import MOST_TINY, VENDORS_OWN, may_gain, vendor_is_trusted
 from stridewise.runtime import settings
 from stridewise.runtime.calls import run
 from stridewise.runtime.planner import goes_by_rule
 from stridewise.runtime.settings import Choice, choice_here
 from stridewise.runtime.tensors import fits
 from stridewise.runtime.torch_api import matmul_may_use_tf32
-from stridewise.runtime.tracing import decline
+from stridewise.runtime.tracing import decline, open_traces
 
 Stock = Callable[..., Any]
 
@@ -50,9 +50,20 @@ def _ours(
     return None
 
 
+def _choice_for(op: str, left: Tensor) -> Choice | None:
+    """A tiny product, such as one token's, is all host time, so `auto` asks no more about it."""
+    choice = choice_here("gemm")
+    tiny = choice and choice.backend == "auto" and left.numel() <= MOST_TINY
+    if not (tiny and left.is_cuda and vendor_is_trusted()):
+        return choice
+    if open_traces:
+        decline(op, "gemm", VENDORS_OWN)
+    return None
+
+
 def _plain(op: str, rank: int, stock: Stock) -> Stock:
     def kernel(left: Tensor, right: Tensor) -> Any:
-        choice = choice_here("gemm")
+        choice = _choice_for(op, left)
         result = choice and _ours(op, rank, choice, left, right)
         return stock(left, right) if result is None else result
 
@@ -61,7 +72,7 @@ def _plain(op: str, rank: int, stock: Stock) -> Stock:
 
 def _adding(op: str, rank: int, stock: Stock) -> Stock:
     def kernel(added: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
-        choice = choice_here("gemm")
+        choice = _choice_for(op, left)
         result = choice and _ours(op, rank, choice, left, right, added, **factors)
         return stock(added, left, right, **factors) if result is None else result
 

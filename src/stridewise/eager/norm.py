@@ -17,6 +17,7 @@ from stridewise.eager.registry import override_backend, override_composite
 from stridewise.ops.norm import autograd, prepare
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, normalise
 from stridewise.ops.norm.prepare import CONTIGUOUS, KEPT, PRESERVED, SUGGESTED
+from stridewise.ops.reduce.vendor_cost import TOO_SMALL
 from stridewise.runtime import settings, tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.handle import interpreting
@@ -25,6 +26,8 @@ from stridewise.runtime.tensors import is_channels_last, looks_channels_last
 
 Stock = Callable[..., Any]
 Optional = Tensor | None
+
+_LEAST_LAYER_NORM = 1 << 16  # elements
 
 
 def _batch_norm(
@@ -108,9 +111,17 @@ def _without_reserve(stock: Stock) -> Stock:
     return kernel
 
 
+def _is_tiny(choice: Choice, x: Tensor, weight: Optional) -> bool:
+    """Stock's layer norm costs the host less than ours, and on a few tokens that is all."""
+    tiny = choice.backend == "auto" and x.numel() < _LEAST_LAYER_NORM and x.is_cuda
+    return tiny and weight is not None and weight.dtype is x.dtype
+
+
 def _layer_norm(
     choice: Choice, x: Tensor, sizes: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> Any:
+    if _is_tiny(choice, x, weight):
+        return TOO_SMALL
     return run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps))
 
 

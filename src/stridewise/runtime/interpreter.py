@@ -113,6 +113,40 @@ def _reduce_by_halves(self: Any, operands: Any) -> Any:
     return [self.to_tensor(data if self.keep_dims else data.squeeze(self.axis), tile.dtype)]
 
 
+# On two operands of one of these types, NumPy does just what Triton would.
+_PLAIN_TYPES = {"int1", "int32", "int64", "uint32", "uint64", "fp32"}
+_PLAIN_OPERATIONS = {
+    "__add__": np.add,
+    "__sub__": np.subtract,
+    "__mul__": np.multiply,
+    "__and__": np.bitwise_and,
+    "__lt__": np.less,
+    "__ge__": np.greater_equal,
+}
+
+
+@functools.cache
+def _fields(dtype: Any, shape: tuple[int, ...]) -> dict[str, Any]:
+    return vars(tl.tensor(None, tl.block_type(dtype, list(shape)) if shape else dtype))
+
+
+def _with_shortcut(operation: Any, tritons: Any) -> Any:
+    """Checking the types of an operation takes twenty times as long as the operation."""
+
+    def method(self: Any, other: Any, **more: Any) -> Any:
+        kind = self.dtype.name
+        alike = type(other) is type(self) and other.dtype.name == kind and kind in _PLAIN_TYPES
+        if not alike or (kind == "int1" and operation is not np.bitwise_and):
+            return tritons(self, other, **more)
+        data = operation(self.handle.data, other.handle.data)
+        dtype, result = tl.int1 if data.dtype == bool else self.dtype, object.__new__(type(self))
+        vars(result).update(_fields(dtype, data.shape if self.shape or other.shape else ()))
+        result.handle = interpreter.TensorHandle(data, dtype)
+        return result
+
+    return method
+
+
 @functools.cache
 def _repair() -> None:
     builder = interpreter.InterpreterBuilder
@@ -129,14 +163,17 @@ def _repair() -> None:
     def patch_lang_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+        for name, operation in _PLAIN_OPERATIONS.items() if _LOCK.locked() else ():
+            scope.set_attr(tensor, name, _with_shortcut(operation, getattr(tensor, name)))
 
     call = interpreter.InterpretedFunction.__call__
 
     def call_patching_once(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Each call of a device function would patch the whole language again."""
-        if _LOCK.locked() and self.fn.__module__ in _patched_modules:
+        module = self.fn.__module__  # ours see the language as the kernel does, patched already
+        if _LOCK.locked() and (module in _patched_modules or module.startswith("stridewise.")):
             return self.rewrite()(*args, **kwargs)
-        _patched_modules.add(self.fn.__module__)
+        _patched_modules.add(module)
         return call(self, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_patching_once
@@ -148,3 +185,5 @@ def _repair() -> None:
     )
     builder.cast_impl, builder.create_dot = cast_impl, create_dot
     interpreter._patch_lang_tensor = patch_lang_tensor
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda t: numpy_type(tl.uint64 if t.scalar.is_ptr() else t.scalar)

@@ -24,9 +24,13 @@ from torch import Tensor
 
 import stridewise
 from stridewise.runtime import settings
-from stridewise.tools.models import WORKLOADS
+from stridewise.tools import third_party
+from stridewise.tools.models import HOST_BOUND, WORKLOADS
 
-_WARM_UP, _REPEATS = 3, 11
+FAMILIES = {"models": WORKLOADS, "host-bound": HOST_BOUND, "third-party": third_party.workloads()}
+EVERY = {name: found for family in FAMILIES.values() for name, found in family.items()}
+
+_WARM_UP, _REPEATS, _LEAST_SECONDS = 3, 11, 0.5
 _FURTHER = 1.25  # from fp32 than stock is, past which our result counts as wrong
 _CACHES = ("STRIDEWISE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -62,17 +66,26 @@ class _Shared(NamedTuple):
     folder: Path
 
 
+def to_channels_last(model: torch.nn.Module, x: Tensor) -> Tensor:
+    """By PyTorch's own means, where they serve. Gives the input to use."""
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    if layout and {p.dim() for p in model.parameters() if p.dim() > 3} == {x.dim()}:
+        model.to(memory_format=layout)  # type: ignore[call-overload]
+    else:
+        stridewise.channels_last(model)
+    return x.to(memory_format=layout) if layout else x
+
+
 def _step(name: str, setup: Setup, ours: bool, exact: bool = False) -> Callable[[], list[Tensor]]:
     """Gives the output, and then the gradients."""
-    build, shape, trains = WORKLOADS[name]
+    build, shape, trains, _ = EVERY[name]
     torch.manual_seed(0)
     model: Any = build().cuda().train(trains)
     x = torch.randn(shape, device="cuda")
     if not trains:
         model, x = (t.bfloat16().float() if exact else t.bfloat16() for t in (model, x))
     if setup.layout == "last":
-        layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-        model, x = model.to(memory_format=layout), x.to(memory_format=layout)
+        x = to_channels_last(model, x)
     run = model
     if setup.mode != "eager":
         from stridewise.compiler.backend import compile_graph
@@ -91,7 +104,7 @@ def _step(name: str, setup: Setup, ours: bool, exact: bool = False) -> Callable[
         with torch.autocast("cuda", torch.bfloat16, enabled=not exact):
             y = run(x)
         y.float().square().mean().backward()
-        return [y.detach(), *[parameter.grad for parameter in model.parameters()]]
+        return [y.detach(), *[p.grad for p in model.parameters() if p.grad is not None]]
 
     return step
 
@@ -102,6 +115,13 @@ def _seconds(step: Callable[[], object]) -> float:
     step()
     torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def _median_seconds(step: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < _REPEATS or sum(times) < _LEAST_SECONDS:
+        times.append(_seconds(step))
+    return statistics.median(times)
 
 
 def _results(step: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -149,7 +169,7 @@ def _contend(name: str, ours: bool, setups: Sequence[Setup], shared: _Shared) ->
             for _ in range(_WARM_UP):
                 step()
             torch.cuda.reset_peak_memory_stats()
-            median = statistics.median(_seconds(step) for _ in range(_REPEATS))
+            median = _median_seconds(step)
             peak = torch.cuda.max_memory_allocated()
             errors = _errors(step, answers)
             figures = (first, 1000 * median, peak / 1e6, errors[0], errors[1])

@@ -83,13 +83,48 @@ def unet3d(widths: Sequence[int] = (32, 64, 128, 256, 320)) -> nn.Sequential:
     return nn.Sequential(_Level(1, widths, 1), nn.Conv3d(widths[0], 4, 1))
 
 
+class _TokenDecoder(nn.Module):
+    """A small transformer that takes its input one token at a time, with a cache of the others."""
+
+    def __init__(self, width: int = 512, layers: int = 6, heads: int = 8) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_DecoderLayer(width, heads) for _ in range(layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 32000, bias=False))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        caches: list[list[Tensor]] = [[] for _ in self.layers]
+        logits = []
+        for x in tokens.split(1, 1):
+            for layer, cache in zip(self.layers, caches, strict=True):
+                x = layer(x, cache)
+            logits.append(self.head(x))
+        return torch.cat(logits, 1)
+
+
+class _DecoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.merge = heads, nn.Linear(width, width)
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor, cache: list[Tensor]) -> Tensor:
+        q, *new = self.project(x).view(len(x), 3, self.heads, 1, -1).unbind(1)
+        cache[:] = [torch.cat(pair, 2) for pair in zip(cache, new, strict=True)] if cache else new
+        x = x + self.merge(scaled_dot_product_attention(q, *cache).reshape(x.shape))
+        return x + self.feed(x)  # type: ignore[no-any-return]
+
+
 class Workload(NamedTuple):
     build: Callable[[], nn.Module]
     input: tuple[int, ...]
     trains: bool  # under bf16 autocast, with no optimizer; otherwise it infers, in bf16
+    package: str = "torch"  # that building it needs
 
 
-def _classifier(name: str) -> Workload:
+def _classifier(name: str, batch: int = 128, trains: bool = True) -> Workload:
     def build() -> nn.Module:
         import torchvision
 
@@ -99,11 +134,15 @@ def _classifier(name: str) -> Workload:
                 layer.reset_parameters()  # a head of zeros leaves nothing to compare
         return model
 
-    return Workload(build, (128, 3, 224, 224), True)
+    return Workload(build, (batch, 3, 224, 224), trains, "torchvision")
 
 
 WORKLOADS = {
     "vae_decoder": Workload(vae_decoder, (1, LATENT_CHANNELS, 128, 128), False),
     "unet3d": Workload(unet3d, (2, 1, 128, 128, 128), True),
     **{n: _classifier(n) for n in ("resnet50", "efficientnet_b0", "convnext_tiny", "vit_b_16")},
+}
+HOST_BOUND = {
+    "resnet18_batch1": _classifier("resnet18", 1, trains=False),
+    "token_decoder": Workload(_TokenDecoder, (1, 32, 512), False),
 }

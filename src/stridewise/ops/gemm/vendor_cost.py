@@ -11,6 +11,8 @@ from stridewise.runtime.arch import Arch
 
 VENDORS_OWN = "auto: the vendor's library is expected to be as fast"
 
+MOST_TINY = 4095  # elements of the left factor: fewer than any that `may_gain`
+
 _LEAST_SIDE, _LEAST_VOLUME = 64, 1 << 30
 # The most operations a microsecond of cuBLAS on an H100, by the bytes in its narrowest access.
 _RATES = {2: 150e6, 4: 245e6, 8: 245e6}
