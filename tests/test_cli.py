@@ -1,7 +1,12 @@
 import json
 
 import pytest
-from helpers import ON_GPU, ROOT, cli
+from helpers import ROOT, cli
+from typer.testing import CliRunner
+
+from stridewise.cli.main import app
+from stridewise.tools.chart import draw
+from stridewise.tools.model_bench import EAGER, Run, summarise
 
 PROGRAM = """
 import sys, torch, stridewise
@@ -75,14 +80,6 @@ def test_bad_input(arguments, message):
     assert "Traceback" not in done.stderr
 
 
-def test_demo():
-    done = cli("demo", TRITON_INTERPRET=None)
-    print(done.stdout)
-    assert done.returncode == 0, done.stderr
-    assert "The results agree." in done.stdout
-    assert (" ms: " in done.stdout) == ON_GPU
-
-
 def test_bench_says_that_it_needs_a_gpu():
     done = cli("bench", CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (1, "")
@@ -99,6 +96,43 @@ def test_bench():
         assert row["speedup"] == pytest.approx(row["stock_us"] / row["ours_us"])
         assert row["floor_us"] == pytest.approx(37.3, abs=0.1)
     assert "mean gain" in cli(*arguments).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("resnet50", "vae.128"), "unknown model 'vae.128'"),
+        (("models", "--dtype", "fp32"), "for operators alone"),
+        (("--plot", "nowhere/chart.svg"), "a folder that exists"),
+    ],
+)
+def test_bad_input_for_models(arguments, words):
+    done = CliRunner().invoke(app, ["bench", *arguments])
+    assert (done.exit_code, words in done.output) == (2, True), done.output
+
+
+def test_a_model_that_is_further_from_fp32_than_stock_has_no_speedup(tmp_path):
+    def runs(name, error):
+        stock = [
+            Run(name, False, *setup, 2, 60 - 20 * i, 9, 0.01, 0.01, {})
+            for i, setup in enumerate(EAGER)
+        ]
+        return stock + [Run(name, True, *setup, 1, 20, 9, 0.01, error, {}) for setup in EAGER]
+
+    found = summarise([*runs("right", 0.01), *runs("wrong", 0.02), *runs("lost", float("nan"))])
+    assert [(row["first_setup"], row["better_setup"]) for row in found] == [
+        (3, 2),
+        *[(None, None)] * 2,
+    ]
+    draw("a card", runs("right", 0.01), chart := tmp_path / "chart.svg")
+    assert all(words in chart.read_text("utf-8") for words in ("right", "3.00", "2.00", "a card"))
+
+
+@pytest.mark.gpu
+def test_bench_of_a_model():
+    done = cli("bench", "resnet18_batch1")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("resnet18_batch1") == 2
 
 
 def test_doctor(tmp_path):

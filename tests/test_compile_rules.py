@@ -45,6 +45,13 @@ def into_the_other_branch(x, w, b, z):
     return F.relu(y, inplace=True)
 
 
+def added_unrecorded(x, w, b, z):
+    y = conv(x, w)
+    with torch.no_grad():
+        y += conv(z, w)
+    return y
+
+
 def overwriting_its_result(x, w, b, z):
     return F.leaky_relu(conv(x, w)).mul_(2), F.silu(F.group_norm(x, 2) + z), z.add_(1)
 
@@ -75,6 +82,7 @@ BOTH = {"residual": 1, "activation": 1}
         (lambda x, w, b, z: F.leaky_relu(F.instance_norm(x, weight=b)), {"activation": 1}),
         (in_place, BOTH),
         (into_the_other_branch, BOTH),
+        (added_unrecorded, {}),
         (lambda x, w, b, z: F.conv2d(F.pad(x, (1, 1, 2, 2)), w, b, stride=2), {"padding": 1}),
         (lambda x, w, b, z: F.conv1d(F.pad(x[:, :, 0], (2, 0)), w[:, :, 0]), {"padding": 1}),
         (lambda x, w, b, z: conv(doubled(x), w, b), {"upsampling": 1}),

@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_right, check_training, exact, only_ours, randn, sized
+from helpers import DEVICE, DTYPES, assert_right, check_training, exact, only_ours, randn, sized
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 pytestmark = [pytest.mark.families("norm"), pytest.mark.usefixtures("unchecked_when_interpreted")]
 
@@ -37,6 +39,20 @@ def test_every_norm_in_every_form(name, layout, form):
     assert [t.stride() for t in results[:2]] == [x.stride()] * 2
     assert trace.calls[1].solver == form
     assert not results[0]._is_view()
+
+
+@settings(max_examples=sized(30, 40), deadline=None, derandomize=True, database=None)
+@given(
+    st.sampled_from(list(NORMS)),
+    st.lists(st.sampled_from([3, 4, 7, 8, 17]), min_size=1, max_size=3),
+    st.tuples(st.integers(1, 3), st.sampled_from([2, 6, 8, 18])),
+    st.tuples(*[st.sampled_from(["first", "last", "sliced", "sliced last", "unaligned"])] * 2),
+    st.sampled_from(DTYPES),
+)
+def test_any_norm(name, sizes, leading, layouts, dtype):
+    torch.manual_seed(0)
+    x, grad = (randn(*leading, *sizes, dtype=dtype, layout=layout) for layout in layouts)
+    check_training(NORMS[name], operands(name, x), grad)
 
 
 @pytest.mark.parametrize("shape", [(3, 6, 7), (2, 2, 3, 1, 5)], ids=["rank 3", "rank 5"])

@@ -149,6 +149,8 @@ def residual(step: Node) -> bool:
     lost = overwritten(add)  # nobody misses a step's result that only the addition reads
     if lost and not (lost.target in _EITHER and len(lost.users) == 1):
         return False
+    if value(add).requires_grad and not value(step).requires_grad and lost:
+        return False  # under `no_grad`, the tensor that is written to keeps its history
     first, second, alpha = read_as(lambda input, other, *, alpha=1: (input, other, alpha), add) or (
         step,
         None,

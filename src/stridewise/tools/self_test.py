@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stridewise.ops.conv import family as conv
-from stridewise.ops.conv.problem import BIAS_GRAD, ConvProblem, W
+from stridewise.ops.conv.problem import BIAS_GRAD, ConvProblem, Moments, W
 from stridewise.ops.conv.ranking import SPECIALISTS
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.handle import CPU, Handle, handle_for, interpreting
@@ -41,6 +41,7 @@ _OTHERS: list[tuple[Any, str]] = [
     (ReductionCase("reduce", "", "softmax", (24, 200), 1), "first"),
     (ReductionCase("norm", "", "layer_norm", (200, 96), 0), "first"),
     (ReductionCase("norm", "", "group_norm", (2, 32, 40, 40), 4), "last"),
+    (ReductionCase("norm", "", "batch_norm", (64, 16, 7, 7), 0), "first"),
 ]
 
 
@@ -63,6 +64,7 @@ def _problems(handle: Handle) -> Iterator[ConvProblem]:
         yield problem._replace(tf32=False)
         if problem.tf32 and handle.arch.has_tf32:
             yield problem
+    yield _CASE.problem("last", "fwd")._replace(moments=Moments(1, _CASE.weight[0]))
     bias = make_view(W, "fp32", problem.y.shape[1:2], (1,))
     yield problem._replace(direction=BIAS_GRAD, w=bias, tf32=False)
 

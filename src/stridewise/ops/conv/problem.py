@@ -147,7 +147,7 @@ def simplified(problem: ConvProblem) -> ConvProblem:
             else:
                 axes.append((plain, extent))
     if len(axes) == 1:
-        axes.insert(0, (plain, [(1, 0)] * len(views)))
+        axes = [(plain, [(1, 0)] * len(views)), (plain, axes[0][1])]
 
     def rebuilt(i: int) -> View:
         (n, *sizes), (n_stride, *strides) = zip(*[extent[i] for _, extent in axes], strict=True)

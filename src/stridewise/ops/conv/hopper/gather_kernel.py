@@ -167,10 +167,8 @@ def _multiply(
         i_outs, i_phase, corner = _find_tile(i_tile, schedule, boxes)
         _, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
         steps = counts[0] * counts[1] * counts[2] * schedule.chunks
-        if (
-            tallies is not None
-        ):  # it is so anyway, but unless ptxas knows it serialises the products
-            steps = gl.maximum(steps, 1)
+        if tallies is not None:
+            steps = gl.maximum(steps, 1)  # it is, but unless ptxas knows, it serialises products
         if p_bias is not None:
             o_bias = i_outs * BO + gl.arange(0, BO, gl.SliceLayout(1 if SWAP else 0, LAYOUT))
             b_bias = gl.load(p_bias + o_bias * fused.bias_stride, o_bias < outs, 0.0)
