@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, operators
 from stridewise.compiler.nodes import stand_in
-from stridewise.functional.eligibility import choice_for
+from stridewise.functional._eligibility import choice_for
 from stridewise.ops.conv import prepare as convolutions
 from stridewise.ops.conv.prepare import ALWAYS, Geometry
 from stridewise.ops.norm import prepare as norms

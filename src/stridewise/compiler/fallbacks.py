@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.functional.epilogue import finish
+from stridewise.functional._epilogue import finish
 from stridewise.ops.shared.epilogue import LEAKY_SLOPE
 
 _aten = torch.ops.aten

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stridewise.compiler import reductions
 from stridewise.compiler.reductions import Reduction
-from stridewise.functional.eligibility import choice_for
+from stridewise.functional._eligibility import choice_for
 from stridewise.runtime import handle, identity
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.notices import warn_once

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from stridewise.compiler import fallbacks
-from stridewise.functional import fused_conv
-from stridewise.functional.eligibility import choice_for
-from stridewise.functional.epilogue import count_copy
+from stridewise.functional import _fused_conv as fused_conv
+from stridewise.functional._eligibility import choice_for
+from stridewise.functional._epilogue import count_copy
 from stridewise.ops.attention import prepare as attentions
 from stridewise.ops.attention.autograd import OP as ATTENTION
 from stridewise.ops.conv import calls

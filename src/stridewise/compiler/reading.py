@@ -13,8 +13,8 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import called, read_as, replace, value
-from stridewise.functional.conv import geometry_of
-from stridewise.functional.eligibility import choice_for
+from stridewise.functional._conv import geometry_of
+from stridewise.functional._eligibility import choice_for
 from stridewise.ops.attention.problem import MOST_WIDTH
 from stridewise.runtime import handle
 from stridewise.runtime.tensors import DTYPE_NAMES

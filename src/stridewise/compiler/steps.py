@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stridewise.compiler import operators
-from stridewise.functional.epilogue import FUSED_IN_TRAINING, activation_backward, finish
-from stridewise.functional.fused_conv import stock_convolution
+from stridewise.functional._epilogue import FUSED_IN_TRAINING, activation_backward, finish
+from stridewise.functional._fused_conv import stock_convolution
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.runtime.tensors import unexpanded
 

@@ -14,8 +14,8 @@ from torch.fx import Graph, Node
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import stand_in, value
 from stridewise.compiler.operators import adjoint_of, attention_options
-from stridewise.functional.eligibility import choice_for
-from stridewise.functional.epilogue import FUSED_IN_TRAINING
+from stridewise.functional._eligibility import choice_for
+from stridewise.functional._epilogue import FUSED_IN_TRAINING
 from stridewise.ops.attention import prepare as attentions
 from stridewise.ops.conv import prepare as convolutions
 from stridewise.ops.conv.moments import reading_time

@@ -4,8 +4,8 @@ All but attention give `activation(op(...) + alpha * residual)`. Each is differe
 channels-last layout, and works without `stridewise.enable()`.
 """
 
-from stridewise.functional.attention import scaled_dot_product_attention
-from stridewise.functional.conv import (
+from stridewise.functional._attention import scaled_dot_product_attention
+from stridewise.functional._conv import (
     conv1d,
     conv2d,
     conv3d,
@@ -13,8 +13,8 @@ from stridewise.functional.conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from stridewise.functional.dense import linear
-from stridewise.functional.norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from stridewise.functional._dense import linear
+from stridewise.functional._norm import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 
 __all__ = [
     "batch_norm",

@@ -126,7 +126,7 @@ _PLAIN_OPERATIONS = {
 
 
 @functools.cache
-def _fields(dtype: Any, shape: tuple[int, ...]) -> dict[str, Any]:
+def _fields(dtype: Any, shape: tuple[int, ...]) -> Any:
     return vars(tl.tensor(None, tl.block_type(dtype, list(shape)) if shape else dtype))
 
 

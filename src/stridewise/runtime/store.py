@@ -1,4 +1,4 @@
-"""Tuning records, one file each. `docs/tuning.md` describes the format."""
+"""Tuning records, one file each. `docs/backends.md` describes the format."""
 
 from __future__ import annotations
 

@@ -113,7 +113,7 @@ class _DecoderLayer(nn.Module):
     def forward(self, x: Tensor, cache: list[Tensor]) -> Tensor:
         q, *new = self.project(x).view(len(x), 3, self.heads, 1, -1).unbind(1)
         cache[:] = [torch.cat(pair, 2) for pair in zip(cache, new, strict=True)] if cache else new
-        x = x + self.merge(scaled_dot_product_attention(q, *cache).reshape(x.shape))
+        x = x + self.merge(scaled_dot_product_attention(q, cache[0], cache[1]).reshape(x.shape))
         return x + self.feed(x)  # type: ignore[no-any-return]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stridewise.functional.eligibility import autocast, choice_for, may_be_ours
+from stridewise.functional._eligibility import autocast, choice_for, may_be_ours
 from stridewise.ops.attention.autograd import OP, attention
 from stridewise.runtime import settings, tracing
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.functional.eligibility import autocast, choice_for, may_be_ours
-from stridewise.functional.epilogue import (
+from stridewise.functional._eligibility import autocast, choice_for, may_be_ours
+from stridewise.functional._epilogue import (
     FUSED_IN_TRAINING,
     activation_backward,
     check_epilogue,

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stridewise.functional.eligibility import choice_for
-from stridewise.functional.epilogue import (
+from stridewise.functional._eligibility import choice_for
+from stridewise.functional._epilogue import (
     FUSED_IN_TRAINING,
     activation_backward,
     finish,

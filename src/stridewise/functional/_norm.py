@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.functional.eligibility import choice_for
-from stridewise.functional.epilogue import check_epilogue, count_copy, finish, in_layout_of
+from stridewise.functional._eligibility import choice_for
+from stridewise.functional._epilogue import check_epilogue, count_copy, finish, in_layout_of
 from stridewise.ops.norm import autograd
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, Running
 from stridewise.ops.norm.prepare import KEPT

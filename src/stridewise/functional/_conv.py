@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.functional.eligibility import autocast, may_be_ours
-from stridewise.functional.epilogue import check_epilogue, finish
-from stridewise.functional.fused_conv import fused_conv, stock_convolution
+from stridewise.functional._eligibility import autocast, may_be_ours
+from stridewise.functional._epilogue import check_epilogue, finish
+from stridewise.functional._fused_conv import fused_conv, stock_convolution
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.conv.shapes import output_shape
 from stridewise.runtime.tensors import fits
