@@ -114,10 +114,9 @@ def test_bad_input_for_models(arguments, words):
 def test_a_model_that_is_further_from_fp32_than_stock_has_no_speedup(tmp_path):
     def runs(name, error):
         stock = [
-            Run(name, False, *setup, 2, 60 - 20 * i, 9, 0.01, 0.01, {})
-            for i, setup in enumerate(EAGER)
+            Run(name, False, *setup, 2, 60 - 20 * i, 9, 0.01, 0.01) for i, setup in enumerate(EAGER)
         ]
-        return stock + [Run(name, True, *setup, 1, 20, 9, 0.01, error, {}) for setup in EAGER]
+        return stock + [Run(name, True, *setup, 1, 20, 9, 0.01, error) for setup in EAGER]
 
     found = summarise([*runs("right", 0.01), *runs("wrong", 0.02), *runs("lost", float("nan"))])
     assert [(row["first_setup"], row["better_setup"]) for row in found] == [

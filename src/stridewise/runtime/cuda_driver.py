@@ -185,21 +185,34 @@ _MapMemory = ctypes.c_char * (2 * _MAP_BYTES)
 
 
 class _EncodedMap:
-    """A CUtensorMap, encoded again whenever its tensor moves."""
+    """A CUtensorMap, which follows its tensor's address."""
 
     def __init__(self, source: TensorMap, device: int) -> None:
         self._memory = _MapMemory()
         self.place = -(-ctypes.addressof(self._memory) // _MAP_BYTES) * _MAP_BYTES
         self.slot, self.address, self._device = source.slot, 0, device
         self._head, self._tail = _encoding(source)
+        self._replace = _replace_address()
 
     def point_at(self, address: int) -> None:
+        """Layers of one shape share a plan, so in a model most calls come here."""
+        if not self.address or self._replace(self.place, address):
+            self._encode(address)
+        self.address = address
+
+    def _encode(self, address: int) -> None:
         encode = _driver().cuTensorMapEncodeTiled
         arguments = (c_void_p(self.place), *self._head, c_void_p(address), *self._tail)
         if encode(*arguments):
             _ensure_context(self._device)
             _check(encode(*arguments), "encoding a TMA descriptor")
-        self.address = address
+
+
+@functools.cache
+def _replace_address() -> Any:
+    replace = _driver().cuTensorMapReplaceAddress
+    replace.argtypes = (c_void_p, c_void_p)
+    return replace
 
 
 @functools.lru_cache(256)

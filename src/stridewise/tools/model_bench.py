@@ -11,7 +11,6 @@ import os
 import statistics
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -55,7 +54,6 @@ class Run:
     peak_mb: float
     output_error: float  # in norm, relative to eager fp32
     gradient_error: float  # of all parameters together
-    kernel_ms: dict[str, float]  # the longest first
 
 
 class _Shared(NamedTuple):
@@ -137,15 +135,6 @@ def _errors(step: Callable[[], list[Tensor]], answers: Path) -> list[float]:
         return [float(torch.dist(result, exact) / exact.norm()) for result, exact in pairs]
 
 
-def _kernel_ms(step: Callable[[], object]) -> dict[str, float]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _seconds(step)
-    times: Any = Counter()
-    for event in profile.key_averages():
-        times[event.key] += event.device_time_total / 1000
-    return dict((+times).most_common())
-
-
 def _save_answers(name: str, answers: Path, turn: Any) -> None:
     step = _step(name, EAGER[0], False, exact=True)
     with turn, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -173,7 +162,7 @@ def _contend(name: str, ours: bool, setups: Sequence[Setup], shared: _Shared) ->
             peak = torch.cuda.max_memory_allocated()
             errors = _errors(step, answers)
             figures = (first, 1000 * median, peak / 1e6, errors[0], errors[1])
-            runs.append(Run(name, ours, *setup, *figures, _kernel_ms(step)))
+            runs.append(Run(name, ours, *setup, *figures))
             del step
             torch.compiler.reset()
             torch.cuda.empty_cache()

@@ -27,10 +27,10 @@ from stridewise.runtime.view import View
 Route = str  # the letters of the repacked operands, such as "wx", and perhaps MIRROR
 
 # A stride-1 weight gradient can slide y under x just as well as x under y. Only the operand that
-# slides needs its channels contiguous, so this lets x stay channels-first. It also reads a wide x
-# just once, where y has few channels.
+# slides needs its channels contiguous, so this lets x stay channels-first. And since each tap reads
+# that operand again, it is best the one with fewer channels.
 MIRROR = "~"
-_FEW = 16
+_FEW = 64
 
 # On an H100: the launch, and the time of the traffic over a plain copy's.
 _REPACK_US, _REPACK_DRAG = 2.0, 0.97
@@ -48,7 +48,7 @@ def routes(problem: ConvProblem, units: int, filters: bool = True) -> list[tuple
         if problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
             if x:
                 found.insert(2, y + MIRROR)
-            if w.shape[0] < min(w.shape[1], _FEW):
+            if w.shape[0] < w.shape[1] and w.shape[0] <= _FEW:
                 found.insert(2, MIRROR)
     else:
         source, result = (x, y) if problem.direction == FORWARD else (y, x)
