@@ -9,7 +9,7 @@ import torch
 
 import stridewise
 from stridewise.runtime import torch_api
-from stridewise.runtime.accuracy import excess_error
+from stridewise.runtime.accuracy import excess_error, poison
 from stridewise.runtime.handle import CPU, handle_for, interpreting
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.view import dense_strides, make_view
@@ -56,21 +56,24 @@ def assert_right(result, expected, tf32=False):
 
 
 @contextlib.contextmanager
-def poisoned():
+def poisoned(pytorchs_too=True):
     """Every new tensor starts as NaN, so that an element that no kernel writes shows. Each result
-    and workspace of ours lies between guard bands, which must stay as they were."""
+    and workspace of ours lies between guard bands, which must stay as they were.
+
+    PyTorch's own are poisoned by its deterministic mode, which also changes some of its ops.
+    """
     bands = []
 
     def empty(shape, strides, dtype):
         span = make_view(0, "u8", shape, strides).span
-        memory = torch.empty(span + 2 * GUARD, dtype=dtype, device=DEVICE)
+        memory = poison(torch.empty(span + 2 * GUARD, dtype=dtype, device=DEVICE))
         bands.extend((band, band.clone()) for band in (memory[:GUARD], memory[-GUARD:]))
         return memory.new_empty(0).set_(memory.untyped_storage(), GUARD, shape, strides)
 
     def workspace(plan):
         return empty((plan.workspace_bytes,), (1,), torch.uint8)
 
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(pytorchs_too, warn_only=True)
     try:
         with (
             mock.patch.object(torch_api, "empty", empty),

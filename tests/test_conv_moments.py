@@ -1,9 +1,13 @@
 """Convolutions that measure their result for a norm, and norms that take those measurements."""
 
+import contextlib
+
 import pytest
 import torch
 from conv_helpers import best_of_each, case, with_epilogue
 from helpers import assert_right, exact, handle, poisoned, randn, sized
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import stridewise
 from stridewise.compiler import operators
@@ -106,3 +110,20 @@ def test_a_spot_check_is_small(target):
             assert find_miniature(arch, family, measured, best, variants)[0] != measured, example
             checked += 1
     assert checked > 20
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    st.tuples(*map(st.sampled_from, ([1, 2, 5], [8, 64, 136], [1, 8, 16, 63], [1, 16, 64]))),
+    st.sampled_from([4, 8, 24, 96, 200, 17408]),
+    st.sampled_from([1, 3]),
+    st.sampled_from([None, 1, 4, "each"]),
+)
+def test_any_measuring_kernel_can_be_checked(shape, outs, taps, groups):
+    problem = case(shape, (outs, shape[1], taps, taps), 1, taps // 2).problem("last", "fwd")
+    moments = Moments(shape[0] if groups else 1, groups if groups in (1, 4) else outs)
+    problem, arch = problem._replace(moments=moments), TARGETS["sm_90"]
+    with contextlib.suppress(Unsupported):
+        for candidate in best_of_each(problem, lambda c: c.solver, arch):
+            variants = sweep.variants_of(family, problem, arch, [candidate])
+            assert find_miniature(arch, family, problem, candidate, variants)[0].flops < 3e9

@@ -41,6 +41,25 @@ def test_every_norm_in_every_form(name, layout, form):
     assert not results[0]._is_view()
 
 
+@pytest.mark.parametrize("shape", [(2, 8, 3, 5), (2, 4, 2, 3, 2)])
+@pytest.mark.parametrize("layout", ["first", "sliced last"])
+def test_a_kept_batch_norm_with_running_statistics_reads_any_gradient(shape, layout):
+    running = {
+        t: [torch.ones(shape[1], dtype=t, device=DEVICE) for _ in "mv"]
+        for t in (torch.float32, torch.float64)
+    }
+    x, grad = randn(*shape, layout="last"), randn(*shape, layout=layout)
+    results, _ = check_training(
+        lambda x, w, b: F.batch_norm(x, *running[x.dtype], w, b, True),
+        operands("batch", x),
+        grad,
+        keep_channels_last=True,
+    )
+    assert [t.stride() for t in results[:2]] == [x.stride()] * 2
+    for result, answer in zip(*running.values(), strict=True):
+        assert_right(result, answer)
+
+
 @settings(max_examples=sized(30, 40), deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from(list(NORMS)),

@@ -17,17 +17,16 @@ from stridewise.eager.registry import override_backend, override_composite
 from stridewise.ops.norm import autograd, prepare
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, normalise
 from stridewise.ops.norm.prepare import CONTIGUOUS, KEPT, PRESERVED, SUGGESTED
-from stridewise.ops.reduce.vendor_cost import TOO_SMALL
 from stridewise.runtime import settings, tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import Choice, choice_here
-from stridewise.runtime.tensors import is_channels_last, looks_channels_last
+from stridewise.runtime.tensors import DTYPE_NAMES, is_channels_last, looks_channels_last
 
 Stock = Callable[..., Any]
 Optional = Tensor | None
 
-_LEAST_LAYER_NORM = 1 << 16  # elements
+_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _batch_norm(
@@ -111,17 +110,9 @@ def _without_reserve(stock: Stock) -> Stock:
     return kernel
 
 
-def _is_tiny(choice: Choice, x: Tensor, weight: Optional) -> bool:
-    """Stock's layer norm costs the host less than ours, and on a few tokens that is all."""
-    tiny = choice.backend == "auto" and x.numel() < _LEAST_LAYER_NORM and x.is_cuda
-    return tiny and weight is not None and weight.dtype is x.dtype
-
-
 def _layer_norm(
     choice: Choice, x: Tensor, sizes: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> Any:
-    if _is_tiny(choice, x, weight):
-        return TOO_SMALL
     return run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps))
 
 
@@ -221,7 +212,7 @@ def _rms_norm(
 
 
 def _keeps(x: Tensor) -> bool:
-    return settings.keeping_here() and is_channels_last(x) and x.stride(1) == 1
+    return x.dim() > 2 and x.stride(1) == 1 and settings.keeping_here() and is_channels_last(x)
 
 
 def _kept_layer_norm(
@@ -247,13 +238,25 @@ def _kept_layer_norm(
     return NotImplemented if type(y) is str else y  # the backend op records why
 
 
+def _is_plainly_last(x: Tensor, *vectors: Optional) -> bool:
+    """And has a value for each channel in each vector, which the native op does not check."""
+    shape = x.shape
+    if x.dtype not in DTYPE_NAMES or len(shape) not in _LAST or min(shape) < 2:
+        return False
+    dense = x.is_contiguous(memory_format=_LAST[len(shape)]) and settings.keeping_here()
+    return dense and all(v is not None and v.shape == (shape[1],) for v in vectors)
+
+
 def _kept_batch_norm(
     choice: Choice, x: Tensor, weight: Optional, bias: Optional, *rest: Any
 ) -> Any:
     """On the way to a vendor's op, stock would copy some inputs and gradients."""
+    mean, variance, training, momentum, eps, _ = rest
+    if training and choice.backend != "vendor" and _is_plainly_last(x, weight, bias, *rest[:2]):
+        # The native op copies nothing, and its backward pass costs the host less than our own.
+        return torch.native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)[0]
     if not _keeps(x):
         return NotImplemented
-    mean, variance, training, momentum, eps, _ = rest
     options = (eps, momentum, 1.0, None, True, not training)
     y = normalise("batch_norm", choice, (x, weight, bias, None), (mean, variance), (KEPT,), options)
     return NotImplemented if type(y) is str else y

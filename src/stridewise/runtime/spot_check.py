@@ -89,14 +89,15 @@ def find_miniature(
 ) -> tuple[Any, Recipe, list[Lowered]]:
     """The first miniature that can be launched through `variants`; at worst the problem itself."""
     tiny = arch._replace(units=_UNITS)
-    for small, adapted in (*family.miniatures(problem, arch, candidate), (problem, candidate)):
-        recipe = family.build(small, tiny, adapted)
+    tries = [(*pair, tiny) for pair in family.miniatures(problem, arch, candidate)]
+    for small, adapted, card in (*tries, (problem, candidate, tiny), (problem, candidate, arch)):
+        recipe = family.build(small, card, adapted)
         if len(recipe.launches) == len(variants):
             pairs = zip(recipe.launches, variants, strict=True)
             launches = [conform(lower(launch, arch.platform), variant) for launch, variant in pairs]
             if None not in launches:
                 return small, recipe, [launch for launch in launches if launch]
-    raise AssertionError("a problem's kernels do not depend on the count of compute units")
+    raise AssertionError("these are not the kernels of that candidate")
 
 
 @settings.passing_on()  # the reference must not run on our kernels

@@ -159,11 +159,12 @@ def with_shapes(
 
 
 def _moments(problem: ConvProblem, shape: Sequence[int]) -> Moments | None:
+    """Groups get several channels, so that there is something to join however few the parts."""
     if problem.moments is None:
         return None
     samples, groups = problem.moments
-    if groups > 1 and shape[1] != problem.result.shape[1]:
-        groups = shape[1] // gcd(shape[1], 4)
+    if groups > 1:
+        groups = shape[1] // gcd(shape[1], 4 if shape[1] > 4 else 1)
     return Moments(shape[0] if samples > 1 else 1, groups)
 
 
