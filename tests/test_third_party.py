@@ -26,7 +26,8 @@ def results(model, x, trains):
     if not trains:
         return [y]
     y.sin().sum().backward()
-    return [y, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])]
+    gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return [y.detach(), torch.cat(gradients)]
 
 
 @pytest.mark.parametrize(
