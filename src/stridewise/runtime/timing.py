@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import time
 import timeit
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,15 @@ from stridewise.runtime import settings, torch_api
 
 _FLUSH_BYTES = 256 << 20
 _CYCLES_PER_US = 2000  # at or above the clock of any current card
+
+
+def wall_seconds(step: Callable[[], object]) -> float:
+    """From an idle GPU until it is idle again."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 class Stopwatch:

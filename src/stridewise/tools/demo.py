@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 import stridewise
 from stridewise.runtime.handle import interpreting
+from stridewise.runtime.timing import wall_seconds
 from stridewise.tools.models import LATENT_CHANNELS, vae_decoder
 
 
@@ -56,11 +56,4 @@ def run_demo(say: Callable[[str], None]) -> bool:
 
 
 def _milliseconds(step: Callable[[], object]) -> float:
-    times = []
-    for _ in range(7):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        step()
-        torch.cuda.synchronize()
-        times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times)
+    return 1000 * statistics.median(wall_seconds(step) for _ in range(7))

@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from torch import Tensor
 
 import stridewise
 from stridewise.runtime import settings
+from stridewise.runtime.timing import wall_seconds
 from stridewise.tools import third_party
 from stridewise.tools.models import HOST_BOUND, WORKLOADS
 
@@ -107,18 +107,10 @@ def _step(name: str, setup: Setup, ours: bool, exact: bool = False) -> Callable[
     return step
 
 
-def _seconds(step: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def _median_seconds(step: Callable[[], object]) -> float:
     times: list[float] = []
     while len(times) < _REPEATS or sum(times) < _LEAST_SECONDS:
-        times.append(_seconds(step))
+        times.append(wall_seconds(step))
     return statistics.median(times)
 
 
@@ -151,7 +143,7 @@ def _contend(name: str, ours: bool, setups: Sequence[Setup], shared: _Shared) ->
     for setup in setups:
         everyone.wait()
         step = _step(name, setup, ours)
-        first = _seconds(step)
+        first = wall_seconds(step)
         torch.cuda.empty_cache()
         everyone.wait()
         with turn:

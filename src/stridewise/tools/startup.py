@@ -22,20 +22,13 @@ from torch import Tensor
 import stridewise
 from stridewise.runtime import planner
 from stridewise.runtime.handle import handle_for
+from stridewise.runtime.timing import wall_seconds
 from stridewise.tools.models import LATENT_CHANNELS, vae_decoder
 
 # An eighth of image sizes in common use: squares, SDXL's training sizes, and video frames.
 LATENTS = [(side, side) for side in (64, 80, 96, 112, 144)]
 LATENTS += [(64, 96), (96, 64), (112, 144), (144, 112), (104, 152), (152, 104), (96, 168)]
 LATENTS += [(168, 96), (80, 192), (192, 80), (72, 128), (60, 80), (60, 104), (90, 160), (135, 240)]
-
-
-def _seconds(step: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    step()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def _workload(name: str, layout: torch.memory_format) -> Callable[..., object]:
@@ -94,12 +87,12 @@ def main(model: str, layout: str = "first", backend: str = "auto", sizes: bool =
     step = _workload(model, torch.channels_last if layout == "last" else torch.contiguous_format)
     start = time.perf_counter()
     stridewise.enable(backend=backend)
-    first = time.perf_counter() - start + _seconds(step)
+    first = time.perf_counter() - start + wall_seconds(step)
     report = {
         "model": model,
         "layout": layout,
         "first_step_s": first,
-        "steady_step_s": statistics.median(_seconds(step) for _ in range(3)),
+        "steady_step_s": statistics.median(wall_seconds(step) for _ in range(3)),
         "kernels": len(handle_for().kernels),
         "compile_s": handle_for().compile_seconds,
     }
