@@ -191,6 +191,9 @@ def test_auto_takes_what_stock_does_badly():
     assert taken(4096, 4096, 512)
     assert not taken(4096, 4096, 128)
     assert not taken(64, 64, 512)
+    assert taken(1, 100, 64)  # mostly host time
+    assert not taken(1, 1 << 16, 64)
+    assert not taken(1, 100, 64, target="gfx942")
     assert not taken(64, 8192, 512)
     assert not taken(4096, 4096, 512, dtype=torch.float32)
     assert taken(8192, 8192, 512, fused=False, dtype=torch.float32)
@@ -208,6 +211,7 @@ def test_the_quick_refusal_lets_through_what_auto_may_take():
 
     assert refused(1, 8, 4096, 128)
     assert refused(1, 1, 64, 512)
+    assert not refused(1, 8, 1, 64)
     assert not refused(1, 1, 4096, 512)
     assert not refused(8, 4096, 128)
     assert not refused(1, 8, 4096, 128, masked_groups=True)

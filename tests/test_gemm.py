@@ -85,6 +85,18 @@ def test_any_sizes_strides_and_broadcast(sizes, batch, layouts, kept, dtype):
     assert trace.calls[0].copies == 0
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, 3, 8])
+def test_a_few_rows_each_have_their_own_tiles(rows, dtype):
+    n, k = sized((70, 136), (1001, 1160))
+    x, w = matrix(rows, k, dtype=dtype), matrix(n, k, dtype=dtype)
+    best = family.candidates(problem_of(x, w.t()), handle().arch, only_best=True)[0]
+    assert best.config.tile.rows == 1
+    check(F.linear, x, w, matrix(1, n, dtype=dtype)[0])
+    for layout in ("plain", "transposed"):
+        check(torch.addmm, matrix(rows, n, dtype=dtype, layout=layout), x, w.t())
+
+
 @pytest.mark.parametrize("shape", [(), (1,), (40,), (24, 1), (24, 40)])
 def test_addmm_broadcasts_its_summand(shape):
     check(torch.addmm, torch.randn(shape, device=DEVICE), matrix(24, 16), matrix(16, 40))
@@ -153,7 +165,7 @@ def test_any_product_is_checked_on_a_small_one(sizes, batch, flags, arch):
     assert find_miniature(arch, family, problem, best, variants)[0].flops < 3e9
 
 
-def test_auto_takes_only_what_cublas_gives_up_on():
+def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
     def taken(m, n, k, dtype=torch.bfloat16, arch=TARGETS["sm_90"]):
         left, right = (torch.empty(s, dtype=dtype, device="meta") for s in ((m, k), (n, k)))
         problem = problem_of(left, right.t())
@@ -166,6 +178,10 @@ def test_auto_takes_only_what_cublas_gives_up_on():
     assert not taken(4096, 50304, 768)
     assert not taken(4095, 4096, 4096)  # its rows still start on whole vectors
     assert not taken(1, 50257, 768)
+    assert taken(1, 2048, 512)  # mostly host time
+    assert taken(4, 512, 512, torch.float32, TARGETS["sm_80"])
+    assert not taken(9, 512, 512)
+    assert not taken(3, 3, 8)
     assert not taken(4096, 50257, 768, torch.float32)
     assert not taken(4096, 50257, 768, arch=TARGETS["gfx942"])
 

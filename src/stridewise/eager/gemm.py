@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from stridewise.eager.registry import override_backend
-from stridewise.ops.gemm.prepare import product
-from stridewise.ops.gemm.vendor_cost import MOST_TINY, VENDORS_OWN, may_gain, vendor_is_trusted
+from stridewise.ops.gemm.prepare import added_product
+from stridewise.ops.gemm.vendor_cost import VENDORS_OWN, may_gain, vendor_is_trusted
 from stridewise.runtime import settings
 from stridewise.runtime.calls import run
 from stridewise.runtime.planner import goes_by_rule
@@ -21,6 +21,21 @@ from stridewise.runtime.torch_api import matmul_may_use_tf32
 from stridewise.runtime.tracing import decline, open_traces
 
 Stock = Callable[..., Any]
+
+
+def _choice_for(op: str, rank: int, left: Tensor, right: Tensor) -> Choice | None:
+    """None for a call that is stock's at a glance."""
+    choice = choice_here("gemm")
+    if choice is None or choice.backend != "auto":
+        return choice
+    rows, columns = left.shape, right.shape
+    if len(rows) == len(columns) == rank and may_gain(rank, rows[-2], columns[-1], rows[-1]):
+        return choice
+    if not (goes_by_rule(choice, left.get_device()) and vendor_is_trusted()):
+        return choice
+    if open_traces:
+        decline(op, "gemm", VENDORS_OWN)
+    return None
 
 
 def _ours(
@@ -33,37 +48,19 @@ def _ours(
     beta: Any = 1,
     alpha: Any = 1,
 ) -> Tensor | None:
-    if goes_by_rule(choice, left.get_device()) and vendor_is_trusted():
-        rows, columns = left.shape, right.shape
-        if not (len(rows) == len(columns) == rank and may_gain(rows[-2], columns[-1], rows[-1])):
-            decline(op, "gemm", VENDORS_OWN)
-            return None
     if beta == 0 and added is not None and fits(added, left.shape[:-1] + right.shape[-1:], left):
         added = None  # its NaNs must not show
-    is_bias = added is not None and beta == 1 and added.shape == right.shape[-1:]
-    tensors = (left, right, added, None) if is_bias else (left, right, None, added)
     tf32 = left.dtype is torch.float32 and matmul_may_use_tf32()
-    made = run(op, choice, product, tensors, (rank, alpha, beta, None, tf32))
+    made = run(op, choice, added_product, (left, right, added), (rank, alpha, beta, tf32))
     if type(made) is not str:
         return made[0]  # type: ignore[no-any-return]
     decline(op, "gemm", made)
     return None
 
 
-def _choice_for(op: str, left: Tensor) -> Choice | None:
-    """A tiny product, such as one token's, is all host time, so `auto` asks no more about it."""
-    choice = choice_here("gemm")
-    tiny = choice and choice.backend == "auto" and left.numel() <= MOST_TINY
-    if not (tiny and left.is_cuda and vendor_is_trusted()):
-        return choice
-    if open_traces:
-        decline(op, "gemm", VENDORS_OWN)
-    return None
-
-
 def _plain(op: str, rank: int, stock: Stock) -> Stock:
     def kernel(left: Tensor, right: Tensor) -> Any:
-        choice = _choice_for(op, left)
+        choice = _choice_for(op, rank, left, right)
         result = choice and _ours(op, rank, choice, left, right)
         return stock(left, right) if result is None else result
 
@@ -72,7 +69,7 @@ def _plain(op: str, rank: int, stock: Stock) -> Stock:
 
 def _adding(op: str, rank: int, stock: Stock) -> Stock:
     def kernel(added: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
-        choice = _choice_for(op, left)
+        choice = _choice_for(op, rank, left, right)
         result = choice and _ours(op, rank, choice, left, right, added, **factors)
         return stock(added, left, right, **factors) if result is None else result
 

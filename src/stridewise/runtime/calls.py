@@ -33,14 +33,16 @@ def run(
     prepare: Callable[..., Any],
     tensors: Sequence[Any],
     options: tuple[Any, ...],
+    mark: int = 0,
 ) -> Any:
     """The list of results, or the reason why the call is not ours.
 
     `prepare(*tensors, *options)` describes a new kind of call, as a `Call`. Anything else that it
-    returns is remembered, and given for each such call.
+    returns is remembered, and given for each such call. `mark` files apart calls that would be
+    many under one first tensor.
     """
     x, rest = tensors[0], (options, choice)
-    key = (prepare, x.numel(), x.stride())
+    key = (prepare, x.numel(), x.stride(), mark)
     for entry in known_calls.get(x.get_device(), _NO_CALLS).get(key, ()):
         if (made := entry(op, tensors, rest)) is not None:
             return made

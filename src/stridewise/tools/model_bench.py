@@ -1,7 +1,7 @@
 """Times whole models, stock's way and ours. `docs/benchmarks.md` has the method.
 
 Each side of each model has a process of its own, so that stock never meets our hooks. Those of a
-round compile side by side, and are then timed one at a time while the others wait.
+round compile side by side, and then take turns at being timed while the others wait.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ from stridewise.tools.models import HOST_BOUND, WORKLOADS
 FAMILIES = {"models": WORKLOADS, "host-bound": HOST_BOUND, "third-party": third_party.workloads()}
 EVERY = {name: found for family in FAMILIES.values() for name, found in family.items()}
 
-_WARM_UP, _REPEATS, _LEAST_SECONDS = 3, 11, 0.5
+_TURNS = 3  # since a host's speed drifts
+_WARM_UP, _REPEATS, _LEAST_SECONDS = 2, 5, 0.2  # in each turn
 _FURTHER = 1.25  # from fp32 than stock is, past which our result counts as wrong
 _CACHES = ("STRIDEWISE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -107,11 +108,14 @@ def _step(name: str, setup: Setup, ours: bool, exact: bool = False) -> Callable[
     return step
 
 
-def _median_seconds(step: Callable[[], object]) -> float:
+def _seconds(step: Callable[[], object]) -> list[float]:
+    for _ in range(_WARM_UP):
+        step()
+    torch.cuda.reset_peak_memory_stats()
     times: list[float] = []
     while len(times) < _REPEATS or sum(times) < _LEAST_SECONDS:
         times.append(wall_seconds(step))
-    return statistics.median(times)
+    return times
 
 
 def _results(step: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -143,17 +147,18 @@ def _contend(name: str, ours: bool, setups: Sequence[Setup], shared: _Shared) ->
     for setup in setups:
         everyone.wait()
         step = _step(name, setup, ours)
-        first = wall_seconds(step)
+        first, times = wall_seconds(step), []
         torch.cuda.empty_cache()
+        for _ in range(_TURNS):
+            everyone.wait()
+            with turn:
+                times += _seconds(step)
+                torch.cuda.empty_cache()
+        peak = torch.cuda.max_memory_allocated()
         everyone.wait()
         with turn:
-            for _ in range(_WARM_UP):
-                step()
-            torch.cuda.reset_peak_memory_stats()
-            median = _median_seconds(step)
-            peak = torch.cuda.max_memory_allocated()
             errors = _errors(step, answers)
-            figures = (first, 1000 * median, peak / 1e6, errors[0], errors[1])
+            figures = (first, 1000 * statistics.median(times), peak / 1e6, errors[0], errors[1])
             runs.append(Run(name, ours, *setup, *figures))
             del step
             torch.compiler.reset()

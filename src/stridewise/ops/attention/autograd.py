@@ -42,7 +42,7 @@ def attention(
             return fused
     if dropout:  # drawn on the device, so that each replay of a graph has its own
         seed = torch.empty(1, dtype=torch.int64, device=q.device).random_()
-    made = run(OP, choice, prepare.forward, (*tensors, seed), options)
+    made = run(OP, choice, prepare.forward, (*tensors, seed), options, k.numel())
     if type(made) is str:
         return made
     return _apply(*tensors, (seed, *made, fused, choice, options)) if training else made[0]  # type: ignore[no-any-return]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from stridewise.ops.attention.arguments import row_lanes
 from stridewise.ops.attention.problem import GRAD, AttentionProblem
+from stridewise.ops.attention.solver import MOST_DECODED
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Trial
 from stridewise.runtime.handle import arch_of
@@ -24,8 +26,15 @@ _VENDORS_OWN = "auto: the vendor's fused kernel is expected to be as fast"
 _WIDEST_FOR_VENDORS = 256  # past it there is only the memory-efficient kernel, or none
 _LEAST_SCORES = 1 << 20
 _ON_NVIDIA = not torch.version.hip  # where every card has some fused kernel
+_MOST_BRIEF = 1 << 21  # elements of the keys
 _LEAST_LENGTH = 512  # on an H100, wide heads gain from 1024 tokens on and lose at 64
 _LEAST_FP32_SCORES = 1 << 28  # in fp32 our gain is memory, not time
+
+
+def _is_brief(queries: int, key_elements: int) -> bool:
+    """Decoding from a cache so short that the call is mostly host time, of which ours takes less.
+    cuDNN would also build a graph for each new length."""
+    return queries <= MOST_DECODED and key_elements <= _MOST_BRIEF
 
 
 def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str | None:
@@ -34,6 +43,8 @@ def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str |
     if not _ON_NVIDIA:
         if max(shape[-1:] + v.shape[-1:], default=0) > _WIDEST_FOR_VENDORS:
             return None  # see `_is_known_wrong`
+    elif len(shape) == 4 and _is_brief(shape[2], k.numel()):
+        return None
     elif len(shape) == 4 and q.itemsize == 2 and not masked_groups:
         width = shape[3]
         if width <= _WIDEST_FOR_VENDORS and not width & 7:
@@ -53,6 +64,9 @@ def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) 
     if arch.platform == "interpreter" or _is_known_wrong(problem, arch):
         return None
     half, scores = problem.q.dtype != "fp32", problem.rows * problem.keys
+    vectors = all(view.aligned and row_lanes(view) == view.lanes for view in problem[:3])
+    if arch.platform == "cuda" and vectors and _is_brief(problem.queries, prod(problem.k.shape)):
+        return None
     if scores < _LEAST_SCORES:
         return _TOO_SMALL
     if not problem.vendor_is_fused and (scores >= _LEAST_FP32_SCORES or arch.platform == "hip"):
@@ -63,7 +77,7 @@ def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) 
         return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
     if problem.vendor_is_fused and min(problem.queries, problem.keys) < _LEAST_LENGTH:
         return _VENDORS_OWN
-    if any(not view.aligned or row_lanes(view) < view.lanes for view in problem[:3]):
+    if not vectors:
         return "auto: PyTorch is expected to be faster on rows that are not whole vectors"
     return None
 

@@ -16,6 +16,7 @@ from stridewise.runtime.recipe import Const, Recipe
 from stridewise.runtime.view import VECTOR_BYTES, View
 
 NAME = "pointer"
+MOST_ROWS = 8  # for which each row may have tiles of its own
 
 # How much slower a step is for an operand that is read so many bytes at a time.
 _DRAG = {2: 3.0, 4: 1.6, 8: 1.2, VECTOR_BYTES: 1.0}
@@ -27,11 +28,25 @@ def access_bytes(view: View) -> int:
     return lanes * view.item_bytes
 
 
+def is_few_rows(problem: GemmProblem) -> bool:
+    """As in decoding: a few tokens, times a weight. Both are read in vectors along the sum."""
+    left, right, residual = problem.left, problem.right, problem.epilogue.residual
+    pairs = ((left, 2), (right, 1))
+    return (
+        left.shape[1] <= MOST_ROWS
+        and all(vector_lanes(v, v.strides[dim], v.shape[dim]) == v.lanes for v, dim in pairs)
+        and not any(view and view.strides[1] == 1 for view in (residual, problem.result))
+    )
+
+
 def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work]]:
     left, right, result = map(access_bytes, problem[:3])
     item, nbytes = problem.result.item_bytes, problem.nbytes
     stored = problem.result.nbytes * (_DRAG[result] - 1) / 2
     part_bytes = problem.result.nbytes * 4 // item
+    if is_few_rows(problem):
+        for tile, cost in tiles_for(arch.generation, NAME, "row"):
+            yield tile, cost, Work(*counts(problem, tile), nbytes, 0, item / 2, part_bytes)
     tiles = tiles_for(arch.generation, NAME, problem.precision)
     for tile, cost in tiles:
         scalars = (tile.rows * (left == item) + tile.columns * (right == item)) * tile.depth

@@ -69,3 +69,19 @@ def product(
     problem = GemmProblem(a, b, result, epilogue, float(scale), tf32)
     shape = seen_as or shape
     return Call(family, problem, [Result(shape, dense_strides(shape, False), left.dtype, RESULT)])
+
+
+def added_product(
+    left: Tensor,
+    right: Tensor,
+    added: Tensor | None,
+    rank: int,
+    scale: float,
+    beta: float,
+    tf32: bool,
+) -> Call:
+    """`product` for ATen's ops, whose summand is a bias or a residual."""
+    is_bias = added is not None and beta == 1 and added.shape == right.shape[-1:]
+    summands = (added, None) if is_bias else (None, added)
+    call = product(left, right, *summands, rank, scale, beta, None, tf32)
+    return call._replace(slots=(0, 1, 2, 2, None))

@@ -58,6 +58,16 @@ def _load(
 
 
 @triton.jit
+def _one_row(
+    p_left, left: "Walks", i_row: tl.tensor, i_terms: tl.tensor, TERMS: tl.constexpr
+) -> tl.tensor:
+    """Stood on end, so that it lines up with the other factor's columns."""
+    o_term, m_term = walk(left.columns, i_terms, line(TERMS, False))
+    o_row = walk(left.rows, i_row, line(1, False))[0]
+    return tl.load(p_left + (o_row + o_term), m_term, 0.0)
+
+
+@triton.jit
 def product(
     p_left,
     p_right,
@@ -88,13 +98,21 @@ def product(
         p_result += i_batch * batch.result
         if p_residual is not None:
             p_residual += i_batch * batch.residual
-    b_sum = tl.zeros((BM, BN), tl.float32)
+    # A tile of one row has no use for the matrix units, and adds up its terms at the end.
+    b_sum = tl.zeros((BM if BM > 1 else BK, BN), tl.float32)
     i_first = i_part * part_steps
     # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
     for i in range(tl.maximum(tl.minimum(part_steps, steps - i_first), 1)):
-        b_left = _load(p_left, left, i_rows, i_first + i, BM, BK)
-        b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
-        b_sum = multiply_add(b_left, b_right, b_sum, TF32)
+        if BM > 1:
+            b_left = _load(p_left, left, i_rows, i_first + i, BM, BK)
+            b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
+            b_sum = multiply_add(b_left, b_right, b_sum, TF32)
+        else:
+            b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
+            b_left = _one_row(p_left, left, i_rows, i_first + i, BK)
+            b_sum += b_left.to(tl.float32) * b_right.to(tl.float32)
+    if BM == 1:
+        b_sum = tl.sum(b_sum, 0, keep_dims=True)
 
     if batch is not None:
         b_sum *= batch.scale
