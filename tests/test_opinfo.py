@@ -81,11 +81,18 @@ def assert_as_close(ours, stock, answer):
         assert error <= 2 * stock_error + size * max(torch.finfo(ours.dtype).eps, 2e-5)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_samples(name, record_property):
+def shares(name):
+    """On a GPU nearly each of these samples compiles kernels, so several workers share them."""
+    count = 4 if ON_GPU and ("conv" in name or "attention" in name) else 1
+    return [pytest.param(name, slice(i, None, count), id=f"{name}-{i}") for i in range(count)]
+
+
+@pytest.mark.parametrize(("name", "share"), [case for name in NAMES for case in shares(name)])
+def test_samples(name, share, record_property):
     samples = taken = 0
     for op in entries(name):
-        for sample in op.sample_inputs(CARD, torch.float32, requires_grad=op.supports_autograd):
+        given = op.sample_inputs(CARD, torch.float32, requires_grad=op.supports_autograd)
+        for sample in list(given)[share]:
             stock_outputs, stock = results_of(op, sample)
             with stridewise.enabled(backend="triton"), stridewise.trace() as trace, poisoned(False):
                 outputs, ours = results_of(op, sample)

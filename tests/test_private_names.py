@@ -40,6 +40,20 @@ def test_a_tensor_guard_tells_every_trait_apart_and_holds_no_tensor():
     assert reference() is None
 
 
+def test_a_guard_of_several_tensors_takes_the_same_one_twice_if_it_was_made_so():
+    x, y = torch.ones(2), torch.ones(3)
+    assert torch_api.tensor_guard(x, y)(x + 1, y + 1)
+    assert not torch_api.tensor_guard(x, y)(x, y.half())
+    twice = torch_api.tensor_guard(x, x)
+    assert [twice(x, x), twice(x, x + 1), twice(x, y)] == [True, True, False]
+
+
+def test_is_profiling():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True):
+        assert torch_api.is_profiling()
+    assert not torch_api.is_profiling()
+
+
 def test_plain_keys():
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     assert torch_api.is_plain_call(keys)

@@ -17,6 +17,7 @@ from stridewise.ops.reduce.engine.program import FORMS
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_every_solver_stays_within_its_tensors(tmp_path):
     command = ["compute-sanitizer", "--error-exitcode=9", "--report-api-errors=no"]
+    command += ["--target-processes=application-only"]  # not the compiler's
     command += [sys.executable, "-m", "stridewise", "doctor", "--self-test"]
     # Without PyTorch's cache each tensor is an allocation, whose ends the sanitizer then knows.
     more = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": str(ROOT / "src")}

@@ -44,11 +44,12 @@ def _traced(bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
 
 def _convolution_backward(stock: Stock) -> Stock:
     def kernel(grad: Tensor, x: Tensor, w: Tensor, bias_sizes: Ints | None, *rest: Any) -> Any:
-        geometry, mask = rest[:6], rest[6]
-        theirs = functools.partial(stock, grad, x, w, bias_sizes, *geometry)
+        def theirs(mask: Sequence[bool]) -> Any:
+            return stock(grad, x, w, bias_sizes, *rest[:6], mask)
+
         if choice := choice_here("conv"):
-            return tuple(calls.convolution_backward(choice, grad, x, w, geometry, mask, theirs))
-        return theirs(mask)
+            return calls.convolution_backward(choice, grad, x, w, rest[:6], rest[6], theirs)
+        return theirs(rest[6])
 
     return kernel
 

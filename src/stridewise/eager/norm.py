@@ -238,26 +238,29 @@ def _kept_layer_norm(
     return NotImplemented if type(y) is str else y  # the backend op records why
 
 
-def _is_plainly_last(x: Tensor, *vectors: Optional) -> bool:
-    """And has a value for each channel in each vector, which the native op does not check."""
-    shape = x.shape
-    if x.dtype not in DTYPE_NAMES or len(shape) not in _LAST or min(shape) < 2:
-        return False
-    dense = x.is_contiguous(memory_format=_LAST[len(shape)]) and settings.keeping_here()
-    return dense and all(v is not None and v.shape == (shape[1],) for v in vectors)
-
-
 def _kept_batch_norm(
-    choice: Choice, x: Tensor, weight: Optional, bias: Optional, *rest: Any
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
 ) -> Any:
     """On the way to a vendor's op, stock would copy some inputs and gradients."""
-    mean, variance, training, momentum, eps, _ = rest
-    if training and choice.backend != "vendor" and _is_plainly_last(x, weight, bias, *rest[:2]):
-        # The native op copies nothing, and its backward pass costs the host less than our own.
-        return torch.native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)[0]
+    choice, shape = choice_here("norm"), x.shape
+    if choice is None or not (x.is_cuda or interpreting()):
+        return NotImplemented
+    if (
+        training
+        and x.is_contiguous(memory_format=_LAST.get(len(shape), torch.channels_last))
+        and min(shape) > 1
+        and x.dtype in DTYPE_NAMES
+        and not (weight is None or bias is None or mean is None or variance is None)
+        and shape[1] == weight.numel() == bias.numel() == mean.numel() == variance.numel()
+        and choice.backend != "vendor"
+        and settings.keeping_here()
+    ):
+        # The native op checks no sizes, but copies nothing, and its backward pass costs the host
+        # less than our own.
+        return torch.native_batch_norm(x, weight, bias, mean, variance, True, *rest[:2])[0]
     if not _keeps(x):
         return NotImplemented
-    options = (eps, momentum, 1.0, None, True, not training)
+    options = (rest[1], rest[0], 1.0, None, True, not training)
     y = normalise("batch_norm", choice, (x, weight, bias, None), (mean, variance), (KEPT,), options)
     return NotImplemented if type(y) is str else y
 
@@ -285,6 +288,7 @@ def install(active: settings.Settings) -> None:
         "rms_norm": _rms_norm,
     }
     if active.keep_channels_last:
-        composites |= {"batch_norm": _kept_batch_norm, "layer_norm": _kept_layer_norm}
+        composites["layer_norm"] = _kept_layer_norm
+        override_composite("batch_norm", _kept_batch_norm)
     for name, ours in composites.items():
         override_composite(name, _composite(name, ours))

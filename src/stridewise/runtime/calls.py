@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.runtime import entries, planner
+from stridewise.runtime.entries import Step, Steps
 from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import handle_for, known_calls
 from stridewise.runtime.plan import Result
@@ -37,9 +38,9 @@ def run(
 ) -> Any:
     """The list of results, or the reason why the call is not ours.
 
-    `prepare(*tensors, *options)` describes a new kind of call, as a `Call`. Anything else that it
-    returns is remembered, and given for each such call. `mark` files apart calls that would be
-    many under one first tensor.
+    `prepare(*tensors, *options)` describes a new kind of call, as a `Call`, or as `Steps` that it
+    has planned. Anything else that it returns is remembered, and given for each such call. `mark`
+    files apart calls that would be many under one first tensor.
     """
     x, rest = tensors[0], (options, choice)
     key = (prepare, x.numel(), x.stride(), mark)
@@ -56,13 +57,12 @@ def run(
             family, problem, results, slots = found
             plan = planner.plan_for(handle, family, problem, choice)
             slots = slots or in_order(len(tensors), len(problem.operands))
-            entry = entries.launching(tensors, rest, family.NAME, plan, results, slots)
-        else:
-            entry = entries.answering(tensors, rest, found)
+            found = Steps(family.NAME, [Step(plan, results, slots)])
     except NotNow as reason:
         return str(reason)
     except Unsupported as reason:
-        entry = entries.answering(tensors, rest, str(reason))
+        found = str(reason)
+    entry = entries.make(tensors, rest, found)
     handle.calls.remember(key, (entry, *handle.calls.get(key, ())[:_MOST_ALIKE]))
     return entry(op, tensors, rest)
 

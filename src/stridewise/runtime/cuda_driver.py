@@ -15,7 +15,7 @@ import struct
 import sys
 import threading
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from stridewise.runtime.recipe import TensorMap
@@ -33,30 +33,32 @@ _MAP_BYTES = 128
 
 # A CUlaunchConfig: the grid, the block and the shared bytes; then the stream, and no attributes.
 _CONFIG, _STREAM_WORD = "7I4x8x16x", 4
+# A CUDA_KERNEL_NODE_PARAMS: the function, the start of that config, and the parameters.
+_NODE = struct.Struct("P28sPP")
 _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
+def driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _check(status: int, action: str, error: type[Exception] = RuntimeError) -> None:
+def check(status: int, action: str, error: type[Exception] = RuntimeError) -> None:
     if status:
         text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, byref(text))
+        driver().cuGetErrorString(status, byref(text))
         raise error(f"CUDA error while {action}: {(text.value or b'unknown').decode()}")
 
 
 def _ensure_context(device: int) -> None:
     """A thread on which PyTorch has launched nothing yet has no current context."""
     context, handle = c_void_p(), c_int()
-    _check(_driver().cuCtxGetCurrent(byref(context)), "reading the context")
+    check(driver().cuCtxGetCurrent(byref(context)), "reading the context")
     if not context:
-        _check(_driver().cuDeviceGet(byref(handle), device), "opening the device")
-        _check(_driver().cuDevicePrimaryCtxRetain(byref(context), handle), "opening the context")
-        _check(_driver().cuCtxSetCurrent(context), "setting the context")
+        check(driver().cuDeviceGet(byref(handle), device), "opening the device")
+        check(driver().cuDevicePrimaryCtxRetain(byref(context), handle), "opening the context")
+        check(driver().cuCtxSetCurrent(context), "setting the context")
 
 
 def parameter_sizes(compiled: Any) -> list[int]:
@@ -91,7 +93,7 @@ def _descriptor_rank(kind: str) -> int:
 
 def version() -> str:
     number = c_int()
-    _check(_driver().cuDriverGetVersion(byref(number)), "reading the driver's version")
+    check(driver().cuDriverGetVersion(byref(number)), "reading the driver's version")
     return f"{number.value // 1000}.{number.value % 1000 // 10}"
 
 
@@ -110,15 +112,15 @@ class DriverKernel:
     def __init__(self, compiled: Any, variant: Variant, device: int) -> None:
         check_interface(compiled, variant)
         _ensure_context(device)
-        driver, module, function = _driver(), c_void_p(), c_void_p()
+        cuda, module, function = driver(), c_void_p(), c_void_p()
         self.fingerprint, self._device, self._name = compiled.hash, device, variant.kernel
         shared, action = compiled.metadata.shared, f"loading {variant.kernel}"
         for call, *arguments in (
-            (driver.cuModuleLoadData, byref(module), compiled.asm["cubin"]),
-            (driver.cuModuleGetFunction, byref(function), module, compiled.metadata.name.encode()),
-            (driver.cuFuncSetAttribute, function, _MAX_DYNAMIC_SHARED_BYTES, shared),
+            (cuda.cuModuleLoadData, byref(module), compiled.asm["cubin"]),
+            (cuda.cuModuleGetFunction, byref(function), module, compiled.metadata.name.encode()),
+            (cuda.cuFuncSetAttribute, function, _MAX_DYNAMIC_SHARED_BYTES, shared),
         ):
-            _check(call(*arguments), action, KernelError)
+            check(call(*arguments), action, KernelError)
 
         self._shape = (1, 1, 32 * compiled.metadata.num_warps, 1, 1, shared)
         self._lay_out(value_types(variant), function)
@@ -150,9 +152,9 @@ class DriverKernel:
         size = ctypes.addressof(self._size)
         self._buffer = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, size, 0)
         parameters = (byref(self._table), None) if self._maps else (None, byref(self._buffer))
-        launch = _driver().cuLaunchKernelEx
+        launch = driver().cuLaunchKernelEx
         self._submit = functools.partial(launch, byref(self._block), function, *parameters)
-        self._lock = threading.Lock()
+        self._function, self._lock = function, threading.Lock()
 
     def bind(self, lowered: Lowered) -> Launcher:
         _, grid, values = lowered
@@ -160,9 +162,9 @@ class DriverKernel:
         pointers = [(word, values[index].slot) for index, word in self._pointers]
         maps = [(place, _EncodedMap(values[index], self._device)) for index, place in self._maps]
         block, words = self._bytes, self._bytes.cast("Q")
-        table, submit, lock = self._table, self._submit, self._lock
+        table, lock = self._table, self._lock
 
-        def launch(addresses: Sequence[int], stream: int) -> None:
+        def launch(addresses: Sequence[int], stream: int, submit: Any = self._submit) -> None:
             with lock:
                 block[:] = fixed
                 words[_STREAM_WORD] = stream
@@ -176,9 +178,16 @@ class DriverKernel:
                     if status == _INVALID_CONTEXT:
                         _ensure_context(self._device)
                         status = submit()
-                    _check(status, f"launching {self._name}")
+                    check(status, f"launching {self._name}")
 
         return launch
+
+    def add_node(self, graph: c_void_p, last: c_void_p) -> int:
+        """A launcher's other `submit`: adds a node after `last`, which then names the new one."""
+        table, before = ctypes.addressof(self._table), (c_void_p * 1)(last)
+        node = _NODE.pack(self._function.value, bytes(self._bytes), table, 0)
+        add = driver().cuGraphAddKernelNode
+        return int(add(byref(last), graph, before, c_size_t(bool(last)), node))
 
 
 _MapMemory = ctypes.c_char * (2 * _MAP_BYTES)
@@ -201,16 +210,16 @@ class _EncodedMap:
         self.address = address
 
     def _encode(self, address: int) -> None:
-        encode = _driver().cuTensorMapEncodeTiled
+        encode = driver().cuTensorMapEncodeTiled
         arguments = (c_void_p(self.place), *self._head, c_void_p(address), *self._tail)
         if encode(*arguments):
             _ensure_context(self._device)
-            _check(encode(*arguments), "encoding a TMA descriptor")
+            check(encode(*arguments), "encoding a TMA descriptor")
 
 
 @functools.cache
 def _replace_address() -> Any:
-    replace = _driver().cuTensorMapReplaceAddress
+    replace = driver().cuTensorMapReplaceAddress
     replace.argtypes = (c_void_p, c_void_p)
     return replace
 

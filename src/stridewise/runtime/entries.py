@@ -5,15 +5,15 @@ general one would cost a sixth of the call. For a norm with a weight it reads:
 
     def entry(op, tensors, rest):
         t0, t1, t2, = tensors
-        if not (t1 is not None and t2 is None and fits0(t0) and fits1(t1) and rest == known):
+        if not (t1 is not None and t2 is None and fits(t0, t1) and rest == known):
             return None
         a0, a1, = t0.data_ptr(), t1.data_ptr(),
-        if a0 & 15 != 0 or a1 & 15 != 0:
+        if (a0 | a1) & 15:
             return None
-        r0 = memory.empty(*results[0])
-        ran = start([a0, a1, 0, r0.data_ptr()], stream(0)) or plan
+        r0 = memory.empty(*result0)
+        ran0 = start0((a0, a1, 0, r0.data_ptr(),), stream(0))
         if open_traces:
-            record(op, family, ran.solver, None, ran.copies)
+            note(op, ran0)
         return [r0]
 """
 
@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -33,69 +33,84 @@ Tensors = Sequence[Tensor | None]
 # Takes the op's name, the tensors and the rest of the call. Gives None for another kind of call.
 Entry = Callable[[str, Tensors, Any], Any]
 
-_NAMES = (
-    "known, guards, answer, results=(), family='', plan=None, memory=None, start=None, stream=None"
-)
+
+class Step(NamedTuple):
+    plan: Plan
+    results: Sequence[Result]  # to allocate
+    slots: Sequence[int | None]  # which tensor fills each slot that is not a result's
 
 
-def answering(tensors: Tensors, rest: Any, answer: Any) -> Entry:
-    """It only gives this answer, such as the reason why the call is not ours."""
-    return _factory(_remainders(tensors), None, 0)(rest, _guards(tensors), answer)
+class Steps(NamedTuple):
+    """A call that gives a list: each step's results, and in between anything else as it is."""
+
+    family: str
+    items: Sequence[Any]
+    copies: int = 0  # made before the call, for the trace
 
 
-def launching(
-    tensors: Tensors,
-    rest: Any,
-    family: str,
-    plan: Plan,
-    results: Sequence[Result],
-    slots: Sequence[int | None],
-) -> Entry:
-    """`slots` says which of the tensors fills each slot that is not a result's."""
-    filled = ["0" if i is None or tensors[i] is None else f"a{i}" for i in slots]
-    for i, result in enumerate(results):
-        filled[result.slot] = f"r{i}.data_ptr()"
-    make = _factory(_remainders(tensors), ", ".join(filled), len(results))
-    shapes = [tuple(result[:3]) for result in results]
-    calls = (plan.memory, plan.start, plan.stream)
-    return make(rest, _guards(tensors), None, shapes, family, plan, *calls)
+def make(tensors: Tensors, rest: Any, answer: Any) -> Entry:
+    """An answer other than `Steps`, such as the reason why the call is not ours, is just given."""
+    names = {"known": rest, "fits": tensor_guard(*[t for t in tensors if t is not None])}
+    if type(answer) is Steps:
+        body = _launches(tensors, answer, names)
+    else:
+        names["answer"], body = answer, ["return answer"]
+    remainders = tuple([None if t is None else t.data_ptr() & 15 for t in tensors])
+    return _factory(remainders, tuple(names), tuple(body))(*names.values())
 
 
-def _guards(tensors: Tensors) -> list[Callable[[Any], bool]]:
-    return [tensor_guard(t) for t in tensors if t is not None]
+def _launches(tensors: Tensors, steps: Steps, names: dict[str, Any]) -> list[str]:
+    """Lines of source. What they refer to is added to `names`."""
+    lines: list[str] = []
+    given: list[str] = []
+    plans: list[Plan] = []
+    for item in steps.items:
+        if type(item) is not Step:
+            given.append(f"item{len(given)}")
+            names[given[-1]] = item
+            continue
+        filled = ["0" if i is None or tensors[i] is None else f"a{i}" for i in item.slots]
+        for i, result in enumerate(item.results, len(given)):
+            names[f"result{i}"], filled[result.slot] = tuple(result[:3]), f"r{i}.data_ptr()"
+            lines.append(f"r{i} = memory.empty(*result{i})")
+            given.append(f"r{i}")
+        plan, i = item.plan, len(plans)
+        names |= {"memory": plan.memory, "stream": plan.stream, f"start{i}": plan.start}
+        lines.append(f"ran{i} = start{i}(({', '.join(filled)},), stream(0))")
+        plans.append(plan)
+    if plans:
+        names["note"] = functools.partial(_note, steps, plans)
+        lines.append(f"if open_traces: note(op, {', '.join(f'ran{i}' for i in range(len(plans)))})")
+    return [*lines, f"return [{', '.join(given)}]"]
 
 
-def _remainders(tensors: Tensors) -> tuple[int | None, ...]:
-    return tuple([None if t is None else t.data_ptr() & 15 for t in tensors])
+def _note(steps: Steps, plans: Sequence[Plan], op: str, *instead: Plan | None) -> None:
+    ran = [other or plan for plan, other in zip(plans, instead, strict=True)]
+    solvers = "+".join(dict.fromkeys(plan.solver for plan in ran))
+    record(op, steps.family, solvers, None, steps.copies + sum(plan.copies for plan in ran))
 
 
 @functools.lru_cache(512)
 def _factory(
-    remainders: tuple[int | None, ...], addresses: str | None, results: int
+    remainders: tuple[int | None, ...], names: tuple[str, ...], body: tuple[str, ...]
 ) -> Callable[..., Entry]:
     every = range(len(remainders))
     given = [i for i in every if remainders[i] is not None]
 
     def each(text: str, indices: Sequence[int], between: str = " ") -> str:
-        return between.join([text.format(i=i, remainder=remainders[i]) for i in indices])
+        return between.join([text.format(i=i) for i in indices])
 
     present = "".join([f"t{i} is {'not ' * (i in given)}None and " for i in every[1:]])
+    offsets = [f"a{i} ^ {remainders[i]}" if remainders[i] else f"a{i}" for i in given]
     lines = [
         f"{each('t{i},', every)} = tensors",
-        f"if not ({present}{each('fits{i}(t{i}) and', given)} rest == known): return None",
+        f"if not ({present}fits({each('t{i}', given, ', ')}) and rest == known): return None",
         f"{each('a{i},', given)} = {each('t{i}.data_ptr(),', given)}",
-        f"if {each('a{i} & 15 != {remainder}', given, ' or ')}: return None",
-        *[f"r{i} = memory.empty(*results[{i}])" for i in range(results)],
+        f"if ({' | '.join(offsets)}) & 15: return None",
+        *body,
     ]
-    if addresses is None:
-        lines.append("return answer")
-    else:
-        lines.append(f"ran = start([{addresses}], stream(0)) or plan")
-        lines.append("if open_traces: record(op, family, ran.solver, None, ran.copies)")
-        lines.append(f"return [{', '.join(f'r{i}' for i in range(results))}]")
-    outer = [f"{each('fits{i},', given)} = guards", "def entry(op, tensors, rest):"]
-    outer += [*[f"    {line}" for line in lines], "return entry"]
-    source = "\n    ".join([f"def make({_NAMES}):", *outer])
-    names: dict[str, Any] = {"open_traces": open_traces, "record": record}
-    exec(compile(source, f"{__file__}: an entry", "exec"), names)
-    return names["make"]  # type: ignore[no-any-return]
+    outer = ["def entry(op, tensors, rest):", *[f"    {line}" for line in lines], "return entry"]
+    source = "\n    ".join([f"def make({', '.join(names)}):", *outer])
+    scope: dict[str, Any] = {"open_traces": open_traces}
+    exec(compile(source, f"{__file__}: an entry", "exec"), scope)
+    return scope["make"]  # type: ignore[no-any-return]

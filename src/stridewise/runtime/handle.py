@@ -93,7 +93,7 @@ class Handle:
         frugal: Callable[[], Plan] | None = None,
     ) -> Plan:
         """Compile and load what the recipe needs, unchecked. Raises `KernelError`."""
-        launchers = []
+        bound = []
         launches = launches or self.lower(recipe)
         for launch in launches:
             kernel = self.kernels.get(launch.variant)
@@ -102,8 +102,8 @@ class Handle:
                 kernel = self.kernels[launch.variant]
             if type(kernel) is str:
                 raise KernelError(kernel)
-            launchers.append(kernel.bind(launch))
-        return Plan(self.device, candidate, recipe, launchers, frugal)
+            bound.append((kernel, kernel.bind(launch)))
+        return Plan(self.device, candidate, recipe, bound, frugal)
 
     def load(self, variants: Iterable[Variant]) -> None:
         """Compile side by side those that are new."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from stridewise.runtime import torch_api
+from stridewise.runtime.cuda_driver import DriverKernel
+from stridewise.runtime.cuda_graphs import replays
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.triton_api import Launcher
@@ -17,6 +20,7 @@ from stridewise.runtime.triton_api import Launcher
 Ints = Sequence[int]
 
 _SCRATCH_ALIGNMENT = 512
+_serials = itertools.count(1)
 
 
 class Result(NamedTuple):
@@ -34,10 +38,11 @@ class Plan:
         device: torch.device,
         candidate: Candidate,
         recipe: Recipe,
-        launchers: list[Launcher],
+        launches: Sequence[tuple[Any, Launcher]],
         frugal: Callable[[], Plan] | None = None,
     ) -> None:
-        """`frugal` makes the plan to use when there is no memory for this one's workspace."""
+        """`launches` has each kernel with its launcher. `frugal` makes the plan to use when there
+        is no memory for this one's workspace."""
         self.candidate, self.solver, self.copies = candidate, candidate.solver, recipe.copies
         self.workspace_bytes = 0
         self._offsets = []
@@ -46,19 +51,21 @@ class Plan:
             self.workspace_bytes += -(-nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._padding = [0] * (max(recipe.scratch, default=0) + 1)
         self._device, self._index = device, device.index
-        self._launchers, self._make_frugal = launchers, frugal
+        self._launches, self._make_frugal = launches, frugal
         self._frugal: Plan | None = None
+        may_replay = len(launches) > 1 and type(launches[0][0]) is DriverKernel
+        self._serial = next(_serials) if may_replay else 0  # what tells its graphs from others'
         # What an entry calls: `start(addresses, stream(0))` gives the plan that ran, or None for
         # this one. A process's only GPU is always the current one, which saves asking.
         self.memory: Any = self
         self.start: Any = lambda addresses, _: self.run(addresses)
         self.stream: Callable[[int], int] = int
         if device.index == 0 and torch.cuda.device_count() == 1:
-            single = len(launchers) == 1 and not self.workspace_bytes
+            single = len(launches) == 1 and not self.workspace_bytes
             self.memory, self.stream = torch_api, torch_api.current_stream
-            self.start = launchers[0] if single else self._launch
+            self.start = launches[0][1] if single else self._launch
 
-    def run(self, addresses: list[int]) -> Plan:
+    def run(self, addresses: Ints) -> Plan:
         """Launch on the device's current stream, and return the plan that ran.
 
         `addresses` has the operands' addresses in the order of their slots.
@@ -76,16 +83,18 @@ class Plan:
             return torch_api.empty(shape, strides, dtype)  # type: ignore[no-any-return]
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
-    def produce(self, result: Result, addresses: list[int]) -> tuple[Tensor, Plan]:
+    def produce(self, result: Result, addresses: list[int]) -> Tensor:
         """As `run`, after allocating the result."""
         tensor = self.memory.empty(*result[:3])
         addresses[result.slot] = tensor.data_ptr()
-        return tensor, self.start(addresses, self.stream(0)) or self
+        self.start(addresses, self.stream(0))
+        return tensor  # type: ignore[no-any-return]
 
     def _is_current(self) -> bool:
         return self._index is not None and bool(torch_api.current_device() == self._index)
 
-    def _launch(self, addresses: list[int], stream: int) -> Plan:
+    def _launch(self, addresses: Ints, stream: int) -> Plan:
+        base = 0
         if self.workspace_bytes:
             try:
                 workspace = self._allocate_workspace()
@@ -96,11 +105,20 @@ class Plan:
                 if self._frugal is None:
                     raise
                 return self._frugal._launch(addresses, stream)
-            base, addresses = workspace.data_ptr(), addresses + self._padding
-            for slot, offset in self._offsets:
-                addresses[slot] = base + offset
-        for launch in self._launchers:
-            launch(addresses, stream)
+            base = workspace.data_ptr()
+        key = None
+        # The profiler cannot tell which op a graph's kernels belong to.
+        if self._serial and not stream and not torch_api.is_profiling():
+            key = (self._serial, base, *addresses)
+            if replays.replay(key):
+                return self
+        filled = [*addresses, *self._padding]
+        for slot, offset in self._offsets:
+            filled[slot] = base + offset
+        for _, launch in self._launches:
+            launch(filled, stream)
+        if key:
+            replays.note(key, self._launches, filled)
         return self
 
     def _allocate_workspace(self) -> Any:

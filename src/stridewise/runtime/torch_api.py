@@ -17,6 +17,7 @@ _C: Any = torch._C
 _KEY = _C.DispatchKey
 
 is_jit_tracing = _C._is_tracing
+is_profiling = _C._autograd._profiler_enabled
 cudnn_enabled = _C._get_cudnn_enabled
 # A build for the CPU alone has neither, and needs neither.
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
@@ -93,16 +94,18 @@ def without_spare_key(keys: Any) -> Any:
     return keys.remove(_C._parse_dispatch_key(SPARE_KEY))
 
 
-def tensor_guard(tensor: Tensor) -> Callable[[Any], bool]:
-    """A quick test that another tensor has this shape, strides, dtype and device.
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """A quick test that other tensors have these shapes, strides, dtypes and devices.
 
-    It holds no tensor. It may also fail for reasons of autograd's. One guard of several tensors
-    would fail whenever two of them are the same.
+    It holds no tensor. It may also fail for reasons of autograd's, or for a tensor given twice.
     """
+    if len(set(map(id, tensors))) < len(tensors):
+        each = [tensor_guard(tensor) for tensor in tensors]
+        return lambda *others: all(fits(t) for fits, t in zip(each, others, strict=True))
     guards = _C._dynamo.guards.TensorGuards(
-        tensor,
-        dynamic_dims_sizes=[list(tensor.shape)],
-        dynamic_dims_strides=[list(tensor.stride())],
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
     )
     return guards.check  # type: ignore[no-any-return]
 

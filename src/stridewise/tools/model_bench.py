@@ -52,7 +52,7 @@ class Run:
     mode: str
     first_step_s: float
     step_ms: float
-    peak_mb: float
+    peak_mb: float  # as asked for: the allocator's rounding varies by megabytes from run to run
     output_error: float  # in norm, relative to eager fp32
     gradient_error: float  # of all parameters together
 
@@ -154,7 +154,7 @@ def _contend(name: str, ours: bool, setups: Sequence[Setup], shared: _Shared) ->
             with turn:
                 times += _seconds(step)
                 torch.cuda.empty_cache()
-        peak = torch.cuda.max_memory_allocated()
+        peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
         everyone.wait()
         with turn:
             errors = _errors(step, answers)

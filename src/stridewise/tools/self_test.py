@@ -35,6 +35,7 @@ _SPECIAL = [
 _LAYOUT = LayoutCase("", "reflect", (2, 8, 20, 24), (1, 2, 2, 1))
 _OTHERS: list[tuple[Any, str]] = [
     (GemmCase("", 200, 136, 264, "nt"), "first"),
+    (GemmCase("", 2, 132, 264, "nt"), "first"),
     (AttentionCase("", (1, 2, 200, 64), (1, 2, 200, 64), causal=True), "first"),
     (AttentionCase("", (1, 2, 1, 512), (1, 1, 200, 512)), "first"),
     (ReductionCase("reduce", "", "argmax", (24, 9000), 1), "first"),

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.conv import prepare
-from stridewise.ops.conv.prepare import Output
 from stridewise.runtime import tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.settings import Choice
@@ -17,7 +16,7 @@ from stridewise.runtime.torch_api import conv_may_use_tf32, cudnn_enabled
 
 Gradients = Sequence[Tensor | None]
 
-_FP32 = torch.float32
+_FP32, _BACKWARD = torch.float32, "convolution_backward"
 
 
 def convolution(
@@ -53,47 +52,31 @@ def convolution_backward(
     mask: Sequence[bool],
     stock: Callable[[Sequence[bool]], Gradients],
     keep: int = False,
-    copies: int = 0,
-    may_copy: bool = True,
+    copies: int | None = None,
 ) -> Gradients:
-    """The gradients of the input, weight and bias. `stock` computes those that are not ours."""
-    at_grad, at_x, at_w = grad.data_ptr(), x.data_ptr(), w.data_ptr()
-    switches = cudnn_enabled(), x.dtype is _FP32 and conv_may_use_tf32()
-    options = (geometry, tuple(mask), keep, may_copy, choice, *switches)
-    prepared = run("", choice, prepare.backward, (grad, x, w), options)
-    if type(prepared) is str:
-        tracing.decline("convolution_backward", "conv", prepared)
+    """The gradients of the input, weight and bias. `stock` computes those that are not ours.
+
+    `copies` is None until a copy of the gradient has been tried.
+    """
+    tf32 = x.dtype is _FP32 and conv_may_use_tf32()
+    options = (geometry, mask, keep, copies, choice, cudnn_enabled(), tf32)
+    made = run(_BACKWARD, choice, prepare.backward, (grad, x, w), options)
+    if type(made) is list:
+        if len(made) == len(mask):
+            return made
+    elif type(made) is str:
+        tracing.decline(_BACKWARD, "conv", made)
         return stock(mask)
-    if prepared.shared_copy is not None:
-        result, plan = prepared.shared_copy
+    else:
         try:
-            copy, copies = plan.produce(result, [at_grad, 0])[0], 1
+            copy, copies = made.plan.produce(made.results[0], [grad.data_ptr(), 0]), 1
         except torch.OutOfMemoryError:
             copy, copies = grad, 0  # each plan then finds its own way
-        return convolution_backward(choice, copy, x, w, geometry, mask, stock, keep, copies, False)
+        return convolution_backward(choice, copy, x, w, geometry, mask, stock, keep, copies)
 
-    results: list[Tensor | None] = [None, None, None]
-    solvers, reason = [], None
-    for i, output in enumerate(prepared.gradients):
-        if type(output) is not Output:
-            reason = reason or output
-            continue
-        if output.plan is None:
-            results[i] = x.new_empty_strided(*output.result[:2]).zero_()
-            solvers.append("empty")
-            continue
-        addresses = [at_grad, at_w, at_x] if geometry[3] and i < 2 else [at_x, at_w, at_grad]
-        results[i], plan = output.plan.produce(output.result, addresses)
-        solvers.append(plan.solver)
-        copies += plan.copies
-    if tracing.open_traces and solvers:
-        tracing.record(
-            "convolution_backward", "conv", "+".join(dict.fromkeys(solvers)), copies=copies
-        )
-    if reason:
-        tracing.decline("convolution_backward", "conv", reason)
-        others = [type(output) is str for output in prepared.gradients]
-        results = [
-            a if theirs else b for theirs, a, b in zip(others, stock(others), results, strict=True)
-        ]
-    return results
+    *made, (reason, others) = made
+    if not reason:
+        tracing.record(_BACKWARD, "conv", "empty")
+        return [result and x.new_empty_strided(*result[:2]).zero_() for result in made]
+    tracing.decline(_BACKWARD, "conv", reason)
+    return [b if a is None else a for a, b in zip(made, stock(others), strict=True)]

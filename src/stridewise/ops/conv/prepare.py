@@ -30,9 +30,10 @@ from stridewise.ops.layout import repack_family as layout
 from stridewise.ops.shared.epilogue import PLAIN, Epilogue
 from stridewise.runtime import planner, torch_api
 from stridewise.runtime.calls import Call
+from stridewise.runtime.entries import Step, Steps
 from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import Handle, handle_for
-from stridewise.runtime.plan import Plan, Result
+from stridewise.runtime.plan import Result
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tensors import (
     DTYPE_NAMES,
@@ -59,17 +60,11 @@ class Geometry(NamedTuple):
     padding_after: Sequence[int] | None = None  # if it is not `padding`; only `functional` has it
 
 
-class Output(NamedTuple):
-    """A tensor to allocate, and the plan that fills it; with no plan it is zero."""
+class Unfinished(NamedTuple):
+    """Follows the gradients if some are stock's; or with no reason, if they are all zeros."""
 
-    result: Result
-    plan: Plan | None
-
-
-class Backward(NamedTuple):
-    gradients: list[Output | str | None]  # each is ours, the reason why not, or not asked for
-    # Or else, first, a copy of the output's gradient, made for one plan and read by all.
-    shared_copy: Output | None
+    reason: str | None
+    mask: list[bool]
 
 
 def forward(
@@ -166,29 +161,39 @@ def backward(
     settings: Sequence[Any],
     mask: Sequence[bool],
     keep: int,
-    may_copy: bool,
+    copies: int | None,
     choice: Choice,
     *switches: bool,
-) -> Backward:
+) -> Steps | Step:
+    """The three gradients. Or else, first, a copy of the output's gradient, which is made for one
+    plan and read by all."""
     calls, handle = gradients(grad, x, w, settings, mask, keep), handle_for(x.get_device())
+    if not len(x):
+        return Steps(conv.NAME, [*calls, Unfinished(None, [])])
+    transposed, reasons = Geometry(*settings).transposed, {}
 
-    def planned(call: Call | Result | None) -> Output | str | None:
-        if not isinstance(call, Call):
-            return call and Output(call, None)
+    def planned(i: int) -> Step | None:
+        if not isinstance(call := calls[i], Call):
+            return None
         try:
-            return Output(call.results[0], planner.plan_for(handle, conv, call.problem, choice))
+            plan = planner.plan_for(handle, conv, call.problem, choice)
         except NotNow:
             raise
         except Unsupported as reason:
-            return str(reason)
+            reasons[i] = str(reason)
+            return None
+        return Step(plan, call.results, (0, 2, 1) if transposed and i < 2 else (1, 2, 0))
 
-    first = planned(calls[0])
-    route = first.plan.candidate.config.route if isinstance(first, Output) and first.plan else ""
-    if not (may_copy and mask[1] and ("x" if Geometry(*settings).transposed else "y") in route):
-        return Backward([first, *map(planned, calls[1:])], None)
-    repack = layout.RepackProblem(view_of(grad, 0))
-    plan = planner.first_plan(handle, layout, repack, layout.candidates(repack, handle.arch))
-    return Backward([], Output(Result(repack.dst.shape, repack.dst.strides, x.dtype, 1), plan))
+    first = planned(0)
+    route = first.plan.candidate.config.route if first else ""
+    if copies is None and mask[1] and ("x" if transposed else "y") in route:
+        repack = layout.RepackProblem(view_of(grad, 0))
+        plan = planner.first_plan(handle, layout, repack, layout.candidates(repack, handle.arch))
+        return Step(plan, [Result(repack.dst.shape, repack.dst.strides, x.dtype, 1)], (0, None))
+    items: list[Any] = [first, planned(1), planned(2)]
+    if reasons:
+        items.append(Unfinished(reasons[min(reasons)], [i in reasons for i in range(3)]))
+    return Steps(conv.NAME, items, copies or 0)
 
 
 def _validated(

@@ -46,7 +46,7 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
     part_bytes = problem.result.nbytes * 4 // item
     if is_few_rows(problem):
         for tile, cost in tiles_for(arch.generation, NAME, "row"):
-            yield tile, cost, Work(*counts(problem, tile), nbytes, 0, item / 2, part_bytes)
+            yield tile, cost, Work(*counts(problem, tile), nbytes, 0, 1, part_bytes)
     tiles = tiles_for(arch.generation, NAME, problem.precision)
     for tile, cost in tiles:
         scalars = (tile.rows * (left == item) + tile.columns * (right == item)) * tile.depth

@@ -82,6 +82,6 @@ def added_product(
 ) -> Call:
     """`product` for ATen's ops, whose summand is a bias or a residual."""
     is_bias = added is not None and beta == 1 and added.shape == right.shape[-1:]
-    summands = (added, None) if is_bias else (None, added)
-    call = product(left, right, *summands, rank, scale, beta, None, tf32)
+    bias, residual = (added, None) if is_bias else (None, added)
+    call = product(left, right, bias, residual, rank, scale, beta, None, tf32)
     return call._replace(slots=(0, 1, 2, 2, None))

@@ -1,8 +1,8 @@
 """The tiles that the kernels may be compiled with, and what each costs.
 
 `tiles.json` maps a name in a generation's lineage, and then "solver.precision", to a list of tiles.
-Those of "pointer.row" have one row, and serve every precision. One with no `cost` is judged by its arithmetic and traffic. The costs follow those of the
-convolutions' like tiles.
+Those of "pointer.row" have one row, and serve every precision. One with no `cost` is judged by its
+arithmetic and traffic. The others' costs follow those of the convolutions' like tiles.
 """
 
 from __future__ import annotations

@@ -116,9 +116,11 @@ def means_and_sums(state: "Tensors", tiles: "Tensors", numbers: "Numbers") -> "T
 def gradients(tiles: "Tensors", stats: "Tensors", numbers: "Numbers") -> "Tensors":
     """Those of x and the residual, and then the parameters' terms."""
     b_g, b_n = _g_and_n(tiles, numbers)
-    b_dx = b_g * tiles[1]
+    b_dx, b_rstd = b_g * tiles[1], given_statistics(tiles, tiles, numbers)[1]
     if not numbers.FROZEN:
         if numbers.CENTRED:
             b_dx -= stats[1]
+            # A lone value has no gradient, but a fused multiply-add would leave its rounding error.
+            b_rstd *= (numbers.share < 1).to(tl.float32)
         b_dx -= b_n * stats[0]
-    return b_dx * given_statistics(tiles, tiles, numbers)[1], b_g * numbers.alpha, b_g * b_n, b_g
+    return b_dx * b_rstd, b_g * numbers.alpha, b_g * b_n, b_g
