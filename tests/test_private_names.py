@@ -116,7 +116,7 @@ def test_the_driver_gets_parameters_laid_out_as_in_c(monkeypatch, types):
             _, start, _, size, _ = extra._obj
             seen.append(ctypes.string_at(start, ctypes.c_uint64.from_address(size).value))
 
-    monkeypatch.setattr(cuda_driver, "_driver", Driver)
+    monkeypatch.setattr(cuda_driver, "driver", Driver)
     kernel = object.__new__(cuda_driver.DriverKernel)
     kernel._shape = (1, 1, 32, 1, 1, 0)
     kernel._lay_out(types, None)
