@@ -38,10 +38,8 @@ def simplified(problem: Problem) -> Problem:
     dims = [d for d, n in enumerate(result.shape) if n > 1 or problem.maps[d].kind != SAME]
     found: list[tuple[Map, list[tuple[int, int]]]] = []  # each operand's size and stride
     for dim in sorted(dims, key=lambda d: -result.strides[d] or -result.span):
-        along, extents = (
-            problem.maps[dim],
-            [(v.shape[dim], v.strides[dim]) for v in (source, result)],
-        )
+        along = problem.maps[dim]
+        extents = [(v.shape[dim], v.strides[dim]) for v in (source, result)]
         if found and along.kind == found[-1][0].kind == SAME:
             pairs = list(zip(found[-1][1], extents, strict=True))
             if all(outer == size * stride for (_, outer), (size, stride) in pairs):

@@ -18,10 +18,8 @@ from stridewise.runtime.recipe import Const, Recipe
 from stridewise.runtime.view import cdiv, power_of_two
 
 _MOST_UNROLLED = 16  # terms of a gradient
-_LAUNCH_US, _MEMORY_BYTES = (
-    3.0,
-    22.9e3,
-)  # an H100's, the second for a multiprocessor and microsecond
+# An H100's, the second for one multiprocessor and microsecond.
+_LAUNCH_US, _MEMORY_BYTES = 3.0, 22.9e3
 
 
 class Axis(NamedTuple):
@@ -75,9 +73,8 @@ def _default_tile(problem: Problem, arch: Arch) -> Tile:
 
 def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     best = _default_tile(problem, arch)
-    time = _LAUNCH_US + sum([view.nbytes for view in problem.operands]) / (
-        _MEMORY_BYTES * arch.units
-    )
+    nbytes = sum([view.nbytes for view in problem.operands])
+    time = _LAUNCH_US + nbytes / (_MEMORY_BYTES * arch.units)
     tiles = [best]
     if not only_best:
         tiles += [

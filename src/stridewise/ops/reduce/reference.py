@@ -26,14 +26,14 @@ def _reduce(problem: Problem, x: Tensor, dim: Any) -> tuple[Tensor, Tensor | Non
     return (found.values, found.indices) if op in ("max", "min") else (found, None)
 
 
-def _rewrite(problem: Problem, x: Tensor, y: Any) -> Tensor:
+def _rewrite(problem: Problem, x: Tensor, y: Tensor | None) -> Tensor:
     summed = problem.summed
+    if y is None:
+        logs = x - total(x.exp(), summed).log()  # a trial's values are small
+        return logs.exp() if problem.op == "softmax" else logs
     if problem.op == "softmax_backward":
-        return y * (x - total(x * y, summed))  # type: ignore[no-any-return]
-    if problem.op == "log_softmax_backward":
-        return x - y.exp() * total(x, summed)  # type: ignore[no-any-return]
-    logs = x - total(x.exp(), summed).log()  # a trial's values are small
-    return logs.exp() if problem.op == "softmax" else logs
+        return y * (x - total(x * y, summed))
+    return x - y.exp() * total(x, summed)
 
 
 def tame(options: Options) -> Options:

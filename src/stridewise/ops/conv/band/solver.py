@@ -60,10 +60,8 @@ def _pieces(problem: ConvProblem, tile: Tile) -> _Pieces | None:
         start, stop = max(start, 0), min(stop, source.shape[-1])
     elif tile.outs * step % (phases * lanes):
         return None
-    start, depth = (
-        start // lanes * lanes,
-        tile.width if problem.direction == WEIGHT_GRAD else tile.depth,
-    )
+    start = start // lanes * lanes
+    depth = tile.width if problem.direction == WEIGHT_GRAD else tile.depth
     if not 0 < stop - start <= _WIDEST_WINDOW:
         return None
     others = across(problem, range(len(source.shape) - 2, 1, -1))
@@ -87,9 +85,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         return "the rows are not contiguous, in vectors"
     if problem.w.shape[-1] > _MOST_TAPS or max(*problem.stride, *map(abs, problem.dilation)) > 1024:
         return "the filter is too long"
-    if max(*source.shape, *target.shape, *map(abs, problem.padding)) >= 1 << 20 + 8 * (
-        len(source.shape) == 3
-    ):
+    too_large = 1 << (28 if len(source.shape) == 3 else 20)
+    if max(*source.shape, *target.shape, *map(abs, problem.padding)) >= too_large:
         return "the tensor is too large"
     stress = (source.lanes / narrowest - 1) / 3
     for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
@@ -98,21 +95,14 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         if not pieces or pieces.rows >= 1 << 30 or shared > arch.shared_bytes:
             continue
         if weight_grad:
-            part_bytes = 4 * prod(problem.w.shape) * pieces.chunks
-            blocks, steps = (
-                prod(problem.w.shape[:-1]) * pieces.chunks,
-                cdiv(pieces.rows, tile.depth),
-            )
-            work = Work(
-                blocks, steps, problem.nbytes, stress, item / 2, part_bytes, pieces.chunks > 1
-            )
-            workspace = part_bytes
+            workspace = 4 * prod(problem.w.shape) * pieces.chunks
+            blocks = prod(problem.w.shape[:-1]) * pieces.chunks
+            steps, finished = cdiv(pieces.rows, tile.depth), pieces.chunks > 1
+            work = Work(blocks, steps, problem.nbytes, stress, item / 2, workspace, finished)
         else:
             blocks = problem.groups * prod(pieces.across.phases) * cdiv(pieces.rows, tile.width)
-            steps, workspace = (
-                pieces.chunks * prod(pieces.across.taps),
-                _band_elements(problem, pieces, tile) * item,
-            )
+            steps = pieces.chunks * prod(pieces.across.taps)
+            workspace = _band_elements(problem, pieces, tile) * item
             stores = 2 * workspace + (target.lanes / _lanes(target) - 1) / 7 * target.nbytes
             work = Work(
                 blocks, steps, problem.nbytes + workspace, stress, item / 2, 0, False, stores
@@ -124,57 +114,35 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
 
 def _plane(view: View, pieces: _Pieces, start: int, advance: int) -> Plane:
     strides, lanes = (*pieces.across.of(view.strides), *view.strides[:2]), _lanes(view)
+    first, second, sample, channel = map(Addressing(view).stride, strides)
     numbers = (view.shape[-1] // lanes, start // lanes, advance // lanes)
-    return Plane(*map(Addressing(view).stride, strides), *numbers, Const(lanes))  # type: ignore[call-arg, arg-type]
+    return Plane(first, second, sample, channel, *numbers, Const(lanes))
 
 
 def _tap_strides(w: View, pieces: _Pieces) -> tuple[int, ...]:
     return (w.strides[-1], *pieces.across.of(w.strides), w.strides[0])
 
 
-def _divisors(*counts: int) -> tuple[object, ...]:
-    return tuple([divisor(count) for count in counts])
+def _rows(pieces: _Pieces) -> Rows:
+    return Rows(pieces.rows, tuple(map(divisor, (pieces.pieces, *pieces.across.positions))))
 
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: int) -> None:
     pieces = _pieces(problem, tile)
     assert pieces is not None
-    rows = Rows(pieces.rows, tuple([divisor(n) for n in (pieces.pieces, *pieces.across.positions)]))
-    source = _plane(problem.source, pieces, pieces.start, pieces.advance)
-    target = _plane(problem.target, pieces, 0, tile.outs)
-    taps, epilogue = pieces.across.of(problem.w.shape, 1), problem.epilogue
     if problem.direction == WEIGHT_GRAD:
-        inner, p_w, part_stride = into_parts(recipe, problem, parts * pieces.chunks)
-        order, steps = (pieces.chunks, *taps, problem.groups), cdiv(pieces.rows, tile.depth)
-        recipe.launch(
-            f"{_KERNELS}:weight_grad",
-            prod(order) * parts,
-            launch_options(arch, tile),
-            p_x=problem.x,
-            p_y=problem.y,
-            p_w=p_w._replace(aligned=False),
-            order=_divisors(*order),
-            rows=rows,
-            axes=pieces.across.axes,
-            band=pieces.band,
-            x=source,
-            y=target,
-            w=_tap_strides(inner.w, pieces),
-            steps=steps,
-            part_steps=cdiv(steps, parts),
-            part_stride=part_stride.value,
-            BP=Const(tile.depth),
-            BO=Const(tile.outs),
-            BR=Const(tile.width),
-            TAPS=Const(max(8, power_of_two(pieces.band.taps))),
-            TF32=problem.tf32,
-            DIES=Const(arch.dies),
-        )
-        add_finish(recipe, problem, arch, parts * pieces.chunks)
-        return
+        _add_weight_grad(recipe, problem, arch, tile, pieces, parts)
+    else:
+        _add_gather(recipe, problem, arch, tile, pieces)
+
+
+def _add_gather(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces
+) -> None:
+    taps, epilogue = pieces.across.of(problem.w.shape, 1), problem.epilogue
     bands = make_view(PACKED_W, problem.w.dtype, (_band_elements(problem, pieces, tile),), (1,))
     recipe.reserve(bands)
-    flag, order = flag_of(recipe), (prod(pieces.across.phases), cdiv(pieces.rows, tile.width))  # type: ignore[assignment]
+    flag, order = flag_of(recipe), (prod(pieces.across.phases), cdiv(pieces.rows, tile.width))
     recipe.launch(
         f"{_KERNELS}:arrange",
         pieces.chunks * prod(taps) * problem.groups,
@@ -182,7 +150,7 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         p_w=problem.w._replace(aligned=False),
         p_bands=bands,
         p_flag=flag,
-        order=_divisors(pieces.chunks, *taps),
+        order=tuple(map(divisor, (pieces.chunks, *taps))),
         band=pieces.band,
         w=_tap_strides(problem.w, pieces),
         BO=Const(tile.outs),
@@ -198,13 +166,13 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         p_bias=epilogue.bias,
         p_residual=epilogue.residual,
         p_flag=flag,
-        order=_divisors(*order),
-        steps=_divisors(pieces.chunks, pieces.across.taps[0]),
-        rows=rows,
+        order=tuple(map(divisor, order)),
+        steps=(divisor(pieces.chunks), divisor(pieces.across.taps[0])),
+        rows=_rows(pieces),
         axes=pieces.across.axes,
         phasings=pieces.across.phasings,
-        source=source,
-        result=target,
+        source=_plane(problem.source, pieces, pieces.start, pieces.advance),
+        result=_plane(problem.target, pieces, 0, tile.outs),
         taps=taps,
         fused=epilogue.fused,
         BP=Const(tile.width),
@@ -214,3 +182,36 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, parts: i
         DIES=Const(arch.dies),
     )
     add_mend(recipe, problem, arch, flag)
+
+
+def _add_weight_grad(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces, parts: int
+) -> None:
+    inner, p_w, part_stride = into_parts(recipe, problem, parts * pieces.chunks)
+    order = (pieces.chunks, *pieces.across.of(problem.w.shape, 1), problem.groups)
+    steps = cdiv(pieces.rows, tile.depth)
+    recipe.launch(
+        f"{_KERNELS}:weight_grad",
+        prod(order) * parts,
+        launch_options(arch, tile),
+        p_x=problem.x,
+        p_y=problem.y,
+        p_w=p_w._replace(aligned=False),
+        order=tuple(map(divisor, order)),
+        rows=_rows(pieces),
+        axes=pieces.across.axes,
+        band=pieces.band,
+        x=_plane(problem.source, pieces, pieces.start, pieces.advance),
+        y=_plane(problem.target, pieces, 0, tile.outs),
+        w=_tap_strides(inner.w, pieces),
+        steps=steps,
+        part_steps=cdiv(steps, parts),
+        part_stride=part_stride.value,
+        BP=Const(tile.depth),
+        BO=Const(tile.outs),
+        BR=Const(tile.width),
+        TAPS=Const(max(8, power_of_two(pieces.band.taps))),
+        TF32=problem.tf32,
+        DIES=Const(arch.dies),
+    )
+    add_finish(recipe, problem, arch, parts * pieces.chunks)

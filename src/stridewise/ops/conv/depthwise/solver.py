@@ -7,12 +7,12 @@ length, and for a weight gradient `width` and `depth` are a block's columns and 
 from __future__ import annotations
 
 from math import gcd, prod
-from typing import Any
+from typing import TypeVar
 
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solver import Choices, MayWin, specialist_obstacle
-from stridewise.ops.conv.strips.arguments import Strides
+from stridewise.ops.conv.strips.arguments import Filter, Strides
 from stridewise.ops.conv.strips.cut import INNERMOST, Cut, cut
 from stridewise.ops.conv.tiles import ANY, Tile, tiles_for
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
@@ -31,6 +31,8 @@ _SPILLING = 1.4  # the drag of more rows than a thread's share of registers hold
 _CROSSED = 6.0  # the drag of an operand whose neighbouring lanes lie far apart
 _SHORT_LOADS = 1.75  # on AMD, which was never timed, so that whole vectors win a near tie
 _WHOLE_VECTOR, _HELD_TAPS = 8, 7  # a thread with so many groups has registers for so many taps
+
+_Strided = TypeVar("_Strided", Strides, Filter)
 
 
 def suits(problem: ConvProblem) -> bool:
@@ -102,13 +104,14 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         registers = 2 * strips.rows + max(30, 2.5 * length)
         if planar and not weight_grad and registers * tile.resident * tile.warps > 2048:
             drag *= _SPILLING
+        steps: float
         if weight_grad:
             blocks = cdiv(groups * prod(across.taps) * pieces, _width(tile, lanes)) * ins * outs
             steps, part_bytes = cdiv(strips.strips, tile.depth), 4 * prod(problem.w.shape)
         else:
             blocks = cdiv(strips.strips * groups // lanes, _threads(tile, arch)) * outs
             blocks, part_bytes = blocks * prod(across.phases), 0
-            steps = ins * across.mean_taps  # type: ignore[assignment]
+            steps = ins * across.mean_taps
         if blocks < 1 << 30:
             stress = strips.rows / strips.products
             found.append(
@@ -144,7 +147,7 @@ def _packed_filter(recipe: Recipe, problem: ConvProblem, arch: Arch) -> tuple[Vi
     return copy, copy._replace(shape=own.shape, strides=(copy.strides[0], *copy.strides[2:])), 1
 
 
-def _fixed(strides: Any, wanted: bool) -> Any:
+def _fixed(strides: _Strided, wanted: bool) -> _Strided:
     """A stride along the strips that is compiled in spares each load its address arithmetic."""
     along = strides.along
     fits = wanted and type(along) is Int and along.type == "i32" and abs(along.value) < 1 << 16
@@ -154,7 +157,7 @@ def _fixed(strides: Any, wanted: bool) -> Any:
 def _strides(strips: Cut, view: View, lanes: int) -> Strides:
     """Between neighbouring pixels the stride is the count of channels, the same at every size."""
     dense = strips.along == len(view.shape) - 1 and view.strides[-1] == view.shape[1]
-    return _fixed(strips.strides(view, promises=lanes > 1), lanes > 1 and dense)  # type: ignore[no-any-return]
+    return _fixed(strips.strides(view, promises=lanes > 1), lanes > 1 and dense)
 
 
 def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
@@ -177,8 +180,8 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         p_result=problem.result,
         p_bias=epilogue.bias,
         p_residual=epilogue.residual,
-        order=tuple([divisor(n) for n in order]),
-        threads=tuple([divisor(n) for n in (near_runs, near_strips, runs // near_runs)]),
+        order=tuple(map(divisor, order)),
+        threads=tuple(map(divisor, (near_runs, near_strips, runs // near_runs))),
         frame=strips.frame(),
         strip=strips.strip,
         axes=strips.across.axes,
@@ -215,8 +218,8 @@ def _add_weight_grad(
         p_x=problem.x,
         p_y=problem.y,
         p_w=p_w._replace(aligned=False),
-        order=tuple([divisor(n) for n in order]),
-        columns=tuple([divisor(n) for n in (near_runs, *strips.across.taps)]),
+        order=tuple(map(divisor, order)),
+        columns=tuple(map(divisor, (near_runs, *strips.across.taps))),
         pieces=divisor(pieces) if pieces > 1 else None,
         last_piece=strips.strip.TAPS.value - held.strip.TAPS.value if pieces > 1 else None,
         frame=strips.frame(),

@@ -89,12 +89,12 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
             loaded * tile.stages > arch.shared_bytes or held > 168 * tile.warps * arch.wave
         ):
             continue
-        steps = cdiv(source.shape[1], tile.depth) * strips.across.taps[1]
+        steps: float = cdiv(source.shape[1], tile.depth) * strips.across.taps[1]
         drag = (strips.products * (1 + columns / 64) + 2 * strips.rows) / 24 * item / 2
         registers = min(255 * tile.warps * arch.wave, arch.registers // tile.resident)
         drag *= _SPILLING if 2 * held > registers else 1
         stress = strips.rows * (source.lanes / lanes - 1) / 7 / strips.products
-        steps += (columns / _LEAST_COLUMNS - 1) / 2  # type: ignore[assignment]  # adding them up
+        steps += (columns / _LEAST_COLUMNS - 1) / 2  # adding them up
         found.append(
             (tile, cost, Work(_blocks(strips, fold, tile), steps, problem.nbytes, stress, drag))
         )

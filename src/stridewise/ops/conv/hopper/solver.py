@@ -230,7 +230,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         t_result=result_map(problem.result),
         t_residual=epilogue.residual and result_map(epilogue.residual),
         p_bias=epilogue.bias,
-        schedule=Schedule(tiles, tuple([divisor(n) for n in order]), cdiv(channels, tile.depth)),
+        schedule=Schedule(tiles, tuple(map(divisor, order)), cdiv(channels, tile.depth)),
         boxes=maps.boxes_of(positions, box),
         axes=_three_axes(problem, gather),
         phasings=phasings and (*phasings, *(UNIT_PHASING,) * (3 - len(phasings))),
@@ -276,7 +276,7 @@ def _add_weight_grad(
         t_x=maps.channels_map(x, box, steps, tile.chunk),
         t_y=t_y,
         p_w=w if direct else stacked(part, parts),
-        parts=Parts(tiles, tuple([divisor(n) for n in order]), cdiv(boxes, parts), boxes),
+        parts=Parts(tiles, tuple(map(divisor, order)), cdiv(boxes, parts), boxes),
         boxes=maps.boxes_of(positions, box),
         axes=axes,
         columns=Columns(
@@ -287,7 +287,7 @@ def _add_weight_grad(
         ),
         outs=outs,
         BC=Const(tile.width),
-        TAIL=Const(tile.width - (1 << tile.width.bit_length() - 1)),
+        TAIL=Const(tile.width - (1 << (tile.width.bit_length() - 1))),
         STAGES=Const(tile.stages),
         PIXELS_INNER=rows_in,
     )

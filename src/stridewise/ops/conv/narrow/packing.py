@@ -23,7 +23,7 @@ class Packing(NamedTuple):
     strips: Cut
     packs: Packs
     groups: int  # in a pack
-    count: int  # type: ignore[assignment]  # of packs
+    pack_count: int
     out_tiles: int
     chunks: int  # of a pack's terms
     per_tile: int  # the strips, or windows, in a tile
@@ -35,7 +35,7 @@ class Packing(NamedTuple):
 
     @property
     def order(self) -> tuple[int, ...]:
-        return self.out_tiles, self.count, prod(self.strips.across.phases)
+        return self.out_tiles, self.pack_count, prod(self.strips.across.phases)
 
 
 @functools.lru_cache(256)
@@ -61,7 +61,7 @@ def packing_of(problem: ConvProblem, tile: Tile, units: int) -> Packing | None:
         cdiv(per_tap * prod(strips.across.taps), depth),
         per_tile,
     )
-    if tile.chunk > 0:
+    if tile.chunk > SLIDING:
         return found
     taps, strided = strips.strip.TAPS.value, strips.strip.STEP.value * strips.strip.PHASES.value > 1
     if strided or taps == 1 or taps * found.chunks > _MOST_HELD or per_tap < groups * ins:
@@ -77,7 +77,7 @@ def _packs(problem: ConvProblem, strips: Cut, groups: int, per_tap: int) -> Pack
         for view, count in ((problem.source, ins), (problem.target, outs))
     )
     return Packs(
-        tuple([divisor(n) for n in (per_tap // in_lanes, *strips.across.taps)]),
+        tuple(map(divisor, (per_tap // in_lanes, *strips.across.taps))),
         (divisor(ins), divisor(outs)),
         None if per_tap == groups * ins else groups * ins // in_lanes,
         problem.groups * ins // in_lanes,

@@ -10,7 +10,7 @@ from __future__ import annotations
 from math import prod
 
 from stridewise.ops.conv.mend import add_mend, flag_of
-from stridewise.ops.conv.narrow.packing import Packing, packing_of
+from stridewise.ops.conv.narrow.packing import SLIDING, Packing, packing_of
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solver import Choices, MayWin, matrix_obstacle
@@ -44,12 +44,8 @@ def suits(problem: ConvProblem) -> bool:
 def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Work | None:
     """None if the tile does not fit."""
     weight_grad, item = problem.direction == WEIGHT_GRAD, problem.y.item_bytes
-    strips, chunks, windows, slides = (
-        packing.strips,
-        packing.chunks,
-        packing.windows,
-        tile.chunk < 1,
-    )
+    strips, chunks, windows = packing.strips, packing.chunks, packing.windows
+    slides = tile.chunk <= SLIDING
     taps, length = strips.strip.TAPS.value, 0 if slides else strips.strip.LENGTH.value
     rows, products = (chunks, chunks * taps) if slides else (strips.rows, strips.products)
     in_lanes, out_lanes = packing.packs.IN_LANES.value, packing.packs.OUT_LANES.value
@@ -69,9 +65,8 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     stress = rows * (problem.y.lanes / in_lanes - 1) / 7 / products
     stress *= _PLANES if problem.groups > 1 and in_lanes == 1 and not weight_grad else 1
     drag, blocks = (products + 2 * rows) / 24 * item / 2, prod(packing.order)
-    drag *= (
-        (2.0 if weight_grad else 1.5) if problem.tf32 else 1
-    )  # rounded, and turned, in registers
+    if problem.tf32:  # rounded, and turned, in registers
+        drag *= 2.0 if weight_grad else 1.5
     unpacked = held + rows * row // 2 * (in_lanes * item < 4)  # a scalar takes a whole register
     drag *= _SPILLING if unpacked * tile.resident > arch.registers else 1
     narrowness = (problem.y.lanes / out_lanes - 1) / 7
@@ -85,7 +80,7 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
         return None
     stores = (0.1 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
     stores *= _INTERLEAVED if strips.across.phases[0] > 1 else 1
-    steps = strips.strip.LENGTH + taps - 1 if slides else chunks  # type: ignore[operator]
+    steps = strips.strip.LENGTH + taps - 1 if slides else chunks
     return Work(blocks * packing.strip_tiles, steps, problem.nbytes, stress, drag, 0, False, stores)
 
 
@@ -113,7 +108,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
     packing, epilogue = packing_of(problem, tile, arch.units), problem.epilogue
     assert packing is not None
     strips, packs, steps, order = packing.strips, packing.packs, packing.chunks, packing.order
-    across, slides = strips.across, tile.chunk < 1
+    across, slides = strips.across, tile.chunk <= SLIDING
     count = strips.strip.TAPS.value * steps * prod(order)
     tiles = make_view(PACKED_W, problem.w.dtype, (count * tile.outs * tile.depth,), (1,))
     recipe.reserve(tiles)
@@ -125,7 +120,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         p_w=problem.w._replace(aligned=False),
         p_tiles=tiles,
         p_flag=flag,
-        order=tuple([divisor(n) for n in (strips.strip.TAPS.value, steps, *order[:2])]),
+        order=tuple(map(divisor, (strips.strip.TAPS.value, steps, *order[:2]))),
         axes=across.axes,
         phasings=across.phasings,
         packs=packs,
@@ -143,7 +138,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         p_bias=epilogue.bias,
         p_residual=epilogue.residual,
         p_flag=flag,
-        order=tuple([divisor(n) for n in order]),
+        order=tuple(map(divisor, order)),
         frame=strips.frame(1 if packing.windows else strips.lanes(problem.result)),
         strip=strips.strip,
         axes=across.axes,
@@ -179,7 +174,7 @@ def _add_weight_grad(
         p_x=problem.x,
         p_y=problem.y,
         p_w=p_w._replace(aligned=False),
-        order=tuple([divisor(n) for n in order]),
+        order=tuple(map(divisor, order)),
         frame=strips.frame(strips.lanes(problem.y)),
         strip=strips.strip,
         axes=strips.across.axes,

@@ -33,10 +33,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     weight_grad, taps, gather = problem.direction == WEIGHT_GRAD, problem.taps, gather_of(problem)
     kernel = "pointer.weight_grad" if weight_grad else "pointer.gather"
     drag = _drag(problem, gather, arch)
-    if (
-        taps * max(problem.w.shape[3:], default=1) >= 1 << 31
-        or taps * max(problem.w.shape[:2]) >= 1 << 30
-    ):
+    inner_taps, most_channels = max(problem.w.shape[3:], default=1), max(problem.w.shape[:2])
+    if taps * inner_taps >= 1 << 31 or taps * most_channels >= 1 << 30:
         return "the filter is too large"
     farthest = max(map(abs, problem.dilation + problem.padding)) * max(problem.w.shape[2:])
     if farthest >= 1 << 28 or prod(problem.stride) >= 1 << 24:
@@ -60,9 +58,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         width, depth, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
         if pixels_inner(result := problem.result):  # each phase writes a part of every sector
             lanes = 1 if gather.phasings else vector_lanes(result, 1, prod(result.shape[2:]))
-            stores = (
-                _STORE_DRAG[lanes * result.item_bytes] * min(gather.phases[0], 16) * result.nbytes
-            )
+            store_drag = _STORE_DRAG[lanes * result.item_bytes]
+            stores = store_drag * min(gather.phases[0], 16) * result.nbytes
     part_bytes = 4 * prod(problem.result.shape)
     apart = problem.moments and problem.moments.samples > 1
 
@@ -141,7 +138,7 @@ def _add_gather(
         p_result=p_result,
         p_bias=epilogue.bias,
         p_residual=epilogue.residual,
-        order=tuple([divisor(n) for n in order]),
+        order=tuple(map(divisor, order)),
         axes=_axes(problem, gather),
         phasings=gather.phasings,
         source=_source(problem, gather),
@@ -184,7 +181,7 @@ def _add_weight_grad(
         p_x=problem.x,
         p_y=problem.y,
         p_w=p_w,
-        order=tuple([divisor(n) for n in order]),
+        order=tuple(map(divisor, order)),
         axes=_axes(problem, gather),
         tap_counts=tuple([divisor(axis.taps) for axis in gather.axes]),
         x=_source(problem, gather),

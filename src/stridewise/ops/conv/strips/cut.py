@@ -50,7 +50,7 @@ class Cut(NamedTuple):
 
     def frame(self, lanes: int = 1) -> Frame:
         order = (self.counts[0] // lanes, *self.counts[1:4])
-        divisors = tuple([divisor(count) for count in order])
+        divisors = tuple(map(divisor, order))
         return Frame(self.strips // lanes, divisors, self.result_size, Const(lanes))
 
     def lanes(self, target: View) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import compress
 
 from stridewise.ops.reduce.engine.arguments import Operand, Steps
-from stridewise.ops.reduce.engine.stage import Stage, along, outline
+from stridewise.ops.reduce.engine.stage import Outline, Stage, along, outline
 from stridewise.ops.reduce.engine.tiling import Tile, blocks_of, heavy_blocks, waves_per_eu
 from stridewise.ops.shared.walks import Addressing, Walk, divisor
 from stridewise.runtime.arch import Arch
@@ -19,18 +19,16 @@ _NOTHING = Const(0)
 
 def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
     facts, formula = outline(stage), stage.formula
-    kept_tiles = cdiv(facts.kept, tile.kept)
 
-    def written(views: Sequence[View | None], along: str) -> tuple[Operand, ...]:
-        return tuple([_operand(stage, tile, view, 0, along) for view in views])
+    def written(views: Sequence[View | None], varies: str) -> tuple[Operand, ...]:
+        return tuple([_operand(stage, tile, view, 0, varies) for view in views])
 
+    inputs = [
+        _operand(stage, tile, view, fill, along(stage, view, masked))
+        for view, fill, masked in stage.inputs
+    ]
     common = {
-        "inputs": tuple(
-            [
-                _operand(stage, tile, view, fill, along(stage, view, masked))
-                for view, fill, masked in stage.inputs
-            ]
-        ),
+        "inputs": tuple(inputs),
         "stats": written(stage.stats, "kept"),
         "outputs": written(stage.outputs, "both"),
     }
@@ -49,7 +47,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
             crossed=written(stage.crossed, "summed"),
             numbers=stage.numbers,
             count=float(facts.summed),
-            kept_tiles=kept_tiles,
+            kept_tiles=cdiv(facts.kept, tile.kept),
             part_stride=facts.summed,
             BK=Const(tile.kept),
             BR=Const(tile.summed),
@@ -59,25 +57,13 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
             **functions,
         )
         return
-    total = cdiv(facts.summed + facts.skew, tile.summed * tile.unroll)
-    most = cdiv(total, tile.parts)
-    # Parts that sum take turns, so that they all end together, at the tensor's end.
-    apart = (1, tile.parts) if formula.kind else (most, 1)
     recipe.launch(
         f"{_KERNELS}:looped",
         grid,
         options,
         **common,
         numbers=stage.numbers,
-        steps=Steps(
-            divisor(kept_tiles),
-            total,
-            facts.summed // (tile.summed * tile.unroll),
-            cdiv(facts.summed, tile.summed),
-            most,
-            *apart,
-            facts.kept * (tile.parts > 1 and bool(formula.kind)),
-        ),
+        steps=_steps(stage, facts, tile),
         BK=Const(tile.kept),
         BR=Const(tile.summed),
         UNROLL=Const(tile.unroll),
@@ -86,6 +72,23 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
         GIVEN=Const(stage.given),
         KIND=formula.kind,
         **functions,
+    )
+
+
+def _steps(stage: Stage, facts: Outline, tile: Tile) -> Steps:
+    step, sums = tile.summed * tile.unroll, bool(stage.formula.kind)
+    total = cdiv(facts.summed + facts.skew, step)
+    most = cdiv(total, tile.parts)
+    # Parts that sum take turns, so that they all end together, at the tensor's end.
+    apart = (1, tile.parts) if sums else (most, 1)
+    return Steps(
+        divisor(cdiv(facts.kept, tile.kept)),
+        total,
+        facts.summed // step,
+        cdiv(facts.summed, tile.summed),
+        most,
+        *apart,
+        facts.kept if sums and tile.parts > 1 else 0,
     )
 
 
@@ -98,14 +101,15 @@ def _options(arch: Arch, tile: Tile, loads: int) -> dict[str, int]:
     return options
 
 
-def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, along: str) -> Operand:
+def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, varies: str) -> Operand:
+    """`varies` is as `along` gives it."""
     if view is None:
         return Operand(_NOTHING, _NOTHING, _NOTHING, Const(fill), False, False)
     # Each promise of alignment makes another kernel, so only operands that gain from one give it.
-    vectors = along != "kept" and not stage.minor
+    vectors = varies != "kept" and not stage.minor
     if not vectors:
         view = view._replace(aligned=False)
-    skew = outline(stage).skew if along == "both" and tile.unroll else 0
+    skew = outline(stage).skew if varies == "both" and tile.unroll else 0
     addressing = Addressing(view, promises=vectors and not skew)
 
     def walk(picked: Sequence[bool], block: int) -> Walk:
@@ -115,10 +119,12 @@ def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, along: st
 
     return Operand(
         view,
-        _NOTHING if along == "summed" else walk([not summed for summed in stage.summed], tile.kept),
-        _NOTHING if along == "kept" else walk(stage.summed, tile.summed),
+        _NOTHING
+        if varies == "summed"
+        else walk([not summed for summed in stage.summed], tile.kept),
+        _NOTHING if varies == "kept" else walk(stage.summed, tile.summed),
         Const(fill),
-        along != "summed",
-        along != "kept",
+        varies != "summed",
+        varies != "kept",
         Const(skew),
     )

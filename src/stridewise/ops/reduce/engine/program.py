@@ -129,8 +129,10 @@ class Program:
             carried = [Input(view) for view in stage.stats[: stage.formula.carried]]
             formula = stage.formula._replace(kind=None, terms=None, finish=None)
             inputs = (*stage.inputs, *carried)
-            changes = {"formula": formula, "inputs": inputs, "stats": (), "given": len(carried)}
-            self.launch(stage._replace(summed=summed, **changes), LOOPED)  # type: ignore[arg-type]
+            stage = stage._replace(
+                summed=summed, formula=formula, inputs=inputs, stats=(), given=len(carried)
+            )
+            self.launch(stage, LOOPED)
 
 
 def over_parts(view: View | None, gone: Sequence[bool], parts: int, stacked: bool) -> View | None:

@@ -118,12 +118,9 @@ def _tile(stage: Stage, form: str, arch: Arch, taste: _Taste) -> Tile | None:
     size, most_kept = taste.threads * lanes, power_of_two(facts.kept)
     if is_shallow(facts):
         kept = size
-    elif not facts.inner:
-        kept = max(taste.width, size * taste.vectors // power_of_two(facts.summed))
     else:
-        kept = max(
-            32 if facts.transposes else 1, size * taste.vectors // power_of_two(facts.summed)
-        )
+        least_kept = (32 if facts.transposes else 1) if facts.inner else taste.width
+        kept = max(least_kept, size * taste.vectors // power_of_two(facts.summed))
     kept = min(kept, most_kept, size // (lanes if facts.inner else 1))
     tile = Tile(kept, size // kept, taste.threads // arch.wave, taste.vectors, taste.stages, 1)
     steps = cdiv(facts.summed + facts.skew, tile.summed * tile.unroll)
@@ -202,9 +199,8 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
         from_memory *= 1.15
     each, fold = cdiv(blocks, arch.units), 0.0
     if tile.unroll and not stage.minor:
-        drag *= max(
-            1, tile.summed * tile.unroll / power_of_two(facts.summed) / 2
-        )  # a step's overhang
+        overhang = tile.summed * tile.unroll / power_of_two(facts.summed)  # of a step
+        drag *= max(1, overhang / 2)
         fold = _FOLD.get(stage.formula.kind or "", 0.0)
     latency = _CACHE_LATENCY if stage.minor else _LATENCY
     return _LAUNCH + max(
