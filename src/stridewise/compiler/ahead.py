@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, operators
@@ -21,46 +22,69 @@ from stridewise.runtime.family import Unsupported
 from stridewise.runtime.handle import Handle, handle_for
 from stridewise.runtime.variant import Variant
 
+# For each operator, the calls that it will make. Each takes the operator's own arguments.
 
-def _calls(target: Any, given: list[Any]) -> Iterator[Any]:
-    """What the operator will make of these arguments."""
-    if target is operators.convolution:
-        x, w, bias, residual, *geometry, alpha, activation = given
-        yield convolutions.forward(x, w, bias, residual, geometry, alpha, activation, ALWAYS)
-    elif target is operators.measured_convolution:
-        yield convolutions.measured(*given[:4], given[13], given[4:11], *given[11:13], ALWAYS)
-    elif target is operators.input_gradient:
-        grad, w, passed = given[:3]
-        adjoint = operators.adjoint_of(Geometry(*given[3:]), grad.shape, w.shape, passed.shape)
-        yield convolutions.forward(grad, w, None, passed, adjoint, 1.0, None, ALWAYS)
-    elif target is operators.convolution_backward:
-        yield from convolutions.gradients(*given[:3], given[3:10], given[10], ALWAYS)  # type: ignore[call-arg]
-    elif target is operators.norm_backward:
-        yield norms.backward(*given[:7], (norms.KEPT, given[7]), given[8:12], given[12])  # type: ignore[call-arg]
-    else:
-        given[4:4] = [None, None] * (target is operators.norm)
-        known = [tensor for tensor in given[11:] if tensor is not None]
-        yield norms.forward(*given[:6], (norms.KEPT, given[6]), given[7:11], True, known)  # type: ignore[call-arg]
+
+def _convolution(x: Tensor, w: Tensor, bias: Any, residual: Any, *settings: Any) -> list[Any]:
+    *geometry, alpha, activation = settings
+    return [convolutions.forward(x, w, bias, residual, geometry, alpha, activation, ALWAYS)]
+
+
+def _measured(x: Tensor, w: Tensor, bias: Any, residual: Any, *settings: Any) -> list[Any]:
+    *geometry, alpha, activation, groups = settings
+    options = (groups, geometry, alpha, activation, ALWAYS)
+    return [convolutions.measured(x, w, bias, residual, *options)]
+
+
+def _input_gradient(grad: Tensor, w: Tensor, passed: Tensor, *geometry: Any) -> list[Any]:
+    adjoint = operators.adjoint_of(Geometry(*geometry), grad.shape, w.shape, passed.shape)
+    return _convolution(grad, w, None, passed, *adjoint, 1.0, None)
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, w: Tensor, *settings: Any) -> list[Any]:
+    *geometry, wanted = settings
+    return convolutions.gradients(grad, x, w, geometry, wanted, ALWAYS)
+
+
+def _norm(x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> list[Any]:
+    return _updating_norm(x, weight, bias, residual, None, None, *rest)
+
+
+def _updating_norm(*arguments: Any) -> list[Any]:
+    x, weight, bias, residual, running_mean, running_var, groups, *options, mean, var = arguments
+    tensors = (x, weight, bias, residual, running_mean, running_var)
+    known = [tensor for tensor in (mean, var) if tensor is not None]
+    return [norms.forward(*tensors, (norms.KEPT, groups), options, True, known)]
+
+
+def _norm_backward(*arguments: Any) -> list[Any]:
+    x, weight, bias, residual, mean, rstd, grad, groups, *options, wanted = arguments
+    tensors = (x, weight, bias, residual, mean, rstd, grad)
+    return [norms.backward(*tensors, (norms.KEPT, groups), options, wanted)]
+
+
+_CALLS: dict[Any, Callable[..., list[Any]]] = {
+    operators.convolution: _convolution,
+    operators.measured_convolution: _measured,
+    operators.input_gradient: _input_gradient,
+    operators.convolution_backward: _convolution_backward,
+    operators.norm: _norm,
+    operators.updating_norm: _updating_norm,
+    operators.norm_backward: _norm_backward,
+}
 
 
 def _variants(node: Node) -> Iterator[tuple[Handle, Variant]]:
     target, arguments = inductor.call_of(node)
-    if target not in _OPERATORS:
+    if target not in _CALLS:
         return
     with contextlib.suppress(Unsupported, torch.OutOfMemoryError):
         given = [stand_in(argument) for argument in arguments.values()]
         handle = handle_for(given[0].get_device())
-        for call in [call for call in _calls(target, given) if isinstance(call, Call)]:
+        for call in [call for call in _CALLS[target](*given) if isinstance(call, Call)]:
             with contextlib.suppress(Unsupported):
                 best = planner.choose(handle, *call[:2], choice_for(call.family.NAME))
                 yield from ((handle, v) for v in sweep.variants_of(*call[:2], handle.arch, [best]))
-
-
-_OPERATORS = (
-    *(operators.convolution, operators.measured_convolution, operators.input_gradient),
-    *(operators.convolution_backward, operators.norm, operators.updating_norm),
-    operators.norm_backward,
-)
 
 
 @inductor.on_real_tensors()

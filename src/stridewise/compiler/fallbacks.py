@@ -31,9 +31,8 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _grouped(x: Tensor, groups: int | None) -> tuple[Tensor, list[int]]:
     """In fp32, as [batch, group, channel of it, pixel], with the dimensions that a norm sums."""
-    return x.float().flatten(2).unflatten(1, (groups or x.shape[1], -1)), [2, 3] + [0] * (
-        not groups
-    )
+    wide = x.float().flatten(2).unflatten(1, (groups or x.shape[1], -1))
+    return wide, [2, 3] if groups else [2, 3, 0]
 
 
 def _affine(normal: Tensor, shape: Sequence[int], weight: Any, bias: Any) -> Tensor:

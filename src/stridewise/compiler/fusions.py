@@ -41,6 +41,11 @@ def _absorb(step: Node, user: Node, **changes: Any) -> bool:
     return True
 
 
+def _geometry(conv: Node) -> Geometry:
+    fields: Any = conv.kwargs["geometry"]
+    return Geometry(*fields)
+
+
 def _bypass(conv: Node, geometry: Geometry, **changes: Any) -> bool:
     source: Any = conv.kwargs["x"]
     conv.kwargs = {**conv.kwargs, **changes, "geometry": tuple(geometry), "folded": True}
@@ -51,7 +56,7 @@ def _bypass(conv: Node, geometry: Geometry, **changes: Any) -> bool:
 def _source(conv: Node, name: str, reader: Callable[..., Any]) -> tuple[Any, Geometry] | None:
     """What `reader` makes of the node that gives a plain convolution its input."""
     source: Any = conv.kwargs["x"]
-    geometry = Geometry(*conv.kwargs["geometry"])  # type: ignore[misc]
+    geometry = _geometry(conv)
     if geometry.transposed or called(source) != name or not follows(source, conv):
         return None
     found = read_as(reader, source)
@@ -130,7 +135,7 @@ def batch_norm(conv: Node) -> bool:
     norm: Any = _next(conv)
     if norm is None or norm.target is not steps.frozen_norm or value(norm).requires_grad:
         return False
-    weight, geometry = conv.kwargs["weight"], Geometry(*conv.kwargs["geometry"])  # type: ignore[misc]
+    weight, geometry = conv.kwargs["weight"], _geometry(conv)
     sizes = inductor.hints([value(weight).numel(), value(norm).numel()])
     if sizes[0] > sizes[1] or norm.kwargs["x"] is not conv:  # the filter is scaled on every call
         return False
@@ -151,17 +156,13 @@ def residual(step: Node) -> bool:
         return False
     if value(add).requires_grad and not value(step).requires_grad and lost:
         return False  # under `no_grad`, the tensor that is written to keeps its history
-    first, second, alpha = read_as(lambda input, other, *, alpha=1: (input, other, alpha), add) or (
-        step,
-        None,
-        1,
-    )
+    if not (operands := read_as(lambda input, other, *, alpha=1: (input, other, alpha), add)):
+        return False
+    first, second, alpha = operands
     other = second if first is step else first
-    if (
-        not inductor.is_plain(value(other))
-        or isinstance(alpha, Node)
-        or (other is first and alpha != 1)
-    ):
+    if not inductor.is_plain(value(other)) or isinstance(alpha, Node):
+        return False
+    if other is first and alpha != 1:  # it would scale the step's result
         return False
     ours, theirs = value(step), value(other)
     if (theirs.dtype, theirs.device) != (ours.dtype, ours.device):
@@ -190,9 +191,9 @@ def activation(step: Node) -> bool:
         saved = user if called(user) == "leaky_relu" else None
     if saved is not None and value(user).requires_grad and is_callers(saved):
         return False
-    return bool(read_as(_ACTIVATIONS[called(user)], user)) and _absorb(
-        step, user, activation=called(user)
-    )
+    if not read_as(_ACTIVATIONS[called(user)], user):
+        return False
+    return _absorb(step, user, activation=called(user))
 
 
 def rounding(norm: Node) -> bool:

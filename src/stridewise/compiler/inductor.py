@@ -215,10 +215,8 @@ class _Choices(InductorChoices):
     def triton_kernel_kwargs(
         self, kernel_cls: Any, features: Any, groups: Any, kernel_kwargs: dict[str, Any]
     ) -> dict[str, Any]:  # type: ignore[override]
-        arch, persists = (
-            _arch(V.graph.get_current_device_or_throw()),
-            "override_persistent_reduction",
-        )
+        arch = _arch(V.graph.get_current_device_or_throw())
+        persists = "override_persistent_reduction"
         special = (
             kernel_kwargs.get(persists)
             or kernel_kwargs.get("mix_order_reduction")

@@ -86,9 +86,8 @@ def follows(first: Any, then: Node, writes: bool = False) -> bool:
 
 
 def _only_looks(node: Node, may_read: bool) -> bool:
-    if node.op in ("placeholder", "get_attr") or _name(node) in (
-        _LOOKING if may_read else ["size"]
-    ):
+    harmless = _LOOKING if may_read else {"size"}
+    if node.op in ("placeholder", "get_attr") or _name(node) in harmless:
         return True
     is_number = isinstance(value(node), torch.SymInt | torch.SymFloat)
     return is_number and getattr(operator, _name(node), None) is node.target

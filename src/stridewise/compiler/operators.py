@@ -220,9 +220,8 @@ norm_backward = _define(
 def _rows_as(operand: Tensor, width: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape and strides of a dense result with its heads and rows in the operand's order."""
     batch, heads, rows, _ = operand.shape
-    inner = (
-        (width, heads * width) if operand.stride(1) < operand.stride(2) else (rows * width, width)
-    )
+    heads_inner = operand.stride(1) < operand.stride(2)
+    inner = (width, heads * width) if heads_inner else (rows * width, width)
     return (batch, heads, rows, width), (heads * rows * width, *inner, 1)
 
 
@@ -243,10 +242,8 @@ def attention_options(q: Tensor, *settings: Any) -> tuple[Any, ...]:
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, *settings: Any) -> tuple[Tensor, Tensor]:
     # The planner was asked when the graph was made, and stock cannot finish what we began.
-    choice, options = (
-        choice_for("attention")._replace(backend="triton"),
-        attention_options(q, *settings),
-    )
+    choice = choice_for("attention")._replace(backend="triton")
+    options = attention_options(q, *settings)
     made = run(ATTENTION, choice, _forward_like_queries, (q, k, v, mask, None), options)
     return _in_order_of(q, _or_raise(made)[0]), made[1]
 

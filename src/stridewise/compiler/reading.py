@@ -103,21 +103,14 @@ def _batch_norm(
     eps: Any = 1e-5,
 ) -> Step:
     running = tuple([t for t in (running_mean, running_var) if t is not None])
-    if (
-        len(running) == 1
-        or type(training) is not bool
-        or any(value(t).requires_grad for t in running)
-    ):
+    if len(running) == 1 or type(training) is not bool:
+        return None
+    if any(value(t).requires_grad for t in running):
         return None
     if training:
         return _norm(node, input, weight, bias, None, eps, running=running, momentum=momentum)
-    return steps.frozen_norm, {
-        "x": input,
-        "weight": weight,
-        "bias": bias,
-        "running": running,
-        "eps": eps,
-    }
+    arguments = {"x": input, "weight": weight, "bias": bias, "running": running, "eps": eps}
+    return steps.frozen_norm, arguments
 
 
 def _attention(

@@ -48,7 +48,7 @@ def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, d
     """Whether one block takes whole rows, and the kernel's blocks and options."""
     stage = stage_of(reduction.problem)
     stage = stage._replace(inputs=stage.inputs * reduction.loads)
-    forms = (tiling.PERSISTENT, tiling.LOOPED)[not may_persist :]
+    forms = [tiling.PERSISTENT, tiling.LOOPED] if may_persist else [tiling.LOOPED]
     tiles = [tile for form in forms if (tile := tiling.default_tile(stage, form, arch))]
     tile = min(tiles, key=lambda tile: tiling.predict(stage, tile, arch))
     kept, summed, threads = (_looped if tile.unroll else _persistent)(reduction, tile, arch)
@@ -80,4 +80,4 @@ def _looped(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int
         return 1, 2048 if reduction.summed % 8 else 4096, 512
     plain = reduction.op == "sum" and reduction.loads == 1
     steps = 4 if plain else 1 if reduction.op == "var" else 2
-    return tile.kept, tile.summed * min(steps, 1 << tile.unroll.bit_length() - 1), threads
+    return tile.kept, tile.summed * min(steps, 1 << (tile.unroll.bit_length() - 1)), threads
