@@ -127,7 +127,10 @@ def _run(
 def geometry_of(
     rank: int, w: Tensor, transposed: bool, sizes: tuple[Padding, ...], groups: int
 ) -> Geometry:
-    """Raises `TypeError` for what only PyTorch's own op can judge."""
+    """`sizes` has the stride, padding, dilation and output padding, as the caller gave them.
+
+    Raises `TypeError` for what only PyTorch's own op can judge.
+    """
 
     def expanded(size: Any) -> tuple[int, ...]:
         values = tuple(size) if isinstance(size, tuple | list) else (size,)
@@ -140,12 +143,12 @@ def geometry_of(
     if padding == "same" and not transposed and max(stride) == 1:
         totals = [d * (n - 1) for d, n in zip(dilation, w.shape[2:], strict=True)]
         padding = [(total // 2, total - total // 2) for total in totals]
-    sides = (padding, padding)
+    sides: tuple[Any, ...] = (padding, padding)
     if isinstance(padding, tuple | list) and padding:
         pairs = [p if isinstance(p, tuple | list) else (p, p) for p in padding]
         if any(len(pair) != 2 for pair in pairs):
             raise ValueError(f"padding {padding} has a pair that is not (before, after)")
-        sides = tuple(zip(*pairs, strict=True))  # type: ignore[assignment]
+        sides = tuple(zip(*pairs, strict=True))
     before, after = map(expanded, sides)
     geometry = Geometry(stride, before, dilation, transposed, extra, groups)
     return geometry if before == after else geometry._replace(padding_after=after)
@@ -161,12 +164,10 @@ def _stock_with_pairs(
     groups: int,
 ) -> Callable[[], Tensor]:
     """PyTorch's op knows no such padding, so the errors are our own."""
-    geometry, unbatched = (
-        geometry_of(rank, w, "transpose" in name, sizes, groups),
-        x.dim() == rank + 1,
-    )
+    geometry = geometry_of(rank, w, "transpose" in name, sizes, groups)
+    unbatched = x.dim() == rank + 1
     batch = x.unsqueeze(0) if unbatched else x
-    output_shape(batch.shape, w.shape, *geometry)
+    output_shape(batch.shape, w.shape, *geometry)  # raises if they do not fit
 
     def stock() -> Tensor:
         y = stock_convolution(batch, w, bias, geometry)
@@ -175,9 +176,5 @@ def _stock_with_pairs(
     return stock
 
 
-conv1d, conv2d, conv3d = _plain(1), _plain(2), _plain(3)
-conv_transpose1d, conv_transpose2d, conv_transpose3d = (
-    _transposed(1),
-    _transposed(2),
-    _transposed(3),
-)
+conv1d, conv2d, conv3d = map(_plain, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))

@@ -45,9 +45,8 @@ def linear(
     if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
         return _forward(*tensors, alpha, activation)
     fused = activation if activation in FUSED_IN_TRAINING else None
-    return finish(
-        _FusedLinear.apply(*tensors, alpha, fused), None, 1, None if fused else activation
-    )
+    y = _FusedLinear.apply(*tensors, alpha, fused)
+    return finish(y, None, 1, None if fused else activation)
 
 
 def _is_layer(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
@@ -75,14 +74,14 @@ def _forward(
     activation: str | None,
 ) -> Tensor:
     shape = (*x.shape[:-1], w.shape[0])
-    made: Any = "the leading dimensions cannot be walked as a batch of matrices"
-    if views := _as_matrices(x, *(() if residual is None else (residual.expand(shape),))):
-        left, added = (*views, None)[:2]
-        assert left is not None
+    made: Tensor | str = "the leading dimensions cannot be walked as a batch of matrices"
+    walked = (x,) if residual is None else (x, residual.expand(shape))
+    if views := _as_matrices(*walked):
+        left, added = views[0], None if residual is None else views[1]
         right = w.t().expand(*left.shape[:-2], -1, -1)
         made = _multiply("linear", left, right, bias, added, alpha, activation, shape)
     if not isinstance(made, str):
-        return made  # type: ignore[no-any-return]
+        return made
     if settings.active is None:  # or else the hook records it
         tracing.decline("linear", "gemm", made)
     y = finish(torch.nn.functional.linear(x, w, bias), residual, alpha, activation)
@@ -141,11 +140,8 @@ class _FusedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, w, y), (alpha, activation), wanted = (
-            ctx.saved_tensors,
-            ctx.settings,
-            ctx.needs_input_grad,
-        )
+        (x, w, y), (alpha, activation) = ctx.saved_tensors, ctx.settings
+        wanted = ctx.needs_input_grad
         if activation:
             grad = activation_backward(grad, y, activation)
         rows = _rows(grad)

@@ -185,13 +185,8 @@ class _Call(NamedTuple):
             x, weight, bias, residual, *running
         )
         numbers = isinstance(self.eps, int | float) and isinstance(self.momentum, int | float)
-        if not (
-            plain
-            and numbers
-            and self.eps > 0
-            and self.valid
-            and (x.is_cuda or (x.is_cpu and interpreting()))
-        ):
+        served = plain and (x.is_cuda or (x.is_cpu and interpreting()))
+        if not (served and numbers and self.eps > 0 and self.valid):
             return finish(self.stock(), residual, alpha, activation)
         if x.dtype != torch.float64 and torch_api.autocasts_to_fp32(self.op, x.device.type):
             x, weight, bias = x.float(), *(t if t is None else t.float() for t in (weight, bias))
