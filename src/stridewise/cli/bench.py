@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import track
 
-from stridewise.cli.common import benchmark_jobs, checked, fail, gpu_handle, table, versions
+from stridewise.cli.common import (
+    Dtypes,
+    Layouts,
+    Names,
+    Passes,
+    benchmark_jobs,
+    checked,
+    compile_with_progress,
+    fail,
+    gpu_handle,
+    table,
+    timing_progress,
+    versions,
+)
 from stridewise.runtime.settings import BACKENDS, Settings
 
 if TYPE_CHECKING:
     from stridewise.tools.bench import Job, Row
-
-Names = list[str] | None
 
 _NAMES = "Families or cases of operators, by default all. "
 _NAMES += "Or models: `models`, `host-bound`, `third-party`, or their names."
@@ -26,11 +36,9 @@ _COMPILED = ("gain on compiled", "our backend's")
 
 def bench(
     names: Annotated[Names, typer.Argument(help=_NAMES)] = None,
-    layout: Annotated[Names, typer.Option(help="last or first. The default is both.")] = None,
-    passes: Annotated[
-        Names, typer.Option("--pass", help="fwd, dgrad, wgrad or train. The default is all.")
-    ] = None,
-    dtype: Annotated[Names, typer.Option(help="bf16 (the default), fp16 or fp32.")] = None,
+    layout: Layouts = None,
+    passes: Passes = None,
+    dtype: Dtypes = None,
     backend: Annotated[str, typer.Option(help="auto, triton or vendor.")] = "auto",
     solver: Annotated[str | None, typer.Option(help="Time this solver alone.")] = None,
     compiled: Annotated[
@@ -62,18 +70,13 @@ def _bench_operators(jobs: list[Job], ours: Settings, compiled: bool, as_json: b
     handle = gpu_handle("the benchmark")
 
     from stridewise.runtime.timing import Stopwatch
-    from stridewise.runtime.workers import compile_on_every_core
     from stridewise.tools import bench as tool
     from stridewise.tools import host_time
 
-    progress = Console(stderr=True)
     host = host_time.measure({job.case.family for job in jobs}, ours._replace(backend="triton"))
-    variants = tool.needed_kernels(jobs, handle.arch, ours.solver)
-    compiling = compile_on_every_core(variants, handle.arch)
-    list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
+    compile_with_progress(tool.needed_kernels(jobs, handle.arch, ours.solver), handle.arch)
     stopwatch = Stopwatch(handle.device)
-    timing = track(jobs, "Timing", console=progress, transient=True, auto_refresh=False)
-    rows = [tool.measure(job, handle, ours, stopwatch, compiled) for job in timing]
+    rows = [tool.measure(job, handle, ours, stopwatch, compiled) for job in timing_progress(jobs)]
     report = versions() | {
         "backend": ours.backend,
         "rows": [dataclasses.asdict(row) for row in rows],
@@ -83,28 +86,25 @@ def _bench_operators(jobs: list[Job], ours: Settings, compiled: bool, as_json: b
     if as_json:
         typer.echo(json.dumps(report, indent=1))
     else:
-        show(report, rows)
+        _show(report, rows)
     for row in (row for row in rows if row.stock_wrong):
         typer.echo(f"stridewise: {row.name} {row.layout}.{row.which}: {tool.STOCK_WRONG}", err=True)
     if wrong := [f"{r.name} {r.layout}.{r.which}" for r in rows if r.ours_us is None]:
         fail(f"wrong results: {', '.join(wrong)}")
 
 
-def show(report: dict[str, Any], rows: list[Row]) -> None:
+def _line(row: Row) -> list[str]:
+    line = [row.name, f"{row.layout}.{row.which}", row.dtype, row.solver, f"{row.stock_us:.0f}"]
+    if not row.ours_us:
+        return [*line, "WRONG"]
+    return [*line, f"{row.ours_us:.0f}", f"{row.floor_us:.0f}", f"{row.speedup:.2f}x"]
+
+
+def _show(report: dict[str, Any], rows: list[Row]) -> None:
     console = Console()
     console.print("{device}, torch {torch}, Triton {triton}, backend {backend}".format(**report))
-    lines = [
-        [r.name, f"{r.layout}.{r.which}", r.dtype, r.solver, f"{r.stock_us:.0f}"]
-        + (
-            [f"{r.ours_us:.0f}", f"{r.floor_us:.0f}", f"{r.speedup:.2f}x"]
-            if r.ours_us
-            else ["WRONG"]
-        )
-        for r in rows
-    ]
-    console.print(
-        table(["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"], lines)
-    )
+    labels, numbers = ["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"]
+    console.print(table(labels, numbers, map(_line, rows)))
     console.print("Times are microseconds. The floor is an H100's, or for a layout op a copy.")
     compiled = any(row.compiled_us for row in rows)
     means = [
@@ -120,13 +120,8 @@ def show(report: dict[str, Any], rows: list[Row]) -> None:
         ]
         for s in report["summary"]
     ]
-    console.print(
-        table(
-            ["family", "pass", "dtype"],
-            ["mean gain", "least", "over floor", *[title * compiled for title in _COMPILED]],
-            means,
-        )
-    )
+    numbers = ["mean gain", "least", "over floor", *(_COMPILED if compiled else ("", ""))]
+    console.print(table(["family", "pass", "dtype"], numbers, means))
     host = report["host_us"]
     calls = [[name, f"{us:.1f}", f"{host['ours'][name]:.1f}"] for name, us in host["stock"].items()]
     if calls:

@@ -29,7 +29,8 @@ def bench_models(
     names: Sequence[str], compiled: bool, jobs: int, as_json: bool, plot: Path | None
 ) -> None:
     checked("model", names, NAMES)
-    names = list({model: 0 for name in names or ["models"] for model in FAMILIES.get(name, [name])})
+    models = [model for name in names or ["models"] for model in FAMILIES.get(name, [name])]
+    names = list(dict.fromkeys(models))
     for name in names:
         _require(EVERY[name].package, name)
     if plot:

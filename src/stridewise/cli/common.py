@@ -5,20 +5,33 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import typer
 from rich import box
+from rich.console import Console
+from rich.progress import track
 from rich.table import Table
 
 if TYPE_CHECKING:
     from collections import Counter
 
+    from stridewise.runtime.arch import Arch
     from stridewise.runtime.handle import Handle
+    from stridewise.runtime.variant import Variant
     from stridewise.tools.bench import Job
     from stridewise.tools.miopen.commands import Command
 
-Names = Sequence[str] | None
+Names = list[str] | None
+
+# The options that choose among the benchmark's jobs.
+Layouts = Annotated[Names, typer.Option(help="last or first. The default is both.")]
+Passes = Annotated[
+    Names, typer.Option("--pass", help="fwd, dgrad, wgrad or train. The default is all.")
+]
+Dtypes = Annotated[Names, typer.Option(help="bf16 (the default), fp16 or fp32.")]
+
+_T = TypeVar("_T")
 
 _MOST_COMPLAINTS = 100
 
@@ -48,6 +61,18 @@ def gpu_handle(purpose: str) -> Handle:
         return handle_for(torch.cuda.current_device())
     except Unsupported as reason:
         fail(str(reason))
+
+
+def compile_with_progress(variants: list[Variant], arch: Arch) -> None:
+    from stridewise.runtime.workers import compile_on_every_core
+
+    compiling, console = compile_on_every_core(variants, arch), Console(stderr=True)
+    list(track(compiling, "Compiling", len(variants), console=console, transient=True))
+
+
+def timing_progress(jobs: Sequence[_T]) -> Iterable[_T]:
+    """The bar is redrawn only between jobs, so that it disturbs no timing."""
+    return track(jobs, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
 
 
 def versions() -> dict[str, Any]:

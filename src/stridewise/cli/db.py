@@ -18,6 +18,8 @@ from stridewise.runtime.store import Record, Store, parse
 
 app = typer.Typer(no_args_is_help=True, help="List, export, import or clear tuning records.")
 
+_PIPE = Path("-")
+
 
 @contextlib.contextmanager
 def _disk_errors() -> Iterator[None]:
@@ -58,13 +60,11 @@ def list_records() -> None:
 
 @app.command()
 def export(
-    file: Annotated[Path, typer.Argument(help="Where to write, or - for standard output.")] = Path(
-        "-"
-    ),
+    file: Annotated[Path, typer.Argument(help="Where to write, or - for standard output.")] = _PIPE,
 ) -> None:
     """Write the records, one JSON object a line."""
     lines = [json.dumps(record.to_json()) + "\n" for record in _records(Store())]
-    if str(file) == "-":
+    if file == _PIPE:
         sys.stdout.writelines(lines)
         return
     with _disk_errors():
@@ -79,7 +79,7 @@ def import_records(
     """Add the records of an export. Each replaces one with the same key."""
     store, imported, skipped = Store(), 0, 0
     with _disk_errors():
-        text = sys.stdin.read() if str(file) == "-" else file.read_text(encoding="utf-8-sig")
+        text = sys.stdin.read() if file == _PIPE else file.read_text(encoding="utf-8-sig")
         for number, line in enumerate(text.splitlines(), 1):
             if not line.strip():
                 continue

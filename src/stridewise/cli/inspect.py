@@ -9,16 +9,22 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import track
 
-from stridewise.cli.common import benchmark_jobs, check_options, fail, logged_calls
+from stridewise.cli.common import (
+    Dtypes,
+    Layouts,
+    Names,
+    Passes,
+    benchmark_jobs,
+    check_options,
+    compile_with_progress,
+    fail,
+    logged_calls,
+)
 from stridewise.runtime import arch as archs
 
 if TYPE_CHECKING:
     from stridewise.tools.bench import Job
-
-Names = list[str] | None
 
 
 def inspect(
@@ -30,17 +36,15 @@ def inspect(
     units: Annotated[
         int | None, typer.Option(min=1, help="Compute units. The default is a typical card's.")
     ] = None,
-    layout: Annotated[Names, typer.Option(help="last or first. The default is both.")] = None,
-    passes: Annotated[
-        Names, typer.Option("--pass", help="fwd, dgrad, wgrad or train. The default is all.")
-    ] = None,
-    dtype: Annotated[Names, typer.Option(help="bf16 (the default), fp16 or fp32.")] = None,
+    layout: Layouts = None,
+    passes: Passes = None,
+    dtype: Dtypes = None,
     solver: Annotated[str | None, typer.Option(help="Plan with this solver alone.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
 ) -> None:
     """Show each plan, and what its kernels use of the card. Needs no GPU."""
     os.environ.pop("TRITON_INTERPRET", None)  # a process that interprets cannot compile
-    from stridewise.runtime.workers import compile_on_every_core, compiles
+    from stridewise.runtime.workers import compiles
     from stridewise.tools.bench import needed_kernels
 
     try:
@@ -52,8 +56,7 @@ def inspect(
     if variants and not target.is_known and not compiles(variants[0], target):
         fail(f"this version of Triton cannot compile for {target.name}", 2)
     if len(variants) > 4:
-        compiling, progress = compile_on_every_core(variants, target), Console(stderr=True)
-        list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
+        compile_with_progress(variants, target)
     plans = [plan for name, job in jobs for plan in _plans(name, job, target, solver)]
     typer.echo(json.dumps(plans, indent=1) if as_json else "\n".join(_lines(plans, target)))
     if any("error" in kernel for plan in plans for kernel in plan["kernels"]):
@@ -114,9 +117,8 @@ def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterato
             kernel = {"kernel": launch.kernel.removeprefix("stridewise.ops."), "grid": launch.grid}
             try:
                 compiled = compile_variant(lower(launch, arch.platform).variant, arch)
-                kernel |= {"options": launch.options} | dataclasses.asdict(
-                    resources_of(compiled, arch)
-                )
+                resources = dataclasses.asdict(resources_of(compiled, arch))
+                kernel |= {"options": launch.options, **resources}
             except KernelError as error:
                 kernel["error"] = str(error)
             kernels.append(kernel)

@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import track
 
-from stridewise.cli.common import checked, fail, gpu_handle, logged_calls, table
+from stridewise.cli.common import (
+    checked,
+    compile_with_progress,
+    fail,
+    gpu_handle,
+    logged_calls,
+    table,
+    timing_progress,
+)
 from stridewise.runtime.settings import BACKENDS, Settings
 
 if TYPE_CHECKING:
@@ -57,36 +64,35 @@ def replay(
     for command, outcome in outcomes.items():
         if remark := outcome.failure or outcome.stock_wrong * STOCK_WRONG:
             typer.echo(f"stridewise: {summary(command)}: {remark}", err=True)
-    found = outcomes.values()
-    if any(o.wrong for o in found) or (found and all(o.failure for o in found)):
-        fail("a result was wrong" if any(o.wrong for o in found) else "no problem could be run")
+    if any(outcome.wrong for outcome in outcomes.values()):
+        fail("a result was wrong")
+    if outcomes and all(outcome.failure for outcome in outcomes.values()):
+        fail("no problem could be run")
 
 
 def _measure(calls: Counter[Command], ours: Settings) -> dict[Command, Outcome]:
     from stridewise.runtime.handle import handle_for, interpreting
     from stridewise.runtime.timing import Stopwatch
-    from stridewise.runtime.workers import compile_on_every_core
     from stridewise.tools import bench
     from stridewise.tools import replay as tool
 
     handle = handle_for() if interpreting() else gpu_handle("replaying, without --dry-run,")
     if interpreting():
         typer.echo("stridewise: the interpreter shows values, not speed.", err=True)
-    progress, stopwatch = Console(stderr=True), Stopwatch(handle.device)
+    stopwatch = Stopwatch(handle.device)
     if ours.backend != "vendor" and not interpreting():
         fitting = [command for command in calls if not tool.too_large(command, handle.device)]
         jobs = [job for command in fitting for job in tool.jobs_of(command)]
-        variants = bench.needed_kernels(jobs, handle.arch, None)
-        compiling = compile_on_every_core(variants, handle.arch)
-        list(track(compiling, "Compiling", len(variants), console=progress, transient=True))
-    timing = track(list(calls), "Timing", console=progress, transient=True, auto_refresh=False)
+        compile_with_progress(bench.needed_kernels(jobs, handle.arch, None), handle.arch)
+    timing = timing_progress(list(calls))
     return {command: tool.replay(command, handle, ours, stopwatch) for command in timing}
 
 
 def _show(problems: list[tuple[str, int, Outcome]]) -> None:
-    timed = [(*p[:2], p[2].solver, p[2].stock_us, p[2].ours_us) for p in problems]
     rows = [
-        (text, n, by or "", stock, ours) for text, n, by, stock, ours in timed if stock and ours
+        (text, n, o.solver or "", o.stock_us, o.ours_us)
+        for text, n, o in problems
+        if o.stock_us and o.ours_us
     ]
     lines = [
         [text, by, str(n), f"{stock:.0f}", f"{ours:.0f}", f"{stock / ours:.2f}x"]

@@ -140,13 +140,10 @@ def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
         read = x if (case.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest
         source, target = x.new_zeros(2, (x.numel() + read.numel()) // 16 * 8)
         return _Contest(case.step(which, x, grad), lambda: target.copy_(source))
-    operands, floor = (
-        case.operands(layout, dtype, device),
-        case.floor_bytes(which, dtype) / _H100_BYTES,
-    )
+    operands = case.operands(layout, dtype, device)
     contest = _Contest(
         case.step(which, operands, case.forward),
-        floor,
+        case.floor_bytes(which, dtype) / _H100_BYTES,
         exact=lambda: case.step(which, [t.double() for t in operands], case.forward)(),
     )
     if not compiled:
@@ -218,14 +215,27 @@ def measure(
             right = all(map(_agrees, results, under(None, exact)()))
         right &= all(all(map(_agrees, run(), results)) for run in runs[2:])
         del results
-        peaks = [_peak_mb(run) for run in runs[:2]]
+        stock_mb, ours_mb = map(_peak_mb, runs[:2])
         stock_us, ours_us, *others = stopwatch.medians(runs, _REPEATS)
     floor = stopwatch.medians([floor], _REPEATS)[0] if callable(floor) else floor
-    times = (ours_us, stock_us / ours_us) if right else (None, None)
-    names = (job.case.family, job.case.name, *job[1:], solver)
-    row = Row(*names, floor, stock_us, *times, *peaks, *others)  # type: ignore[call-arg, arg-type]
-    row.stock_wrong = right and not alike
-    return row
+    compiled_us, backend_us = others or (None, None)
+    return Row(
+        family=job.case.family,
+        name=job.case.name,
+        layout=job.layout,
+        which=job.which,
+        dtype=job.dtype,
+        solver=solver,
+        floor_us=floor,
+        stock_us=stock_us,
+        ours_us=ours_us if right else None,
+        speedup=stock_us / ours_us if right else None,
+        stock_mb=stock_mb,
+        ours_mb=ours_mb,
+        compiled_us=compiled_us,
+        backend_us=backend_us,
+        stock_wrong=right and not alike,
+    )
 
 
 def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:
