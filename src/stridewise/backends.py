@@ -43,6 +43,10 @@ def available(family: str, device: torch.device | str | int | None = None) -> li
     return [n for n in selection.names(family) if selection.obstacle(family, n, index) is None]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def _index_of(device: torch.device | str | int | None) -> int:
     count = torch.cuda.device_count()
     if device is None:
