@@ -84,7 +84,7 @@ def _plan_attention(step: Node) -> None:
     given: dict[str, Any] = dict(step.kwargs)
     tensors: Any = [stand_in(given[key], given["dtype"]) for key in ("q", "k", "v", "mask")]
     options = attention_options(tensors[0], *given["settings"])
-    attentions.verdict(*tensors, choice_for("attention"), *options, value(step).requires_grad)  # type: ignore[call-arg]
+    attentions.verdict(*tensors, choice_for("attention"), *options, value(step).requires_grad)
 
 
 def _is_ours(step: Node) -> bool:
