@@ -8,8 +8,11 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, cli
+from helpers import ROOT, cli, handle
 
+from stridewise.cli.db import list_records
+from stridewise.ops.families import family_named, selection
+from stridewise.runtime import identity
 from stridewise.runtime.notices import StridewiseWarning
 from stridewise.runtime.store import Key, Record, Store, parse
 
@@ -131,6 +134,15 @@ def test_sixteen_writers_some_killed(tmp_path):
     finished |= {int(line) for writer in writers for line in writer.communicate()[0].split()}
     assert len(list(tmp_path.glob("*.tmp"))) >= 4
     assert {r.key.problem["n"] for r in Store(tmp_path).records()} >= finished | {-1}
+
+
+def test_a_fresh_record_of_any_family_is_not_listed_as_stale(new_process, capsys):
+    for name in selection.vendors:
+        key = identity.record_key(family_named(name), (), handle().arch)
+        Store().put(record(0)._replace(key=key._replace(problem={})))
+    list_records()
+    listed = capsys.readouterr().out
+    assert ("6 records" in listed, "stale" in listed) == (True, False)
 
 
 def test_db_commands(tmp_path):

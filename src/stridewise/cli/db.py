@@ -40,12 +40,11 @@ def _records(store: Store) -> list[Record]:
 @app.command("list")
 def list_records() -> None:
     """Show each record. One made with other kernels or another compiler is marked stale."""
-    from stridewise.ops.conv import family as conv
-    from stridewise.ops.norm import family as norm
-    from stridewise.ops.reduce import family as reduce
+    from stridewise.ops.families import family_named, selection
     from stridewise.runtime import identity
 
-    sources = {f.NAME: identity.source_digest(f.KERNEL_PACKAGES) for f in (conv, norm, reduce)}
+    families = map(family_named, selection.vendors)
+    sources = {f.NAME: identity.source_digest(f.KERNEL_PACKAGES) for f in families}
     store = Store()
     records = _records(store)
     for record in records:

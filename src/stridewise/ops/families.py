@@ -1,8 +1,11 @@
 """The list of families, and the process's choice of backend for each."""
 
+import importlib
+
 from stridewise.ops.attention import vendors as attention
 from stridewise.ops.conv import vendors as conv
 from stridewise.ops.gemm import vendors as gemm
+from stridewise.runtime.family import Family
 from stridewise.runtime.selection import Selection
 
 selection = Selection(
@@ -15,3 +18,7 @@ selection = Selection(
         "layout": {},
     }
 )
+
+
+def family_named(name: str) -> Family:
+    return importlib.import_module(f"stridewise.ops.{name}.family")

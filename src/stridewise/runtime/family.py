@@ -51,7 +51,13 @@ class Trial(NamedTuple):
 
 
 class Family(Protocol):
-    """A module with these names. All up to `miniatures` touch no device."""
+    """A module with these names. All up to `miniatures` touch no device. It may also have:
+
+    vendor_is_on()                  whether the library that we compare with is switched on, and
+                                    can be trusted
+    likely_next(problem, training)  problems whose kernels are worth compiling ahead, the most
+                                    urgent first
+    """
 
     NAME: str
     KERNEL_PACKAGES: tuple[str, ...]  # where the device code that it launches stands
@@ -61,16 +67,10 @@ class Family(Protocol):
 
     def build(self, problem: Any, arch: Arch, candidate: Candidate) -> Recipe: ...
 
-    def vendor_is_on(self) -> bool:
-        """Whether the library that we compare with is switched on, and can be trusted."""
-
     def leave_to_vendor(self, problem: Any, arch: Arch, microseconds: float) -> str | None:
         """Why `auto` should not take a problem for which we predict that time, if so."""
 
     def describe(self, problem: Any) -> str: ...
-
-    def likely_next(self, problem: Any, training: bool) -> Iterator[Any]:
-        """Problems whose kernels are worth compiling ahead, the most urgent first."""
 
     def miniatures(
         self, problem: Any, arch: Arch, candidate: Candidate

@@ -41,7 +41,8 @@ def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Cand
 
 def _is_auto(family: Family, choice: Choice) -> bool:
     """Without the vendor's library, stock is far slower than anything that we compare."""
-    return choice.backend == "auto" and family.vendor_is_on()
+    is_on = not hasattr(family, "vendor_is_on") or family.vendor_is_on()
+    return choice.backend == "auto" and is_on
 
 
 def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
@@ -68,7 +69,7 @@ def goes_by_rule(choice: Choice, device: int) -> bool:
 
 
 def _compile_ahead(handle: Handle, family: Family, problem: Any, auto: bool) -> None:
-    if workers.room_in_background() <= 0:
+    if not hasattr(family, "likely_next") or workers.room_in_background() <= 0:
         return
     arch, variants = handle.arch, []
     for other in family.likely_next(problem, torch.is_grad_enabled()):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from stridewise.ops.attention.miniature import miniatures
-from stridewise.ops.attention.problem import AttentionProblem, describe
+from stridewise.ops.attention.problem import describe
 from stridewise.ops.attention.reference import make_trial
 from stridewise.ops.attention.solver import SOLVERS, build, candidates
 from stridewise.ops.attention.stock import leave_to_vendor, vendor_call
@@ -14,14 +12,6 @@ NAME = "attention"
 KERNEL_PACKAGES: tuple[str, ...] = tuple(
     f"stridewise.ops.{package}" for package in ("attention", "layout", "shared")
 )
-
-
-def vendor_is_on() -> bool:
-    return True
-
-
-def likely_next(problem: AttentionProblem, training: bool) -> Iterator[AttentionProblem]:
-    return iter(())
 
 
 __all__ = [

@@ -53,6 +53,8 @@ def _depthwise(problem: ConvProblem, streaming: float) -> float:
         return 3 * time
     if problem.direction == INPUT_GRAD:
         return 1.4 * time
+    if problem.direction == WEIGHT_GRAD and problem.precision == "half":
+        return time * (1.15 if problem.taps <= 9 else 1.35)
     return 0.9 * streaming if problem.taps <= 9 and problem.precision != "half" else time
 
 

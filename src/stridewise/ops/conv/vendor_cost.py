@@ -24,6 +24,8 @@ _ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which sh
 # The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
 _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
 _CLOSE_CALL = 1.2
+# With whole tiles of channels our own times are overrated too, and most such calls are level.
+_WHOLE_CHANNELS, _WHOLE_MARGIN = 64, 1.15
 
 _SLOWER = "auto: the vendor is expected to be faster"
 
@@ -110,6 +112,14 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
         theirs += _COPY_US * len(copied) + _COPY_DRAG[x.item_bytes] * 2 * sum(copied) / rate
     if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
         theirs += _COPY_US + 2 * problem.result.nbytes / rate
-    if microseconds <= _MARGINS[problem.precision] * theirs + _ALLOWANCE_US:
-        return None
-    return _SLOWER
+    return None if microseconds <= _margin(problem) * theirs + _ALLOWANCE_US else _SLOWER
+
+
+def _margin(problem: ConvProblem) -> float:
+    whole = not any(n % _WHOLE_CHANNELS for n in problem.w.shape[:2])
+    last = problem.x.strides[1] == problem.y.strides[1] == 1
+    return (
+        _WHOLE_MARGIN
+        if whole and last and problem.precision == "half"
+        else _MARGINS[problem.precision]
+    )

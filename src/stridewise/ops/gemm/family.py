@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from stridewise.ops.gemm import hopper, pointer
@@ -49,10 +48,6 @@ def build(problem: GemmProblem, arch: Arch, candidate: Candidate) -> Recipe:
     recipe = Recipe()
     SOLVERS[candidate.solver].build(recipe, problem, arch, *candidate.config)
     return recipe
-
-
-def likely_next(problem: GemmProblem, training: bool) -> Iterator[GemmProblem]:
-    return iter(())
 
 
 __all__ = ["describe", "leave_to_vendor", "make_trial", "miniatures", "vendor_call", "vendor_is_on"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from math import prod
 
 from stridewise.ops.layout.problem import Problem, describe
@@ -17,19 +16,11 @@ KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.sha
 _LEAST_ELEMENTS = 1 << 18  # a smaller tensor is all launch, and not worth a kernel to compile
 
 
-def vendor_is_on() -> bool:
-    return True
-
-
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
     largest = max([prod(view.shape) for view in problem.operands])
     if arch.platform != "interpreter" and largest < _LEAST_ELEMENTS:
         return "auto: the tensor is too small to gain"
     return None
-
-
-def likely_next(problem: Problem, training: bool) -> Iterator[Problem]:
-    return iter(())
 
 
 def vendor_call(problem: Problem, trial: Trial) -> None:

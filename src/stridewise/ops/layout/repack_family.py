@@ -44,14 +44,6 @@ def describe(problem: RepackProblem) -> str:
     return f"repack {problem.src.dtype} {'x'.join(map(str, problem.src.shape))}"
 
 
-def vendor_is_on() -> bool:
-    return True
-
-
-def likely_next(problem: RepackProblem, training: bool) -> Iterator[RepackProblem]:
-    return iter(())
-
-
 def miniatures(
     problem: RepackProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[RepackProblem, Candidate]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 
 from stridewise.ops.norm.formulas import arrange
 from stridewise.ops.norm.reference import make_trial, tame
@@ -22,16 +21,8 @@ build = functools.partial(program.build, arrange)
 miniatures = functools.partial(miniature.miniatures, arrange, tame)
 
 
-def vendor_is_on() -> bool:
-    return True
-
-
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> None:
     """On an H100 ours is faster in every class that was timed, mostly severalfold."""
-
-
-def likely_next(problem: Problem, training: bool) -> Iterator[Problem]:
-    return iter(())
 
 
 def vendor_call(problem: Problem, trial: Trial) -> None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 
 from stridewise.ops.reduce.engine import miniature, program
-from stridewise.ops.reduce.engine.problem import Problem, describe
+from stridewise.ops.reduce.engine.problem import describe
 from stridewise.ops.reduce.formulas import arrange
 from stridewise.ops.reduce.reference import make_trial, tame, vendor_call
 from stridewise.ops.reduce.vendor_cost import leave_to_vendor
@@ -17,14 +16,6 @@ KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.reduce", "stridewise.ops.sha
 candidates = functools.partial(program.candidates, arrange)
 build = functools.partial(program.build, arrange)
 miniatures = functools.partial(miniature.miniatures, arrange, tame)
-
-
-def vendor_is_on() -> bool:
-    return True
-
-
-def likely_next(problem: Problem, training: bool) -> Iterator[Problem]:
-    return iter(())
 
 
 __all__ = ["describe", "leave_to_vendor", "make_trial", "vendor_call"]
