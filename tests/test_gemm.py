@@ -88,7 +88,7 @@ def test_any_sizes_strides_and_broadcast(sizes, batch, layouts, kept, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [1, 3, 8])
 def test_a_few_rows_each_have_their_own_tiles(rows, dtype):
-    n, k = sized((70, 136), (1001, 1160))
+    n, k = sized((70, 136), (521, 1160))
     x, w = matrix(rows, k, dtype=dtype), matrix(n, k, dtype=dtype)
     best = family.candidates(problem_of(x, w.t()), handle().arch, only_best=True)[0]
     assert best.config.tile.rows == 1

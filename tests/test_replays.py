@@ -25,6 +25,8 @@ def made(monkeypatch):
     found = []
 
     class Graph:
+        used = False
+
         def __init__(self, launches, addresses):
             found.append(addresses)
             if addresses < 0:
@@ -32,7 +34,8 @@ def made(monkeypatch):
             self.launch = int
 
     monkeypatch.setattr(cuda_graphs, "Graph", Graph)
-    monkeypatch.setattr(cuda_graphs, "_MOST_KNOWN", 4)
+    monkeypatch.setattr(cuda_graphs, "_MOST_GRAPHS", 4)
+    monkeypatch.setattr(cuda_graphs, "_NOTES_A_SWEEP", 30)
     return found
 
 
@@ -46,14 +49,19 @@ def test_a_graph_is_made_at_the_third_sighting(made):
     assert made == [1, 2]
 
 
-def test_graphs_that_are_never_replayed_stop_being_made(made):
+def test_a_loop_with_more_calls_than_fit_keeps_its_first_graphs(made):
+    assert replayed(list(range(6)) * 100)[-6:] == [True] * 4 + [False] * 2
+    assert made == [0, 1, 2, 3]
+
+
+def test_graphs_out_of_use_make_room_for_a_new_loop(made):
+    assert all(replayed([0, 1, 2, 3] * 9 + [0, 4, 5, 6] * 30)[-4:])
+    assert sorted(made) == list(range(7))
+
+
+def test_few_graphs_are_made_if_none_is_ever_replayed(made):
     assert not any(replayed([key for key in range(100) for _ in range(3)]))
-    assert len(made) == 4
-
-
-def test_replays_pay_for_new_graphs_in_place_of_old_ones(made):
-    assert replayed([key for key in range(10) for _ in range(24)] + [0])[-2:] == [True, False]
-    assert made == list(range(10))
+    assert len(made) <= 4 * 300 // 30
 
 
 def test_a_failure_leaves_single_launches(made):
@@ -85,9 +93,9 @@ def test_a_replay_reads_new_values_and_gives_the_same_bits(replays, layout):
         assert len(replays.graphs) == count >= 3
         with torch.cuda.stream(torch.cuda.Stream()):
             singly = [t.cpu() for t in step(x, w)]
+        y = F.conv2d(x, w, padding=1)
     assert all(map(torch.equal, results, singly))
-    y = F.conv2d(exact(x), exact(w), padding=1).bfloat16().double()
-    assert_right(results[0], F.batch_norm(y, None, None, training=True).detach().cpu())
+    assert_right(results[0], F.batch_norm(exact(y), None, None, training=True).detach().cpu())
 
 
 @pytest.mark.gpu

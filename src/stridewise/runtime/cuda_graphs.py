@@ -20,9 +20,9 @@ from stridewise.runtime.cuda_driver import DriverKernel, check, driver
 Launches = Sequence[tuple[DriverKernel, Any]]  # each with the launcher that it has bound
 
 _SIGHTINGS = 3  # before a graph is made
-_MOST_KNOWN = 4096
-# Making one takes 120 microseconds on an H100's host, and a replay saves 10 or more.
-_REPLAYS_A_GRAPH = 16
+_MOST_GRAPHS = 512  # each holds 117 KB of an H100's memory, outside PyTorch's allocator
+# Making one takes up to 120 microseconds, so at worst that adds 8 to each call that has none.
+_NOTES_A_SWEEP = 16 * _MOST_GRAPHS
 _RELAXED = 2  # of CUstreamCaptureMode
 
 _discarded: list[c_void_p] = []
@@ -41,6 +41,8 @@ def _beside_any_capture() -> Iterator[None]:
 
 class Graph:
     """`launch()` gives the driver's status."""
+
+    used = False  # since the last sweep
 
     def __init__(self, launches: Launches, addresses: Sequence[int]) -> None:
         cuda, graph, last, self._ready = driver(), c_void_p(), c_void_p(), c_void_p()
@@ -63,12 +65,12 @@ class Graph:
 
 
 class Replays:
-    """Past the first `_MOST_KNOWN` graphs, each has to be paid for by replays."""
+    """Now and then it forgets the graphs that are out of use, which makes room for others."""
 
     def __init__(self) -> None:
         self.graphs: dict[Hashable, Graph] = {}
         self._sightings: dict[Hashable, int] = {}
-        self._credit: float = _MOST_KNOWN * _REPLAYS_A_GRAPH
+        self._notes, self._room = 0, _MOST_GRAPHS
         self._lock = threading.Lock()
 
     def replay(self, key: Hashable) -> bool:
@@ -76,24 +78,29 @@ class Replays:
         graph = self.graphs.get(key)
         if graph is None or graph.launch():
             return False
-        self._credit += 1
+        graph.used = True
         return True
 
     def note(self, key: Hashable, launches: Launches, addresses: Sequence[int]) -> None:
         """These have just been launched one by one."""
-        if len(self._sightings) >= 2 * _MOST_KNOWN:
-            self._sightings.clear()
+        self._notes += 1
+        if self._notes > _NOTES_A_SWEEP:
+            self._sweep()
         self._sightings[key] = count = self._sightings.get(key, 0) + 1
-        if count < _SIGHTINGS or self._credit < _REPLAYS_A_GRAPH:
+        if count < _SIGHTINGS or len(self.graphs) >= self._room:
             return
         with self._lock:
-            if len(self.graphs) >= _MOST_KNOWN:
-                self.graphs.clear()
-            self._credit -= _REPLAYS_A_GRAPH
             try:
                 self.graphs[key] = Graph(launches, addresses)
             except RuntimeError:  # for want of memory, say; single launches do just as well
-                self._credit = float("-inf")
+                self._room = 0
+
+    def _sweep(self) -> None:
+        with self._lock:
+            self._notes, self._sightings = 0, {}
+            self.graphs = {key: graph for key, graph in self.graphs.items() if graph.used}
+            for graph in self.graphs.values():
+                graph.used = False
 
 
 replays = Replays()
