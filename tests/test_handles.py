@@ -206,13 +206,13 @@ launch = family.build(problem, arch.TARGETS["sm_90"], None).launches[0]
 wanted = variant.lower(launch, "cuda").variant
 for attempt in range(3):
     compiled = triton_api.compile_variant(wanted, arch.TARGETS["sm_90"])
-    print(compiled.asm["cubin"][:4] == b"\\x7fELF")
+    print(compiled.asm["cubin"][:4] == b"\\x7fELF" and ".entry" in compiled.asm["ptx"])
     for path in pathlib.Path(sys.argv[1]).rglob(sys.argv[2]):
         path.write_text("{")
 """
 
 
-@pytest.mark.parametrize("damaged", ["*.json", "*.cubin", "the folder"])
+@pytest.mark.parametrize("damaged", ["*.json", "*.cubin", "*.ptx", "the folder"])
 def test_trouble_with_tritons_cache_costs_one_warning(tmp_path, damaged):
     (tmp_path / "file").touch()
     cache = tmp_path / "file" / "below a file" if damaged == "the folder" else tmp_path
@@ -223,6 +223,13 @@ def test_trouble_with_tritons_cache_costs_one_warning(tmp_path, damaged):
     warnings = done.stderr.count("stridewise: cannot use Triton's cache")
     mended_by_triton = damaged == "*.json" and not done.stderr  # as Triton 3.8 does
     assert warnings == 1 or mended_by_triton
+
+
+def test_a_cache_of_binaries_alone_costs_one_warning(tmp_path):
+    variables = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_STORE_BINARY_ONLY": "1"}
+    done = python("-c", COMPILE_ONE, tmp_path, "nothing", TRITON_INTERPRET=None, **variables)
+    assert done.stdout == "True\n" * 3, done.stderr
+    assert done.stderr.count("as with TRITON_STORE_BINARY_ONLY=1") == 1
 
 
 def test_one_tensor_may_be_several_operands_and_is_planned_once(monkeypatch, new_process):

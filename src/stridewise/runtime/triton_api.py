@@ -76,6 +76,8 @@ def _compile(variant: Variant, arch: Arch) -> Any:
     compiled = triton.compile(source, target=target, options=dict(variant.options))
     if not _is_whole(compiled.kernel):
         raise OSError(f"its binary of {variant.kernel} is cut short")
+    if arch.platform == "cuda" and ")" not in compiled.asm.get("ptx", "").partition(".entry")[2]:
+        raise OSError("it lacks a kernel's PTX, as with TRITON_STORE_BINARY_ONLY=1")
     return compiled
 
 
@@ -94,8 +96,9 @@ def _compile_privately(variant: Variant, arch: Arch, error: Exception) -> Any:
     import triton
 
     warn_once(f"cannot use Triton's cache, so kernels compile anew: {error}", "triton's cache")
-    with _PRIVATE_CACHE, triton.knobs.cache.scope():
+    with _PRIVATE_CACHE, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
         triton.knobs.cache.dir = _private_folder().name
+        triton.knobs.compilation.store_binary_only = False
         return _compile(variant, arch)
 
 
