@@ -184,14 +184,16 @@ def test_tuning_leaves_the_programs_random_numbers_and_checkpoints_alone(new_pro
 
 
 def test_auto_takes_what_stock_does_badly():
-    def taken(*sizes, fused=True, target="sm_90", **options):
-        problem = problems(*sizes, **options)[0]._replace(vendor_is_fused=fused)
+    def taken(*sizes, fused=True, target="sm_90", backward=False, **options):
+        problem = problems(*sizes, **options)[backward]._replace(vendor_is_fused=fused)
         return family.leave_to_vendor(problem, TARGETS[target], 1.0) is None
 
     assert taken(4096, 4096, 512)
     assert not taken(4096, 4096, 128)
     assert not taken(64, 64, 512)
     assert taken(1, 100, 64)  # mostly host time
+    assert not taken(1, 100, 64, backward=True)  # stock's can be differentiated again
+    assert not taken(1, 100, 64, dropout=0.1)
     assert not taken(1, 1 << 16, 64)
     assert not taken(1, 100, 64, target="gfx942")
     assert not taken(64, 8192, 512)

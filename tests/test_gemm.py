@@ -97,6 +97,13 @@ def test_a_few_rows_each_have_their_own_tiles(rows, dtype):
         check(torch.addmm, matrix(rows, n, dtype=dtype, layout=layout), x, w.t())
 
 
+@pytest.mark.parametrize("rows", [2, 8, 72])
+def test_overlapping_windows_of_a_signal(rows):
+    signal, w = (matrix(*shape, dtype=torch.float16) for shape in ((1, 127 + rows), (64, 128)))
+    check(lambda x, w: F.linear(x[0].unfold(0, 128, 1), w), signal, w)
+    check(lambda x, w: F.linear(w[:2], x[0].unfold(0, 128, 1)), signal, w)
+
+
 @pytest.mark.parametrize("shape", [(), (1,), (40,), (24, 1), (24, 40)])
 def test_addmm_broadcasts_its_summand(shape):
     check(torch.addmm, torch.randn(shape, device=DEVICE), matrix(24, 16), matrix(16, 40))

@@ -69,6 +69,13 @@ def test_a_failure_leaves_single_launches(made):
     assert made == [-1]
 
 
+def test_a_graph_that_does_not_launch_is_not_made_again(made):
+    replays = cuda_graphs.Replays()
+    for _ in range(9):
+        replays.note(1, (), 1)
+    assert made == [1]
+
+
 def step(x, w):
     y = F.batch_norm(F.conv2d(x, w, padding=1), None, None, training=True)
     return [y.detach(), *torch.autograd.grad(y, (x, w), x.detach())]

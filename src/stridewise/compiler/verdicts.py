@@ -17,6 +17,7 @@ from stridewise.compiler.operators import adjoint_of, attention_options
 from stridewise.functional._eligibility import choice_for
 from stridewise.functional._epilogue import FUSED_IN_TRAINING
 from stridewise.ops.attention import prepare as attentions
+from stridewise.ops.attention.stock import is_brief
 from stridewise.ops.conv import prepare as convolutions
 from stridewise.ops.conv.moments import reading_time
 from stridewise.ops.conv.prepare import Geometry
@@ -83,8 +84,11 @@ def _plan_attention(step: Node) -> None:
         raise Unsupported("the program chose PyTorch's attention backends")
     given: dict[str, Any] = dict(step.kwargs)
     tensors: Any = [stand_in(given[key], given["dtype"]) for key in ("q", "k", "v", "mask")]
-    options = attention_options(tensors[0], *given["settings"])
-    attentions.verdict(*tensors, choice_for("attention"), *options, value(step).requires_grad)
+    (q, k), choice = tensors[:2], choice_for("attention")
+    if choice.backend == "auto" and q.is_cuda and is_brief(q.shape[-2], k.numel()):
+        raise Unsupported("auto: short decoding gains host time alone, and only in eager mode")
+    options = attention_options(q, *given["settings"])
+    attentions.verdict(*tensors, choice, *options, value(step).requires_grad)
 
 
 def _is_ours(step: Node) -> bool:

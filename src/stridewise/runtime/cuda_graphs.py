@@ -87,7 +87,7 @@ class Replays:
         if self._notes > _NOTES_A_SWEEP:
             self._sweep()
         self._sightings[key] = count = self._sightings.get(key, 0) + 1
-        if count < _SIGHTINGS or len(self.graphs) >= self._room:
+        if count < _SIGHTINGS or key in self.graphs or len(self.graphs) >= self._room:
             return
         with self._lock:
             try:

@@ -207,6 +207,6 @@ def verdict(
         wanting = mask if mask is not None and mask.requires_grad else None
         grad = first.problem.out._replace(slot=GRAD)
         calls.append(_with_gradients(first.problem, grad, (q, k, v), wanting))
-    for call in calls:
+    for call in reversed(calls):  # the likelier refusal first, before anything is compiled
         planner.plan_for(handle_for(q.get_device()), call.family, call.problem, choice)
     return bool(first.problem.vendor_is_fused)

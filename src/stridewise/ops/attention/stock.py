@@ -31,7 +31,7 @@ _LEAST_LENGTH = 512  # on an H100, wide heads gain from 1024 tokens on and lose 
 _LEAST_FP32_SCORES = 1 << 28  # in fp32 our gain is memory, not time
 
 
-def _is_brief(queries: int, key_elements: int) -> bool:
+def is_brief(queries: int, key_elements: int) -> bool:
     """Decoding from a cache so short that the call is mostly host time, of which ours takes less.
     cuDNN would also build a graph for each new length."""
     return queries <= MOST_DECODED and key_elements <= _MOST_BRIEF
@@ -43,7 +43,7 @@ def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str |
     if not _ON_NVIDIA:
         if max(shape[-1:] + v.shape[-1:], default=0) > _WIDEST_FOR_VENDORS:
             return None  # see `_is_known_wrong`
-    elif len(shape) == 4 and _is_brief(shape[2], k.numel()):
+    elif len(shape) == 4 and is_brief(shape[2], k.numel()):
         return None
     elif len(shape) == 4 and q.itemsize == 2 and not masked_groups:
         width = shape[3]
@@ -65,7 +65,8 @@ def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) 
         return None
     half, scores = problem.q.dtype != "fp32", problem.rows * problem.keys
     vectors = all(view.aligned and row_lanes(view) == view.lanes for view in problem[:3])
-    if arch.platform == "cuda" and vectors and _is_brief(problem.queries, prod(problem.k.shape)):
+    decoding = vectors and not (problem.grad or problem.dropout)
+    if arch.platform == "cuda" and decoding and is_brief(problem.queries, prod(problem.k.shape)):
         return None
     if scores < _LEAST_SCORES:
         return _TOO_SMALL

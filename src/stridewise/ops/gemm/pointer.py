@@ -29,13 +29,14 @@ def access_bytes(view: View) -> int:
 
 
 def is_few_rows(problem: GemmProblem) -> bool:
-    """As in decoding: a few tokens, times a weight. Both are read in vectors along the sum."""
+    """As in decoding: a few tokens, times a weight. Both are read in vectors along the sum, and
+    nothing in vectors across the rows, which a tile of one row could not do."""
     left, right, residual = problem.left, problem.right, problem.epilogue.residual
     pairs = ((left, 2), (right, 1))
     return (
         left.shape[1] <= MOST_ROWS
         and all(vector_lanes(v, v.strides[dim], v.shape[dim]) == v.lanes for v, dim in pairs)
-        and not any(view and view.strides[1] == 1 for view in (residual, problem.result))
+        and not any(view and view.strides[1] == 1 for view in (left, residual, problem.result))
     )
 
 
