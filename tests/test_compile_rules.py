@@ -226,6 +226,13 @@ def test_attention_is_ours_unless_the_program_chose(masked):
     assert not check(choosing, tensors, False)[1]
 
 
+@pytest.mark.gpu
+def test_auto_leaves_short_decoding_to_inductor():
+    tensors = [randn(1, 2, length, 16) for length in (1, 12, 12)]
+    stridewise.backends.prefer("attention", "auto")
+    assert not check(lambda *qkv: F.scaled_dot_product_attention(*qkv), tensors, False)[1]
+
+
 def mixed(x, w, b, z):
     y = F.conv2d(F.pad(F.silu(F.group_norm(x, 2, b, b)), (2, 0, 1, 1)), w).relu()
     return F.gelu(torch.add(F.batch_norm(y, None, None, b, b, True), z, alpha=2))

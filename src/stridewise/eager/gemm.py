@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stridewise.eager.registry import override_backend
+from stridewise.ops.gemm.pointer import MOST_ROWS
 from stridewise.ops.gemm.prepare import added_product
 from stridewise.ops.gemm.vendor_cost import VENDORS_OWN, may_gain, vendor_is_trusted
 from stridewise.runtime import settings
@@ -29,7 +30,11 @@ def _choice_for(op: str, rank: int, left: Tensor, right: Tensor) -> Choice | Non
     if choice is None or choice.backend != "auto":
         return choice
     rows, columns = left.shape, right.shape
-    if len(rows) == len(columns) == rank and may_gain(rank, rows[-2], columns[-1], rows[-1]):
+    if (
+        len(rows) == len(columns) == rank
+        and may_gain(rank, rows[-2], columns[-1], rows[-1])
+        and (rows[-2] > MOST_ROWS or right.stride(0) == 1)  # see `is_few_rows`
+    ):
         return choice
     if not (goes_by_rule(choice, left.get_device()) and vendor_is_trusted()):
         return choice
