@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from helpers import ROOT, assert_right, cli, exact, only_ours, python, randn
 
 import stridewise
-from stridewise.ops.conv import family
+from stridewise.ops.conv import family, vendor_cost
+from stridewise.ops.conv.tiles import table
 from stridewise.runtime import arch as archs
 from stridewise.runtime import identity, sweep, tuner
 from stridewise.runtime.notices import StridewiseWarning
@@ -43,6 +44,23 @@ def test_auto_on_a_timed_card():
     assert auto_takes("vae.512", "first", "fwd", H100)
     assert auto_takes("whisper.1d", "last", "wgrad", H100)
     assert not auto_takes("resnet.3x3.28", "last", "wgrad", H100, "fp32")  # measured at 0.4 times
+
+
+def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
+    def takes(channels, dtype, excess):
+        case = CASES["vae.512"]._replace(
+            input=(1, channels, 128, 128), weight=(channels, channels, 3, 3)
+        )
+        problem = case.problem("last", "fwd", dtype)
+        rates = vendor_cost.Rates(*table(H100.generation)[vendor_cost.kind_of(problem)])
+        theirs = vendor_cost.vendor_time(problem, rates, H100.units)
+        return family.leave_to_vendor(problem, H100, excess * theirs) is None
+
+    assert takes(512, "bf16", 1.1)
+    assert not takes(512, "bf16", 1.25)
+    assert not takes(512, "fp32", 1.1)
+    assert takes(480, "bf16", 1.0)
+    assert not takes(480, "bf16", 1.1)
 
 
 def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
