@@ -25,8 +25,6 @@ def made(monkeypatch):
     found = []
 
     class Graph:
-        used = False
-
         def __init__(self, launches, addresses):
             found.append(addresses)
             if addresses < 0:
@@ -35,7 +33,7 @@ def made(monkeypatch):
 
     monkeypatch.setattr(cuda_graphs, "Graph", Graph)
     monkeypatch.setattr(cuda_graphs, "_MOST_GRAPHS", 4)
-    monkeypatch.setattr(cuda_graphs, "_NOTES_A_SWEEP", 30)
+    monkeypatch.setattr(cuda_graphs, "_CALLS_A_GRAPH", 10)
     return found
 
 
@@ -55,13 +53,13 @@ def test_a_loop_with_more_calls_than_fit_keeps_its_first_graphs(made):
 
 
 def test_graphs_out_of_use_make_room_for_a_new_loop(made):
-    assert all(replayed([0, 1, 2, 3] * 9 + [0, 4, 5, 6] * 30)[-4:])
+    assert all(replayed([0, 1, 2, 3] * 9 + [0, 4, 5, 6] * 4)[-4:])
     assert sorted(made) == list(range(7))
 
 
 def test_few_graphs_are_made_if_none_is_ever_replayed(made):
     assert not any(replayed([key for key in range(100) for _ in range(3)]))
-    assert len(made) <= 4 * 300 // 30
+    assert len(made) <= 4 + 300 // 10
 
 
 def test_a_failure_leaves_single_launches(made):

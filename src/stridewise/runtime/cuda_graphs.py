@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from ctypes import byref, c_int, c_uint64, c_void_p
@@ -21,8 +22,9 @@ Launches = Sequence[tuple[DriverKernel, Any]]  # each with the launcher that it 
 
 _SIGHTINGS = 3  # before a graph is made
 _MOST_GRAPHS = 512  # each holds 117 KB of an H100's memory, outside PyTorch's allocator
-# Making one takes up to 120 microseconds, so at worst that adds 8 to each call that has none.
-_NOTES_A_SWEEP = 16 * _MOST_GRAPHS
+# Making one takes up to 120 microseconds, so in the long run that adds at worst 8 to each call.
+_CALLS_A_GRAPH = 16
+_MOST_SIGHTED = 8192
 _RELAXED = 2  # of CUstreamCaptureMode
 
 _discarded: list[c_void_p] = []
@@ -42,7 +44,7 @@ def _beside_any_capture() -> Iterator[None]:
 class Graph:
     """`launch()` gives the driver's status."""
 
-    used = False  # since the last sweep
+    used = 0  # when last, counted in calls
 
     def __init__(self, launches: Launches, addresses: Sequence[int]) -> None:
         cuda, graph, last, self._ready = driver(), c_void_p(), c_void_p(), c_void_p()
@@ -65,42 +67,56 @@ class Graph:
 
 
 class Replays:
-    """Now and then it forgets the graphs that are out of use, which makes room for others."""
+    """Once there is no room, a new graph replaces one that has been idle since the newcomer was
+    first seen. So a new loop soon has its graphs, and a loop with too many keeps its first ones."""
 
     def __init__(self) -> None:
         self.graphs: dict[Hashable, Graph] = {}
-        self._sightings: dict[Hashable, int] = {}
-        self._notes, self._room = 0, _MOST_GRAPHS
+        self._sightings: dict[Hashable, list[int]] = {}  # when, counted in calls
+        self._calls = 0
+        self._paid_off = 0.0  # the call by which every attempt at a graph has been earned
         self._lock = threading.Lock()
 
     def replay(self, key: Hashable) -> bool:
         """Whether it has started the launches that the key stands for."""
+        self._calls += 1
         graph = self.graphs.get(key)
         if graph is None or graph.launch():
             return False
-        graph.used = True
+        graph.used = self._calls
         return True
 
     def note(self, key: Hashable, launches: Launches, addresses: Sequence[int]) -> None:
         """These have just been launched one by one."""
-        self._notes += 1
-        if self._notes > _NOTES_A_SWEEP:
-            self._sweep()
-        self._sightings[key] = count = self._sightings.get(key, 0) + 1
-        if count < _SIGHTINGS or key in self.graphs or len(self.graphs) >= self._room:
+        if len(self._sightings) > _MOST_SIGHTED:
+            self._sightings = {}
+        seen = self._sightings.setdefault(key, [])
+        seen.append(self._calls)
+        if len(seen) < _SIGHTINGS:
             return
+        del seen[:-_SIGHTINGS]
         with self._lock:
+            if key in self.graphs or not (self._may_try() and self._make_room(seen[0])):
+                return
             try:
-                self.graphs[key] = Graph(launches, addresses)
+                self.graphs[key] = graph = Graph(launches, addresses)
+                graph.used = self._calls
             except RuntimeError:  # for want of memory, say; single launches do just as well
-                self._room = 0
+                self._paid_off = math.inf
 
-    def _sweep(self) -> None:
-        with self._lock:
-            self._notes, self._sightings = 0, {}
-            self.graphs = {key: graph for key, graph in self.graphs.items() if graph.used}
-            for graph in self.graphs.values():
-                graph.used = False
+    def _may_try(self) -> bool:
+        if self._paid_off >= self._calls + _MOST_GRAPHS * _CALLS_A_GRAPH:
+            return False
+        self._paid_off = max(self._paid_off, self._calls) + _CALLS_A_GRAPH
+        return True
+
+    def _make_room(self, since: int) -> bool:
+        if len(self.graphs) >= _MOST_GRAPHS:
+            oldest, graph = min(self.graphs.items(), key=lambda item: item[1].used)
+            if graph.used >= since:
+                return False
+            del self.graphs[oldest]
+        return True
 
 
 replays = Replays()
