@@ -47,17 +47,19 @@ def test_auto_on_a_timed_card():
 
 
 def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
-    def takes(channels, dtype, excess):
+    def takes(channels, dtype, excess, which="fwd"):
         case = CASES["vae.512"]._replace(
             input=(1, channels, 128, 128), weight=(channels, channels, 3, 3)
         )
-        problem = case.problem("last", "fwd", dtype)
+        problem = case.problem("last", which, dtype)
         rates = vendor_cost.Rates(*table(H100.generation)[vendor_cost.kind_of(problem)])
         theirs = vendor_cost.vendor_time(problem, rates, H100.units)
         return family.leave_to_vendor(problem, H100, excess * theirs) is None
 
     assert takes(512, "bf16", 1.1)
     assert not takes(512, "bf16", 1.25)
+    assert takes(512, "bf16", 1.14)
+    assert not takes(512, "bf16", 1.14, "wgrad")
     assert not takes(512, "fp32", 1.1)
     assert takes(480, "bf16", 1.0)
     assert not takes(480, "bf16", 1.1)

@@ -26,6 +26,8 @@ _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
 _CLOSE_CALL = 1.2
 # With whole tiles of channels our own times are overrated too, and most such calls are level.
 _WHOLE_CHANNELS, _WHOLE_MARGIN = 64, 1.15
+# In these kinds, calls beyond a narrower margin lost 8% to 20%.
+_NARROWER = {"vendor.gather_1x1.half": 1.12, "vendor.weight_grad.half": 1.10}
 
 _SLOWER = "auto: the vendor is expected to be faster"
 
@@ -118,8 +120,6 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
 def _margin(problem: ConvProblem) -> float:
     whole = not any(n % _WHOLE_CHANNELS for n in problem.w.shape[:2])
     last = problem.x.strides[1] == problem.y.strides[1] == 1
-    return (
-        _WHOLE_MARGIN
-        if whole and last and problem.precision == "half"
-        else _MARGINS[problem.precision]
-    )
+    if whole and last and problem.precision == "half":
+        return _NARROWER.get(kind_of(problem), _WHOLE_MARGIN)
+    return _MARGINS[problem.precision]
