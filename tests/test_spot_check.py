@@ -182,6 +182,16 @@ def test_sums_that_cancel_by_chance_do_not_fail_a_right_kernel():
     assert trial_error(trial, [result]) <= 1
 
 
+@pytest.mark.families("norm")
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_norm_of_lone_values_passes_its_check(rows, checks):
+    x, weight = randn(rows, 1).requires_grad_(), randn(1).requires_grad_()
+    with only_ours():
+        F.layer_norm(x, [1], weight).backward(randn(rows, 1))
+    assert checks == ["", ""]
+    assert x.grad.count_nonzero() == 0
+
+
 def test_the_checks_own_sums_do_not_overflow_fp16(monkeypatch):
     """The gradient of a sum is one value, expanded, and a miniature adds up many thousands."""
     monkeypatch.setattr(miniature, "_SUM_PIXELS", 40_000)

@@ -10,7 +10,7 @@ from stridewise.ops.gemm.tiles import Tile, counts, tiles_for
 from stridewise.ops.layout.repack import add_repack, packed
 from stridewise.ops.shared.costs import FINISH_US, MEMORY_BYTES, Cost, Work
 from stridewise.ops.shared.options import pipeline_options
-from stridewise.ops.shared.tma import WIDEST_SWIZZLE, addressable
+from stridewise.ops.shared.tma import WIDEST_SWIZZLE, addressable, writable
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import Const, Recipe, TensorMap
 from stridewise.runtime.view import View
@@ -45,7 +45,7 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
         if not addressable(view, 2)
     )
     result, nbytes = problem.result, problem.nbytes
-    stored = 0 if addressable(result, 2) else result.nbytes
+    stored = 0 if writable(result, 2) else result.nbytes
     part_bytes = result.nbytes * 4 // result.item_bytes
     for tile, cost in tiles:
         work = Work(*counts(problem, tile), nbytes, 0, 1, part_bytes, False, stored)
@@ -85,7 +85,7 @@ def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, parts: i
         pipeline_options(tile),
         t_left=t_left,
         t_right=t_right,
-        t_result=_map(result, rows, _SLICE) if parts == 1 and addressable(result, 2) else None,
+        t_result=_map(result, rows, _SLICE) if parts == 1 and writable(result, 2) else None,
         **common_arguments(problem, arch, tile, parts),
         tiles=tiles,
         STAGES=Const(tile.stages),

@@ -62,6 +62,8 @@ def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tu
     if not options.frozen:
         mean = total(weighted, summed) * options.centred + normed * total(weighted * normed, summed)
         dx = weighted - mean / problem.count
+        if options.centred and problem.count == 1:  # a real mean is then x, unlike a trial's
+            dx = torch.zeros_like(dx)
     found = {slots.DX: (dx * rstd, 1.0), slots.D_RESIDUAL: (options.alpha * g, 0.0)}
     for slot, terms in ((slots.D_WEIGHT, g * normed), (slots.D_BIAS, g)):
         if view := problem.operands[slot]:

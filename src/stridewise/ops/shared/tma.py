@@ -19,3 +19,8 @@ def addressable(view: View, inner: int) -> bool:
     del others[inner]
     expanded = others.count(0) > view.shape.count(1)
     return not expanded and max(others) < 1 << 38 and gcd(*others) % view.lanes == 0
+
+
+def writable(view: View, inner: int) -> bool:
+    """TMA stores whole vectors, so it would write past a row that ends within one."""
+    return addressable(view, inner) and view.shape[inner] % view.lanes == 0

@@ -10,13 +10,13 @@ from stridewise.ops.conv.geometry import UNIT_AXIS, UNIT_PHASING, Axis, Gather, 
 from stridewise.ops.conv.hopper import maps
 from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
 from stridewise.ops.conv.hopper.maps import Four, best_box, four
-from stridewise.ops.conv.problem import PARTS, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTS, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solver import Choices, MayWin
 from stridewise.ops.conv.tiles import Tile, Tiles, tiles_for
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
 from stridewise.ops.shared.costs import Cost, Work, lower_bound
 from stridewise.ops.shared.options import pipeline_options
-from stridewise.ops.shared.tma import addressable
+from stridewise.ops.shared.tma import addressable, writable
 from stridewise.ops.shared.walks import divisor
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Recipe, TensorMap
@@ -55,7 +55,9 @@ def _obstacle(problem: ConvProblem, gather: Gather, arch: Arch) -> str | None:
     if maps.flat_taps(weights) is None or not (addressable(weights, 1) or transposable):
         return "the filter is not channels-last in whole vectors"
     inner = 1 if problem.result.strides[1] == 1 else -1
-    if not addressable(problem.result, inner) or (inner == -1 and gather.phasings):
+    padded = inner == 1 and problem.result.slot in (PACKED_X, PACKED_Y)  # to whole vectors
+    reaches = addressable if padded else writable
+    if not reaches(problem.result, inner) or (inner == -1 and gather.phasings):
         return "TMA cannot write this output"
     if residual and not addressable(residual, inner):
         return "the residual's layout is not the output's"
