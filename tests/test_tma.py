@@ -5,11 +5,14 @@ import itertools
 import pytest
 import torch
 from conv_helpers import case
+from helpers import assert_right, exact, handle, only_ours, poisoned, randn
 
+from stridewise.eager import switch
 from stridewise.ops.conv import family as conv
 from stridewise.ops.gemm import family as gemm
 from stridewise.ops.gemm.prepare import product
 from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.settings import Settings
 from stridewise.tools.cases import LAYOUTS
 
 H100 = TARGETS["sm_90"]
@@ -33,6 +36,19 @@ def test_a_product_of_one_row(columns):
     )
     problem = product(left, right, None, None, 2, 1, 1, None, False).problem
     assert stored_rows(gemm, problem) == ({columns} if columns % 8 == 0 else set())
+
+
+@pytest.mark.gpu
+@pytest.mark.families("gemm")
+def test_nothing_is_written_past_such_a_row():
+    if handle().arch.generation != "hopper":
+        pytest.skip("needs TMA")
+    left, right = randn(1, 64, dtype=torch.half), randn(100, 64, dtype=torch.half).t()
+    with only_ours() as trace, poisoned():
+        switch.switch_to(Settings("triton", solver="hopper"))
+        result = left @ right
+    assert [call.solver for call in trace.calls] == ["hopper"]
+    assert_right(result, exact(left) @ exact(right))
 
 
 def test_convolutions_with_one_channel_or_one_pixel():
