@@ -86,7 +86,7 @@ def test_the_backend_is_found_by_name():
 
 
 def test_inductors_options_are_passed_on():
-    function, x = lambda x: F.group_norm(x, 2), randn(2, 8, 5)
+    function, x = lambda x: F.group_norm(x, 2), randn(2, 8, 5, layout="last")
     for asserts in (True, False):
         compiled = torch.compile(function, backend=compile_graph, options={"size_asserts": asserts})
         y, (code,) = run_and_get_code(compiled, x)

@@ -34,8 +34,8 @@ def doubled(x, mode="nearest"):
 
 
 def in_place(x, w, b, z):
-    y = F.batch_norm(x, None, None, b, b, training=True)
-    y += z
+    y = F.batch_norm(z, None, None, b, b, training=True)
+    y += x
     return F.relu(y, inplace=True)
 
 
@@ -78,8 +78,8 @@ BOTH = {"residual": 1, "activation": 1}
     [
         (lambda x, w, b, z: torch.add(conv(x, w, b), z, alpha=0.5).relu(), BOTH),
         (lambda x, w, b, z: F.gelu(z + conv(x, w)), BOTH),
-        (lambda x, w, b, z: F.silu(F.group_norm(x, 2, b, b) + z), BOTH),
-        (lambda x, w, b, z: F.leaky_relu(F.instance_norm(x, weight=b)), {"activation": 1}),
+        (lambda x, w, b, z: F.silu(F.group_norm(z, 2, b, b) + x), BOTH),
+        (lambda x, w, b, z: F.leaky_relu(F.instance_norm(z, weight=b)), {"activation": 1}),
         (in_place, BOTH),
         (into_the_other_branch, BOTH),
         (added_unrecorded, {}),
@@ -131,7 +131,7 @@ def written_between(first, second):
 
 PAIRS = {
     "residual": (conv, lambda y, w, b, z: y + z),
-    "activation": (lambda x, w: F.group_norm(x, 2), lambda y, w, b, z: y.relu()),
+    "activation": (lambda x, w: F.group_norm(conv(x, w), 2), lambda y, w, b, z: y.relu()),
     "padding": (lambda x, w: F.pad(x, (1, 1)), lambda y, w, b, z: conv(y, w)),
     "upsampling": (lambda x, w: doubled(x), lambda y, w, b, z: conv(y, w)),
     "batch_norm": (
@@ -187,11 +187,26 @@ def test_the_program_sees_stocks_strides(function):
     assert {(c.backend, c.copies) for c in check(function, operands(), False)[1]} == {("triton", 0)}
 
 
+@pytest.mark.parametrize(
+    ("function", "ours"),
+    [
+        (lambda x, w, b, z: F.group_norm(x, 2, b).relu(), False),
+        (lambda x, w, b, z: (F.group_norm(x, 2, b), conv(z, w, b)), False),
+        (lambda x, w, b, z: F.group_norm(conv(x, w).flatten(2), 2), False),
+        (lambda x, w, b, z: F.group_norm(z, 2, b), True),
+        (lambda x, w, b, z: conv(F.group_norm(x, 2).tanh() * 2, w), True),
+        (lambda x, w, b, z: F.group_norm(F.max_pool2d(conv(x, w), 2), 2), True),
+    ],
+)
+def test_a_channels_first_norm_is_converted_only_beside_a_convolution(function, ours):
+    assert any(call.family == "norm" for call in check(function, operands(), False)[1]) == ours
+
+
 def test_running_statistics_are_updated():
     def function(x, mean, variance):
         return F.batch_norm(x, mean, variance, training=True, momentum=0.25)
 
-    _, calls = check(function, [randn(2, 8, 5), randn(8), randn(8)], training=False)
+    _, calls = check(function, [randn(2, 8, 5, layout="last"), randn(8), randn(8)], False)
     assert [(call.op, call.backend) for call in calls] == [("batch_norm", "triton")]
 
 
@@ -305,7 +320,8 @@ def test_a_running_statistic_is_read_after_its_update():
         copy = mean.to(torch.float64, copy=True)
         return y.relu(), copy
 
-    assert check(function, [randn(2, 8, 5) + 5, randn(8), randn(8)], False)[0] == {}
+    fired, calls = check(function, [randn(2, 8, 5, layout="last") + 5, randn(8), randn(8)], False)
+    assert (fired, len(calls)) == ({}, 1)
 
 
 class Viewing(torch.autograd.Function):

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from stridewise.compiler import inductor, steps
+from stridewise.compiler import inductor, layouts, steps
 from stridewise.compiler.nodes import called, read_as, replace, value
 from stridewise.functional._conv import geometry_of
 from stridewise.functional._eligibility import choice_for
@@ -167,10 +167,18 @@ def _may_be_ours(node: Node, family: str) -> bool:
     )
 
 
+def _is_last(x: Node) -> bool:
+    return inductor.hints(value(x).stride())[1:2] == (1,)
+
+
 def find_steps(graph: Graph) -> None:
+    """A channels-first norm with no convolution near is left, since converting there and back
+    would take as long again."""
+    near = layouts.around_convolutions(graph)
     for node in list(graph.nodes):
         family, reader = _READERS.get(called(node), ("", None))
         if not (reader and _may_be_ours(node, family)):
             continue
-        if step := read_as(functools.partial(reader, node), node):
+        step = read_as(functools.partial(reader, node), node)
+        if step and (family != "norm" or node in near or _is_last(step[1]["x"])):
             replace(node, *step)
