@@ -6,6 +6,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from stridewise.runtime import settings, torch_api
 
 _FLUSH_BYTES = 256 << 20
 _CYCLES_PER_US = 2000  # at or above the clock of any current card
+_MOST_DOUBLINGS = 4  # of the sleep; none is long enough for a run that waits for the GPU
 
 
 def wall_seconds(step: Callable[[], object]) -> float:
@@ -36,18 +38,25 @@ class Stopwatch:
         """The median microseconds of each of `runs`, which take turns."""
         if not self._flush.is_cuda:  # the interpreter
             return [1e6 * timeit.timeit(run, number=1) for run in runs]
-        events = []
+        events: list[tuple[Any, Any]] = []
+        doublings = 0
         with torch.cuda.device(self._flush.device):
-            for _ in range(repeats):
-                for run in runs:
-                    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-                    with settings.passing_on():
-                        self._flush.max()
-                    torch_api.gpu_sleep(self._cycles)
-                    start.record()
-                    run()
-                    end.record()
+            while len(events) < repeats * len(runs):
+                start, end = self._queue(runs[len(events) % len(runs)], self._cycles << doublings)
+                if doublings < _MOST_DOUBLINGS and start.query():  # the host outlasted the sleep
+                    doublings += 1
+                else:
                     events.append((start, end))
             events[-1][1].synchronize()
         times = [1000 * start.elapsed_time(end) for start, end in events]
         return [statistics.median(times[i :: len(runs)]) for i in range(len(runs))]
+
+    def _queue(self, run: Callable[[], object], cycles: int) -> tuple[Any, Any]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with settings.passing_on():
+            self._flush.max()
+        torch_api.gpu_sleep(cycles)
+        start.record()
+        run()
+        end.record()
+        return start, end
