@@ -192,13 +192,13 @@ def test_the_program_sees_stocks_strides(function):
     [
         (lambda x, w, b, z: F.group_norm(x, 2, b).relu(), False),
         (lambda x, w, b, z: (F.group_norm(x, 2, b), conv(z, w, b)), False),
-        (lambda x, w, b, z: F.group_norm(conv(x, w).flatten(2), 2), False),
+        (lambda x, w, b, z: F.group_norm(conv(x, w).chunk(2, 1)[0].flatten(2), 2), True),
         (lambda x, w, b, z: F.group_norm(z, 2, b), True),
-        (lambda x, w, b, z: conv(F.group_norm(x, 2).tanh() * 2, w), True),
+        (lambda x, w, b, z: conv(F.dropout(F.group_norm(x, 2).to(w), 0.0), w), True),
         (lambda x, w, b, z: F.group_norm(F.max_pool2d(conv(x, w), 2), 2), True),
     ],
 )
-def test_a_channels_first_norm_is_converted_only_beside_a_convolution(function, ours):
+def test_a_channels_first_norm_is_converted_only_for_a_convolution(function, ours):
     assert any(call.family == "norm" for call in check(function, operands(), False)[1]) == ours
 
 

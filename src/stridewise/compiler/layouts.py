@@ -18,8 +18,6 @@ from stridewise.compiler.nodes import called, overwritten, value
 from stridewise.runtime.view import dense_strides
 
 _STEPS = (steps.convolution, steps.norm, steps.attention)
-_CONVOLUTIONS = {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "123"}
-_NORMS = {"batch_norm", "group_norm", "instance_norm"}
 # Each reads values alone, and gives a new tensor unless it is told to work in place.
 _BLIND = {
     *("add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "rsqrt", "exp"),
@@ -35,24 +33,6 @@ def _is_blind(user: Node, operand: Node) -> bool:
     if called(user) not in _BLIND or not inductor.is_plain(value(user)):
         return False
     return overwritten(user) is not operand or len(operand.users) == 1
-
-
-def around_convolutions(graph: Graph) -> set[Node]:
-    """In a graph with no steps yet, the maps that can share a convolution's layout."""
-
-    def passes(node: Node) -> bool:
-        name = called(node)
-        return name in _BLIND or name in _NORMS or name in _CONVOLUTIONS
-
-    found = {node for node in graph.nodes if called(node) in _CONVOLUTIONS}
-    pending = list(found)
-    while pending:
-        node = pending.pop()
-        for near in (*filter(passes, node.users), *(node.all_input_nodes if passes(node) else ())):
-            if near not in found and isinstance(stock := value(near), Tensor) and stock.dim() > 2:
-                found.add(near)
-                pending.append(near)
-    return found
 
 
 def _order(stock: Tensor) -> list[int]:

@@ -9,9 +9,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from stridewise.compiler import inductor, layouts, steps
+from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import called, read_as, replace, value
 from stridewise.functional._conv import geometry_of
 from stridewise.functional._eligibility import choice_for
@@ -171,14 +172,32 @@ def _is_last(x: Node) -> bool:
     return inductor.hints(value(x).stride())[1:2] == (1,)
 
 
+def _holds_maps(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return any(map(_holds_maps, result))
+    return isinstance(result, Tensor) and result.dim() > 2
+
+
+def _linked_to_convolutions(graph: Graph) -> set[Node]:
+    """By tensors that have spatial axes, and so may share a convolution's layout."""
+    pending = [node for node in graph.nodes if _READERS.get(called(node), ("",))[0] == "conv"]
+    found = set(pending)
+    while pending:
+        node = pending.pop()
+        new = {n for n in (*node.users, *node.all_input_nodes) if _holds_maps(value(n))} - found
+        found |= new
+        pending += new
+    return found
+
+
 def find_steps(graph: Graph) -> None:
-    """A channels-first norm with no convolution near is left, since converting there and back
-    would take as long again."""
-    near = layouts.around_convolutions(graph)
+    """A channels-first norm that no convolution is linked to is left, since converting there and
+    back would take as long again."""
+    linked = _linked_to_convolutions(graph)
     for node in list(graph.nodes):
         family, reader = _READERS.get(called(node), ("", None))
         if not (reader and _may_be_ours(node, family)):
             continue
         step = read_as(functools.partial(reader, node), node)
-        if step and (family != "norm" or node in near or _is_last(step[1]["x"])):
+        if step and (family != "norm" or node in linked or _is_last(step[1]["x"])):
             replace(node, *step)
