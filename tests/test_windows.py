@@ -35,6 +35,7 @@ def test_a_program_runs_with_no_posix_and_an_old_code_page(tmp_path):
         "-c",
         WITHOUT_POSIX,
         PYTHONIOENCODING="cp437",
+        USERNAME="user",  # Windows always sets it, and without it Inductor asks `pwd`
         STRIDEWISE_CACHE_DIR=str(tmp_path / "Local Settings"),
     )
     assert done.returncode == 0, done.stderr[-3000:]
