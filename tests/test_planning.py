@@ -66,15 +66,12 @@ def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
 
 
 @pytest.mark.parametrize(
-    ("batch", "dtype", "lost_us", "taken"),
-    [(8, "bf16", 6, True), (8, "bf16", 9, False), (8, "fp32", 6, False), (512, "bf16", 6, False)],
+    ("dtype", "ours_us", "taken"), [("bf16", 9.5, True), ("bf16", 11, False), ("fp32", 9.5, False)]
 )
-def test_auto_gives_a_little_gpu_time_for_the_hosts_on_a_brief_call(batch, dtype, lost_us, taken):
-    case = CASES["resnet.1x1.up"]._replace(input=(batch, 80, 14, 14), weight=(480, 80, 1, 1))
-    problem = case.problem("last", "fwd", dtype)
-    rates = vendor_cost.Rates(*table(H100.generation)[vendor_cost.kind_of(problem)])
-    ours = vendor_cost.vendor_time(problem, rates, H100.units) + lost_us
-    assert (family.leave_to_vendor(problem, H100, ours) is None) == taken
+def test_auto_takes_a_call_that_is_mostly_its_launch(dtype, ours_us, taken):
+    squeeze = CASES["resnet.1x1.up"]._replace(input=(64, 960, 1, 1), weight=(40, 960, 1, 1))
+    problem = squeeze.problem("last", "fwd", dtype)
+    assert (family.leave_to_vendor(problem, H100, ours_us) is None) == taken
 
 
 def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():

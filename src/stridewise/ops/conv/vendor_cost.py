@@ -21,9 +21,9 @@ _ROW_COPY_BYTES = (
     10  # what PyTorch's own copies, as around a 1-D channels-last one, cost an element
 )
 _ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
-# Within a model, each of the vendor's calls takes the host 60 microseconds or more. So a brief one
-# waits for the host, and a little more of the GPU's time does not show.
-_BRIEF_US, _BRIEF_ALLOWANCE_US = 40.0, 7.0
+# Up to here a call is mostly its launch, so the two sides are level on the GPU, while in a model
+# the vendor's takes the host 60 microseconds or more. Taking longer ones costs some a third.
+_BRIEF_US = 10.0
 # The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
 _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
 _CLOSE_CALL = 1.2
@@ -108,6 +108,8 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
         ):
             return None
         return _untimed(arch)
+    if microseconds <= _BRIEF_US and problem.precision == "half":
+        return None
     theirs = vendor_time(problem, Rates(*rates), arch.units)
     rate = MEMORY_BYTES * arch.units
     if row_copies:
@@ -117,9 +119,7 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
         theirs += _COPY_US * len(copied) + _COPY_DRAG[x.item_bytes] * 2 * sum(copied) / rate
     if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
         theirs += _COPY_US + 2 * problem.result.nbytes / rate
-    brief = microseconds <= _BRIEF_US and problem.precision == "half"
-    allowance = _BRIEF_ALLOWANCE_US if brief else _ALLOWANCE_US
-    return None if microseconds <= _margin(problem) * theirs + allowance else _SLOWER
+    return None if microseconds <= _margin(problem) * theirs + _ALLOWANCE_US else _SLOWER
 
 
 def _margin(problem: ConvProblem) -> float:
