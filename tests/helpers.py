@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from hypothesis import strategies as st
 
 import stridewise
 from stridewise.runtime import torch_api
@@ -43,6 +44,17 @@ def randn(*shape, dtype=torch.float32, layout="first"):
     offset = int(layout.startswith("unaligned"))
     memory = torch.full((values.numel() + offset,), float("nan"), dtype=dtype, device=DEVICE)
     return memory.as_strided(shape, dense_strides(shape, last), offset).copy_(values)
+
+
+def any_view(data, shape, dtype):
+    """Normal values in a drawn order of dimensions, with drawn gaps and offset. The rest is NaN."""
+    strides, reach = [0] * len(shape), data.draw(st.sampled_from([1, 1, 2]))
+    for dim in reversed(data.draw(st.permutations(range(len(shape))))):
+        strides[dim] = reach
+        reach *= shape[dim] + data.draw(st.sampled_from([0, 0, 1, 8]))
+    offset = data.draw(st.sampled_from([0, 1, 8]))
+    memory = torch.full((offset + reach,), float("nan"), dtype=dtype, device=DEVICE)
+    return memory.as_strided(shape, strides, offset).copy_(torch.randn(shape, device=DEVICE))
 
 
 def exact(tensor):

@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_helpers import assert_near, check, qkv, seeded, some_mask, step
-from helpers import DEVICE, DTYPES, exact, only_ours, randn, sized
+from helpers import DEVICE, DTYPES, any_view, exact, only_ours, randn, sized
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 pytestmark = [
     pytest.mark.families("attention"),
@@ -85,6 +87,23 @@ def test_operands_that_are_read_element_by_element():
 def test_other_ranks_and_broadcast_keys(leading, key_leading):
     keys = [randn(*key_leading, 11, 16) for _ in "kv"]
     check(randn(*leading, 20, 16), *keys, randn(*leading[-1:], 20, 11))
+
+
+@settings(max_examples=sized(20, 8), derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_any_attention(data):
+    def one_of(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    torch.manual_seed(0)
+    batch, key_heads, group, dtype = one_of(1, 2), one_of(1, 2), one_of(1, 3), one_of(*DTYPES)
+    queries, keys, width = one_of(19, 1, 5, 70), one_of(33, 2, 7, 130), one_of(16, 5, 40)
+    q, grad = (any_view(data, (batch, key_heads * group, queries, width), dtype) for _ in "qg")
+    k, v = (any_view(data, (batch, key_heads, keys, width), dtype) for _ in "kv")
+    masking = one_of("additive", "boolean", "causal", None)
+    mask = any_view(data, (one_of(batch, 1), 1, one_of(queries, 1), keys), dtype)
+    masks = {"additive": [mask], "boolean": [mask < 0.5]}.get(masking, [])
+    check(q, k, v, *masks, grad=grad, is_causal=masking == "causal", enable_gqa=group > 1)
 
 
 @pytest.mark.parametrize(("queries", "width"), [(1, 128), (5, 80), (1, 512)])

@@ -7,6 +7,7 @@ from helpers import (
     DEVICE,
     DTYPES,
     ON_GPU,
+    any_view,
     assert_right,
     check_training,
     exact,
@@ -16,7 +17,7 @@ from helpers import (
     sized,
     with_gradients,
 )
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -137,6 +138,27 @@ def test_the_gradient_is_the_transpose_of_the_upsampling_at_any_ratio(inputs, ou
         y, dx = with_gradients(function, [x], grad)
     assert torch.equal(y, function(x))
     assert torch.equal(dx, torch.zeros_like(x).index_add_(2, y.flatten().long(), grad))
+
+
+@settings(max_examples=sized(40, 20), derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_any_padding_or_upsampling(data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 13]), min_size=3, max_size=5))
+    mode = data.draw(st.sampled_from(["constant", "reflect", "replicate", "nearest"]))
+    if mode == "nearest":
+        function = scale(mode, size=[n * data.draw(st.integers(1, 2)) + 1 for n in shape[2:]])
+    else:
+        most = [n - 1 if mode == "reflect" else 3 for n in shape[:1:-1] for _ in "ab"]
+        amounts = [data.draw(st.integers(0, min(n, 3))) for n in most]
+        assume(any(amounts))
+        function = pad(amounts, mode)
+    x = any_view(data, shape, data.draw(st.sampled_from(DTYPES)))
+    grad, keep = any_view(data, function(x).shape, x.dtype), data.draw(st.booleans())
+    with only_ours(keep_channels_last=keep), poisoned():
+        y, dx = with_gradients(function, [x], grad)
+    answers = with_gradients(on_cpu(function), [exact(x)], exact(grad))
+    assert torch.equal(y.double(), answers[0])
+    assert_right(dx, answers[1])
 
 
 @pytest.mark.parametrize("value", [0.0, -0.0, float("nan"), float("-inf"), True])

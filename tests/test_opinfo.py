@@ -28,6 +28,8 @@ NAMES += ["mm", "bmm", "addmm", "baddbmm", "matmul"]
 NAMES += ["sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "logsumexp"]
 NAMES += ["var", "std", "var_mean", "std_mean", "linalg.vector_norm"]
 NAMES += ["softmax", "log_softmax", "_softmax_backward_data"]
+# 16 bits take these to other solvers.
+BY_DTYPE = {name for name in NAMES if "conv" in name or name.endswith(("mm", "matmul", "linear"))}
 NOT_OURS = {"binary", "circular", "area", "linear", "bilinear", "bicubic", "trilinear"}  # variants
 
 
@@ -84,14 +86,19 @@ def assert_as_close(ours, stock, answer):
 def shares(name):
     """On a GPU nearly each of these samples compiles kernels, so several workers share them."""
     count = 4 if ON_GPU and ("conv" in name or "attention" in name) else 1
-    return [pytest.param(name, slice(i, None, count), id=f"{name}-{i}") for i in range(count)]
+    dtypes = [torch.float32, torch.bfloat16] if name in BY_DTYPE else [torch.float32]
+    return [
+        pytest.param(name, dtype, slice(i, None, count), id=f"{name}-{dtype}-{i}")
+        for dtype in dtypes
+        for i in range(count)
+    ]
 
 
-@pytest.mark.parametrize(("name", "share"), [case for name in NAMES for case in shares(name)])
-def test_samples(name, share, record_property):
+@pytest.mark.parametrize(("name", "dtype", "share"), [c for name in NAMES for c in shares(name)])
+def test_samples(name, dtype, share, record_property):
     samples = taken = 0
     for op in entries(name):
-        given = op.sample_inputs(CARD, torch.float32, requires_grad=op.supports_autograd)
+        given = op.sample_inputs(CARD, dtype, requires_grad=op.supports_autograd)
         for sample in list(given)[share]:
             stock_outputs, stock = results_of(op, sample)
             with stridewise.enabled(backend="triton"), stridewise.trace() as trace, poisoned(False):

@@ -4,7 +4,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from helpers import DEVICE, DTYPES, assert_right, exact, only_ours, poisoned, randn, sized
+from helpers import DEVICE, DTYPES, any_view, assert_right, exact, only_ours, poisoned, randn, sized
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -71,10 +71,8 @@ def test_any_strides_are_read_in_place(name, layout):
 @given(st.data())
 def test_any_reduction(form, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 13]), min_size=1, max_size=4))
-    order = data.draw(st.permutations(range(len(shape))))
-    x = randn(*shape[:-1], 2 * shape[-1], dtype=data.draw(st.sampled_from(DTYPES)))
-    x = x[..., :: data.draw(st.sampled_from([1, 2]))].permute(order) + 0
-    dims = data.draw(st.lists(st.sampled_from(order), min_size=1, unique=True))
+    x = any_view(data, shape, data.draw(st.sampled_from(DTYPES)))
+    dims = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
     name = data.draw(st.sampled_from(["sum", "amin", "logsumexp", "norm 2", "argmax", "softmax"]))
     check(OPS[name], x, dims[0] if name in ONE_DIMENSION else dims)
 
