@@ -166,6 +166,14 @@ def test_what_stock_does_not_save_may_be_overwritten():
         assert_near(result, gradient(make()))
 
 
+def test_overwriting_the_queries_is_an_error_that_names_the_remedy():
+    x = randn(1, 1, 2, 9, 16).requires_grad_().clone()
+    with only_ours():
+        x += attend(x, x, x)
+        with pytest.raises(RuntimeError, match=r"(?s)inplace.*attention.*`x = x \+ y`"):
+            x.sum().backward()
+
+
 def test_tuning_leaves_the_programs_random_numbers_and_checkpoints_alone(new_process, monkeypatch):
     @passing_on()
     def race(card, family, problem, *rest):  # the interpreter does not time the vendor by itself

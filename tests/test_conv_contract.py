@@ -100,6 +100,20 @@ def test_keep_channels_last_in_one_dimension(function):
     assert_right(y, function(exact(x), exact(w), stride=2, padding=1))
 
 
+@pytest.mark.parametrize("shape", [(2, 8, 20), (1, 8, 3)])
+@pytest.mark.parametrize("function", [F.conv1d, F.conv_transpose1d])
+def test_a_kept_result_in_one_dimension_is_no_view(function, shape):
+    x, w, adapter = randn(*shape, layout="last"), randn(8, 8, 3), randn(1).requires_grad_()
+    with only_ours(keep_channels_last=True):
+        function(x, w.clone().requires_grad_()).detach_()
+        with torch.no_grad():
+            y = function(x, w)
+    y += adapter
+    assert y.mT.is_contiguous()
+    assert_right(y, function(exact(x), exact(w)) + exact(adapter))
+    assert torch.autograd.grad(y.sum(), adapter)[0] == y.numel()
+
+
 def test_keep_channels_last_with_padding_same():
     x, w = randn(2, 8, 20, layout="last"), randn(8, 8, 3)
     with only_ours(keep_channels_last=True):

@@ -5,7 +5,17 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, ON_GPU, assert_right, exact, handle, only_ours, randn, with_gradients
+from helpers import (
+    DEVICE,
+    ON_GPU,
+    assert_right,
+    exact,
+    handle,
+    only_ours,
+    poisoned,
+    randn,
+    with_gradients,
+)
 from test_norm_values import NORMS, operands
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
@@ -208,6 +218,26 @@ def test_autocast(name):
             y = NORMS[name](x, *parameters)
     assert y.dtype == dtype
     assert_right(y, NORMS[name](*map(exact, (x, *parameters))))
+
+
+@pytest.mark.parametrize("name", ["group", "instance", "rms"])
+def test_overwriting_the_input_is_an_error_that_names_the_remedy(name):
+    x, *parameters = operands(name, randn(2, 4, 3, 6, layout="last"))
+    x = x.requires_grad_().clone()
+    with only_ours():
+        x += NORMS[name](x, *parameters)
+        with pytest.raises(RuntimeError, match=rf"(?s)inplace.*{name}_norm.*`x = x \+ y`"):
+            x.sum().backward()
+
+
+@pytest.mark.parametrize("layout", ["first", "sliced first", "last"])
+def test_a_layer_norm_with_the_mode_on_and_no_gradient(layout):
+    tensors = operands("layer", randn(2, 4, 6, dtype=torch.bfloat16, layout=layout))
+    with only_ours(keep_channels_last=True) as trace, torch.no_grad(), poisoned():
+        y = NORMS["layer"](*tensors)
+    assert len(trace.calls) == 1
+    assert (y.mT if layout == "last" else y).is_contiguous()
+    assert_right(y, NORMS["layer"](*map(exact, tensors)))
 
 
 @pytest.mark.parametrize("name", TRAINING)

@@ -15,7 +15,7 @@ from stridewise.runtime import settings, tracing
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import choice_here
 from stridewise.runtime.tensors import is_channels_last, looks_channels_last
-from stridewise.runtime.torch_api import convolution_flags, is_jit_tracing
+from stridewise.runtime.torch_api import convolution_flags, is_jit_tracing, reshaped_result
 
 Ints = Sequence[int]
 
@@ -152,11 +152,11 @@ def _through_2d(
             [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
         ]
         try:
-            return function(_plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened).squeeze(
-                2
-            )
+            y = function(_plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened)
         except RuntimeError:
             return NotImplemented  # stock words the error for the shapes that the caller gave
+        batch, channels, _, length = y.shape
+        return reshaped_result(y, (batch, channels, length))
 
     return ours
 

@@ -25,6 +25,8 @@ current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 # (shape, strides, dtype) on the current GPU, as Inductor allocates: it skips the dispatcher.
 empty = _C._dynamo.guards._empty_strided_cuda
 math_attention = torch._scaled_dot_product_attention_math
+# A `view` without autograd's limits on views, for a new tensor that nothing else holds.
+reshaped_result = torch.ops.aten._unsafe_view.default
 SPARE_KEY = "TESTING_ONLY_GenericMode"  # PyTorch registers nothing under it
 BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
 
@@ -188,6 +190,19 @@ def autocasts_to_fp32(op: str, device_type: str) -> bool:
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply` without its provisions for `torch.func`, which plain calls never need."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def saved_operands(ctx: Any, op: str) -> tuple[Any, ...]:
+    """`ctx.saved_tensors`, with an error that tells a program which ran on stock what to change."""
+    try:
+        return ctx.saved_tensors  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}\nStridewise's {op} saves its operands for the backward pass, also where "
+            "PyTorch would save copies. Write `x = x + y` in place of `x += y`, or pass a clone."
+        ) from None
 
 
 def gpu_sleep(cycles: int) -> None:

@@ -61,7 +61,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (choice, options), saved, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[:4]
+        (choice, options), wanted = ctx.call, ctx.needs_input_grad[:4]
+        saved = torch_api.saved_operands(ctx, OP)
         made: Any = "this backward pass is itself differentiated or traced"
         if not torch.is_grad_enabled() and torch_api.are_plain(grad, *saved):
             choice, fields = choice._replace(backend="triton"), (wanted[3], *options)

@@ -81,7 +81,8 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (op, choice, norm, options), saved = ctx.call, ctx.saved_tensors
+        op, choice, norm, options = ctx.call
+        saved = torch_api.saved_operands(ctx, op)
         wanted, (_, _, alpha, activation, _, _) = ctx.needs_input_grad[:4], options
         passed = None
         if wanted[3] and not activation:
