@@ -224,17 +224,15 @@ def _kept_layer_norm(
     eps: float = 1e-5,
     cudnn: bool = True,
 ) -> Any:
-    if not _keeps(x):
+    """With no gradient it takes any layout, which spares the host a second hook."""
+    if _keeps(x):
+        norm, options = (KEPT, None, tuple(sizes)), (eps, 0.0, 1.0, None, True, False)
+        y = normalise("layer_norm", choice, (x, weight, bias, None), NOT_RUNNING, norm, options)
+    elif torch.is_grad_enabled():
         return NotImplemented
-    options = (eps, 0.0, 1.0, None, True, False)
-    y = normalise(
-        "layer_norm",
-        choice,
-        (x, weight, bias, None),
-        NOT_RUNNING,
-        (KEPT, None, tuple(sizes)),
-        options,
-    )
+    else:
+        made = run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps, False))
+        y = made if type(made) is str else made[0]
     return NotImplemented if type(y) is str else y  # the backend op records why
 
 

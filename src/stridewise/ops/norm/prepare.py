@@ -203,11 +203,16 @@ def measured(*arguments: Any) -> Call:
 
 
 def layer_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, sizes: Sequence[int], eps: float
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    sizes: Sequence[int],
+    eps: float,
+    saves: bool = True,
 ) -> Call:
     """`forward` for ATen's op, with few arguments to compare on each call."""
     norm = (CONTIGUOUS, None, tuple(sizes))
-    return forward(x, weight, bias, None, None, None, norm, (eps,), True)
+    return forward(x, weight, bias, None, None, None, norm, (eps,), saves)
 
 
 def backward(
