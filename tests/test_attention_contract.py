@@ -98,6 +98,20 @@ def test_the_spot_check_passes(queries, mask_shape, dropout):
         assert run_check(card, family, problem, best, variants) == ""
 
 
+@pytest.mark.parametrize("keys", [3, 900])
+@pytest.mark.parametrize("broken", ["one part", "several"])
+def test_the_spot_check_of_decoding_runs_one_part_and_several(monkeypatch, keys, broken):
+    def build(problem, arch, candidate, right=family.build):
+        wrong = (candidate.config.parts == 1) == (broken == "one part")
+        return right(problem._replace(scale=problem.scale * (1 + wrong)), arch, candidate)
+
+    problem, card = problems(1, keys, 16, 2, 2)[0], handle()
+    card.load(variants := default_kernels(problem, card.arch))
+    monkeypatch.setattr(family, "build", build)
+    best = family.candidates(problem, card.arch, True)[0]
+    assert "its error is" in run_check(card, family, problem, best, variants)
+
+
 ORDERS = list(itertools.permutations(range(4)))
 
 

@@ -8,6 +8,8 @@ from helpers import DEVICE, DTYPES, any_view, exact, only_ours, randn, sized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stridewise.runtime import planner
+
 pytestmark = [
     pytest.mark.families("attention"),
     pytest.mark.usefixtures("unchecked_when_interpreted"),
@@ -113,6 +115,17 @@ def test_decoding_shares_out_the_keys(queries, width):
     mask[:, :, :, :130] = mask[:, 3] = False  # whole parts are hidden, and so is one head
     _, trace = check(*qkv(1, 7, queries, keys, width, HALF, 1), mask, enable_gqa=True)
     assert trace.calls[0].solver == "decode"
+
+
+@pytest.mark.parametrize(("queries", "width"), [(1, 64), (5, 80), (8, 512)])
+def test_decoding_from_a_short_cache_is_one_launch_with_no_workspace(monkeypatch, queries, width):
+    plans, plan_for = [], planner.plan_for
+    monkeypatch.setattr(planner, "plan_for", lambda *a: plans.append(plan_for(*a)) or plans[-1])
+    mask = some_mask(2, 6, queries, 29)
+    mask[:, 3] = False
+    check(*qkv(2, 6, queries, 29, width, HALF, 2), mask, enable_gqa=True)
+    decoding = {(len(p._launches), p.workspace_bytes) for p in plans if p.solver == "decode"}
+    assert decoding == {(1, 0)}
 
 
 @pytest.mark.parametrize("queries", [8, 20])

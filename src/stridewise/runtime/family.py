@@ -57,6 +57,8 @@ class Family(Protocol):
                                     can be trusted
     likely_next(problem, training)  problems whose kernels are worth compiling ahead, the most
                                     urgent first
+    branches(candidate)             candidates that together run all of this one's kernels, down
+                                    each branch that a config decides at run time
     """
 
     NAME: str

@@ -102,7 +102,8 @@ class Handle:
                 kernel = self.kernels[launch.variant]
             if type(kernel) is str:
                 raise KernelError(kernel)
-            bound.append((kernel, kernel.bind(launch)))
+            if launch.grid:
+                bound.append((kernel, kernel.bind(launch)))
         return Plan(self.device, candidate, recipe, bound, frugal)
 
     def load(self, variants: Iterable[Variant]) -> None:

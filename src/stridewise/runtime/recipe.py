@@ -57,7 +57,7 @@ class TensorMap(NamedTuple):
 
 class Launch(NamedTuple):
     kernel: str  # "module:function", imported only to compile it
-    grid: int
+    grid: int  # with 0, the kernel is compiled and checked for other sizes, and not started
     arguments: dict[str, Any]
     options: dict[str, int]
     lowered: dict[str, Any]  # by platform; `variant.lower` keeps its result here

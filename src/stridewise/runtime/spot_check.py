@@ -106,6 +106,15 @@ def run_check(
     handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:
     """What went wrong, or "" if nothing did."""
+    for branch in family.branches(candidate) if hasattr(family, "branches") else [candidate]:
+        if fault := _run_miniature(handle, family, problem, branch, variants):
+            return fault
+    return ""
+
+
+def _run_miniature(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> str:
     small, recipe, launches = find_miniature(handle.arch, family, problem, candidate, variants)
     trial = family.make_trial(small, handle.device, on_host=True)
     addresses, memories = trial.addresses, [_guarded(like) for like in trial.results]

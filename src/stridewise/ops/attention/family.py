@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stridewise.ops.attention.miniature import miniatures
+from stridewise.ops.attention.miniature import branches, miniatures
 from stridewise.ops.attention.problem import describe
 from stridewise.ops.attention.reference import make_trial
 from stridewise.ops.attention.solver import SOLVERS, build, candidates
@@ -16,6 +16,7 @@ KERNEL_PACKAGES: tuple[str, ...] = tuple(
 
 __all__ = [
     "SOLVERS",
+    "branches",
     "build",
     "candidates",
     "describe",

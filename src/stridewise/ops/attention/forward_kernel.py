@@ -2,7 +2,8 @@
 
 A block holds BM queries and walks over the keys, BN at a time, keeping each row's largest score
 and its sum so far. For decoding, a block's rows are the queries of all the heads that share their
-keys, blocks share out the keys, and `join` weighs their results.
+keys, blocks share out the keys, and `join` weighs their results. If one part has all the keys, its
+blocks write the output themselves.
 """
 
 from typing import TYPE_CHECKING
@@ -48,25 +49,27 @@ def attend(
     mask: "Masking",
     dropout: "Dropout",
     rules: "Scoring",
-    p_out,  # in decoding, it and the next have every part's
+    p_out,
     p_stats,
     out: "Layout",
+    p_parts,  # it and the next two are None unless it is decoding
+    p_part_stats,
+    part: "Layout",
     order: "tuple[Divisor, ...]",  # shares of v's columns, parts, tiles and heads; then batches
     part_keys: int,
     BM: tl.constexpr,
     BN: tl.constexpr,
     CHUNK: tl.constexpr,
-    DECODING: tl.constexpr,
     DIES: tl.constexpr,
 ) -> None:
     i_share, i_part, i_tile, i_head, i_batch = digits(block_index(DIES), order)
-    if DECODING:
+    if p_parts is not None:
         o_local, o_member = divide(i_tile * BM + line(BM, False), rules.group)
         head, key_head = (i_batch, i_head * rules.group.value + o_member), (i_batch, i_head)
         i_first, i_start = 0, i_part * part_keys
         i_end = tl.minimum(i_start + part_keys, rules.keys)
-        p_out += i_part * rules.rows * out.WIDTH
-        p_stats += i_part * rules.rows * 2
+        p_parts += i_part * rules.rows * part.WIDTH
+        p_part_stats += i_part * rules.rows * 2
     else:
         head, key_head = (i_batch, i_head), (i_batch, divide(i_head, rules.group)[0])
         o_local, i_first = line(BM, False), (order[2].value - 1 - i_tile) * BM  # the longest first
@@ -100,9 +103,15 @@ def attend(
     b_factor = tl.where(b_total == 0, 0.0, 1 / b_total)
     if p_seed is not None:
         b_factor *= dropout.boost
-    out_rows = find_rows(p_out, out, head, i_first, o_local, rules.queries)
-    store_pieces(out_rows, out, i_share, times(sums, b_factor))
-    store_stats(p_stats, rules, o_row, q_rows[1] & (i_share == 0), b_largest, b_total)
+    sums, m_stats = times(sums, b_factor), q_rows[1] & (i_share == 0)
+    if p_parts is not None:  # known when compiling, unlike the next
+        if order[1].value > 1:
+            part_rows = find_rows(p_parts, part, head, i_first, o_local, rules.queries)
+            store_pieces(part_rows, part, i_share, sums)
+            store_stats(p_part_stats, rules, o_row, m_stats, b_largest, b_total)
+            return
+    store_pieces(find_rows(p_out, out, head, i_first, o_local, rules.queries), out, i_share, sums)
+    store_stats(p_stats, rules, o_row, m_stats, b_largest, b_total)
 
 
 @triton.jit

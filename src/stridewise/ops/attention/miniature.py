@@ -51,6 +51,12 @@ def _mask_of(mask: View, shape: Sequence[int], decoding: bool) -> View:
     return make_view(mask.slot, mask.dtype, shape, strides, mask.aligned)
 
 
+def branches(candidate: Candidate) -> list[Candidate]:
+    if candidate.solver != DECODE:
+        return [candidate]
+    return [candidate._replace(config=candidate.config._replace(parts=parts)) for parts in (1, 2)]
+
+
 def miniatures(
     problem: AttentionProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[AttentionProblem, Candidate]]:
@@ -64,7 +70,7 @@ def miniatures(
     queries = max(tile.queries * (tile.stages if problem.grad else 1) for tile in tiles) + 21
     if decoding:
         queries, keys = 7, keys + 2 * tiles[0].keys
-        parts = cdiv(steps := cdiv(keys, tiles[0].keys), cdiv(steps, 3))
+        parts = cdiv(steps := cdiv(keys, tiles[0].keys), cdiv(steps, 3)) if parts > 1 else 1
     elif parts > 1:
         keys, parts = keys + (problem.keys - keys) % 8, MASK_PARTS
     scores = (batch, heads, queries, keys)

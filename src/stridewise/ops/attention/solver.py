@@ -32,6 +32,7 @@ _FORWARD = "stridewise.ops.attention.forward_kernel:"
 _BACKWARD = "stridewise.ops.attention.backward_kernel:"
 _OTHER_SLOTS = (MASK, SEED, STATS, DMASK)  # all but these hold rows of a head's width
 _MOST_PARTS, _JOINED_COLUMNS = 64, 64
+_FEW_STEPS = 2  # along the keys, which one block takes in less time than `join` would add
 MASK_PARTS = 9  # or none: the kernel that adds them up is the same for any more than 8
 _FLOPS = 3e6  # for each microsecond and multiprocessor; only the order of the times matters
 
@@ -65,6 +66,7 @@ def _forward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, C
             blocks = prod(problem.k.shape[:2]) * cdiv(problem.queries * problem.group, tile.queries)
             parts = max(1, min(most, waves * arch.units * tile.resident // blocks))
             steps = cdiv(problem.keys, tile.keys)
+            parts = parts if steps > _FEW_STEPS else 1
             decoding.append((DECODE, Config((tile,), cdiv(steps, cdiv(steps, parts)))))
     return [*dict.fromkeys(decoding), *found[:1]]
 
@@ -119,37 +121,43 @@ def _dies(problem: AttentionProblem, arch: Arch) -> Const:
 def _add_forward(
     recipe: Recipe, problem: AttentionProblem, arch: Arch, tile: Tile, parts: int
 ) -> None:
-    """With no `parts` the blocks write the output themselves."""
-    (batch, heads, queries, width), out, stats = problem.out.shape, problem.out, problem.stats
+    """`parts` is 0 unless it is decoding. One part needs no `join`, but a longer cache will."""
+    batch, heads, queries, width = problem.out.shape
     counts = (_shares(tile, problem.v), 1, cdiv(queries, tile.queries), heads)
-    part = _dense(PARTS, *out.shape)
+    part = sums = stats = None
     if parts:
         rows = queries * problem.group
         counts = (counts[0], parts, cdiv(rows, tile.queries), problem.k.shape[1])
-        out, stats = stacked(part, parts), _dense(ROW_SCRATCH, parts, 2, problem.rows)
-        recipe.reserve(out)
-        recipe.reserve(stats)
+        part = _dense(PARTS, *problem.out.shape)
+        sums, stats = stacked(part, parts), _dense(ROW_SCRATCH, parts, 2, problem.rows)
+        if parts > 1:
+            recipe.reserve(sums)
+            recipe.reserve(stats)
+        else:  # never read or written, so any address will do
+            sums, stats = sums._replace(slot=STATS), stats._replace(slot=STATS)
     recipe.launch(
         _FORWARD + "attend",
         batch * prod(counts),
         launch_options(arch, tile),
         **inputs(problem, tile.span, packed=parts > 0),
-        p_out=out,
-        p_stats=stats,
-        out=layout(part if parts else out, tile.span, parts > 0),
+        p_out=problem.out,
+        p_stats=problem.stats,
+        out=layout(problem.out, tile.span, parts > 0),
+        p_parts=sums,
+        p_part_stats=stats,
+        part=part and layout(part, tile.span, free=True),
         order=_order(*counts),
         part_keys=Int(cdiv(problem.keys, tile.keys * counts[1]) * tile.keys, "i32", 16),
         **_sizes(tile),
-        DECODING=parts > 0,
         DIES=_dies(problem, arch),
     )
     if parts:
         shares = cdiv(width, _JOINED_COLUMNS)
         recipe.launch(
             _FORWARD + "join",
-            problem.rows * shares,
+            problem.rows * shares if parts > 1 else 0,
             {"num_warps": 2},
-            p_parts=out,
+            p_parts=sums,
             p_part_stats=stats,
             p_out=problem.out,
             p_stats=problem.stats,
