@@ -80,6 +80,12 @@ def test_every_solver_suits_every_card(target, tmp_path):
     assert 1 <= dense["occupancy"] <= (16 if arch.generation.startswith("rdna") else 8)
 
 
+def test_a_kernel_that_this_size_does_not_start_is_marked():
+    done = cli("inspect", "--arch", "gfx942", "--units", "16", "decode")
+    assert re.search(r"attend, [1-9]\d* blocks", done.stdout), done.stderr
+    assert "join, started only at other sizes" in done.stdout
+
+
 @pytest.mark.survey
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("target", [name for name, arch in TARGETS.items() if arch.matrix])

@@ -148,7 +148,8 @@ def _lines(plans: list[dict[str, Any]], arch: archs.Arch) -> Iterator[str]:
             else f"  stock: {plan['reason']}"
         )
         for kernel in plan["kernels"]:
-            yield f"  {kernel['kernel']}, {kernel['grid']} blocks"
+            blocks = f"{kernel['grid']} blocks" if kernel["grid"] else "started only at other sizes"
+            yield f"  {kernel['kernel']}, {blocks}"
             yield f"    {kernel.get('error') or _usage(kernel, memory)}"
 
 
