@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from stridewise.eager import attention, conv, gemm, kept, layout, norm, reduce
+from stridewise.eager import attention, conv, gemm, guards, kept, layout, norm, reduce
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
 from stridewise.runtime.selection import normalised
@@ -95,6 +95,7 @@ def install_hooks() -> None:
         if name in ours or (hooks is conv and active.keep_channels_last):
             hooks.install(active)
     if active.keep_channels_last:
+        guards.install()
         kept.install("layout" in ours)
 
 

@@ -1,0 +1,40 @@
+"""Keeps the layouts that we make out of the kernels of PyTorch's that get them wrong.
+
+A converted model has those layouts while Stridewise is disabled too, so a guard has no switch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.eager.registry import override_backend
+from stridewise.runtime.tensors import looks_channels_last
+
+
+def _avg_pool2d_backward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The channels-last kernel ignores the padding when it looks for a pixel's windows:
+    github.com/pytorch/pytorch/issues/107201. The channels-first one is right."""
+
+    def kernel(
+        grad: Tensor,
+        x: Tensor,
+        window: Sequence[int],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        *options: Any,
+    ) -> Tensor:
+        if not (any(padding) and x.dim() == 4 and looks_channels_last(x)):
+            return stock(grad, x, window, stride, padding, *options)
+        # The kernel reads only the shape and the layout of its input.
+        dx = stock(grad.contiguous(), x.new_empty(x.shape), window, stride, padding, *options)
+        return torch.empty_like(dx, memory_format=torch.channels_last).copy_(dx)
+
+    return kernel
+
+
+def install() -> None:
+    override_backend("avg_pool2d_backward", _avg_pool2d_backward)
