@@ -2,7 +2,8 @@
 
 The interpreter keeps bf16 as raw 16-bit integers and computes on those, and under Triton 3.6 with
 NumPy 2.4 it cannot loop to a run-time bound. Our kernels widen bf16 before anything but a matrix
-product, so casts and products are all that need mending. The other changes are for speed.
+product, so casts and products are all that need mending. It also gives a comparison of scalars the
+type of its operands, which Triton 3.9 refuses as a mask. The other changes are for speed.
 """
 
 from __future__ import annotations
@@ -160,11 +161,21 @@ def _repair() -> None:
     def create_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
         return dot(self, _widen(a), _widen(b), *rest)
 
-    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+    splat = builder.create_splat
+
+    def create_splat(self: Any, kind: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(self, kind, scalar)
+
+    def patch_lang_tensor(tensor: Any, *scope: Any) -> None:
+        """Triton 3.5 has no scope that undoes its patches, so there they stay."""
+        patch_tensor(tensor, *scope)
+        set_attr = scope[0].set_attr if scope else setattr
+        set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
         for name, operation in _PLAIN_OPERATIONS.items() if _LOCK.locked() else ():
-            scope.set_attr(tensor, name, _with_shortcut(operation, getattr(tensor, name)))
+            if (method := getattr(tensor, name)).__module__ != __name__:
+                set_attr(tensor, name, _with_shortcut(operation, method))
 
     call = interpreter.InterpretedFunction.__call__
 
@@ -184,6 +195,7 @@ def _repair() -> None:
         options, sanitize_overflow=options.debug
     )
     builder.cast_impl, builder.create_dot = cast_impl, create_dot
+    builder.create_splat = create_splat
     interpreter._patch_lang_tensor = patch_lang_tensor
     numpy_type = functools.cache(interpreter._get_np_dtype)
     interpreter._get_np_dtype = lambda t: numpy_type(tl.uint64 if t.scalar.is_ptr() else t.scalar)

@@ -1,4 +1,5 @@
-"""Compiling and launching through Triton. With `interpreter.py`, the only user of its internals."""
+"""Compiling and launching through Triton. Only this, `triton_compat.py` and `interpreter.py` use
+its internals."""
 
 from __future__ import annotations
 
@@ -63,17 +64,21 @@ def _compile(variant: Variant, arch: Arch) -> Any:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    from stridewise.runtime.triton_compat import with_constant_types
+
     kernel, source_type = kernel_of(variant), ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource
 
         source_type = GluonASTSource
     types, constants, attributes = signature(variant)
+    types = with_constant_types(types, constants)
     source = source_type(
         kernel, dict(zip(variant.names, types, strict=True)), constants, attributes
     )
     target = GPUTarget(arch.platform, arch.capability or arch.name, arch.wave)
-    compiled = triton.compile(source, target=target, options=dict(variant.options))
+    options = {"enable_fp_fusion": True, **dict(variant.options)}  # Triton's default may change
+    compiled = triton.compile(source, target=target, options=options)
     if not _is_whole(compiled.kernel):
         raise OSError(f"its binary of {variant.kernel} is cut short")
     if arch.platform == "cuda" and ")" not in compiled.asm.get("ptx", "").partition(".entry")[2]:

@@ -17,7 +17,6 @@ from stridewise.ops.shared.arithmetic import activate
 from stridewise.ops.shared.indexing import walk
 from stridewise.ops.shared.pipeline import (
     advance,
-    barrier,
     flat_layout,
     make_barriers,
     operand,
@@ -25,6 +24,14 @@ from stridewise.ops.shared.pipeline import (
     ring_shape,
     sliced,
     sum_layout,
+)
+from stridewise.runtime.triton_compat import (
+    barrier,
+    num_warps,
+    reinterpret,
+    tma_load,
+    tma_store,
+    warp_specialize,
 )
 
 if TYPE_CHECKING:
@@ -47,8 +54,8 @@ def _store_layout(lanes: int, warps: int) -> Any:
 @gluon.jit
 def _as_matrices(s_ring: "Shared") -> "Shared":
     SHAPE: gl.constexpr = s_ring.shape
-    return s_ring._reinterpret(
-        s_ring.dtype, [SHAPE[0], SHAPE[2], SHAPE[3]], flat_layout(s_ring.layout)
+    return reinterpret(
+        s_ring, s_ring.dtype, [SHAPE[0], SHAPE[2], SHAPE[3]], flat_layout(s_ring.layout)
     )
 
 
@@ -99,9 +106,9 @@ def _load(
             mbarrier.wait(s_empty.index(i_stage), parity)
             mbarrier.expect(s_ready, NBYTES)
             at = [i_left, term, row] if FLIP_LEFT else [i_left, row, term]
-            tma.async_copy_global_to_shared(t_left, at, s_ready, s_left.index(i_stage))
+            tma_load(t_left, at, s_ready, s_left.index(i_stage))
             at = [i_right, column, term] if FLIP_RIGHT else [i_right, term, column]
-            tma.async_copy_global_to_shared(t_right, at, s_ready, s_right.index(i_stage))
+            tma_load(t_right, at, s_ready, s_right.index(i_stage))
             i_stage, parity = advance(i_stage, parity, s_full.shape[0])
 
 
@@ -133,7 +140,7 @@ def _multiply(
     BN: gl.constexpr = s_right.shape[1 if FLIP_RIGHT else 2]
     SLICES: gl.constexpr = BN // 64
     DTYPE: gl.constexpr = p_result.dtype.element_ty
-    LAYOUT: gl.constexpr = sum_layout(BN, gl.num_warps(), s_left.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = sum_layout(BN, num_warps(), s_left.dtype.primitive_bitwidth)
     if t_result is not None:
         s_result = gl.allocate_shared_memory(
             DTYPE, ring_shape(BUFFERS, t_result.block_shape), t_result.layout
@@ -177,11 +184,11 @@ def _multiply(
                 hopper.fence_async_shared()
                 barrier()
                 at = [i_batch, i_rows * BM, i_slice * 64]
-                tma.async_copy_shared_to_global(t_result, at, s_result.index(i_buffer))
+                tma_store(t_result, at, s_result.index(i_buffer))
                 i_buffer = (i_buffer + 1) & (BUFFERS - 1)
             else:
                 b_rows = gl.convert_layout(
-                    b_slice, _store_layout(result.columns.LANES, gl.num_warps())
+                    b_slice, _store_layout(result.columns.LANES, num_warps())
                 )
                 o_tile, m_tile = _locate(result, i_rows, i_slice, b_rows)
                 p_matrix = p_result + (i_batch * batch.result + i_part * part_stride)
@@ -223,7 +230,7 @@ def product(
     s_left_flat, s_right_flat = _as_matrices(s_left), _as_matrices(s_right)
     s_full, s_empty = make_barriers(STAGES), make_barriers(STAGES)
     hopper.fence_async_shared()
-    gl.warp_specialize(
+    warp_specialize(
         [
             (_multiply, (t_result, p_result, p_bias, p_residual, s_left_flat, s_right_flat, s_full,
                          s_empty, order, batch, result, residual, bias, fused, steps, part_steps,

@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-Shared = Any  # a shared-memory descriptor
+from stridewise.runtime.triton_compat import barrier
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed after Triton 3.6
+Shared = Any  # a shared-memory descriptor
 
 
 @gluon.constexpr_function

@@ -21,7 +21,6 @@ from stridewise.ops.shared.arithmetic import activate
 from stridewise.ops.shared.indexing import digits
 from stridewise.ops.shared.pipeline import (
     advance,
-    barrier,
     flat_layout,
     make_barriers,
     operand,
@@ -29,6 +28,14 @@ from stridewise.ops.shared.pipeline import (
     ring_shape,
     sliced,
     sum_layout,
+)
+from stridewise.runtime.triton_compat import (
+    barrier,
+    num_warps,
+    reinterpret,
+    tma_load,
+    tma_store,
+    warp_specialize,
 )
 
 if TYPE_CHECKING:
@@ -89,13 +96,9 @@ def _load(
                         mbarrier.wait(s_empty.index(i_stage), parity)
                         mbarrier.expect(s_ready, NBYTES)
                         at = [corner[3], d, h, w, c]
-                        tma.async_copy_global_to_shared(
-                            t_source, at, s_ready, s_source.index(i_stage)
-                        )
+                        tma_load(t_source, at, s_ready, s_source.index(i_stage))
                         entry = [tap, c, i_outs * BO] if OUTS_INNER else [tap, i_outs * BO, c]
-                        tma.async_copy_global_to_shared(
-                            t_filter, entry, s_ready, s_filter.index(i_stage)
-                        )
+                        tma_load(t_filter, entry, s_ready, s_filter.index(i_stage))
                         i_stage, parity = advance(i_stage, parity, s_full.shape[0])
 
 
@@ -150,17 +153,20 @@ def _multiply(
     BP: gl.constexpr = s_source.shape[1]
     ROWS: gl.constexpr = BO if SWAP else BP
     COLUMNS: gl.constexpr = BP if SWAP else BO
-    SLICE: gl.constexpr = min(COLUMNS, 64)
+    SLICE: gl.constexpr = COLUMNS if COLUMNS < 64 else 64  # in Triton 3.5, `min` gives a tensor
     SLICES: gl.constexpr = COLUMNS // SLICE
     BUFFERS: gl.constexpr = s_result.shape[0]
     DTYPE: gl.constexpr = s_result.dtype
-    LAYOUT: gl.constexpr = sum_layout(COLUMNS, gl.num_warps(), DTYPE.primitive_bitwidth)
-    s_staged = s_result._reinterpret(
-        DTYPE, [BUFFERS, s_result.shape[4], s_result.shape[5]], flat_layout(t_result.layout)
+    LAYOUT: gl.constexpr = sum_layout(COLUMNS, num_warps(), DTYPE.primitive_bitwidth)
+    s_staged = reinterpret(
+        s_result,
+        DTYPE,
+        [BUFFERS, s_result.shape[4], s_result.shape[5]],
+        flat_layout(t_result.layout),
     )
     i_stage, parity, fetch_parity = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     if tallies is not None:
-        SLICED: gl.constexpr = sum_layout(SLICE, gl.num_warps(), DTYPE.primitive_bitwidth)
+        SLICED: gl.constexpr = sum_layout(SLICE, num_warps(), DTYPE.primitive_bitwidth)
         b_zero = gl.zeros([BO], gl.float32, gl.SliceLayout(1 if SWAP else 0, SLICED))
         tally = (b_zero, b_zero, b_zero)
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
@@ -201,9 +207,7 @@ def _multiply(
                             SWAP,
                             PIXELS_INNER,
                         )
-                        tma.async_copy_global_to_shared(
-                            t_residual, at, s_fetched.index(0), s_result.index(i)
-                        )
+                        tma_load(t_residual, at, s_fetched.index(0), s_result.index(i))
         b_sum = hopper.warpgroup_mma_wait(0, deps=(b_sum,))
         release_previous(s_empty, i_stage, steps > 0)
 
@@ -228,7 +232,7 @@ def _multiply(
             at = _slice_corner(
                 corner, i_outs * BO, boxes, phasings, phases, i * SLICE, SWAP, PIXELS_INNER
             )
-            tma.async_copy_shared_to_global(t_result, at, s_result.index(i % BUFFERS))
+            tma_store(t_result, at, s_result.index(i % BUFFERS))
             if tallies is not None:
                 b_slice = gl.convert_layout(
                     b_slice.permute(1, 0) if SWAP else b_slice, SLICED, True
@@ -273,15 +277,21 @@ def gather(
     s_result = gl.allocate_shared_memory(
         DTYPE, ring_shape(BUFFERS, t_result.block_shape), t_result.layout
     )
-    s_source_flat = s_source._reinterpret(
-        DTYPE, [STAGES, s_source.shape[4], s_source.shape[5]], flat_layout(t_source.layout)
+    s_source_flat = reinterpret(
+        s_source,
+        DTYPE,
+        [STAGES, s_source.shape[4], s_source.shape[5]],
+        flat_layout(t_source.layout),
     )
-    s_filter_flat = s_filter._reinterpret(
-        DTYPE, [STAGES, s_filter.shape[2], s_filter.shape[3]], flat_layout(t_filter.layout)
+    s_filter_flat = reinterpret(
+        s_filter,
+        DTYPE,
+        [STAGES, s_filter.shape[2], s_filter.shape[3]],
+        flat_layout(t_filter.layout),
     )
     s_full, s_empty, s_fetched = make_barriers(STAGES), make_barriers(STAGES), make_barriers(1)
     hopper.fence_async_shared()
-    gl.warp_specialize(
+    warp_specialize(
         [
             (
                 _multiply,

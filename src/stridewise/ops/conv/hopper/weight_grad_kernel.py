@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from stridewise.ops.shared.indexing import digits, divide
 from stridewise.ops.shared.pipeline import (
@@ -24,6 +24,7 @@ from stridewise.ops.shared.pipeline import (
     ring_shape,
     sum_layout,
 )
+from stridewise.runtime.triton_compat import num_warps, reinterpret, tma_load, warp_specialize
 
 if TYPE_CHECKING:
     from stridewise.ops.conv.geometry import Axis
@@ -78,14 +79,14 @@ def _load(
                 at = [n, d, h, i_outs * s_y.shape[4], w]
             else:
                 at = [n, d, h, w, i_outs * s_y.shape[5]]
-            tma.async_copy_global_to_shared(t_y, at, s_ready, s_y.index(i_stage))
+            tma_load(t_y, at, s_ready, s_y.index(i_stage))
             for j in gl.static_range(CHUNKS):
                 at = [n, x_d + moves[j][3], x_h + moves[j][2], x_w + moves[j][1], moves[j][0]]
                 if j < MAIN:
                     s_chunk = s_x.index(i_stage * MAIN + j)
                 else:
                     s_chunk = s_tail.index(i_stage * (CHUNKS - MAIN) + (j - MAIN))
-                tma.async_copy_global_to_shared(t_x, at, s_ready, s_chunk)
+                tma_load(t_x, at, s_ready, s_chunk)
             i_stage, parity = advance(i_stage, parity, STAGES)
 
 
@@ -118,7 +119,7 @@ def _store(
 
 @gluon.jit
 def _zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS, COLUMNS], gl.float32, sum_layout(COLUMNS, gl.num_warps(), 16))
+    return gl.zeros([ROWS, COLUMNS], gl.float32, sum_layout(COLUMNS, num_warps(), 16))
 
 
 @gluon.jit
@@ -178,8 +179,8 @@ def _panel(t_map: "Map", STAGES: gl.constexpr, WIDTH: gl.constexpr) -> "tuple[Sh
     s_ring = gl.allocate_shared_memory(
         t_map.dtype, ring_shape(COUNT, t_map.block_shape), t_map.layout
     )
-    return s_ring, s_ring._reinterpret(
-        t_map.dtype, [STAGES, s_ring.shape[4], WIDTH], flat_layout(t_map.layout)
+    return s_ring, reinterpret(
+        s_ring, t_map.dtype, [STAGES, s_ring.shape[4], WIDTH], flat_layout(t_map.layout)
     )
 
 
@@ -208,7 +209,7 @@ def weight_grad(
         s_tail_flat: gl.constexpr = None  # type: ignore[no-redef]
     s_full, s_empty = make_barriers(STAGES), make_barriers(STAGES)
     hopper.fence_async_shared()
-    gl.warp_specialize(
+    warp_specialize(
         [
             (
                 _multiply,
