@@ -8,24 +8,32 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
 from stridewise.cli.common import fail
 from stridewise.runtime import storage
 from stridewise.runtime.store import Record, Store, parse
+from stridewise.tools.text import LONGEST_LINE, lines
 
 app = typer.Typer(no_args_is_help=True, help="List, export, import or clear tuning records.")
 
 _PIPE = Path("-")
+_MOST_COMPLAINTS = 5
+# An import gives up after this much in a row with no record in it.
+_MOST_STRAY_LINES, _MOST_STRAY_CHARACTERS = 50_000, 10_000_000
+_AN_EXPORT = (
+    "`stridewise db export` writes one JSON object a line, and it can be saved as UTF-8, or as "
+    "UTF-16 with a byte-order mark."
+)
 
 
 @contextlib.contextmanager
 def _disk_errors() -> Iterator[None]:
     try:
         yield
-    except (OSError, UnicodeDecodeError) as error:
+    except OSError as error:
         fail(str(error))
 
 
@@ -62,13 +70,45 @@ def export(
     file: Annotated[Path, typer.Argument(help="Where to write, or - for standard output.")] = _PIPE,
 ) -> None:
     """Write the records, one JSON object a line."""
-    lines = [json.dumps(record.to_json()) + "\n" for record in _records(Store())]
+    rows = [json.dumps(record.to_json()) + "\n" for record in _records(Store())]
     if file == _PIPE:
-        sys.stdout.writelines(lines)
+        sys.stdout.writelines(rows)
         return
     with _disk_errors():
-        file.write_text("".join(lines), encoding="utf-8")
-    typer.echo(f"Exported {len(lines)} records to {file}")
+        file.write_text("".join(rows), encoding="utf-8")
+    typer.echo(f"Exported {len(rows)} records to {file}")
+
+
+def _record_in(text: str) -> Record | str:
+    """The line's record, or why it has none."""
+    if len(text) >= LONGEST_LINE:
+        return f"it is too long for a record, which has under {LONGEST_LINE:,} characters"
+    if "\ufffd" in text:  # the decoder's mark for bytes that it could not read
+        return "it has bytes that are not text"
+    try:
+        return parse(json.loads(text))
+    except (json.JSONDecodeError, RecursionError):
+        return "it is not JSON"
+    except ValueError as error:
+        return str(error)
+
+
+def _import(stream: BinaryIO, store: Store) -> tuple[int, int, int | None]:
+    """The records imported, the lines skipped, and the line at which it gave up, if it did."""
+    imported = skipped = stray_lines = stray_characters = 0
+    for number, text, ended in lines(stream):
+        stray_lines, stray_characters = stray_lines + ended, stray_characters + len(text)
+        found = _record_in(text) if ended and text.strip() else None
+        if isinstance(found, Record):
+            storage.write(store.path_of(found.key), found.to_json())
+            imported, stray_lines, stray_characters = imported + 1, 0, 0
+        elif found:
+            skipped += 1
+            if skipped <= _MOST_COMPLAINTS:
+                typer.echo(f"stridewise: skipping line {number}: {found}", err=True)
+        if stray_lines > _MOST_STRAY_LINES or stray_characters > _MOST_STRAY_CHARACTERS:
+            return imported, skipped, number
+    return imported, skipped, None
 
 
 @app.command("import")
@@ -76,22 +116,18 @@ def import_records(
     file: Annotated[Path, typer.Argument(help="An export, or - for standard input.")],
 ) -> None:
     """Add the records of an export. Each replaces one with the same key."""
-    store, imported, skipped = Store(), 0, 0
-    with _disk_errors():
-        text = sys.stdin.read() if file == _PIPE else file.read_text(encoding="utf-8-sig")
-        for number, line in enumerate(text.splitlines(), 1):
-            if not line.strip():
-                continue
-            try:
-                record = parse(json.loads(line))
-            except (ValueError, RecursionError) as error:
-                why = "it is not JSON" if isinstance(error, json.JSONDecodeError) else error
-                typer.echo(f"stridewise: skipping line {number}: {why}", err=True)
-                skipped += 1
-            else:
-                storage.write(store.path_of(record.key), record.to_json())
-                imported += 1
+    with _disk_errors(), contextlib.ExitStack() as files:
+        stream = sys.stdin.buffer if file == _PIPE else files.enter_context(file.open("rb"))
+        imported, skipped, last_line = _import(stream, Store())
     typer.echo(f"Imported {imported} records" + (f", skipped {skipped}" if skipped else ""))
+    if last_line:
+        fail(
+            f"stopped in line {last_line}, after {_MOST_STRAY_LINES:,} lines or "
+            f"{_MOST_STRAY_CHARACTERS:,} characters with no record. The rest was not read. "
+            + _AN_EXPORT
+        )
+    if skipped and not imported:
+        fail(f"no line is a record that this version reads. {_AN_EXPORT}")
     if skipped:
         raise typer.Exit(1)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,9 +47,11 @@ def parse(value: Any) -> Record:
     for name, kind in kinds.items():
         if not isinstance(value.get(name), kind):
             raise ValueError(f"its {name} is missing or invalid")
+        if kind is str and not value[name].isprintable():
+            raise ValueError(f"its {name} is not printable text")
     ours, theirs = value.get("microseconds", 0), value.get("vendor_microseconds")
     for time in (ours,) if theirs is None else (ours, theirs):
-        if type(time) not in (int, float) or not 0 < time < math.inf:
+        if type(time) not in (int, float) or not 0 < time < sys.float_info.max:
             raise ValueError("a time in it is not a positive number")
     key = Key._make(value[name] for name in Key._fields)
     return Record(key, value["summary"], value["solver"], value["config"], ours, theirs)  # type: ignore[arg-type]
