@@ -56,6 +56,13 @@ def read(data):
         ("conv -z same -y 5 -x 4 -p 9", {"padding": (2, 1)}),
         ("bnormfp16 -n 4 -c 8 -m 1 -F 2", {"op": "frozen_batch_norm", "input": (4, 8, 32, 32)}),
         ("bnormbfp16 -H 2 -W 2 -b 1", {"input": (32, 12), "passes": ("bwd",), "dtype": "bf16"}),
+        ("bnorm -m 1 --forw 1 -b 1", {"op": "batch_norm", "passes": ("fwd",)}),
+        ("bnorm -m 1 --forw 2 -b 1", {"op": "frozen_batch_norm", "passes": ("fwd",)}),
+        ("bnorm -f 3 -x 1 -y 0 -z 0 -m 1", {"activation": "relu", "input": (32, 3, 32, 32)}),
+        ("bnorm -f 10 -x -0.5 -y 6e+00 -z 0", {"activation": "clamp(-0.5,6)"}),
+        ("softmax --layout NHWC", {"layout": "last", "input": (100, 3, 32, 32), "dim": 1}),
+        ("softmax -L NHWC -m 0", {"layout": "first", "input": (100, 3072)}),
+        ("conv --batchsize=5", {"input": (5, 3, 32, 32)}),
         ("gemm -m 8 -n 16 -k 4 -u 1", {"rows": 8, "columns": 16, "terms": 4, "form": "tn"}),
         ("gemm -m 8 -n 16 -u 1 -C 1", {"rows": 16, "columns": 8, "form": "nt"}),
         ("reducefp", {"op": "sum", "input": (100, 60, 16, 240), "dim": (0, 2)}),
@@ -83,7 +90,9 @@ def test_a_logged_transposed_convolution_has_one_groups_channels():
     [
         ("poolfp16 -n 1", "'poolfp16' is not supported"),
         ("convint8 -n 1", "the type int8"),
-        ("conv --in_chanels 4", "unknown flag '--in_chanels'"),
+        ("conv -n8 -c 4", "'-n8' needs a space"),
+        ("bnorm -f 8 -x much", "--activ_alpha must be a finite number"),
+        ("softmax -L CHWN", "--layout CHWN is not supported"),
         ("conv -n", "-n has no value"),
         ("conv n 1 -c 3", "expected a flag, and found 'n'"),
         ("conv \u2013n 1", "expected a flag"),
@@ -138,6 +147,104 @@ def test_commands_are_found_among_other_text(text, count):
     assert read(text) == ({parse(CONV.split()): count}, [])
 
 
+@pytest.mark.parametrize(
+    ("old", "added"),
+    [
+        (CONV, "-M 1"),
+        (CONV, "-M 0 -S 85 -N 1 --tuning_policy 3"),
+        ("conv -F 1", "-& 3"),
+        ("conv -F 1", "-\\& 3"),
+        ("conv -F 1", "'-&' 3"),
+        ("bnormfp16 -m 1 --forw 2 -b 0", "-I 1 -Q 0 -P 1 -f 0 -& 2"),
+    ],
+)
+def test_todays_switches_of_the_driver_change_no_problem(old, added):
+    assert read(f"{LOGGED}{old} {added} -n 7") == ({parse([*old.split(), "-n", "7"]): 1}, [])
+
+
+@pytest.mark.parametrize("added", ["--new 1", "--new -1", "--new -.5", "--new=a", "--new", "-K x"])
+def test_an_unknown_flag_costs_one_note_and_no_line(added):
+    lines = [f"conv {added} -n 1", f"conv -n 2 {added}", f"bnorm -n 3 {added} -c 5"]
+    calls, notes = read("\n".join(["epoch 1", *lines * 200, "conv --other 1 -n 1"]))
+    expected = {"conv -n 1": 201, "conv -n 2": 200, "bnorm -n 3 -c 5": 200}
+    assert calls == {parse(line.split()): count for line, count in expected.items()}
+    named = [(number, text.split("'")[1]) for number, text in notes]
+    assert named == [(2, added.replace("=", " ").split()[0]), (602, "--other")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "formula"),
+    [
+        (1, lambda x: 1 / (1 + (-x).exp())),
+        (2, lambda x: 0.75 * (0.25 * x).tanh()),
+        (3, lambda x: x * (x > 0)),
+        (4, lambda x: x.exp().log1p()),
+        (5, lambda x: x * x.sign()),
+        (7, lambda x: torch.where(x > 0.25, 0.25, x * (x > 0))),
+        (8, lambda x: torch.where(x > 0, x, 0.25 * x)),
+        (9, lambda x: torch.where(x > 0, x, 0.25 * x.expm1())),
+        (10, lambda x: torch.where(x < 0.25, 0.25, torch.where(x > 0.75, 0.75, x))),
+    ],
+)
+def test_a_fused_activation_follows_its_batch_norm(mode, formula):
+    line = "bnorm -n 4 -c 3 -H 5 -W 5 -m 1"
+    plain, fused = (parse(s.split()).case for s in (line, f"{line} -f {mode} -x 0.25 -y 0.75"))
+    torch.manual_seed(0)
+    x, _, *parameters = plain.operands("first", "fp32", "cpu")
+    assert plain != fused
+    expected = formula(plain.forward(x, *parameters))
+    torch.testing.assert_close(fused.forward(x, *parameters), expected)
+
+
+def test_an_unsupported_activation_costs_one_note():
+    calls, notes = read("bnorm -f 6\nbnorm -f 6 -x 2")
+    assert calls == {parse(["bnorm"]): 2}
+    assert [(number, "--activ_mode 6" in text) for number, text in notes] == [(1, True)]
+
+
+@pytest.mark.parametrize("program", ["", "MIOpenDriver ", "cd build && A=1 ./bin/MIOpenDriver "])
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "root@host:/x# ",
+        "root@host:/x # ",
+        "(py 3.12) root@a1b2:~/MIOpenDriver# ",
+        "[root@host build]# ",
+        "[12:00:01] root@host build # ",
+        "host:/opt/rocm # ",
+        "host ~ # ",
+        "/ # ",
+        "bash-5.1# ",
+        "\x1b[?2004h\x1b]0;root@host: /x\a\x1b[1mroot@host:/x \x1b[0m# ",
+    ],
+)
+def test_a_root_prompt_loses_no_command(prompt, program):
+    continued = CONV.replace(" -c", " \\\n> -c")
+    text = f"{CONV}\n{prompt}{program}{CONV} # slow\n{prompt}{program}{continued}\n{prompt}"
+    assert read(text) == ({parse(CONV.split()): 3}, [])
+
+
+def test_a_lone_hash_is_a_prompt_where_every_command_has_one():
+    text = f"# ls\nbin\n# MIOpenDriver {CONV}\n# ./bin/MIOpenDriver {CONV}\n# # conv -n 1\n"
+    assert read(text) == ({parse(CONV.split()): 2}, [])
+
+
+def test_a_lone_hash_among_other_commands_is_a_comment_and_is_noted():
+    comments = "# MIOpenDriver conv -n 1\ncd /x # MIOpenDriver conv -n 2\n# conv -n 3 \\"
+    calls, notes = read(f"{CONV}\n{comments}\n{CONV}\nme@host:~$ ls # MIOpenDriver conv -n 4")
+    assert calls == {parse(CONV.split()): 2}
+    assert [(number, "taken as comments" in text) for number, text in notes] == [(2, True)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"{CONV}\r# next\rconv -n 0\r{CONV}\r", f"{CONV}\n\r 1%\r 2%\r# 3\nconv -n 0\n{CONV}"],
+)
+def test_a_lone_cr_ends_a_comment_and_lines_keep_their_numbers(text):
+    calls, complaints = read(text)
+    assert (calls, [number for number, _ in complaints]) == ({parse(CONV.split()): 2}, [3])
+
+
 def test_a_command_needs_no_flags():
     assert read("MIOpenDriver conv > out.txt") == ({parse(["conv"]): 1}, [])
 
@@ -157,8 +264,10 @@ def test_lines_that_a_console_wrapped_are_joined(width):
     ),
     st.sampled_from([" ", "\t ", " \\\n  ", " `\n", " ^\n"]),
     st.sampled_from(["", " ", " 2>&1 | tee log", " # slow", "\x1b[0m"]),
-    st.sampled_from(["\n", "\r\n"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]),
+    st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
+    st.sampled_from(
+        [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+    ),
 )
 def test_a_log_reads_the_same_however_it_was_saved(flags, prefix, gap, tail, newline, encoding):
     command = prefix + gap.join(["convfp16", *map(" ".join, flags)]) + tail
@@ -170,7 +279,8 @@ def test_a_log_reads_the_same_however_it_was_saved(flags, prefix, gap, tail, new
     ]
     search = LOGGED.replace("LogCmd", "LogCmdFind") + CONV
     text = "\n".join([command, *noise, search, command]).replace("\n", newline)
-    assert read(text.encode(encoding)) == ({parse(CONV.split()): 2}, [])
+    mark, codec = encoding
+    assert read((mark + text).encode(codec)) == ({parse(CONV.split()): 2}, [])
 
 
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
@@ -207,12 +317,15 @@ def test_a_log_is_streamed_in_flat_memory():
     "line",
     [
         "conv -n 1 -c 4 -H 5 -W 5 -k 4 -m trans -u 2 -Y 1 -F 6 -I NHWC",
-        "bnormfp16 -n 4 -c 8 -H 3 -W 3 -m 1 -F 1 -b 1",
+        "bnormfp16 -n 4 -c 8 -H 3 -W 3 -m 1 -F 1",
+        "bnormfp16 -n 4 -c 8 -H 3 -W 3 -m 1 -F 0 -b 1",
+        "bnorm -n 4 -c 8 -H 3 -W 3 -m 1 -F 0 -b 1 -f 3 -L NHWC",
         "bnorm -n 4 -c 8 -H 1 -W 1 -F 2",
         "gemmfp16 -m 8 -n 16 -k 24 -v 1 -b 2",
         "reduce -D 4,5,6 -O 6",
         "reduce -D 4,5,6 -R 1,2 -O 2 -I 1",
         "softmax -n 2 -c 9 -H 2 -W 2",
+        "softmax -n 2 -c 9 -H 2 -W 2 -L NHWC",
         "reducefp16 -D 400,400 -R 0,1 -O 6",  # overflows on both sides
         "layernorm -X 4x24 -o 1 -F 0",
         "layernormfp16 -X 4x2 -o 1 -F 0",  # the gradient cancels

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stridewise.ops.conv.shapes import output_shape
 from stridewise.tools.cases import PASSES, ConvCase
 from stridewise.tools.matrix_cases import GemmCase
+from stridewise.tools.miopen.activations import with_activation
 from stridewise.tools.miopen.flags import BadLine, Flags, Grammar
 from stridewise.tools.reduction_cases import ReductionCase
 
@@ -43,6 +44,7 @@ _CONV = Grammar(
     "-U --in_cast_type -1, -T --out_cast_type -1, -R --wei_cast_type -1",
     "-b --bias, -s --search, -S --solution, -P --printconv, -o --dump_output, -G --gpualloc",
     "-d --in_data, -e --weights, -a --in_bias, -D --dout_data, -C --verification_cache",
+    "-N --init_output_nan, -M --math_type",
 )
 _PLAIN_CONV = ["pad_val", "tensor_vect", "vector_length"]  # only their defaults are supported
 _PLAIN_CONV += ["in_cast_type", "out_cast_type", "wei_cast_type"]
@@ -98,6 +100,8 @@ def _image_flags(*defaults: int) -> str:
 _BNORM = Grammar(
     _image_flags(32, 3, 32, 32, 0),
     "-m --mode 0, -F --forw 0, -b --back 0, -L --layout, -s --save, -r --run",
+    "-f --activ_mode 0, -x --activ_alpha 1, -y --activ_beta 1, -z --activ_gamma",
+    "-I --inverse_variance, -Q --ping_pong_buffers, -P --printconv",
     _SCALING,
 )
 
@@ -110,8 +114,9 @@ def _bnorm(flags: Flags, logged: bool) -> Described:
         shape, layout = (shape[0], prod(shape[1:])), "first"
     if forward != "frozen_batch_norm" and prod(shape) == shape[1]:
         raise BadLine("training needs more than one value a channel")
-    passes = ("fwd",) * (bool(forward) or not backward) + ("bwd",) * backward
-    return ReductionCase("norm", "", forward or "batch_norm", shape, 0, "fp32"), layout, passes
+    case = ReductionCase("norm", "", forward or "batch_norm", shape, 0, "fp32")
+    # Asked for both passes, the driver runs only the forward one.
+    return with_activation(case, flags), layout, ("bwd" if backward and not forward else "fwd",)
 
 
 _GEMM = Grammar(
@@ -153,15 +158,18 @@ def _reduce(flags: Flags, logged: bool) -> Described:
 
 
 _SOFTMAX = Grammar(
-    _image_flags(100, 3, 32, 32), "-a --algorithm 1, -m --mode 1, -F --forw 0", _SCALING
+    _image_flags(100, 3, 32, 32),
+    "-a --algorithm 1, -m --mode 1, -F --forw 0, -L --layout",
+    _SCALING,
 )
 
 
 def _softmax(flags: Flags, logged: bool) -> Described:
-    shape = _image(flags)
-    shape = shape if flags.one_of("mode", _SWITCH) else (shape[0], prod(shape[1:]))
+    shape, layout = _image(flags), flags.one_of("layout", _LAYOUTS)
+    if not flags.one_of("mode", _SWITCH):  # a whole image is one row, in either layout
+        shape, layout = (shape[0], prod(shape[1:])), "first"
     op = flags.one_of("algorithm", {"0": "softmax", "1": "softmax", "2": "log_softmax"})
-    return ReductionCase("reduce", "", op, shape, 1), "first", flags.one_of("forw", _DIRECTIONS)
+    return ReductionCase("reduce", "", op, shape, 1), layout, flags.one_of("forw", _DIRECTIONS)
 
 
 _LAYERNORM = Grammar(
@@ -220,15 +228,17 @@ def elements(case: Case) -> int:
     return 2 * prod(case.input)
 
 
-def parse(words: Sequence[str], logged: bool = False) -> Command:
-    """`words` follow the program's name. Raises `BadLine`."""
+def parse(
+    words: Sequence[str], logged: bool = False, note: Callable[[str], None] = lambda text: None
+) -> Command:
+    """`words` follow the program's name. `note` is told of what is left out. Raises `BadLine`."""
     if not (match := _NAME.fullmatch(words[0])):
         raise BadLine(f"{words[0][:40]!r} is not supported: only {', '.join(_OPS)} are")
     op, suffix = match.groups("")
     if suffix not in _DTYPES:
         raise BadLine(f"the type {suffix} is not supported: only fp32, fp16 and bfp16 are")
     grammar, describe = _OPS[op]
-    command = Command(*describe(grammar.read(words[1:]), logged), _DTYPES[suffix])
+    command = Command(*describe(grammar.read(words[1:], note), logged), _DTYPES[suffix])
     if elements(command.case) >= 1 << 60:
         raise BadLine("too large for any device")
     return command

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,7 +13,7 @@ T = TypeVar("T")
 # Those that change how the driver runs a problem, and not the problem.
 _COMMON = (
     "-i --iter, -V --verify, -t --time, -w --wall, --gpubuffer_check, --use_hip_graph, "
-    "--init_output_nan, --dump_output, --gpualloc"
+    "--init_output_nan, --dump_output, --gpualloc, -& --tuning_policy"
 )
 
 
@@ -29,20 +32,33 @@ class Grammar:
             self.keys |= dict.fromkeys(names, key)
             self.defaults[key] = " ".join(entry.split()[len(names) :])
 
-    def read(self, words: Sequence[str]) -> Flags:
-        values = dict(self.defaults)
-        for i in range(0, len(words), 2):
-            if (key := self.keys.get(words[i])) is None:
-                kind = "unknown flag" if _is_flag(words[i]) else "expected a flag, and found"
-                raise BadLine(f"{kind} {words[i][:40]!r}")
-            if i + 1 == len(words) or words[i + 1] in self.keys:
-                raise BadLine(f"{words[i]} has no value")
-            values[key] = words[i + 1]
-        return Flags(values)
+    def read(self, words: Sequence[str], note: Callable[[str], None]) -> Flags:
+        """MIOpen gains flags with each release, so an unknown one is noted and passed over."""
+        flags = Flags(self.defaults, note)
+        rest = [part for word in words for part in _assignment(word)][::-1]
+        while rest:
+            word = rest.pop()
+            if key := self.keys.get(word):
+                if not rest or rest[-1] in self.keys:
+                    raise BadLine(f"{word} has no value")
+                flags[key] = rest.pop()
+            elif not _is_flag(word):
+                raise BadLine(f"expected a flag, and found {word[:40]!r}")
+            elif word[:2] in self.keys and word[2].isdigit():
+                raise BadLine(f"{word[:40]!r} needs a space between the flag and its value")
+            else:
+                note(f"the unknown flag {word[:40]!r} is ignored, here and in later lines")
+                if rest and not _is_flag(rest[-1]):
+                    rest.pop()
+        return flags
+
+
+def _assignment(word: str) -> list[str]:
+    return word.split("=", 1) if _is_flag(word) else [word]
 
 
 def _is_flag(word: str) -> bool:
-    return len(word) > 1 and word[0] == "-" and not word[1].isdigit()
+    return bool(re.match(r"-[^\d.]", word))
 
 
 def _whole(key: str, text: str, least: int) -> int:
@@ -56,11 +72,21 @@ def _whole(key: str, text: str, least: int) -> int:
 class Flags(dict[str, str]):
     """By each flag's long name."""
 
+    def __init__(self, defaults: Mapping[str, str], note: Callable[[str], None]) -> None:
+        super().__init__(defaults)
+        self.note = note  # for a part of the command that is left out
+
     def number(self, key: str, least: int = 1) -> int:
         return _whole(key, self[key], least)
 
     def numbers(self, *keys: str, least: int = 1) -> tuple[int, ...]:
         return tuple([_whole(key, self[key], least) for key in keys])
+
+    def real(self, key: str) -> float:
+        with contextlib.suppress(ValueError):
+            if math.isfinite(value := float(self[key])):
+                return value
+        raise BadLine(f"--{key} must be a finite number, not {self[key][:40]!r}")
 
     def listed(self, key: str, separator: str, least: int = 1) -> tuple[int, ...]:
         return tuple([_whole(key, text, least) for text in self[key].split(separator)])

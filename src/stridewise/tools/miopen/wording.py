@@ -6,6 +6,7 @@ from typing import Any
 
 from stridewise.tools.cases import ConvCase
 from stridewise.tools.matrix_cases import GemmCase
+from stridewise.tools.miopen.activations import ActivatedBatchNorm
 from stridewise.tools.miopen.commands import Command
 
 
@@ -18,7 +19,9 @@ def in_pytorchs_terms(command: Command) -> dict[str, Any]:
         found = {"op": "gemm", **dict(zip(case._fields[1:], case[1:], strict=True))}
     else:
         found = {"op": case.op, "input": case.input}
-        if case.setting or case.family == "reduce":
+        if isinstance(case, ActivatedBatchNorm):
+            found["activation"] = str(case.setting)
+        elif case.setting or case.family == "reduce":
             found["dim" if case.family == "reduce" else "groups"] = case.setting
         if case.family == "norm":
             found["affine"] = case.parameters != "none"
