@@ -12,7 +12,7 @@ from stridewise.cli import db
 from stridewise.runtime.store import Store
 from stridewise.tools.text import LONGEST_LINE, lines
 
-RECORDS = [RELEASED | {"problem": {"n": n}, "summary": f"{n} µs"} for n in range(3)]
+RECORDS = [RELEASED | {"problem": {"n": n}, "summary": f"{n}\u00a0µs"} for n in range(3)]
 ROWS = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 CODECS = [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
 
@@ -74,7 +74,7 @@ def test_an_export_is_imported_whole_however_it_was_saved(mark, codec, end, pipe
         pytest.param(b"x" * 1_000_000 + ROWS[0].encode(), "too long", id="long line"),
         pytest.param(b"[" * 60_000, "not JSON", id="deep nesting"),
         pytest.param(ROWS[0].encode("cp1252"), "bytes that are not text", id="code page"),
-        pytest.param(RECORDS[0] | {"summary": "\ud800"}, "not printable", id="surrogate"),
+        pytest.param(RECORDS[0] | {"summary": "\ud800"}, "not valid Unicode", id="surrogate"),
         pytest.param(RECORDS[0] | {"microseconds": 10**400}, "a time in it", id="huge time"),
         pytest.param(RECORDS[0] | {"summary": "x" * LONGEST_LINE}, "too long", id="huge record"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +36,7 @@ class Record(NamedTuple):
 
 
 _TEXTS = ("arch", "family", "source", "compiler", "summary", "solver")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold one, and nothing can print it
 
 
 def parse(value: Any) -> Record:
@@ -47,8 +49,8 @@ def parse(value: Any) -> Record:
     for name, kind in kinds.items():
         if not isinstance(value.get(name), kind):
             raise ValueError(f"its {name} is missing or invalid")
-        if kind is str and not value[name].isprintable():
-            raise ValueError(f"its {name} is not printable text")
+        if kind is str and _SURROGATE.search(value[name]):
+            raise ValueError(f"its {name} is not valid Unicode")
     ours, theirs = value.get("microseconds", 0), value.get("vendor_microseconds")
     for time in (ours,) if theirs is None else (ours, theirs):
         if type(time) not in (int, float) or not 0 < time < sys.float_info.max:
