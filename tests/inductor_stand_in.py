@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.backends.compiler import GPUTarget
 
-from stridewise.compiler import inductor
+from stridewise.compiler.backend import our_reductions
 from stridewise.runtime import handle
 from stridewise.runtime.arch import TARGETS
 
@@ -102,7 +102,7 @@ def compiled(source, arch):
 if __name__ == "__main__":
     card = TARGETS[sys.argv[1]]
     with pretending(card):
-        with inductor.our_reductions():
+        with our_reductions():
             found = {
                 name: [compiled(source, card) for source in generated(*case)]
                 for name, case in FUNCTIONS.items()

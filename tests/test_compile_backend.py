@@ -9,16 +9,15 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
-from compile_helpers import assert_close
-from helpers import DEVICE, ON_GPU, ROOT, python, randn
+from compile_helpers import assert_close, results_of
+from helpers import DEVICE, ON_GPU, ROOT, exact, python, randn
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 import stridewise
-from stridewise.compiler import inductor, late_fusions, verdicts
+from stridewise.compiler import backend, inductor, late_fusions, verdicts
 from stridewise.compiler.backend import compile_graph
-from stridewise.runtime.notices import StridewiseWarning
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -62,14 +61,14 @@ def test_a_model_trains_as_stock(options, monkeypatch):
     fired, fuse = Counter(), late_fusions.fuse
     monkeypatch.setattr(late_fusions, "fuse", lambda module: fired.update(fuse(module)))
     model = Net(8).to(DEVICE)
-    exact = copy.deepcopy(model).double()
+    stock = copy.deepcopy(model).double()
     compiled = torch.compile(model, backend=compile_graph, fullgraph=True, **options)
     counters.clear()
     with stridewise.trace() as trace:
         for i in range(4 if ON_GPU else 2):
             x = randn(1, 8, 4, 5 + i * ("dynamic" in options))
             results = step(model, compiled, x)
-            assert_close(results, step(exact, exact, x.double()), 1e-4)
+            assert_close(results, step(stock, stock, x.double()), 1e-4)
             assert results[0].is_contiguous()
     assert {(call.backend, call.copies) for call in trace.calls} == {("triton", 0)}
     assert {call.op for call in trace.calls} == {
@@ -104,9 +103,9 @@ def test_inductors_reductions_take_our_configs_and_leave_plain_compile_alone(sha
 
     x = randn(*shape)
     x[1, 5] = torch.nan
-    for backend in (compile_graph, "inductor"):
-        results, (code,) = run_and_get_code(torch.compile(function, backend=backend), x)
-        assert ("fixed_config" in code) == (backend is compile_graph)
+    for chosen in (compile_graph, "inductor"):
+        results, (code,) = run_and_get_code(torch.compile(function, backend=chosen), x)
+        assert ("fixed_config" in code) == (chosen is compile_graph)
         for result, answer in zip(results, function(x.double()), strict=True):
             torch.testing.assert_close(result, answer.float(), atol=1e-4, rtol=1e-4, equal_nan=True)
 
@@ -115,17 +114,37 @@ def test_our_choices_and_cache_keys_end_with_the_compilation():
     def state():
         return type(inductor.V.choices).__name__, torch.compiler.config.cache_key_tag[:10]
 
-    with inductor.our_reductions():
-        assert state() == ("_Choices", "stridewise")
+    with backend.our_reductions():
+        assert state() == ("Choices", "stridewise")
     assert state() == ("InductorChoices", "")
 
 
-def test_an_unknown_pytorch_keeps_inductors_reductions(monkeypatch):
-    monkeypatch.setattr(inductor, "KNOWN_VERSIONS", ())
-    with pytest.warns(StridewiseWarning, match="keeps its own"), inductor.our_reductions():
-        assert type(inductor.V.choices) is inductor.InductorChoices
-    with inductor.our_reductions():  # a second warning would be an error
-        assert not torch.compiler.config.cache_key_tag
+def _pooled(x, first, second):
+    return F.conv2d(F.avg_pool2d(F.conv2d(x, first, padding=1), 7, 1, 3), second, padding=1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("first", {}),
+        ("last", {}),
+        pytest.param("first", {"cpp_wrapper": True}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_padded_average_pooling_between_convolutions_has_the_right_gradient(
+    layout, options, monkeypatch
+):
+    """PyTorch's channels-last kernel is wrong on a GPU alone, so the code is checked as well."""
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    tensors = [randn(2, 8, 9, 10, layout=layout), randn(8, 8, 3, 3) / 8, randn(8, 8, 3, 3) / 8]
+    compiled = torch.compile(_pooled, backend=compile_graph, options=options)
+    results, (_, code) = run_and_get_code(results_of, compiled, tensors, True)
+    assert_close(results, results_of(_pooled, map(exact, tensors), True))
+    assert "convolution_backward" in code
+    if not options:
+        (x,) = re.findall(r"= torch.ops.aten.avg_pool2d_backward.default\(\w+, (\w+),", code)
+        assert re.search(rf"{x} = .*\(2, 8, 9, 10\), \(720, 90, 10, 1\)", code)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the stand-in is for machines with no card")

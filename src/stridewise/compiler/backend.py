@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
-from stridewise.compiler import ahead, fusions, inductor, late_fusions, layouts, reading, verdicts
+from stridewise.compiler import (
+    ahead,
+    failures,
+    fusions,
+    inductor,
+    late_fusions,
+    layouts,
+    pooling,
+    reading,
+    verdicts,
+)
 from stridewise.compiler.nodes import changes_shapes
+from stridewise.eager import guards
+from stridewise.functional._eligibility import choice_for
+from stridewise.runtime import identity
 
 
 def rewrite(module: GraphModule) -> Counter[str]:
@@ -26,9 +40,40 @@ def rewrite(module: GraphModule) -> Counter[str]:
     return fired
 
 
-def _before_inductor(module: GraphModule) -> None:
-    late_fusions.fuse(module)
-    ahead.start_compiling(module.graph)
+def _choices() -> Any:
+    """None if Inductor is to keep its own."""
+    if choice_for("reduce").backend not in ("auto", "triton") or not inductor.has_default_choices():
+        return None
+    from stridewise.compiler.choices import Choices  # a newer PyTorch may lack what it imports
+
+    return Choices()
+
+
+def _cached_apart(choices: Any) -> contextlib.AbstractContextManager[None]:
+    version = identity.source_digest(("stridewise.compiler", "stridewise.ops.reduce"), "")
+    return inductor.cached_apart(f"stridewise {version} {choices is not None}")
+
+
+@contextlib.contextmanager
+def our_reductions() -> Iterator[None]:
+    choices = failures.or_none("reduction configs", _choices)
+    choosing = inductor.choosing_by(choices) if choices else contextlib.nullcontext()
+    with choosing, _cached_apart(choices):
+        yield
+
+
+def _compile_pass(module: GraphModule, *arguments: Any, **named: Any) -> Any:
+    def plain() -> Any:
+        return inductor.compile_pass(module, *arguments, **named)
+
+    def ours() -> Any:
+        late_fusions.fuse(module)
+        pooling.make_channels_first(module)
+        failures.or_none("compilation ahead", lambda: ahead.start_compiling(module.graph))
+        with our_reductions():
+            return plain()
+
+    return failures.or_plain("late rules and reduction configs", module, ours, plain)
 
 
 def compile_graph(
@@ -40,8 +85,18 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's."""
     settings = inductor.settings_of(mode, options)
-    rewrite(module)
-    return inductor.compile_with_our_reductions(module, inputs, settings, _before_inductor)
+
+    def ours() -> Any:
+        guards.install()
+        rewrite(module)
+        with _cached_apart(failures.or_none("reduction configs", _choices)):
+            return inductor.compile_whole(module, inputs, settings, _compile_pass)
+
+    def plain() -> Any:
+        return inductor.compile_whole(module, inputs, settings)
+
+    compiled: Callable[..., Any] = failures.or_plain("operators and rules", module, ours, plain)
+    return compiled
 
 
 compile_graph.reset = inductor.reset  # type: ignore[attr-defined]

@@ -15,17 +15,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from stridewise.compiler import inductor, operators, verdicts
-from stridewise.compiler.nodes import value
+from stridewise.compiler.nodes import insert_late, value
 from stridewise.runtime.view import dense_strides
 
 
 def _call(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(function, arguments)
-    values = torch.fx.map_arg(arguments, value)
-    is_item = function is operator.getitem
-    node.meta["val"] = function(*values) if is_item else inductor.on_fakes(function, *values)
-    if not is_item:
+    node = insert_late(before, function, *arguments)
+    if function is not operator.getitem:
         inductor.keep_strides(node)
     return node
 

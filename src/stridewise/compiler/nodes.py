@@ -109,6 +109,18 @@ def insert(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:
     return node
 
 
+def insert_late(before: Node, function: Callable[..., Any], *arguments: Any, **named: Any) -> Node:
+    """A call in the graph of a forward or backward pass. Only constants may be `named`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(function, arguments, named)
+    values = torch.fx.map_arg(arguments, value)
+    is_item = function is operator.getitem
+    node.meta["val"] = (
+        function(*values) if is_item else inductor.on_fakes(function, *values, **named)
+    )
+    return node
+
+
 def replace(old: Node, function: Callable[..., Any], arguments: dict[str, Any]) -> Node:
     with old.graph.inserting_before(old):
         new = old.graph.call_function(function, (), arguments)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.compiler import fallbacks
+from stridewise.compiler import attention_fallback, fallbacks
 from stridewise.functional import _fused_conv as fused_conv
 from stridewise.functional._eligibility import choice_for
 from stridewise.functional._epilogue import count_copy
@@ -241,11 +241,14 @@ def attention_options(q: Tensor, *settings: Any) -> tuple[Any, ...]:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, *settings: Any) -> tuple[Tensor, Tensor]:
-    # The planner was asked when the graph was made, and stock cannot finish what we began.
+    # Stock's fused kernels give no statistics in our form, so it is too late to prefer them.
     choice = choice_for("attention")._replace(backend="triton")
     options = attention_options(q, *settings)
     made = run(ATTENTION, choice, _forward_like_queries, (q, k, v, mask, None), options)
-    return _in_order_of(q, _or_raise(made)[0]), made[1]
+    if type(made) is str:
+        tracing.decline(ATTENTION, "attention", made)
+        made = attention_fallback.forward(q, k, v, mask, *settings[:2])
+    return _in_order_of(q, made[0]), made[1]
 
 
 def _fake_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -257,19 +260,12 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
     operands, saved, settings = arguments[:4], arguments[4:7], arguments[7:]
     choice = choice_for("attention")._replace(backend="triton")
     fields = (False, *attention_options(operands[0], *settings))
-    made = run(
-        f"{ATTENTION}_backward", choice, attentions.backward, (*operands, None, *saved), fields
-    )
-    return [_in_order_of(*pair) for pair in zip(operands, _or_raise(made), strict=False)]
-
-
-def _or_raise(made: list[Tensor] | str) -> list[Tensor]:
-    if isinstance(made, str):
-        raise RuntimeError(
-            f"Stridewise's attention cannot run this call of a compiled graph: {made}. "
-            'Compile it again after prefer("attention", "vendor").'
-        )
-    return made
+    op = f"{ATTENTION}_backward"
+    made = run(op, choice, attentions.backward, (*operands, None, *saved), fields)
+    if type(made) is str:
+        tracing.decline(op, "attention", made)
+        made = attention_fallback.backward(*operands, saved[2], *settings[:2])
+    return [_in_order_of(*pair) for pair in zip(operands, made, strict=False)]
 
 
 attention = _define(
