@@ -1,7 +1,11 @@
-"""Puts a model's convolution weights into channels-last, and back."""
+"""Puts a model's convolution weights into channels-last, and back.
+
+Models that are already stored name `_after_loading` and `_before_forward`, so both stay here.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -10,13 +14,14 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
-from stridewise.eager import exclusion
+from stridewise.eager import exclusion, guards, local_hooks, optimizer_state
 from stridewise.runtime.view import dense_strides
 
 Model = TypeVar("Model", bound=nn.Module)
 Exclusion = nn.Module | type[nn.Module] | str
 
-_HOOKS = "_stridewise_channels_last"  # on a converted module: what keeps it so
+_MARK = "_keeps_channels_last"  # on a converted module, and all that a pickle of it has of ours
+_STORED_MARK = "_stridewise_channels_last"  # the same, in a pickle that names the hooks too
 _PATCH_CHANNELS = 16  # a patch embedding has no more
 
 
@@ -32,12 +37,12 @@ def channels_last(
 
     Args:
         model: its other parameters, and its patch embeddings, are left alone.
-        optimizer: its state is converted too. Pass it if it has taken a step: a fused optimizer
-            silently goes wrong on state in another layout than its parameters'.
+        optimizer: its state is converted at once. Any other's follows before its next step.
         exclude: modules, module types or submodule names that are to stay channels-first: their
             weights, inputs and outputs.
     """
     _check(model, optimizer)
+    install()
     excluded = _excluded(model, exclude)
     inside = {module for outer in excluded for module in outer.modules()}
     convolutions = [m for m in model.modules() if isinstance(m, _ConvNd)]
@@ -56,6 +61,27 @@ def channels_first(model: Model, optimizer: torch.optim.Optimizer | None = None)
     for module in model.modules():
         exclusion.mark(module, False)
     return model
+
+
+def install() -> None:
+    """What converted weights need for the rest of the process, even while we are disabled."""
+    guards.install()
+    optimizer_state.install()
+    _restore_hooks_on_unpickling()
+
+
+@functools.cache
+def _restore_hooks_on_unpickling() -> None:
+    restore = _ConvNd.__setstate__
+
+    @functools.wraps(restore)
+    def restore_with_hooks(self: _ConvNd, state: dict[str, Any]) -> None:
+        restore(self, state)
+        if _MARK in state or _STORED_MARK in state:
+            _forget(self)
+            _remember(self)
+
+    _ConvNd.__setstate__ = restore_with_hooks  # type: ignore[method-assign]
 
 
 def _check(model: object, optimizer: object) -> None:
@@ -129,9 +155,10 @@ def _weights(module: _ConvNd) -> Iterator[Tensor]:
 
 def _with_weight(weight: Tensor, optimizer: torch.optim.Optimizer | None) -> Iterator[Tensor]:
     state = optimizer.state.get(weight, {}) if optimizer is not None else {}
-    for tensor in (weight, weight.grad, *state.values()):
-        if isinstance(tensor, Tensor) and tensor.shape == weight.shape:
-            yield tensor
+    yield weight
+    if weight.grad is not None:
+        yield weight.grad
+    yield from (value for value in state.values() if optimizer_state.is_elementwise(value, weight))
 
 
 def _convert(
@@ -146,7 +173,7 @@ def _convert(
         for tensor in _with_weight(weight, optimizer):
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
                 raise TypeError(
-                    f"a weight, gradient or optimizer state is a {type(tensor).__name__} "
+                    f"a weight or its gradient is a {type(tensor).__name__} "
                     f"({tensor.layout}): convert the model before sharding or quantising it"
                 )
             key = (tensor.data_ptr() or id(tensor), tensor.device, tensor.shape, tensor.stride())
@@ -155,6 +182,7 @@ def _convert(
             changes.append((tensor, copies[key]))
     for tensor, data in changes:
         tensor.data = data
+    optimizer_state.layouts_changed()
     for module, layout in layouts.items():
         _forget(module)
         if layout and all(weights[weight] for weight in _weights(module)):
@@ -184,21 +212,30 @@ def _after_loading(module: Any, keys: Any) -> None:
     for weight in _weights(module):
         if weight.stride() != dense_strides(weight.shape, True):
             weight.data = _data_of(weight, True)
+            optimizer_state.layouts_changed()
 
 
 def _remember(module: Any) -> None:
-    hooks = [module.register_load_state_dict_post_hook(_after_loading)]
+    module.register_load_state_dict_post_hook(_after_loading)
+    local_hooks.keep_local(module._load_state_dict_post_hooks, _after_loading)
     if parametrize.is_parametrized(module, "weight"):
-        module.parametrizations.weight.append(_ChannelsLast())
+        module.parametrizations.weight.append(_ChannelsLast())  # PyTorch refuses to pickle these
     elif _stored_weight(module) is None and module._forward_pre_hooks:
-        hooks.append(module.register_forward_pre_hook(_before_forward))
-    setattr(module, _HOOKS, hooks)
+        module.register_forward_pre_hook(_before_forward)
+        local_hooks.keep_local(module._forward_pre_hooks, _before_forward)
+    setattr(module, _MARK, True)
 
 
 def _forget(module: Any) -> None:
-    for hook in module.__dict__.pop(_HOOKS, ()):
-        hook.remove()
+    for mark in (_MARK, _STORED_MARK):
+        module.__dict__.pop(mark, None)
+    local_hooks.remove(module._load_state_dict_post_hooks, _after_loading)
+    local_hooks.remove(module._forward_pre_hooks, _before_forward)
     steps = module.parametrizations.weight if parametrize.is_parametrized(module, "weight") else []
     for index in reversed(range(len(steps))):
         if isinstance(steps[index], _ChannelsLast):
             del steps[index]
+
+
+# Unpickling a model that names this module imports it, and runs nothing else of ours.
+install()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stridewise.eager import guards, optimizer_state
 from stridewise.runtime import settings
 from stridewise.runtime.tensors import is_channels_last
 from stridewise.runtime.torch_api import map_tensors
@@ -43,3 +44,8 @@ def _leave(module: nn.Module, args: Any, output: Any) -> Any:
     if not torch.compiler.is_compiling():
         settings.exclude_here(-1)
     return map_tensors(_channels_first, output)
+
+
+# Unpickling a model with an excluded module imports this one, and runs nothing else of ours.
+guards.install()
+optimizer_state.install()
