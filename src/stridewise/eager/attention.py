@@ -30,6 +30,8 @@ def _kernel(
     choice = choice_here("attention")
     if choice is None or not (q.is_cuda or interpreting()):
         return NotImplemented
+    if settings.is_replaying():  # the forward pass was ours, whatever stock would choose by now
+        choice = choice._replace(backend="triton")
     out = attention(choice, q, k, v, mask, dropout, causal, scale, enable_gqa)
     if type(out) is not str:
         return out
@@ -51,5 +53,9 @@ def _refuses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return reason is not None
 
 
+def _has_dropout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) > 4 and args[4] != 0
+
+
 def install(active: settings.Settings) -> None:
-    override_composite(OP, _kernel, _refuses)
+    override_composite(OP, _kernel, _refuses, _has_dropout)

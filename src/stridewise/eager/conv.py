@@ -6,16 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from stridewise.eager.registry import override_backend, override_composite
+from stridewise.eager import kept_conv
+from stridewise.eager.registry import override_backend
 from stridewise.ops.conv import calls
 from stridewise.runtime import settings, tracing
-from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import choice_here
-from stridewise.runtime.tensors import is_channels_last, looks_channels_last
-from stridewise.runtime.torch_api import convolution_flags, is_jit_tracing, reshaped_result
+from stridewise.runtime.torch_api import convolution_flags, cudnn_enabled, is_jit_tracing
 
 Ints = Sequence[int]
 
@@ -29,7 +27,8 @@ def _convolution(stock: Stock, inner: Stock) -> Stock:
         if is_jit_tracing():  # the tracer records `_convolution`, and would record our steps
             return stock(x, w, bias, *geometry)
         if choice := choice_here("conv"):
-            y = calls.convolution("convolution", choice, x, w, bias, geometry)
+            keep = False if cudnn_enabled() else kept_conv.forward_keep(x, w)
+            y = calls.convolution("convolution", choice, x, w, bias, geometry, keep=keep)
             if type(y) is not str:
                 return y
             tracing.decline("convolution", "conv", y)
@@ -48,7 +47,8 @@ def _convolution_backward(stock: Stock) -> Stock:
             return stock(grad, x, w, bias_sizes, *rest[:6], mask)
 
         if choice := choice_here("conv"):
-            return calls.convolution_backward(choice, grad, x, w, rest[:6], rest[6], theirs)
+            keep = False if cudnn_enabled() else kept_conv.backward_keep(x, w)
+            return calls.convolution_backward(choice, grad, x, w, rest[:6], rest[6], theirs, keep)
         return theirs(rest[6])
 
     return kernel
@@ -123,44 +123,6 @@ _VENDOR_OPS: dict[str, Callable[..., tuple[Any, ...]]] = {
 }
 
 
-def _plainly_last(x: Tensor) -> Tensor:
-    """A channels-last tensor, restrided in its dimensions of size 1 so that PyTorch agrees."""
-    if looks_channels_last(x):
-        return x
-    strides, reach = list(x.stride()), x.stride(1) * x.shape[1]
-    for dim in (*range(x.dim() - 1, 1, -1), 0):
-        strides[dim] = reach if x.shape[dim] == 1 else strides[dim]
-        reach = strides[dim] * x.shape[dim]
-    return x.as_strided(x.shape, strides)
-
-
-def _through_2d(
-    function: Callable[..., Tensor], fillers: tuple[int | None, ...]
-) -> Callable[..., Any]:
-    """Stock's 1-D convolutions drop channels-last, and its 2-D ones keep it.
-
-    `fillers` has, for each argument after the bias, its value along the added axis.
-    """
-
-    def ours(x: Tensor, w: Tensor, bias: Tensor | None = None, *args: Any) -> Any:
-        applies = settings.keeping_here() and (x.is_cuda or interpreting())
-        if not (applies and x.dim() == w.dim() == 3 and is_channels_last(x)):
-            return NotImplemented
-        if any(isinstance(a, list) and len(a) != 1 for a in args):
-            return NotImplemented
-        widened = [
-            [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
-        ]
-        try:
-            y = function(_plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened)
-        except RuntimeError:
-            return NotImplemented  # stock words the error for the shapes that the caller gave
-        batch, channels, _, length = y.shape
-        return reshaped_result(y, (batch, channels, length))
-
-    return ours
-
-
 def install(active: settings.Settings) -> None:
     override_backend("convolution", _convolution, "_convolution")
     override_backend("_convolution", functools.partial(_vendor_op, "convolution", _traced))
@@ -168,8 +130,4 @@ def install(active: settings.Settings) -> None:
     for op, translate in _VENDOR_OPS.items():
         override_backend(op, functools.partial(_vendor_op, op, translate))
     if active.keep_channels_last:
-        override_composite("conv1d", _through_2d(torch.conv2d, (1, 0, 1, None)))
-        override_composite("conv1d.padding", _through_2d(torch.conv2d, (1, None, 1, None)))
-        override_composite(
-            "conv_transpose1d", _through_2d(torch.conv_transpose2d, (1, 0, 0, None, 1))
-        )
+        kept_conv.install()

@@ -48,7 +48,7 @@ def _remap(
     made = run(op, choice, forward[0], (x,), (*forward[1:], True))
     if type(made) is str:
         return NotImplemented  # the backend op records why
-    if x.requires_grad and torch.is_grad_enabled():
+    if torch_api.is_recording(x):
         return _apply(x, (made[0], op, choice, backward, stock))
     return made[0]
 
@@ -61,6 +61,7 @@ class _Remap(torch.autograd.Function):
         return y  # type: ignore[no-any-return]
 
     @staticmethod
+    @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         choice: Choice
         op, choice, (make, *options), stock = ctx.call

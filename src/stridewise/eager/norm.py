@@ -1,8 +1,4 @@
-"""The norms that we take over.
-
-Batch and layer norm are replaced below autograd. Stock's group, instance and RMS norm copy their
-input before they get there, so those are replaced whole.
-"""
+"""The norms' backend ops, which we replace below autograd. PyTorch's own nodes save for them."""
 
 from __future__ import annotations
 
@@ -13,20 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.eager.registry import override_backend, override_composite
-from stridewise.ops.norm import autograd, prepare
-from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, normalise
-from stridewise.ops.norm.prepare import CONTIGUOUS, KEPT, PRESERVED, SUGGESTED
+from stridewise.eager import norm_composites
+from stridewise.eager.registry import override_backend
+from stridewise.ops.norm import prepare
+from stridewise.ops.norm.autograd import RMS_EPS
+from stridewise.ops.norm.prepare import CONTIGUOUS, PRESERVED, SUGGESTED
+from stridewise.ops.norm.stock import group_norm_format, group_norm_saves_fp32, rounded, unrounded
 from stridewise.runtime import settings, tracing
 from stridewise.runtime.calls import run
-from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import Choice, choice_here
-from stridewise.runtime.tensors import DTYPE_NAMES, is_channels_last, looks_channels_last
+from stridewise.runtime.tensors import looks_channels_last
 
 Stock = Callable[..., Any]
 Optional = Tensor | None
 
-_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+def _in_stocks_dtype(made: list[Tensor], *parameters: Optional) -> list[Tensor]:
+    """The output and its statistics, for a kernel of stock's that saves those in fp32 only if the
+    input or a parameter is."""
+    y, *statistics = made
+    if any(t is not None and t.dtype == torch.float32 for t in (y, *parameters)):
+        return made
+    return [y, *rounded(statistics, y.dtype)]
 
 
 def _batch_norm(
@@ -41,15 +45,22 @@ def _batch_norm(
     eps: float,
     vendor: bool = False,
 ) -> Any:
-    """A vendor's op saves statistics only in training."""
+    """A vendor's op saves statistics only in training, and so does the CPU's."""
     options = (eps, momentum, 1.0, None, True, not training)
-    described = ((SUGGESTED if vendor else PRESERVED,), options, training or not vendor)
+    on_gpu = x.is_cuda
+    described = (
+        (SUGGESTED if vendor else PRESERVED,),
+        options,
+        training or (on_gpu and not vendor),
+    )
     made = run(
         "batch_norm", choice, prepare.forward, (x, weight, bias, None, mean, variance), described
     )
-    if type(made) is str or len(made) == 3:
+    if type(made) is str:
         return made
-    return [made[0], *[x.new_empty(0, dtype=torch.float32) for _ in range(2)]]
+    if len(made) == 1:
+        made += [x.new_empty(0, dtype=torch.float32) for _ in range(2)]
+    return made if on_gpu else _in_stocks_dtype(made, weight, bias, mean, variance)
 
 
 def _miopen_batch_norm(choice: Choice, x: Tensor, weight: Tensor, *rest: Any) -> Any:
@@ -83,8 +94,8 @@ def _batch_norm_backward(
     eps: float,
     wanted: Sequence[bool],
 ) -> Any:
-    stats = (mean, rstd) if training else (running_mean, running_variance)
-    layout = SUGGESTED if training else CONTIGUOUS  # as stock's
+    stats = unrounded(mean, rstd) if training else (running_mean, running_variance)
+    layout = SUGGESTED if training or not x.is_cuda else CONTIGUOUS  # as stock's
     described = ((layout,), (eps, 0.0, 1.0, None, True, not training), tuple(wanted))
     tensors = (x, weight, None, None, *stats, grad)
     return _spread_out(
@@ -113,7 +124,8 @@ def _without_reserve(stock: Stock) -> Stock:
 def _layer_norm(
     choice: Choice, x: Tensor, sizes: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> Any:
-    return run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps))
+    made = run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps))
+    return made if x.is_cuda or type(made) is str else _in_stocks_dtype(made, weight, bias)
 
 
 def _layer_norm_backward(
@@ -127,10 +139,98 @@ def _layer_norm_backward(
     bias: Optional,
     wanted: Sequence[bool],
 ) -> Any:
-    tensors = (x, weight, bias, None, mean, rstd, grad)
+    tensors = (x, weight, bias, None, *unrounded(mean, rstd), grad)
     described = ((CONTIGUOUS, None, tuple(sizes)), (0.0,), tuple(wanted))
     return _spread_out(
         run("layer_norm_backward", choice, prepare.backward, tensors, described), wanted
+    )
+
+
+def _with_mixed_dtypes(stock: Stock) -> Stock:
+    """Our layer norm takes a 16-bit input with fp32 parameters, and stock's on a GPU does not."""
+
+    def kernel(grad: Tensor, x: Tensor, sizes: Sequence[int], *rest: Any) -> Any:
+        _, _, weight, bias, wanted = rest
+        if not x.is_cuda or all(t is None or t.dtype == x.dtype for t in (weight, bias)):
+            return stock(grad, x, sizes, *rest)
+        dx, *others = stock(grad.float(), x.float(), sizes, *rest)
+        return dx.to(x.dtype) if wanted[0] else dx, *others
+
+    return kernel
+
+
+def _group_layout(x: Tensor, batch: int, channels: int, pixels: int) -> str | None:
+    """None unless the sizes are the input's own."""
+    if x.shape[:2] != (batch, channels) or x.numel() != batch * channels * pixels:
+        return None
+    return CONTIGUOUS if group_norm_format(x) == torch.contiguous_format else SUGGESTED
+
+
+def _group_norm(
+    choice: Choice,
+    x: Tensor,
+    weight: Optional,
+    bias: Optional,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: float,
+) -> Any:
+    if not (layout := _group_layout(x, batch, channels, pixels)):
+        return "the sizes are not those of the input"
+    if x.is_cuda and any(t is not None and t.dtype != x.dtype for t in (weight, bias)):
+        return "stock could not take the backward pass of this mix of dtypes"
+    tensors = (x, weight, bias, None, None, None)
+    made = run("group_norm", choice, prepare.forward, tensors, ((layout, groups), (eps,), True))
+    if type(made) is str or x.dtype == torch.float32 or group_norm_saves_fp32(x):
+        return made
+    return _in_stocks_dtype(made, weight, bias)
+
+
+def _group_norm_backward(
+    choice: Choice,
+    grad: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Optional,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    wanted: Sequence[bool],
+) -> Any:
+    if not (layout := _group_layout(x, batch, channels, pixels)):
+        return "the sizes are not those of the input"
+    tensors = (x, weight, None, None, *unrounded(mean, rstd), grad)
+    described = ((layout, groups), (0.0,), tuple(wanted), mean.dtype)
+    return _spread_out(
+        run("group_norm_backward", choice, prepare.backward, tensors, described), wanted
+    )
+
+
+def _rms_norm(
+    choice: Choice, x: Tensor, sizes: Sequence[int], weight: Optional, eps: float | None
+) -> Any:
+    options = (RMS_EPS if eps is None else eps, 0.0, 1.0, None, False)
+    described = ((CONTIGUOUS, None, tuple(sizes)), options, True)
+    return run("rms_norm", choice, prepare.forward, (x, weight, None, None, None, None), described)
+
+
+def _rms_norm_backward(
+    choice: Choice,
+    grad: Tensor,
+    x: Tensor,
+    sizes: Sequence[int],
+    rstd: Tensor,
+    weight: Optional,
+    wanted: Sequence[bool],
+) -> Any:
+    tensors = (x, weight, None, None, None, rstd, grad)
+    described = ((CONTIGUOUS, None, tuple(sizes)), (0.0, 0.0, 1.0, None, False), tuple(wanted))
+    return _spread_out(
+        run("rms_norm_backward", choice, prepare.backward, tensors, described), wanted
     )
 
 
@@ -143,13 +243,22 @@ _BACKEND_OPS: dict[str, tuple[str, Callable[..., Any]]] = {
     "cudnn_batch_norm_backward": ("batch_norm_backward", _vendor_batch_norm_backward),
     "native_layer_norm": ("layer_norm", _layer_norm),
     "native_layer_norm_backward": ("layer_norm_backward", _layer_norm_backward),
+    "native_group_norm": ("group_norm", _group_norm),
+    "native_group_norm_backward": ("group_norm_backward", _group_norm_backward),
+    "_fused_rms_norm": ("rms_norm", _rms_norm),
+    "_fused_rms_norm_backward": ("rms_norm_backward", _rms_norm_backward),
+}
+# What stock's backward pass needs in order to follow our forward pass.
+_ADAPTERS = {
+    "cudnn_batch_norm_backward": _without_reserve,
+    "native_layer_norm_backward": _with_mixed_dtypes,
 }
 
 
 def _backend_kernel(name: str, stock: Stock) -> Stock:
     op, ours = _BACKEND_OPS[name]
-    if name == "cudnn_batch_norm_backward":
-        stock = _without_reserve(stock)
+    if name in _ADAPTERS:
+        stock = _ADAPTERS[name](stock)
 
     def kernel(*args: Any) -> Any:
         if choice := choice_here("norm"):
@@ -162,131 +271,8 @@ def _backend_kernel(name: str, stock: Stock) -> Stock:
     return kernel
 
 
-def _layout(default: str = CONTIGUOUS) -> str:
-    return KEPT if settings.keeping_here() else default
-
-
-def _group_norm(
-    choice: Choice,
-    x: Tensor,
-    groups: int,
-    weight: Optional = None,
-    bias: Optional = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
-) -> Any:
-    options = (eps, 0.0, 1.0, None, True, False)
-    return normalise(
-        "group_norm", choice, (x, weight, bias, None), NOT_RUNNING, (_layout(), groups), options
-    )
-
-
-def _instance_norm(
-    choice: Choice,
-    x: Tensor,
-    weight: Optional,
-    bias: Optional,
-    mean: Optional,
-    variance: Optional,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
-    cudnn: bool,
-) -> Any:
-    options = (eps, momentum, 1.0, None, True, not use_input_stats)
-    return autograd.instance_norm(
-        choice, (x, weight, bias, None), (mean, variance), _layout(), options
-    )
-
-
-def _rms_norm(
-    choice: Choice,
-    x: Tensor,
-    sizes: Sequence[int],
-    weight: Optional = None,
-    eps: float | None = None,
-) -> Any:
-    norm = (_layout(SUGGESTED), None, tuple(sizes))
-    options = (RMS_EPS if eps is None else eps, 0.0, 1.0, None, False, False)
-    return normalise("rms_norm", choice, (x, weight, None, None), NOT_RUNNING, norm, options)
-
-
-def _keeps(x: Tensor) -> bool:
-    return x.dim() > 2 and x.stride(1) == 1 and settings.keeping_here() and is_channels_last(x)
-
-
-def _kept_layer_norm(
-    choice: Choice,
-    x: Tensor,
-    sizes: Sequence[int],
-    weight: Optional = None,
-    bias: Optional = None,
-    eps: float = 1e-5,
-    cudnn: bool = True,
-) -> Any:
-    """With no gradient it takes any layout, which spares the host a second hook."""
-    if _keeps(x):
-        norm, options = (KEPT, None, tuple(sizes)), (eps, 0.0, 1.0, None, True, False)
-        y = normalise("layer_norm", choice, (x, weight, bias, None), NOT_RUNNING, norm, options)
-    elif torch.is_grad_enabled():
-        return NotImplemented
-    else:
-        made = run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps, False))
-        y = made if type(made) is str else made[0]
-    return NotImplemented if type(y) is str else y  # the backend op records why
-
-
-def _kept_batch_norm(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
-) -> Any:
-    """On the way to a vendor's op, stock would copy some inputs and gradients."""
-    choice, shape = choice_here("norm"), x.shape
-    if choice is None or not (x.is_cuda or interpreting()):
-        return NotImplemented
-    if (
-        training
-        and x.is_contiguous(memory_format=_LAST.get(len(shape), torch.channels_last))
-        and min(shape) > 1
-        and x.dtype in DTYPE_NAMES
-        and not (weight is None or bias is None or mean is None or variance is None)
-        and shape[1] == weight.numel() == bias.numel() == mean.numel() == variance.numel()
-        and choice.backend != "vendor"
-        and settings.keeping_here()
-    ):
-        # The native op checks no sizes, but copies nothing, and its backward pass costs the host
-        # less than our own.
-        return torch.native_batch_norm(x, weight, bias, mean, variance, True, *rest[:2])[0]
-    if not _keeps(x):
-        return NotImplemented
-    options = (rest[1], rest[0], 1.0, None, True, not training)
-    y = normalise("batch_norm", choice, (x, weight, bias, None), (mean, variance), (KEPT,), options)
-    return NotImplemented if type(y) is str else y
-
-
-def _composite(op: str, ours: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(x: Tensor, *args: Any) -> Any:
-        choice = choice_here("norm")
-        if choice is None or not (x.is_cuda or interpreting()):
-            return NotImplemented
-        y = ours(choice, x, *args)
-        if type(y) is str:
-            tracing.decline(op, "norm", y)
-            return NotImplemented
-        return y
-
-    return kernel
-
-
 def install(active: settings.Settings) -> None:
     for name in _BACKEND_OPS:
-        override_backend(name, functools.partial(_backend_kernel, name))
-    composites: dict[str, Callable[..., Any]] = {
-        "group_norm": _group_norm,
-        "instance_norm": _instance_norm,
-        "rms_norm": _rms_norm,
-    }
-    if active.keep_channels_last:
-        composites["layer_norm"] = _kept_layer_norm
-        override_composite("batch_norm", _kept_batch_norm)
-    for name, ours in composites.items():
-        override_composite(name, _composite(name, ours))
+        on_cpu = not name.startswith("_fused_rms_norm")  # there it is made of other ops
+        override_backend(name, functools.partial(_backend_kernel, name), on_cpu=on_cpu)
+    norm_composites.install(active)

@@ -14,23 +14,26 @@ from typing import Any
 
 import torch
 
-from stridewise.runtime import settings, torch_api
+from stridewise.runtime import recomputation, settings, torch_api, versions
 from stridewise.runtime.handle import interpreting
+from stridewise.runtime.torch_api import has_torch_function, saved_tensor_hooks
 
 # Takes stock's kernel and returns ours, which passes on by itself whatever it does not take.
 MakeKernel = Callable[..., Callable[..., Any]]
+Test = Callable[[tuple[Any, ...], dict[str, Any]], bool]  # of a call's arguments
 
 _library = torch.library.Library("aten", "IMPL")
 _installed: set[tuple[str, str]] = set()
 _lock = threading.Lock()
 
 
-def override_backend(name: str, make: MakeKernel, *others: str) -> None:
-    """Replace an op below autograd. It must return exactly the strides that stock does.
+def override_backend(name: str, make: MakeKernel, *others: str, on_cpu: bool = True) -> None:
+    """Replace an op below autograd. It must return exactly the strides and dtypes that stock does.
 
-    `make` also gets stock's kernels for the `others`, which must not be replaced yet.
+    `make` also gets stock's kernels for the `others`, which must not be replaced yet. `on_cpu` says
+    that the CPU has such a backend op too, which the interpreter then takes.
     """
-    for device in ("CUDA", "CPU") if interpreting() else ("CUDA",):
+    for device in ("CUDA", "CPU") if on_cpu and interpreting() else ("CUDA",):
         _install(
             name, device, functools.partial(_backend_kernel, make, device, name, *others), False
         )
@@ -38,16 +41,25 @@ def override_backend(name: str, make: MakeKernel, *others: str) -> None:
 
 def _backend_kernel(make: MakeKernel, device: str, *names: str) -> Callable[..., Any]:
     keys = torch_api.BACKEND_KEYS[device]
-    return make(*[functools.partial(_stock_kernel(name, device), keys) for name in names])
+    ours = make(*[functools.partial(_stock_kernel(name, device), keys) for name in names])
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        if not has_torch_function(args):
+            return ours(*args, **kwargs)
+        # A backward pass can bring a subclass here, which would see each look at a stride.
+        with torch_api.without_torch_function():
+            return ours(*args, **kwargs)
+
+    return kernel
 
 
 def override_composite(
-    name: str, ours: Callable[..., Any], refuses: Callable[..., bool] | None = None
+    name: str, ours: Callable[..., Any], refuses: Test | None = None, is_random: Test | None = None
 ) -> None:
     """Replace an op that is made of others, for plain eager calls only: tracers see stock.
 
-    `ours` returns NotImplemented to pass a call on. `refuses(args, kwargs)` is a quicker way to
-    that, and is asked of every call, plain or not.
+    `ours` returns NotImplemented to pass a call on. `refuses` is a quicker way to that, and is
+    asked of every call, plain or not. `is_random` says whether a call draws random numbers.
     """
 
     def make() -> Callable[..., Any]:
@@ -55,11 +67,15 @@ def override_composite(
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             wanted = settings.active is not None and not (refuses and refuses(args, kwargs))
-            if wanted and torch_api.is_plain_call(keys):
-                result = ours(*args, **kwargs)
-                if result is not NotImplemented:
-                    return result
-            return stock(keys, *args, **kwargs)
+            wanted = wanted and torch_api.is_plain_call(keys)
+            random = is_random is not None and is_random(args, kwargs)
+            if random or saved_tensor_hooks(False):
+                now = settings.snapshot() if wanted else None
+                call = functools.partial(ours, *args, **kwargs)
+                result = recomputation.follow(name, args[0], now, call, random)
+            else:
+                result = ours(*args, **kwargs) if wanted else NotImplemented
+            return stock(keys, *args, **kwargs) if result is NotImplemented else result
 
         return kernel
 
@@ -79,7 +95,7 @@ def _stock_kernel(name: str, device: str) -> Callable[..., Any]:
 
 def _install(name: str, key: str, make: Callable[[], Any], with_keyset: bool) -> None:
     with _lock:
-        if (name, key) in _installed:
+        if (name, key) in _installed or versions.obstacle():
             return
         kernel = make()
         torch_api.hide_from_dynamo(kernel)

@@ -10,9 +10,11 @@ import torch
 
 from stridewise.eager import attention, conv, gemm, guards, kept, layout, norm, reduce
 from stridewise.ops.families import selection
-from stridewise.runtime import settings
+from stridewise.runtime import settings, versions
+from stridewise.runtime.notices import warn_once
 from stridewise.runtime.selection import normalised
 from stridewise.runtime.settings import Settings
+from stridewise.runtime.torch_api import SUGGEST_NHWC
 
 _HOOKS = {
     "conv": conv,
@@ -22,7 +24,6 @@ _HOOKS = {
     "reduce": reduce,
     "layout": layout,
 }
-_SUGGEST_NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"
 _earlier: dict[str, str | None] = {}  # its own value, while it is ours
 
 
@@ -41,6 +42,9 @@ def enable(
     """
     if backend is not None:
         backend = normalised(backend, settings.BACKENDS, "backend")
+    if why := versions.obstacle():
+        warn_once(f"{why}. PyTorch's own kernels are used.")
+        return
     settings.forget_exclusions()
     switch_to(Settings(backend, bool(keep_channels_last), bool(tune)))
 
@@ -102,8 +106,8 @@ def install_hooks() -> None:
 def _suggest_channels_last(wanted: bool) -> None:
     """On ROCm, PyTorch's convolutions give channels-last only while this variable is set."""
     if wanted and torch.version.hip:
-        _earlier.setdefault(_SUGGEST_NHWC, os.environ.get(_SUGGEST_NHWC))
-        os.environ[_SUGGEST_NHWC] = "1"
+        _earlier.setdefault(SUGGEST_NHWC, os.environ.get(SUGGEST_NHWC))
+        os.environ[SUGGEST_NHWC] = "1"
     elif _earlier:
         name, value = _earlier.popitem()
         os.environ.pop(name, None)

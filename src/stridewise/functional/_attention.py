@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, choice_for, may_be_ours
+from stridewise.functional._eligibility import autocast, choice_for, may_be_ours, recomputable
 from stridewise.ops.attention.autograd import OP, attention
 from stridewise.runtime import settings, tracing
 
 
+@recomputable("attention")
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, may_be_ours
+from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
 from stridewise.functional._epilogue import check_epilogue, finish
 from stridewise.functional._fused_conv import fused_conv, stock_convolution
 from stridewise.ops.conv.prepare import Geometry
@@ -82,7 +82,7 @@ def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
         '`activation` is "relu", "leaky_relu" (slope 0.01), "silu", "gelu" or None.\n'
         "`padding` may have a pair (before, after) for an axis, as in `padding=[(2, 0)]`."
     )
-    return function
+    return recomputable("conv")(function)
 
 
 def _run(

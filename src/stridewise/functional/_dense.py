@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, choice_for, may_be_ours
+from stridewise.functional._eligibility import autocast, choice_for, may_be_ours, recomputable
 from stridewise.functional._epilogue import (
     FUSED_IN_TRAINING,
     activation_backward,
@@ -20,6 +20,7 @@ from stridewise.runtime.calls import run
 from stridewise.runtime.tensors import fits
 
 
+@recomputable("gemm")
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -42,7 +43,7 @@ def linear(
         return finish(linear(x, w, bias), residual, alpha, activation)
     alpha = 1.0 if residual is None else alpha
     tensors = (x, w, bias, residual)
-    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
+    if not torch_api.is_recording(*tensors):
         return _forward(*tensors, alpha, activation)
     fused = activation if activation in FUSED_IN_TRAINING else None
     y = _FusedLinear.apply(*tensors, alpha, fused)
@@ -139,6 +140,7 @@ class _FusedLinear(torch.autograd.Function):
         return y
 
     @staticmethod
+    @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, w, y), (alpha, activation) = ctx.saved_tensors, ctx.settings
         wanted = ctx.needs_input_grad

@@ -2,19 +2,62 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from stridewise.ops.families import selection
-from stridewise.runtime import settings, torch_api
+from stridewise.runtime import recomputation, settings, torch_api
 from stridewise.runtime.handle import interpreting
+
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+def recomputable(family: str) -> Callable[[Function], Function]:
+    """A checkpoint then recomputes the function's calls on the side that first ran them."""
+
+    attends = family == "attention"
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return function(*args, **kwargs)
+            random = attends and bool(args[4] if args[4:] else kwargs.get("dropout_p"))
+            if not (random or torch_api.saved_tensor_hooks(False)):
+                return function(*args, **kwargs)
+            x = args[0] if args else kwargs.get("input", kwargs.get("query"))
+            if not is_eager(x) or (attends and torch_api.attention_is_restricted()):
+                now = None
+            else:
+                now = settings.snapshot()
+                now = now._replace(choices=now.choices | {family: choice_for(family)})
+            call = functools.partial(function, *args, **kwargs)
+            result = recomputation.follow(f"functional.{function.__name__}", x, now, call, random)
+            if result is not NotImplemented:
+                return result
+            with contextlib.nullcontext() if now is None else settings.passing_on():
+                return call()
+
+        return cast("Function", wrapper)
+
+    return decorate
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether the tensors are plain, and nothing traces the call or has sent it to stock."""
+    return (
+        not torch.compiler.is_compiling() and settings.is_users() and torch_api.are_plain(*tensors)
+    )
 
 
 def may_be_ours(x: Tensor, w: Tensor, *optional: Tensor | None) -> bool:
     """Whether the call is eager, on plain floating-point tensors of a device that we serve."""
-    if torch.compiler.is_compiling() or not torch_api.are_plain(x, w, *optional):
+    if not is_eager(x, w, *optional):
         return False
     if x is None or w is None:
         return False
@@ -36,4 +79,4 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
 
 def choice_for(family: str) -> settings.Choice:
     """Also while Stridewise is disabled."""
-    return settings.choices.get(family) or selection.choice(family)
+    return settings.choice_here(family) or selection.choice(family)

@@ -34,7 +34,7 @@ def fused_conv(
 ) -> Tensor:
     """The residual has the output's shape and dtype."""
     tensors = (x, w, bias, residual)
-    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)):
+    if not torch_api.is_recording(*tensors):
         return forward(op, x, w, bias, geometry, residual, alpha, activation)
     fused = activation if activation in FUSED_IN_TRAINING else None
     y = _FusedConv.apply(*tensors, op, geometry, alpha, fused)
@@ -111,6 +111,7 @@ class _FusedConv(torch.autograd.Function):
         return y
 
     @staticmethod
+    @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, w, y), (geometry, alpha, activation) = ctx.saved_tensors, ctx.settings
         if activation:

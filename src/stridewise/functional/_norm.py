@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.functional._eligibility import choice_for
+from stridewise.functional._eligibility import choice_for, is_eager, recomputable
 from stridewise.functional._epilogue import check_epilogue, count_copy, finish, in_layout_of
 from stridewise.ops.norm import autograd
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, Running
@@ -20,6 +20,7 @@ from stridewise.runtime.handle import interpreting
 from stridewise.runtime.tensors import fits, looks_channels_last
 
 
+@recomputable("norm")
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -44,6 +45,7 @@ def batch_norm(
     return call.run(input, weight, bias, (running_mean, running_var), residual, alpha, activation)
 
 
+@recomputable("norm")
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -65,6 +67,7 @@ def group_norm(
     return call.run(input, weight, bias, NOT_RUNNING, residual, alpha, activation)
 
 
+@recomputable("norm")
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -90,6 +93,7 @@ def instance_norm(
     return call.run(input, weight, bias, running, residual, alpha, activation)
 
 
+@recomputable("norm")
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -111,6 +115,7 @@ def layer_norm(
     return call.run(input, weight, bias, NOT_RUNNING, residual, alpha, activation)
 
 
+@recomputable("norm")
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -181,9 +186,7 @@ class _Call(NamedTuple):
         activation: str | None,
     ) -> Tensor:
         check_epilogue(alpha, activation)
-        plain = not torch.compiler.is_compiling() and torch_api.are_plain(
-            x, weight, bias, residual, *running
-        )
+        plain = is_eager(x, weight, bias, residual, *running)
         numbers = isinstance(self.eps, int | float) and isinstance(self.momentum, int | float)
         served = plain and (x.is_cuda or (x.is_cpu and interpreting()))
         if not (served and numbers and self.eps > 0 and self.valid):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +31,12 @@ class Library(NamedTuple):
 def platform() -> str | None:
     """What this PyTorch was built for."""
     return "hip" if torch.version.hip else "cuda" if torch.version.cuda else None
+
+
+def tf32_is_on(arch: Arch) -> bool:
+    """Whether the vendor's libraries use TF32 on this card when PyTorch allows it."""
+    overridden = os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
+    return arch.has_tf32 and not (overridden and arch.platform == "cuda")
 
 
 def visible_archs() -> list[Arch]:

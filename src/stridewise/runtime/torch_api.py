@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 from stridewise.runtime.tensors import looks_channels_last
 
@@ -18,6 +21,11 @@ _KEY = _C.DispatchKey
 
 is_jit_tracing = _C._is_tracing
 is_profiling = _C._autograd._profiler_enabled
+has_torch_function = _C._has_torch_function  # of a sequence of arguments, or by a mode
+without_torch_function = _C.DisableTorchFunction
+without_dispatch_modes = _python_dispatch._disable_current_modes
+# With False, this thread's (pack, unpack) hooks or None. Only a supported PyTorch has it.
+saved_tensor_hooks: Any = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 cudnn_enabled = _C._get_cudnn_enabled
 # A build for the CPU alone has neither, and needs neither.
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
@@ -27,6 +35,7 @@ empty = _C._dynamo.guards._empty_strided_cuda
 math_attention = torch._scaled_dot_product_attention_math
 # A `view` without autograd's limits on views, for a new tensor that nothing else holds.
 reshaped_result = torch.ops.aten._unsafe_view.default
+SUGGEST_NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"  # ROCm reads this variable on every convolution
 SPARE_KEY = "TESTING_ONLY_GenericMode"  # PyTorch registers nothing under it
 BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
 
@@ -53,23 +62,87 @@ def is_plain_call(keys: Any) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor's memory is all there is to it."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and _C._has_storage(tensor)
-        and not (tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor())
+    """Whether the tensor's memory is all there is to it. That holds for a subclass too once its
+    `__torch_function__` has had its turn, unless it has a `__torch_dispatch__`."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) and (
+        not isinstance(tensor, Tensor)
+        or _C._is_torch_function_enabled()
+        or _C._dispatch_keys(tensor).has(_KEY.Python)
+    ):
+        return False
+    return _C._has_storage(tensor) and not (
+        tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor()
     )
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether the tensors' memory is all there is to them, and nothing watches the call."""
     watched = (
-        forward_ad._current_level >= 0
+        torch.compiler.is_dynamo_compiling()
+        or forward_ad._current_level >= 0
         or _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or is_jit_tracing()
     )
     return not watched and all(t is None or is_ordinary(t) for t in tensors)
+
+
+def is_recording(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an op on these. In inference mode it is switched off below the
+    grad mode, which a program may still turn on."""
+    if not torch.is_grad_enabled():
+        return False
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return not _C._dispatch_tls_is_dispatch_key_excluded(_KEY.AutogradFunctionality)
+    return False
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def backward_node_name() -> str:
+    """Of the node that autograd is running on this thread, if any."""
+    node = _C._current_autograd_node()
+    return "" if node is None else str(node.name())
+
+
+class CheckpointFrame(NamedTuple):
+    """A call's place within a non-reentrant `torch.utils.checkpoint`."""
+
+    notes: dict[Any, Any]  # ours to fill; it lives as long as the checkpoint
+    position: int  # how many tensors this pass has saved so far
+    recomputing: bool
+
+
+def checkpoint_frame() -> CheckpointFrame | None:
+    """None unless the innermost saved-tensor hooks are such a checkpoint's."""
+    hooks = saved_tensor_hooks(False)
+    pack = hooks and inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = [cell.cell_contents for cell in pack.__closure__ or ()]
+    closure = dict(zip(pack.__code__.co_freevars, cells, strict=True))
+    if recomputing := {"target_frame_ref", "gid"} <= closure.keys():
+        frame = closure["target_frame_ref"]()
+        position = frame.recomp_counter[closure["gid"]]
+    elif frame := closure.get("frame"):
+        position = len(frame.weak_holders)
+    else:
+        return None
+    return CheckpointFrame(vars(frame).setdefault("stridewise_notes", {}), position, recomputing)
+
+
+def generator_state(device: torch.device) -> object:
+    """Tells the states of a device's default generator apart. None during graph capture."""
+    if device.type != "cuda":
+        with without_dispatch_modes():
+            return hash(torch.default_generator.get_state().numpy().tobytes())
+    generator = torch.cuda.default_generators[device.index]
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    return generator.initial_seed(), generator.get_offset()
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -123,6 +196,13 @@ def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -
     return bool(_C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format)
 
 
+def conv_switches() -> object:
+    """The settings on which that layout, and the choice of a library, depend."""
+    if torch.version.hip:
+        return cudnn_enabled(), os.environ.get(SUGGEST_NHWC)
+    return cudnn_enabled()
+
+
 def _allows_tf32(op: str) -> bool:
     """The most specific of PyTorch's settings that is not "none" decides."""
     for scope in (("cuda", op), ("cuda", "all"), ("generic", "all")):
@@ -133,8 +213,11 @@ def _allows_tf32(op: str) -> bool:
 
 
 def conv_may_use_tf32() -> bool:
-    """With cuDNN off, stock's convolutions are matrix products and follow their setting."""
-    return _allows_tf32("conv" if cudnn_enabled() else "matmul")
+    """With the vendor's library off, stock's convolutions are matrix products and follow their
+    setting. The setting for convolutions is on by default on ROCm too, but never reaches MIOpen."""
+    if not cudnn_enabled():
+        return _allows_tf32("matmul")
+    return not torch.version.hip and _allows_tf32("conv")
 
 
 def matmul_may_use_tf32() -> bool:
@@ -192,17 +275,43 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def saved_operands(ctx: Any, op: str) -> tuple[Any, ...]:
-    """`ctx.saved_tensors`, with an error that tells a program which ran on stock what to change."""
-    try:
-        return ctx.saved_tensors  # type: ignore[no-any-return]
-    except RuntimeError as error:
-        if "modified by an inplace operation" not in str(error):
-            raise
-        raise RuntimeError(
-            f"{error}\nStridewise's {op} saves its operands for the backward pass, also where "
-            "PyTorch would save copies. Write `x = x + y` in place of `x += y`, or pass a clone."
-        ) from None
+def ignoring_subclasses(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a Function's backward pass from `__torch_function__`, as PyTorch's own nodes are."""
+
+    @functools.wraps(backward)
+    def wrapper(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return backward(*arguments)
+        with _C.DisableTorchFunction():
+            return backward(*arguments)
+
+    return wrapper
+
+
+def gradients_of(
+    function: Callable[..., Tensor],
+    operands: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+    grad: Tensor,
+) -> Sequence[Tensor]:
+    """Within a backward pass, runs the function and gives the wanted operands' gradients."""
+    inputs = [t for t, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
+
+    def of_inputs(*given: Any) -> Tensor:
+        left = iter(given)
+        return function(*[next(left) if w else t for t, w in zip(operands, wanted, strict=True)])
+
+    if not inputs:
+        return ()
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd cannot trace `autograd.grad`
+        return torch.func.vjp(of_inputs, *inputs)[1](grad)  # type: ignore[no-any-return]
+    differentiable = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        with torch.autocast(grad.device.type, enabled=False):
+            # A view of each, since one tensor may be several of the operands.
+            leaves = [t.view_as(t).requires_grad_() for t in inputs if t is not None]
+            output = of_inputs(*leaves)
+        return torch.autograd.grad(output, leaves, grad, create_graph=differentiable)
 
 
 def gpu_sleep(cycles: int) -> None:

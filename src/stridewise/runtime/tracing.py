@@ -125,7 +125,7 @@ def record(
 
 
 def decline(op: str, family: str, reason: str, copies: int = 0) -> None:
-    if open_traces:
+    if open_traces and not torch.compiler.is_dynamo_compiling():
         record(op, family, None, reason, copies)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stridewise.eager import switch
 from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.precision import with_tf32_allowed
 from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.reference import make_trial
 from stridewise.runtime import sweep, tracing
@@ -100,7 +101,8 @@ def default_plans(
 
 def _conv_problem(job: Job, case: ConvCase, arch: Arch) -> ConvProblem:
     problem = case.problem(*job[1:])
-    return problem._replace(tf32=problem.tf32 and arch.has_tf32)
+    allowed = problem.tf32 and arch.platform == "cuda" and arch.has_tf32
+    return with_tf32_allowed(problem) if allowed else problem._replace(tf32=False)
 
 
 def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[Variant]:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from stridewise.ops.attention import prepare
 from stridewise.ops.attention.prepare import Options
-from stridewise.runtime import torch_api, tracing
+from stridewise.ops.attention.reference import dropout_factors
+from stridewise.runtime import settings, torch_api, tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tensors import unexpanded
@@ -30,39 +31,59 @@ def attention(
     grouped: bool,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours."""
-    if torch_api.attention_is_restricted():
+    if torch_api.attention_is_restricted() and not settings.is_replaying():
         return "the program chose PyTorch's attention backends, as `sdpa_kernel` does"
-    tensors, seed = (q, k, v, mask), None
+    tensors, seed, library = (q, k, v, mask), None, ""
     tf32 = q.dtype is torch.float32 and torch_api.matmul_may_use_tf32()
-    options = (dropout, causal, scale, grouped, tf32)
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    options, training = (dropout, causal, scale, grouped, tf32), torch_api.is_recording(*tensors)
     if training or dropout:
-        fused = run(OP, choice, prepare.verdict, tensors, (choice, *options, training))
-        if type(fused) is str:
-            return fused
+        verdict = run(OP, choice, prepare.verdict, tensors, (choice, *options, training))
+        if type(verdict) is str:
+            return verdict
+        library, choice = verdict
     if dropout:  # drawn on the device, so that each replay of a graph has its own
         seed = torch.empty(1, dtype=torch.int64, device=q.device).random_()
     made = run(OP, choice, prepare.forward, (*tensors, seed), options, k.numel())
     if type(made) is str:
         return made
-    return _apply(*tensors, (seed, *made, fused, choice, options)) if training else made[0]  # type: ignore[no-any-return]
+    if not training:
+        return made[0]  # type: ignore[no-any-return]
+    out = _apply(*_as_stock_saves(library, *tensors), (seed, *made, choice, options))
+    return out.clone() if library == "MATH" else out  # type: ignore[no-any-return]
+
+
+def _as_stock_saves(
+    library: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> Sequence[Tensor | None]:
+    """With a copy of each operand that stock would not have saved itself, since the program is free
+    to overwrite that one."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        if 0 not in tensor.stride() or tensor.requires_grad:
+            return tensor.clone()
+        return unexpanded(tensor).clone().expand(tensor.shape)
+
+    if mask is not None:
+        padded = library == "EFFICIENT" and any(n % 16 for n in mask.stride()[:-1])
+        if library == "MATH" or mask.dtype == torch.bool or padded or mask.stride(-1) > 1:
+            mask = copy(mask)
+    if library == "MATH" or (library == "FLASH" and q.is_cuda and q.shape[-1] % 8):
+        return copy(q), copy(k), copy(v), mask
+    return q, k, v, mask
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, done: Any) -> Tensor:
         """The kernels have run by now, so that a call that is not ours records nothing."""
-        seed, out, stats, fused, *ctx.call = done
-        # What stock would not have saved, the program is free to overwrite.
-        if mask is not None and not mask.requires_grad and (mask.dtype == torch.bool or not fused):
-            mask = unexpanded(mask).clone().expand(mask.shape)
-        ctx.save_for_backward(q, k, v, mask, seed, out if fused else out.clone(), stats)
+        seed, out, stats, *ctx.call = done
+        ctx.save_for_backward(q, k, v, mask, seed, out, stats)
         return out  # type: ignore[no-any-return]
 
     @staticmethod
+    @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (choice, options), wanted = ctx.call, ctx.needs_input_grad[:4]
-        saved = torch_api.saved_operands(ctx, OP)
+        (choice, options), wanted, saved = ctx.call, ctx.needs_input_grad[:4], ctx.saved_tensors
         made: Any = "this backward pass is itself differentiated or traced"
         if not torch.is_grad_enabled() and torch_api.are_plain(grad, *saved):
             choice, fields = choice._replace(backend="triton"), (wanted[3], *options)
@@ -73,32 +94,46 @@ class _Attention(torch.autograd.Function):
                 made = run(f"{OP}_backward", choice, prepare.backward, (*saved, grad), fields)
         if type(made) is not str:
             return *[*made, None][:4], None
-        if saved[4] is not None:
-            raise RuntimeError(
-                f"Stridewise's attention with dropout has no backward pass here: {made}. "
-                'Run it under `sdpa_kernel(SDPBackend.MATH)`, or prefer("attention", "vendor").'
-            )
         tracing.decline(f"{OP}_backward", "attention", made)
-        return *_by_autograd(grad, saved[:4], wanted, Options(*options)), None
+        left = iter(_by_autograd(grad, saved[:4], saved[4], wanted, Options(*options)))
+        return *[next(left) if is_wanted else None for is_wanted in wanted], None
 
 
 _apply = torch_api.direct_apply(_Attention)
 
 
 def _by_autograd(
-    grad: Tensor, saved: Sequence[Any], wanted: Sequence[bool], options: Options
-) -> list[Tensor | None]:
-    """Computes attention again in PyTorch's own ops, and differentiates those."""
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # A view of each, since one tensor may be several of the operands.
-        operands: list[Any] = [t if t is None else t.view_as(t) for t in saved]
-        q, k, v, mask = operands
+    grad: Tensor,
+    operands: Sequence[Any],
+    seed: Tensor | None,
+    wanted: Sequence[bool],
+    options: Options,
+) -> Sequence[Tensor]:
+    """Computes attention again in PyTorch's own ops, and differentiates those. Only the math
+    backend can be differentiated twice, or take our dropout mask."""
+    by_math = torch.is_grad_enabled() or seed is not None
+    more: dict[str, Any] = {"scale": options.scale, "enable_gqa": options.grouped}
+
+    def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        if not by_math:
+            return _stock(q, k, v, mask, 0.0, options.causal, **more)
         if mask is not None and mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
-        out = torch_api.math_attention(
-            q, k, v, mask, 0.0, options.causal, scale=options.scale, enable_gqa=options.grouped
-        )[0]
-    inputs = [t for t, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
-    found = iter(torch.autograd.grad(out, inputs, grad, create_graph=differentiable))
-    return [next(found) if is_wanted else None for is_wanted in wanted]
+            mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(~mask, -torch.inf)
+        q, k, v = q.float(), k.float(), v.float()
+        out, weights = torch_api.math_attention(q, k, v, mask, 0.0, options.causal, **more)
+        if seed is not None:
+            rows = torch.arange(weights.shape[:-1].numel(), device=q.device)
+            keys = torch.arange(weights.shape[-1], device=q.device)
+            factors = dropout_factors(seed, options.dropout, rows[:, None], keys)
+            v = v.repeat_interleave(q.shape[-3] // v.shape[-3], -3) if options.grouped else v
+            out = (weights * factors.view(weights.shape)) @ v
+        return out.to(grad.dtype)  # type: ignore[no-any-return]
+
+    return torch_api.gradients_of(forward, operands, wanted, grad)
+
+
+def _stock(*arguments: Any, **options: Any) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)
+    with settings.passing_on():
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)

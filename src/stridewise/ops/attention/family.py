@@ -6,7 +6,7 @@ from stridewise.ops.attention.miniature import branches, miniatures
 from stridewise.ops.attention.problem import describe
 from stridewise.ops.attention.reference import make_trial
 from stridewise.ops.attention.solver import SOLVERS, build, candidates
-from stridewise.ops.attention.stock import leave_to_vendor, vendor_call
+from stridewise.ops.attention.stock import leave_to_vendor, vendor_call, vendor_fault
 
 NAME = "attention"
 KERNEL_PACKAGES: tuple[str, ...] = tuple(
@@ -24,4 +24,5 @@ __all__ = [
     "make_trial",
     "miniatures",
     "vendor_call",
+    "vendor_fault",
 ]

@@ -31,6 +31,7 @@ from stridewise.runtime import planner, torch_api
 from stridewise.runtime.calls import Call
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.handle import arch_of, handle_for
+from stridewise.runtime.libraries import tf32_is_on
 from stridewise.runtime.plan import Result
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tensors import DTYPE_NAMES, expanded_view, require_float, view_of
@@ -43,6 +44,11 @@ class Options(NamedTuple):
     scale: float | None
     grouped: bool
     tf32: bool
+
+
+class Verdict(NamedTuple):
+    library: str  # that stock would have run
+    choice: Choice  # with which to run both passes
 
 
 def _require(condition: object, reason: str) -> None:
@@ -137,6 +143,8 @@ def forward(
         order[-3], order[-2] = 1, 2
     out = _like(shape, q.stride() if like_queries else order, q.dtype, OUT)
     stats = Result((2, prod(rows)), (prod(rows), 1), torch.float32, STATS)
+    # Only the math backend follows PyTorch's setting. The fused ones keep fp32's accuracy.
+    tf32 = options.tf32 and backend == "MATH" and q.is_cuda and tf32_is_on(arch_of(q.get_device()))
     problem = AttentionProblem(
         queries,
         keys,
@@ -148,8 +156,8 @@ def forward(
         causal=options.causal,
         scale=q.shape[-1] ** -0.5 if options.scale is None else float(options.scale),
         dropout=options.dropout,
-        tf32=options.tf32 and q.is_cuda and arch_of(q.get_device()).has_tf32,
-        vendor_is_fused=backend != "MATH",
+        tf32=tf32,
+        library=backend,
     )
     return Call(family, problem, [out, stats])
 
@@ -194,9 +202,8 @@ def backward(
 
 def verdict(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, choice: Choice, *fields: object
-) -> bool:
-    """Plans the forward pass, and the backward pass too if there will be one. Says whether stock
-    would have run a fused kernel.
+) -> Verdict:
+    """Plans the forward pass, and the backward pass too if there will be one.
 
     Stock cannot finish what we began, and a call that is stock's must not draw our seed.
     """
@@ -207,6 +214,9 @@ def verdict(
         wanting = mask if mask is not None and mask.requires_grad else None
         grad = first.problem.out._replace(slot=GRAD)
         calls.append(_with_gradients(first.problem, grad, (q, k, v), wanting))
+    handle = handle_for(q.get_device())
+    if choice.backend == "auto" and family.vendor_fault(calls[-1].problem, handle.arch):
+        choice = choice._replace(backend="triton")  # a faulty backward pass decides both
     for call in reversed(calls):  # the likelier refusal first, before anything is compiled
-        planner.plan_for(handle_for(q.get_device()), call.family, call.problem, choice)
-    return bool(first.problem.vendor_is_fused)
+        planner.plan_for(handle, call.family, call.problem, choice)
+    return Verdict(first.problem.library, choice)

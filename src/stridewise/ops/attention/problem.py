@@ -31,7 +31,12 @@ class AttentionProblem(NamedTuple):
     scale: float = 1.0
     dropout: float = 0.0
     tf32: bool = False
-    vendor_is_fused: bool = True  # or else stock would hold every score in memory
+    library: str = "FLASH"  # the backend that stock would take: MATH, FLASH, EFFICIENT or CUDNN
+
+    @property
+    def vendor_is_fused(self) -> bool:
+        """Or else stock would hold every score in memory."""
+        return self.library != "MATH"
 
     @property
     def operands(self) -> tuple[View | None, ...]:

@@ -28,12 +28,14 @@ def _mix(bits: Tensor) -> Tensor:
     return bits ^ bits >> 16
 
 
+def dropout_factors(seed: Tensor | int, dropout: float, rows: Tensor, keys: Tensor) -> Tensor:
+    """What our dropout multiplies each weight by. `rows` count through all heads and batches."""
+    bits = _mix(_mix((rows ^ seed) & _BITS) ^ _mix(keys + (seed >> 32) & _BITS))
+    return (bits >= threshold(dropout)).float() / (1 - dropout)
+
+
 def _boosts(problem: AttentionProblem, rows: Tensor, keys: Tensor) -> Tensor | float:
-    """What dropout multiplies each weight by."""
-    if not problem.seed:
-        return 1.0
-    bits = _mix(_mix((rows ^ _SEED) & _BITS) ^ _mix(keys + (_SEED >> 32) & _BITS))
-    return (bits >= threshold(problem.dropout)).double() / (1 - problem.dropout)
+    return dropout_factors(_SEED, problem.dropout, rows, keys).double() if problem.seed else 1.0
 
 
 def _blocks(problem: AttentionProblem) -> Iterator[tuple[slice, slice, slice]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from math import prod
+from collections.abc import Callable, Sequence
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from stridewise.ops.attention.arguments import row_lanes
 from stridewise.ops.attention.problem import GRAD, AttentionProblem
 from stridewise.ops.attention.solver import MOST_DECODED
+from stridewise.ops.shared import vendor_faults
+from stridewise.ops.shared.vendor_faults import Trait
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Trial
 from stridewise.runtime.handle import arch_of
@@ -28,7 +30,8 @@ _LEAST_SCORES = 1 << 20
 _ON_NVIDIA = not torch.version.hip  # where every card has some fused kernel
 _MOST_BRIEF = 1 << 21  # elements of the keys
 _LEAST_LENGTH = 512  # on an H100, wide heads gain from 1024 tokens on and lose at 64
-_LEAST_FP32_SCORES = 1 << 28  # in fp32 our gain is memory, not time
+# From so many scores, we take any call of the math backend for the sake of memory.
+_MAX_MATH_SCORES = {"cuda": 1 << 28, "hip": _LEAST_SCORES}
 
 
 def is_brief(queries: int, key_elements: int) -> bool:
@@ -39,39 +42,67 @@ def is_brief(queries: int, key_elements: int) -> bool:
 
 def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str | None:
     """Spares most of the vendor's calls their planning, which each new length would need."""
-    shape = q.shape
-    if not _ON_NVIDIA:
-        if max(shape[-1:] + v.shape[-1:], default=0) > _WIDEST_FOR_VENDORS:
-            return None  # see `_is_known_wrong`
-    elif len(shape) == 4 and is_brief(shape[2], k.numel()):
+    shape, keys = q.shape, k.shape
+    if len(shape) < 2 or len(keys) < 2 or v.dim() < 2:
         return None
-    elif len(shape) == 4 and q.itemsize == 2 and not masked_groups:
-        width = shape[3]
-        if width <= _WIDEST_FOR_VENDORS and not width & 7:
-            return _VENDORS_OWN
-    keys = k.shape
-    small = len(keys) > 1 and q.numel() * keys[-2] < _LEAST_SCORES * keys[-1]
-    return _TOO_SMALL if small else None
+    if _ON_NVIDIA and len(shape) == 4 and is_brief(shape[2], k.numel()):
+        return None
+    head_dim = shape[-1]
+    usual = len(shape) == 4 and q.itemsize == 2 and head_dim <= _WIDEST_FOR_VENDORS
+    if _ON_NVIDIA and usual and not masked_groups and not head_dim & 7:
+        reason = _VENDORS_OWN
+    elif q.numel() * keys[-2] < _LEAST_SCORES * keys[-1]:
+        reason = _TOO_SMALL
+    else:
+        return None
+    sizes = (shape[:-2], keys[-2] % 128, max(head_dim, v.shape[-1]))
+    return None if _may_meet_fault(_ON_NVIDIA, torch.is_grad_enabled(), *sizes) else reason
 
 
-def _is_known_wrong(problem: AttentionProblem, arch: Arch) -> bool:
-    """AOTriton has corrupted such heads silently: github.com/ROCm/TheRock/issues/6561."""
-    wide = problem.width > _WIDEST_FOR_VENDORS
-    return wide and problem.vendor_is_fused and arch.name.startswith("gfx11")
+def _size_traits(leading: Sequence[int], keys: int, head_dim: int) -> dict[str, int]:
+    batch, heads = prod(leading[:-1]), prod(leading[-1:])
+    sizes = {"heads": heads, "batch_or_heads": max(batch, heads)}
+    return {**sizes, "keys_mod_128": keys % 128, "head_dim": head_dim}
+
+
+@functools.lru_cache(1024)
+def _may_meet_fault(nvidia: bool, grad_mode: bool, *sizes: Any) -> bool:
+    traits: dict[str, Trait] = {"platform": "cuda" if nvidia else "hip", **_size_traits(*sizes)}
+    if not grad_mode:
+        traits["backward"] = False
+    return vendor_faults.find("attention", **traits) is not None
+
+
+def vendor_fault(problem: AttentionProblem, arch: Arch) -> str | None:
+    return vendor_faults.find(
+        "attention",
+        platform=arch.platform,
+        arch=arch.name,
+        library=problem.library,
+        backward=problem.grad is not None,
+        causal=problem.causal,
+        dropout=problem.dropout > 0,
+        **_size_traits(problem.q.shape[:2], problem.keys, problem.width),
+    )
 
 
 def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) -> str | None:
-    if arch.platform == "interpreter" or _is_known_wrong(problem, arch):
+    if vendor_fault(problem, arch):
         return None
-    half, scores = problem.q.dtype != "fp32", problem.rows * problem.keys
+    scores = problem.rows * problem.keys
+    if not problem.vendor_is_fused and scores >= _MAX_MATH_SCORES.get(arch.platform, inf):
+        return None
+    if problem.dropout:
+        return "auto: our dropout would draw another mask than stock's from the same seed"
+    if arch.platform == "interpreter":
+        return None
+    half = problem.q.dtype != "fp32"
     vectors = all(view.aligned and row_lanes(view) == view.lanes for view in problem[:3])
-    decoding = vectors and not (problem.grad or problem.dropout)
+    decoding = vectors and not problem.grad
     if arch.platform == "cuda" and decoding and is_brief(problem.queries, prod(problem.k.shape)):
         return None
     if scores < _LEAST_SCORES:
         return _TOO_SMALL
-    if not problem.vendor_is_fused and (scores >= _LEAST_FP32_SCORES or arch.platform == "hip"):
-        return None
     if not half or (problem.vendor_is_fused and problem.width <= _WIDEST_FOR_VENDORS):
         return _VENDORS_OWN
     if problem.vendor_is_fused and arch.generation != "hopper":
@@ -84,10 +115,10 @@ def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) 
 
 
 def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object] | None:
-    if not problem.vendor_is_fused and problem.rows * problem.keys >= _LEAST_FP32_SCORES:
+    if not problem.vendor_is_fused and problem.rows * problem.keys >= _MAX_MATH_SCORES["cuda"]:
         return None  # it may not even fit
     operands: list[Any] = trial.operands
-    if operands[0].is_cuda and _is_known_wrong(problem, arch_of(operands[0].get_device())):
+    if operands[0].is_cuda and vendor_fault(problem, arch_of(operands[0].get_device())):
         return None
     leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:3]]
     mask = operands[3]

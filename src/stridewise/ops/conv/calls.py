@@ -12,7 +12,7 @@ from stridewise.ops.conv import prepare
 from stridewise.runtime import tracing
 from stridewise.runtime.calls import run
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.torch_api import conv_may_use_tf32, cudnn_enabled
+from stridewise.runtime.torch_api import conv_may_use_tf32, conv_switches
 
 Gradients = Sequence[Tensor | None]
 
@@ -33,7 +33,7 @@ def convolution(
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
     tf32 = x.dtype is _FP32 and conv_may_use_tf32()
-    options = (geometry, alpha, activation, keep, cudnn_enabled(), tf32)
+    options = (geometry, alpha, activation, keep, conv_switches(), tf32)
     made = run(op, choice, prepare.forward, (x, w, bias, residual), options)
     if type(made) is list:
         return made[0]  # type: ignore[no-any-return]
@@ -59,7 +59,7 @@ def convolution_backward(
     `copies` is None until a copy of the gradient has been tried.
     """
     tf32 = x.dtype is _FP32 and conv_may_use_tf32()
-    options = (geometry, mask, keep, copies, choice, cudnn_enabled(), tf32)
+    options = (geometry, mask, keep, copies, choice, conv_switches(), tf32)
     made = run(_BACKWARD, choice, prepare.backward, (grad, x, w), options)
     if type(made) is list:
         if len(made) == len(mask):

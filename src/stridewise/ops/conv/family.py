@@ -6,7 +6,7 @@ from stridewise.ops.conv.problem import describe
 from stridewise.ops.conv.ranking import SOLVERS, build, candidates
 from stridewise.ops.conv.reference import make_trial
 from stridewise.ops.conv.stock import vendor_call
-from stridewise.ops.conv.vendor_cost import leave_to_vendor
+from stridewise.ops.conv.vendor_cost import leave_to_vendor, vendor_fault
 from stridewise.runtime.torch_api import cudnn_enabled as vendor_is_on
 
 NAME = "conv"
@@ -26,5 +26,6 @@ __all__ = [
     "make_trial",
     "miniatures",
     "vendor_call",
+    "vendor_fault",
     "vendor_is_on",
 ]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.precision import with_tf32_allowed
 from stridewise.ops.conv.problem import (
     BIAS,
     BIAS_GRAD,
@@ -33,6 +34,7 @@ from stridewise.runtime.calls import Call
 from stridewise.runtime.entries import Step, Steps
 from stridewise.runtime.family import NotNow, Unsupported
 from stridewise.runtime.handle import Handle, handle_for
+from stridewise.runtime.libraries import tf32_is_on
 from stridewise.runtime.plan import Result
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tensors import (
@@ -76,7 +78,7 @@ def forward(
     alpha: float,
     activation: str | None,
     keep: int,
-    *switches: bool,  # PyTorch's, which only tell kinds of call apart
+    *switches: object,  # PyTorch's, which only tell kinds of call apart
 ) -> Call | Result:
     """With `keep`, a channels-last input gives a channels-last output whatever stock would do.
 
@@ -163,7 +165,7 @@ def backward(
     keep: int,
     copies: int | None,
     choice: Choice,
-    *switches: bool,
+    *switches: object,
 ) -> Steps | Step:
     """The three gradients. Or else, first, a copy of the output's gradient, which is made for one
     plan and read by all."""
@@ -228,8 +230,7 @@ def _problem(
 ) -> ConvProblem:
     """`given` and `produced` are the input and the output of the convolution as it was called."""
     x, y = (produced, given) if geometry.transposed else (given, produced)
-    tf32 = w.dtype == "fp32" and handle.arch.has_tf32 and torch_api.conv_may_use_tf32()
-    return ConvProblem(
+    problem = ConvProblem(
         direction,
         x._replace(slot=X),
         w,
@@ -239,8 +240,9 @@ def _problem(
         tuple(geometry.dilation),
         geometry.groups,
         epilogue,
-        tf32,
     )
+    allowed = w.dtype == "fp32" and torch_api.conv_may_use_tf32() and tf32_is_on(handle.arch)
+    return with_tf32_allowed(problem) if allowed else problem
 
 
 def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, keep: int) -> bool:

@@ -43,6 +43,7 @@ class ConvProblem(NamedTuple):
     tf32: bool = False
     drill: bool = False  # for a spot check: also do what only a NaN would call for
     moments: Moments | None = None
+    tf32_allowed: bool = False  # so the vendor may use it, also where we do not
 
     @property
     def result(self) -> View:

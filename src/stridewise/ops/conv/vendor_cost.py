@@ -10,6 +10,7 @@ from stridewise.ops.conv.neglected import time_to_beat
 from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
 from stridewise.ops.conv.tiles import table
 from stridewise.ops.layout.repack import pixels_inner
+from stridewise.ops.shared import vendor_faults
 from stridewise.ops.shared.costs import MEMORY_BYTES
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.view import cdiv
@@ -52,7 +53,7 @@ def kind_of(problem: ConvProblem) -> str:
         kernel += "_phased"
     elif max(problem.dilation) > 1:
         kernel += "_dilated"
-    return f"vendor.{kernel}.{problem.precision}"
+    return f"vendor.{kernel}.{'tf32' if problem.tf32_allowed else problem.precision}"
 
 
 def vendor_time(problem: ConvProblem, rates: Rates, units: int) -> float:
@@ -78,6 +79,19 @@ def _pytorchs_copies(problem: ConvProblem) -> int:
 
 def _untimed(arch: Arch) -> str:
     return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+
+
+def vendor_fault(problem: ConvProblem, arch: Arch) -> str | None:
+    if problem.direction == BIAS_GRAD:
+        return None
+    return vendor_faults.find(
+        "conv",
+        platform=arch.platform,
+        rank=len(problem.stride),
+        out_channels=problem.y.shape[1],
+        sample_elements=prod(problem.x.shape[1:]),
+        im2col_elements=prod(problem.w.shape[1:]) * prod(problem.y.shape[2:]),
+    )
 
 
 def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> str | None:

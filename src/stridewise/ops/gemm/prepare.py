@@ -11,11 +11,13 @@ from stridewise.runtime import torch_api
 from stridewise.runtime.calls import Call
 from stridewise.runtime.family import Unsupported
 from stridewise.runtime.handle import arch_of
+from stridewise.runtime.libraries import tf32_is_on
 from stridewise.runtime.plan import Result
 from stridewise.runtime.tensors import expanded_view, require_float, view_of
 from stridewise.runtime.view import dense_strides, make_view
 
 _LARGEST = 3.4028234e38  # of fp32
+_MIN_TF32_SIDE = 16  # on an H100, cuBLAS takes many thinner products in exact fp32
 
 
 def product(
@@ -65,7 +67,8 @@ def product(
         activation,
     )
     result = make_view(RESULT, a.dtype, whole, dense_strides(whole, False))
-    tf32 = tf32 and left.is_cuda and arch_of(left.get_device()).has_tf32
+    tf32 = tf32 and min(*left.shape[-2:], shape[-1]) >= _MIN_TF32_SIDE
+    tf32 = tf32 and left.is_cuda and tf32_is_on(arch_of(left.get_device()))
     problem = GemmProblem(a, b, result, epilogue, float(scale), tf32)
     shape = seen_as or shape
     return Call(family, problem, [Result(shape, dense_strides(shape, False), left.dtype, RESULT)])

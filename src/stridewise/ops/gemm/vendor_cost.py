@@ -7,6 +7,7 @@ import functools
 
 from stridewise.ops.gemm.pointer import MOST_ROWS, access_bytes, is_few_rows
 from stridewise.ops.gemm.problem import GemmProblem
+from stridewise.ops.shared import vendor_faults
 from stridewise.runtime import libraries
 from stridewise.runtime.arch import Arch
 
@@ -21,9 +22,9 @@ _MOST_BRIEF = 1 << 24  # multiplications of a few rows, up to which a call is mo
 
 @functools.cache
 def vendor_is_trusted() -> bool:
-    """With two architectures in one process, rocBLAS has run one's code on the other, and given
-    wrong results: github.com/ROCm/rocBLAS/issues/1346."""
-    return libraries.platform() != "hip" or len({a.name for a in libraries.visible_archs()}) < 2
+    """Whether the vendor's library has no known fault with the cards that are visible."""
+    count = len({arch.name for arch in libraries.visible_archs()})
+    return not vendor_faults.find("gemm", platform=libraries.platform() or "", architectures=count)
 
 
 def may_gain(rank: int, rows: int, columns: int, terms: int) -> bool:

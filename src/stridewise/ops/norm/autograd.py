@@ -29,42 +29,51 @@ def normalise(
     running: Running,
     norm: Sequence[Any],
     options: Sequence[Any],
+    saves_copy: bool = False,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours.
 
-    `norm` and `options` are the fields of a `Norm` and of `Options`.
+    `norm` and `options` are the fields of a `Norm` and of `Options`. With `saves_copy`, the kernel
+    that writes the output also writes a copy of the input, and the backward pass reads that. It is
+    for the calls in which stock saves a copy, so that the program may overwrite the input.
     """
-    wanted = [t for t in operands if t is not None and t.requires_grad]
-    recording = bool(wanted) and torch.is_grad_enabled()
+    recording = torch_api.is_recording(*operands)
     if running is not NOT_RUNNING and any(t is not None and t.requires_grad for t in running):
         return "the running statistics want a gradient"
-    saves = recording and not options[5]
-    made = run(op, choice, prepare.forward, operands + running, (norm, options, saves))
+    saves, saves_copy = recording and not options[5], recording and saves_copy
+    describe = prepare.forward_with_copy if saves_copy else prepare.forward
+    made = run(op, choice, describe, operands + running, (norm, options, saves))
     if type(made) is str:
         return made
     if not recording:
         return made[0]  # type: ignore[no-any-return]
+    results = [made[0], made.pop()] if saves_copy else made[:1]
     stats = (None, *made[1:])[-2:] if saves else running
-    return _apply(*operands, (made[0], stats, op, choice, norm, options))  # type: ignore[no-any-return]
+    return _apply(*operands, (results, stats, op, choice, norm, options))[0]  # type: ignore[no-any-return]
 
 
 def instance_norm(
-    choice: Choice, operands: Operands, running: Running, layout: str, options: Sequence[Any]
+    choice: Choice,
+    operands: Operands,
+    running: Running,
+    layout: str,
+    options: Sequence[Any],
+    saves_copy: bool = False,
 ) -> Tensor | str:
     """Each sample updates a copy of the running statistics, and their mean is kept."""
     x, (mean, variance) = operands[0], running
     if x.dim() < 3:
         return "invalid arguments: the input has no pixels"
-    norm = (layout, None if options[5] else x.shape[1])
+    rest = ((layout, None if options[5] else x.shape[1]), options, saves_copy)
     if mean is None or variance is None:
-        return normalise("instance_norm", choice, operands, running, norm, options)
+        return normalise("instance_norm", choice, operands, running, *rest)
     if options[5]:  # a backward pass must not see a later update
         running = (mean.clone(), variance.clone()) if torch.is_grad_enabled() else running
-        return normalise("instance_norm", choice, operands, running, norm, options)
+        return normalise("instance_norm", choice, operands, running, *rest)
     if not mean.shape == variance.shape == x.shape[1:2]:
         return "invalid arguments: the running statistics do not have one value a channel"
     copies = mean.detach().repeat(len(x)), variance.detach().repeat(len(x))
-    y = normalise("instance_norm", choice, operands, copies, norm, options)
+    y = normalise("instance_norm", choice, operands, copies, *rest)
     if type(y) is not str:
         for statistic, copy in zip((mean, variance), copies, strict=True):
             statistic.data.copy_(copy.view(len(x), -1).mean(0))
@@ -72,52 +81,64 @@ def instance_norm(
 
 
 class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, done: Any) -> Tensor:
-        """The kernels have run by now, so that a call that is not ours records nothing."""
-        y, stats, *ctx.call = done
-        ctx.save_for_backward(x, weight, bias, residual if done[5][3] else None, *stats)
-        return y  # type: ignore[no-any-return]
+    """A saved copy of the input is a second output, so that a double backward can reach the input
+    through it."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        op, choice, norm, options = ctx.call
-        saved = torch_api.saved_operands(ctx, op)
-        wanted, (_, _, alpha, activation, _, _) = ctx.needs_input_grad[:4], options
-        passed = None
-        if wanted[3] and not activation:
-            wanted, passed = (*wanted[:3], False), grad if alpha == 1 else alpha * grad
-        made: Sequence[Tensor] | str = []
-        if torch.is_grad_enabled() or not torch_api.are_plain(grad, *saved):
-            made = "this backward pass is itself differentiated or traced"
-        elif any(wanted):
-            made = run(
-                f"{op}_backward", choice, prepare.backward, (*saved, grad), (norm, options, wanted)
-            )
-        if isinstance(made, str):
-            tracing.decline(f"{op}_backward", "norm", made)
-            made = _by_autograd(grad, saved, wanted, Norm(*norm), Options(*options))
-        left = iter(made)
-        gradients = [next(left) if is_wanted else None for is_wanted in wanted]
-        return *gradients[:3], gradients[3] if passed is None else passed, None
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, done: Any) -> Any:
+        """The kernels have run by now, so that a call that is not ours records nothing."""
+        results, stats, op, choice, norm, fields = done
+        ctx.call, options = (op, choice, norm, fields), Options(*fields)
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        ctx.set_materialize_grads(False)
+        # Only an activation's derivative needs the values of the bias and the residual.
+        addends = (bias, residual) if options.activation else (None, None)
+        ctx.save_for_backward(results[1] if len(results) > 1 else x, weight, *addends, *stats)
+        return tuple(results)
+
+    @staticmethod
+    @torch_api.ignoring_subclasses
+    def backward(ctx: Any, grad: Tensor | None, *of_copy: Tensor | None) -> Any:
+        gradients = [None] * 4 if grad is None else _gradients(ctx, grad)
+        if of_copy and of_copy[0] is not None and ctx.needs_input_grad[0]:
+            gradients[0] = of_copy[0] if gradients[0] is None else gradients[0] + of_copy[0]
+        return *gradients, None
 
 
 _apply = torch_api.direct_apply(_Norm)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> list[Any]:
+    (op, choice, norm, fields), saved = ctx.call, ctx.saved_tensors
+    wanted, options, passed = ctx.needs_input_grad[:4], Options(*fields), None
+    if wanted[3] and not options.activation:
+        wanted, passed = (*wanted[:3], False), grad if options.alpha == 1 else options.alpha * grad
+    made: Sequence[Tensor] | str = []
+    if torch.is_grad_enabled() or not torch_api.are_plain(grad, *saved):
+        made = "this backward pass is itself differentiated or traced"
+    elif any(wanted):
+        described = (norm, fields, wanted, ctx.bias_dtype)
+        made = run(f"{op}_backward", choice, prepare.backward, (*saved, grad), described)
+    if isinstance(made, str):
+        tracing.decline(f"{op}_backward", "norm", made)
+        made = _by_autograd(grad, saved, wanted, Norm(*norm), options)
+    left = iter(made)
+    gradients = [next(left) if is_wanted else None for is_wanted in wanted]
+    return [*gradients[:3], gradients[3] if passed is None else passed]
 
 
 def _by_autograd(
     grad: Tensor, saved: Sequence[Any], wanted: Sequence[bool], norm: Norm, options: Options
 ) -> Sequence[Tensor]:
     """Computes the norm again in PyTorch's own ops, and differentiates those."""
-    if not any(wanted):
-        return ()
-    differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # A view of each, since one tensor may be several of the operands.
-        operands: list[Any] = [t if t is None else t.view_as(t) for t in saved[:4]]
-        y = in_pytorch(operands, saved[4:], norm, options)
-    inputs = [t for t, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
-    return torch.autograd.grad(y, inputs, grad, create_graph=differentiable)
+    x, weight, bias, residual = saved[:4]
+    if bias is None and wanted[2]:
+        bias = grad.new_zeros(norm.sizes or x.shape[1:2], dtype=torch.float32)
+
+    def forward(*operands: Any) -> Tensor:
+        return in_pytorch(operands, saved[4:], norm, options)
+
+    return torch_api.gradients_of(forward, (x, weight, bias, residual), wanted, grad)
 
 
 def in_pytorch(

@@ -62,8 +62,8 @@ def _apart(problem: Problem, channels: tuple[bool, ...]) -> tuple[bool, ...]:
 
 def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
     operands, options = problem[2:]
-    stats = operands[slots.SAVED_MEAN : slots.SLOTS]
-    stage = stage._replace(stats=stats, outputs=(operands[slots.Y],))
+    outputs = tuple([view for view in (operands[slots.Y], operands[slots.X_COPY]) if view])
+    stage = stage._replace(stats=operands[slots.SAVED_MEAN : slots.X_COPY], outputs=outputs)
     if known := operands[slots.KNOWN_MEAN :]:
         _with_known_moments(program, problem, stage, form, known)
         return

@@ -68,7 +68,8 @@ def _before_activation(tiles: "Tensors", stats: "Tensors", numbers: "Numbers") -
 
 @triton.jit
 def output(tiles: "Tensors", stats: "Tensors", numbers: "Numbers") -> "Tensors":
-    return (activate(_before_activation(tiles, stats, numbers), numbers.ACTIVATION),)
+    """y, and then x again for a call that saves a copy of it."""
+    return activate(_before_activation(tiles, stats, numbers), numbers.ACTIVATION), tiles[0]
 
 
 @triton.jit

@@ -8,11 +8,11 @@ from typing import NamedTuple
 # that is not frozen, they are the saved mean and reciprocal standard deviation.
 X, WEIGHT, BIAS, RESIDUAL, MEAN, SPREAD, GRAD = range(7)
 # What is written: going forwards, and going backwards.
-Y, SAVED_MEAN, SAVED_RSTD, NEW_MEAN, NEW_VARIANCE = range(7, 12)
+Y, SAVED_MEAN, SAVED_RSTD, NEW_MEAN, NEW_VARIANCE, X_COPY = range(7, 13)
 DX, D_RESIDUAL, D_WEIGHT, D_BIAS = range(7, 11)
-SLOTS = 12
+SLOTS = 13
 # Read too, if a convolution has measured them: the mean and variance of X.
-KNOWN_MEAN, KNOWN_VARIANCE = 12, 13
+KNOWN_MEAN, KNOWN_VARIANCE = 13, 14
 
 FORWARD, BACKWARD = "norm", "norm_backward"
 

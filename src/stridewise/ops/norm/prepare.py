@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -166,8 +167,10 @@ def forward(
     options: Sequence[Any],
     saves: bool,
     known: Sequence[Tensor] = (),
+    copies: bool = False,
 ) -> Call:
-    """Gives the output, and with `saves` the mean (if centred) and rstd that it used.
+    """Gives the output, with `saves` the mean (if centred) and rstd that it used, and with `copies`
+    a copy of x.
 
     `norm` and `options` are the fields of a `Norm` and of `Options`.
     """
@@ -180,6 +183,8 @@ def forward(
     frame.new_activation(slots.Y)
     for slot in (slots.SAVED_MEAN, slots.SAVED_RSTD)[not options.centred :] if saves else ():
         frame.new_statistic(slot)
+    if copies:
+        frame.new_activation(slots.X_COPY)
     filled = in_order(slots.GRAD, slots.SLOTS)
     for i, tensor in enumerate(known):
         frame.views.append(None)
@@ -195,6 +200,9 @@ def forward(
         frame.views[slot] = (view := frame.views[overwritten]) and view._replace(slot=slot)
         filled[slot] = overwritten
     return frame.call(FORWARD, options, filled)
+
+
+forward_with_copy = functools.partial(forward, copies=True)
 
 
 def measured(*arguments: Any) -> Call:
@@ -226,8 +234,10 @@ def backward(
     norm: Sequence[Any],
     options: Sequence[Any],
     wanted: Sequence[bool],
+    bias_dtype: torch.dtype | None = None,
 ) -> Call:
-    """Gives those that are `wanted` of the gradients of x, weight, bias and residual."""
+    """Gives those that are `wanted` of the gradients of x, weight, bias and residual. `bias_dtype`
+    is for a bias that was not saved."""
     frame, options = (
         _frame(Norm(*norm), x, weight, bias, residual, mean, spread),
         _as_floats(options),
@@ -237,7 +247,7 @@ def backward(
     frame.activation(slots.GRAD, grad)
     if not options.activation:  # then no value of these is read
         frame.views[slots.BIAS] = frame.views[slots.RESIDUAL] = None
-    dtype = next((t.dtype for t in (weight, bias) if t is not None), torch.float32)
+    dtype = next((t.dtype for t in (weight, bias) if t is not None), bias_dtype or torch.float32)
     for slot, is_wanted in zip(
         (slots.DX, slots.D_WEIGHT, slots.D_BIAS, slots.D_RESIDUAL), wanted, strict=False
     ):

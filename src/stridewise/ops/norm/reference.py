@@ -41,6 +41,7 @@ def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, flo
     rstd = (variance + options.eps).rsqrt()
     y = _activated(problem, _before_activation(problem, values, (x - mean) * rstd))
     found = {slots.Y: (y, 1.0), slots.SAVED_MEAN: (mean, 1.0), slots.SAVED_RSTD: (rstd, 0.0)}
+    found[slots.X_COPY] = x, 0.0
     if values[slots.MEAN] is not None:
         unbiased = variance * count / max(count - 1, 1)
         found[slots.NEW_MEAN] = stored(values[slots.MEAN]).lerp(mean, options.momentum), 1.0

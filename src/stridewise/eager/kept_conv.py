@@ -1,0 +1,114 @@
+"""The convolutions that drop channels-last on stock, under `keep_channels_last=True`.
+
+Those are the 1-D ones, and all of them while the vendor's library is switched off. A backend op
+must give stock's strides to a compiled graph, so the layout is decided above autograd.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.eager.registry import override_composite
+from stridewise.ops.conv.prepare import ALWAYS
+from stridewise.runtime import settings
+from stridewise.runtime.handle import interpreting
+from stridewise.runtime.tensors import is_channels_last, looks_channels_last
+from stridewise.runtime.torch_api import backward_node_name, cudnn_enabled, reshaped_result
+
+_keeping: set[int] = set()  # the threads that are inside `_without_vendor`
+
+
+def _plainly_last(x: Tensor) -> Tensor:
+    """A channels-last tensor, restrided in its dimensions of size 1 so that PyTorch agrees."""
+    if looks_channels_last(x):
+        return x
+    strides, reach = list(x.stride()), x.stride(1) * x.shape[1]
+    for dim in (*range(x.dim() - 1, 1, -1), 0):
+        strides[dim] = reach if x.shape[dim] == 1 else strides[dim]
+        reach = strides[dim] * x.shape[dim]
+    return x.as_strided(x.shape, strides)
+
+
+def _through_2d(
+    function: Callable[..., Tensor], fillers: tuple[int | None, ...]
+) -> Callable[..., Any]:
+    """Stock's 1-D convolutions drop channels-last, and its 2-D ones keep it.
+
+    `fillers` has, for each argument after the bias, its value along the added axis.
+    """
+
+    def ours(x: Tensor, w: Tensor, bias: Tensor | None = None, *args: Any) -> Any:
+        applies = settings.keeping_here() and (x.is_cuda or interpreting())
+        if not (applies and x.dim() == w.dim() == 3 and is_channels_last(x)):
+            return NotImplemented
+        if any(isinstance(a, list) and len(a) != 1 for a in args):
+            return NotImplemented
+        widened = [
+            [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
+        ]
+        try:
+            y = function(_plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened)
+        except RuntimeError:
+            return NotImplemented  # stock words the error for the shapes that the caller gave
+        batch, channels, _, length = y.shape
+        return reshaped_result(y, (batch, channels, length))
+
+    return ours
+
+
+def _as_with_vendor(x: Tensor, w: Tensor) -> int:
+    """cuDNN's and MIOpen's rule, as the `keep` of a call."""
+    last = x.dim() == w.dim() > 3 and (is_channels_last(x) or looks_channels_last(w))
+    return ALWAYS if last else False
+
+
+def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Any]:
+    def ours(*args: Any) -> Any:
+        thread = threading.get_ident()
+        if cudnn_enabled() or thread in _keeping or not settings.keeping_here():
+            return NotImplemented
+        _keeping.add(thread)
+        try:
+            return op(*args)
+        finally:
+            _keeping.remove(thread)
+
+    return ours
+
+
+def forward_keep(x: Tensor, w: Tensor) -> int:
+    """The `keep` of a backend op's call while the vendor's library is off."""
+    if threading.get_ident() in _keeping:
+        return _as_with_vendor(x, w)
+    if settings.keeping_here():  # it was switched off after `enable`
+        _install_for_no_vendor()
+    return False
+
+
+def backward_keep(x: Tensor, w: Tensor) -> int:
+    """The same for the backward op, which only an eager program reaches through this node."""
+    eager = settings.keeping_here() and backward_node_name() == "ConvolutionBackward0"
+    return eager and _as_with_vendor(x, w)
+
+
+def _install_for_no_vendor() -> None:
+    for rank in (2, 3):
+        plain, transposed = getattr(torch, f"conv{rank}d"), getattr(torch, f"conv_transpose{rank}d")
+        override_composite(f"conv{rank}d", _without_vendor(plain))
+        override_composite(f"conv{rank}d.padding", _without_vendor(plain))
+        override_composite(f"conv_transpose{rank}d.input", _without_vendor(transposed))
+
+
+def install() -> None:
+    override_composite("conv1d", _through_2d(torch.conv2d, (1, 0, 1, None)))
+    override_composite("conv1d.padding", _through_2d(torch.conv2d, (1, None, 1, None)))
+    override_composite("conv_transpose1d", _through_2d(torch.conv_transpose2d, (1, 0, 0, None, 1)))
+    # These hooks cost every convolution host time, and switching cuDNN off is rare. Programs often
+    # switch MIOpen off.
+    if torch.version.hip or not cudnn_enabled():
+        _install_for_no_vendor()

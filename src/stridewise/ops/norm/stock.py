@@ -1,0 +1,63 @@
+"""The layouts and dtypes of stock's norms, where they depend on the device or on the version."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stridewise.runtime import settings, torch_api
+from stridewise.runtime.tensors import looks_channels_last
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class _GroupNorm(NamedTuple):
+    keeps_channels_last: bool
+    saves_fp32: bool  # statistics, of a 16-bit input
+
+
+@functools.cache
+def _group_norm_on(device: torch.device) -> _GroupNorm:
+    """PyTorch has changed this between versions, so we ask it."""
+    with settings.passing_on(), torch_api.without_dispatch_modes(), torch.no_grad():
+        x = torch.zeros(1, 2, 2, 2, dtype=torch.float16, device=device)
+        with torch.autocast(device.type, enabled=False):
+            y = torch.group_norm(x.movedim(-1, 1), 1)
+            mean = torch.native_group_norm(x, None, None, 1, 2, 4, 1, 1e-5)[1]
+    return _GroupNorm(y.stride(1) == 1, mean.dtype == torch.float32)
+
+
+def suggested_format(x: Tensor) -> torch.memory_format:
+    """As `Tensor::suggest_memory_format`."""
+    last = x.dim() in _CHANNELS_LAST and x.stride(1) <= x.stride(-1) and looks_channels_last(x)
+    return _CHANNELS_LAST[x.dim()] if last else torch.contiguous_format
+
+
+def group_norm_format(x: Tensor) -> torch.memory_format:
+    """The layout that group norm gives its results, and into which it first copies its input."""
+    suggested = suggested_format(x)
+    if suggested == torch.contiguous_format or _group_norm_on(x.device).keeps_channels_last:
+        return suggested
+    return torch.contiguous_format
+
+
+def group_norm_saves_fp32(x: Tensor) -> bool:
+    return _group_norm_on(x.device).saves_fp32
+
+
+def rounded(statistics: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """In the 16-bit dtype that stock saves, so that either side can take the backward pass. Ours
+    still finds them in fp32 for as long as the first one's memory lives."""
+    copies = [statistic.to(dtype) for statistic in statistics]
+    copies[0].untyped_storage().stridewise_fp32 = statistics  # type: ignore[attr-defined]
+    return copies
+
+
+def unrounded(mean: Tensor | None, rstd: Tensor | None) -> Sequence[Tensor | None]:
+    if mean is None or mean.dtype == torch.float32:
+        return mean, rstd
+    return getattr(mean.untyped_storage(), "stridewise_fp32", (mean, rstd))

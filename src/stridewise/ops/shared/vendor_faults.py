@@ -1,0 +1,38 @@
+"""The classes of call that a vendor's library gets wrong, or cannot run. `auto` takes them all.
+
+Each row of `vendor_faults.json` has the traits that a call must have: a list of values, a least
+value, or a prefix.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+Trait = str | int | bool
+
+
+@functools.cache
+def _table() -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+    return rows
+
+
+def _holds(condition: Any, trait: Any) -> bool:
+    if isinstance(condition, list):
+        return trait in condition
+    return bool(
+        trait >= condition["min"] if "min" in condition else trait.startswith(condition["prefix"])
+    )
+
+
+def find(family: str, **traits: Trait) -> str | None:
+    """The fault that a call with these traits meets, if any. A trait that is not given may have any
+    value, so a few traits are enough to rule the faults out."""
+    for row in _table():
+        known = [name for name in row["when"] if name in traits]
+        if row["family"] == family and all(_holds(row["when"][n], traits[n]) for n in known):
+            return str(row["fault"])
+    return None

@@ -1,0 +1,242 @@
+"""Whatever runs on stock runs with us, with stock's values and strides."""
+
+import random
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_helpers import seeded
+from helpers import assert_right, only_ours, randn, sized
+from pairings import (
+    GRAD_MODES,
+    MODES,
+    OPS,
+    SAVING,
+    SIDES,
+    SUBCLASSES,
+    Program,
+    Tagged,
+    Wrapper,
+    attend,
+    homemade_checkpoint,
+    operands,
+    run,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import stridewise
+from stridewise import functional
+
+pytestmark = [
+    pytest.mark.families("attention", "gemm", "layout", "norm", "reduce"),
+    pytest.mark.usefixtures("unchecked_when_interpreted"),
+]
+
+FP32, BF16 = torch.float32, torch.bfloat16
+FEATURES = {
+    "grad_mode": list(GRAD_MODES)[1:],
+    "autocast": [True],
+    "saving": list(SAVING)[1:],
+    "modes": [(a, b) for a in MODES for b in MODES if None in (a, b) or a == b][1:],
+    "subclass": list(SUBCLASSES)[1:],
+    "overwrite": [0, 0, 1, 2, 3, "result"],
+    "twice": [True],
+    "sides": [(a, b) for a in SIDES for b in SIDES if (a, b) != ("off", "off")],
+}
+
+
+def draw(op, dice):
+    """Two or three features at a time. What is saved is where the sides differ, so `saving` and
+    `sides` come up most."""
+    names = dice.choices([*FEATURES, "saving", "sides"], k=3)
+    return Program(
+        op,
+        dice.choice(["first", "last", "last", "sliced last"]),
+        dice.choice([(FP32, FP32), (FP32, FP32), (BF16, BF16), (BF16, FP32)]),
+        **{"sides": (dice.choice(["on", "kept"]),) * 2}
+        | {name: dice.choice(FEATURES[name]) for name in names},
+    )
+
+
+def plain(tensor):
+    return (tensor.inner if isinstance(tensor, Wrapper) else tensor).as_subclass(torch.Tensor)
+
+
+def compare(program):
+    """The calls that were ours, or None if the program does not run on stock."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?!stridewise)")
+        tensors = operands(program)
+        try:
+            expected = run(program._replace(sides=("off", "off")), tensors)
+        except (RuntimeError, AssertionError, TypeError):
+            return None
+        with stridewise.trace() as trace:
+            results = run(program, tensors)
+    assert len(results) == len(expected), program
+    tolerance = 4e-2 if program.autocast or BF16 in program.dtypes else 1e-4
+    for result, answer in zip(results, expected, strict=True):
+        traits = [(type(t), t.dtype, t.shape, t.requires_grad) for t in (result, answer)]
+        assert traits[0] == traits[1], program
+        result, answer = plain(result).detach().double(), plain(answer).detach().double()
+        allowed = tolerance * (answer.abs().max() + 1) * (4 if program.twice else 1)
+        assert (result - answer).abs().max() <= allowed, program
+    if program.sides[0] != "kept" or program.layout == "first":
+        strides = [plain(t[0]).squeeze().stride() for t in (results, expected)]
+        assert strides[0] == strides[1], program
+    return sum(call.backend == "triton" for call in trace.calls)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_any_pairing_of_features(op):
+    dice = random.Random(op)
+    above_autograd = "norm" in op or "attention" in op
+    programs = [draw(op, dice) for _ in range(sized(40 if above_autograd else 12, 150))]
+    taken = [count for count in map(compare, programs) if count is not None]
+    assert len(taken) >= len(programs) / 4
+    assert sum(map(bool, taken)) >= len(taken) / 2
+
+
+NORMS = [op for op in OPS if op.endswith(("_norm", "1-D")) and op != "vector_norm"]
+KEPT = [*NORMS, "conv1d", "softmax", "reflection pad", "attention", "math attention"]
+
+
+@pytest.mark.parametrize("op", KEPT)
+def test_a_checkpoint_is_recomputed_on_its_forward_passs_side(op):
+    program = Program(op, "last", saving="non-reentrant")
+    for sides in (("kept", "off"), ("off", "kept"), ("on", "kept")):
+        assert compare(program._replace(sides=sides))
+    for modes in (("flops", None), (None, "flops")):
+        assert compare(program._replace(sides=("kept", "kept"), modes=modes))
+
+
+@pytest.mark.parametrize("side", ["on", "kept"])
+@pytest.mark.parametrize("op", ["group_norm 1-D", "instance_norm", "rms_norm", "math attention"])
+def test_an_input_of_which_stock_saves_a_copy_may_be_overwritten(op, side):
+    program = Program(op, "last", (BF16, BF16), overwrite=0, sides=(side, side))
+    assert compare(program) >= 2
+    assert compare(program._replace(twice=True))
+
+
+def test_two_checkpoints_that_wait_together_keep_their_own_sides():
+    x = randn(2, 4, 3, 8, layout="last").requires_grad_()
+
+    def forward():
+        return checkpoint(F.instance_norm, x, use_reentrant=False).sin().sum()
+
+    (expected,) = torch.autograd.grad(2 * forward(), x)
+    with only_ours():
+        ours = forward()
+    assert_right(torch.autograd.grad(ours + forward(), x)[0], expected.double())
+
+
+CHECKPOINTS = {
+    "reentrant": lambda *a: checkpoint(*a, use_reentrant=True),
+    "non-reentrant": lambda *a: checkpoint(*a, use_reentrant=False),
+    "nested": lambda f, x: checkpoint(
+        lambda x: checkpoint(f, x, use_reentrant=False).clone(), x, use_reentrant=True
+    ),
+}
+AROUND = {
+    **SIDES,
+    "flops": lambda: FlopCounterMode(display=False),
+    "math": lambda: sdpa_kernel(SDPBackend.MATH),
+}
+
+
+@pytest.mark.parametrize("function", [attend, functional.scaled_dot_product_attention])
+@pytest.mark.parametrize("saving", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "passes", [("on", "off"), ("off", "on"), ("on", "flops"), ("flops", "on"), ("on", "math")]
+)
+def test_a_checkpoint_recomputes_the_same_dropout(passes, saving, function):
+    stridewise.backends.prefer("attention", "triton")
+
+    def gradient(wrap):
+        x = source.clone().requires_grad_()
+        with seeded(0):
+            with AROUND[passes[0]]():
+                y = wrap(lambda x: function(x, x, x, dropout_p=0.5), x)
+            with AROUND[passes[1]]():
+                y.square().sum().backward()
+        return x.grad
+
+    source = randn(1, 2, 8, 16)
+    expected = gradient(lambda function, x: function(x))
+    torch.testing.assert_close(gradient(CHECKPOINTS[saving]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_auto_draws_stocks_dropout():
+    q = randn(1, 2, *sized((8, 16), (1024, 512)), dtype=BF16)
+    with seeded(0):
+        expected = attend(q, q, q, dropout_p=0.3)
+    with seeded(0), stridewise.enabled():
+        assert torch.equal(attend(q, q, q, dropout_p=0.3), expected)
+
+
+FUNCTIONAL = {
+    "group_norm": lambda x, w: functional.group_norm(x, 2, w[:, 0, 0, 0], activation="silu"),
+    "conv2d": lambda x, w: functional.conv2d(x, w, activation="relu"),
+    "linear": lambda x, w: functional.linear(x, w.view(2, 8), activation="relu"),
+    "attention": lambda x, w: functional.scaled_dot_product_attention(x, x * w.sum(), x),
+}
+
+
+@pytest.mark.parametrize("wrap", [CHECKPOINTS["non-reentrant"], homemade_checkpoint])
+@pytest.mark.parametrize("name", FUNCTIONAL)
+def test_a_fused_call_under_a_mode_that_covers_one_pass(name, wrap):
+    stridewise.backends.prefer("attention", "triton")
+    stridewise.backends.prefer("gemm", "triton")
+    tensors = [randn(2, 4, 3, 8).requires_grad_(), randn(4, 4, 1, 1).requires_grad_()]
+    expected = torch.autograd.grad(FUNCTIONAL[name](*tensors).sin().sum(), tensors)
+    for first, second in (("flops", "off"), ("off", "flops")):
+        with AROUND[first]():
+            loss = wrap(FUNCTIONAL[name], *tensors).sin().sum()
+        with AROUND[second]():
+            results = torch.autograd.grad(loss, tensors)
+        torch.testing.assert_close(results, expected, atol=1e-3, rtol=1e-3)
+    with GRAD_MODES["grad in inference"]():
+        assert not FUNCTIONAL[name](tensors[0] * 1, tensors[1]).requires_grad
+
+
+@pytest.mark.parametrize("side", ["on", "kept"])
+@pytest.mark.parametrize("op", [*NORMS, "attention", "conv2d", "reflection pad"])
+def test_a_subclass_keeps_both_passes_on_our_kernels(op, side):
+    program = Program(op, "last", subclass="tagged", sides=(side, side))
+    with stridewise.trace() as trace:
+        assert type(run(program, operands(program))[0]) is Tagged
+    assert any("backward" in call.op for call in trace.calls)
+    assert {call.backend for call in trace.calls} == {"triton"}, str(trace)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("op", [*KEPT, "nearest", "constant pad"])
+def test_compiled_autograd(op):
+    def gradients(side):
+        torch.compiler.reset()
+        leaves = [t.requires_grad_() for t in operands(Program(op, "last"))]
+        with SIDES[side]():
+            loss = OPS[op][0](*leaves).sin().sum()
+            with torch._dynamo.compiled_autograd._enable(compiler):
+                loss.backward()
+        return [leaf.grad for leaf in leaves]
+
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    with stridewise.trace() as trace:
+        results = gradients("kept")
+    assert trace.calls[0].backend == "triton"
+    torch.testing.assert_close(results, gradients("off"), atol=1e-4, rtol=1e-4)
+
+
+def test_a_double_backward_through_dropout_uses_the_forward_passs_mask():
+    q, k, v = (randn(1, heads, 8, 16).requires_grad_() for heads in (4, 2, 2))
+    with only_ours():
+        loss = attend(q, k, v, dropout_p=0.5, enable_gqa=True).square().sum()
+        expected = torch.autograd.grad(loss, (q, k, v), retain_graph=True)
+    results = torch.autograd.grad(loss, (q, k, v), create_graph=True)
+    torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
+    (second,) = torch.autograd.grad(results[0].square().sum(), k)
+    assert second.abs().sum() > 0
