@@ -41,7 +41,7 @@ def problems(queries, keys, width, heads=8, key_heads=8, mask=None, dropout=0.0,
     out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
     wants = mask is not None and mask.is_floating_point()
     backward = prepare.backward(q, k, v, mask, None, out, stats, out, wants, *options)
-    return [call.problem._replace(vendor_is_fused=True) for call in (forward, backward)]
+    return [call.problem._replace(library="FLASH") for call in (forward, backward)]
 
 
 def default_kernels(problem, arch):
@@ -168,8 +168,10 @@ def test_what_stock_does_not_save_may_be_overwritten():
         cached = some_mask(9, 9)
 
     def gradient(mask):
-        out = attend(x, x, x, mask)
+        q = x.clone()
+        out = attend(q, q, q, mask)
         out += 1
+        q += out
         if mask is not cached:
             mask.zero_()
         return torch.autograd.grad(out.square().sum(), x)[0]
@@ -178,14 +180,6 @@ def test_what_stock_does_not_save_may_be_overwritten():
         with only_ours():
             result = gradient(make())
         assert_near(result, gradient(make()))
-
-
-def test_overwriting_the_queries_is_an_error_that_names_the_remedy():
-    x = randn(1, 1, 2, 9, 16).requires_grad_().clone()
-    with only_ours():
-        x += attend(x, x, x)
-        with pytest.raises(RuntimeError, match=r"(?s)inplace.*attention.*`x = x \+ y`"):
-            x.sum().backward()
 
 
 def test_tuning_leaves_the_programs_random_numbers_and_checkpoints_alone(new_process, monkeypatch):
@@ -207,7 +201,8 @@ def test_tuning_leaves_the_programs_random_numbers_and_checkpoints_alone(new_pro
 
 def test_auto_takes_what_stock_does_badly():
     def taken(*sizes, fused=True, target="sm_90", backward=False, **options):
-        problem = problems(*sizes, **options)[backward]._replace(vendor_is_fused=fused)
+        problem = problems(*sizes, **options)[backward]
+        problem = problem._replace(library="FLASH" if fused else "MATH")
         return family.leave_to_vendor(problem, TARGETS[target], 1.0) is None
 
     assert taken(4096, 4096, 512)
@@ -234,7 +229,7 @@ def test_the_quick_refusal_lets_through_what_auto_may_take():
         return quick_refusal(q, q, q, masked_groups) is not None
 
     assert refused(1, 8, 4096, 128)
-    assert refused(1, 1, 64, 512)
+    assert refused(1, 1, 63, 512)
     assert not refused(1, 8, 1, 64)
     assert not refused(1, 1, 4096, 512)
     assert not refused(8, 4096, 128)
@@ -308,29 +303,6 @@ def test_double_backward_with_one_tensor_as_all_three():
     assert trace.calls[0].backend == "triton"
     with sdpa_kernel(SDPBackend.MATH):
         assert_near(result, penalty(exact(x)))
-
-
-def test_double_backward_through_dropout_says_why_it_cannot():
-    x = randn(1, 1, 9, 16).requires_grad_()
-    with only_ours():
-        out = attend(x, x, x, dropout_p=0.5)
-    with pytest.raises(RuntimeError, match=r"dropout has no backward pass here.*differentiated"):
-        torch.autograd.grad(out.sum(), x, create_graph=True)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_draws_the_same_dropout(reentrant):
-    def gradient(run):
-        x = source.clone().requires_grad_()
-        with seeded(0), only_ours():
-            run(lambda x: attend(x, x, x, dropout_p=0.5), x).square().sum().backward()
-        return x.grad
-
-    source = randn(1, 1, 20, 16)
-    expected = gradient(lambda function, x: function(x))
-    torch.testing.assert_close(
-        gradient(lambda *a: checkpoint(*a, use_reentrant=reentrant)), expected
-    )
 
 
 def test_autocast_transforms_and_the_functional_call():

@@ -14,6 +14,7 @@ from helpers import (
     only_ours,
     poisoned,
     randn,
+    sized,
     with_gradients,
 )
 from test_norm_values import NORMS, operands
@@ -33,7 +34,7 @@ TRAINING = [name for name in NORMS if name != "frozen"]
 def test_strides_are_stocks(name, shape):
     for layout in LAYOUTS:
         tensors = operands(name, randn(*shape, layout=layout))
-        if ON_GPU:
+        if ON_GPU or name == "group":
             expected = NORMS[name](*tensors).stride()
         else:
             with FakeTensorMode():
@@ -67,28 +68,28 @@ def test_gradients_strides_are_stocks(name, dtype):
 
 
 def test_a_frozen_batch_norms_gradient_has_stocks_layout():
-    """As seen on an H100."""
     for x_layout, grad_layout in itertools.product(["first", "last"], repeat=2):
         tensors = operands("frozen", randn(2, 4, 3, 6, layout=x_layout))
+        grad = randn(2, 4, 3, 6, layout=grad_layout)
         with only_ours():
-            dx = with_gradients(NORMS["frozen"], tensors, randn(2, 4, 3, 6, layout=grad_layout))[1]
-        assert dx.is_contiguous()
+            dx = with_gradients(NORMS["frozen"], tensors, grad)[1]
+        assert dx.stride() == with_gradients(NORMS["frozen"], tensors, grad)[1].stride()
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_saved_statistics_are_stocks(training):
+    def statistics():
+        running = mean.clone(), variance.clone()
+        saved = torch.native_batch_norm(x, w, b, *running, training, 0.1, 0.5)
+        rows = torch.native_layer_norm(x, [5], None, None, 0.5)
+        groups = torch.native_group_norm(x, None, None, 3, 4, 5, 2, 0.5)
+        return *saved[1:], *rows[1:], *groups[1:]
+
     x, w, b = operands("batch", randn(3, 4, 5, dtype=torch.bfloat16), torch.float32)
     mean, variance = randn(4), randn(4).abs() + 1
     with only_ours():
-        saved = torch.native_batch_norm(x, w, b, mean.clone(), variance.clone(), training, 0.1, 0.5)
-        rows = torch.native_layer_norm(x, [5], None, None, 0.5)
-    if training:
-        variance, mean = torch.var_mean(exact(x), (0, 2), correction=0)
-    row_variance, row_mean = torch.var_mean(exact(x), 2, correction=0, keepdim=True)
-    answers = (mean, (variance + 0.5).rsqrt(), row_mean, (row_variance + 0.5).rsqrt())
-    for result, answer in zip((*saved[1:], *rows[1:]), answers, strict=True):
-        assert result.dtype == torch.float32
-        assert_right(result, answer)
+        results = statistics()
+    torch.testing.assert_close(results, statistics())
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
@@ -220,14 +221,45 @@ def test_autocast(name):
     assert_right(y, NORMS[name](*map(exact, (x, *parameters))))
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize("name", ["group", "instance", "rms"])
-def test_overwriting_the_input_is_an_error_that_names_the_remedy(name):
-    x, *parameters = operands(name, randn(2, 4, 3, 6, layout="last"))
-    x = x.requires_grad_().clone()
-    with only_ours():
+def test_the_input_may_be_overwritten_where_stock_saves_a_copy(name, keep, form):
+    def residual(x, *parameters):
+        x = x.clone()
         x += NORMS[name](x, *parameters)
-        with pytest.raises(RuntimeError, match=rf"(?s)inplace.*{name}_norm.*`x = x \+ y`"):
-            x.sum().backward()
+        return x
+
+    shape = sized((2, 4, 40), (2, 64, 4000))
+    tensors, grad = operands(name, randn(*shape, layout="last")), randn(*shape)
+    answers = with_gradients(lambda x, *p: x + NORMS[name](x, *p), map(exact, tensors), grad)
+    with only_ours(keep_channels_last=keep), poisoned():
+        results = with_gradients(residual, tensors, grad)
+    for result, answer in zip(results, answers, strict=True):
+        assert_right(result, answer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["batch", "group", "layer", *sized([], ["rms"])])
+def test_pytorchs_own_node_saves_what_it_always_saves(name, dtype):
+    def node():
+        grad_fn = NORMS[name](*[t.detach().requires_grad_() for t in tensors]).grad_fn
+        saved = [getattr(grad_fn, n) for n in dir(grad_fn) if n.startswith("_saved_")]
+        return grad_fn.name(), [(t.shape, t.dtype) for t in saved if isinstance(t, torch.Tensor)]
+
+    tensors = operands(name, randn(2, 4, 3, 6, dtype=dtype))
+    expected = node()
+    with only_ours():
+        assert node() == expected
+
+
+def test_a_mixed_layer_norms_backward_pass_may_be_stocks():
+    x, *parameters = operands("layer", randn(2, 4, 6, dtype=torch.float16), torch.float32)
+    with only_ours():
+        y = NORMS["layer"](x.requires_grad_(), *parameters)
+    answer = with_gradients(NORMS["layer"], map(exact, (x, *parameters)), y.detach())[1]
+    dx = torch.autograd.grad(y, x, y.detach())[0]
+    torch.testing.assert_close(dx.double(), answer, atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize("layout", ["first", "sliced first", "last"])

@@ -11,6 +11,7 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from stridewise.runtime import cuda_driver, torch_api
@@ -54,6 +55,38 @@ def test_is_profiling():
     assert not torch_api.is_profiling()
 
 
+def test_a_checkpoints_frame_gives_both_passes_the_same_notes_and_positions():
+    def block(x):
+        for _ in range(2):
+            frames.append(torch_api.checkpoint_frame())
+            x = x.sin()
+        return x
+
+    frames, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(block, x, use_reentrant=False).sum().backward()
+    assert [frame[1:] for frame in frames] == [(0, False), (1, False), (0, True), (1, True)]
+    assert all(frame.notes is frames[0].notes for frame in frames)
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_api.checkpoint_frame() is None
+
+
+def test_a_backward_pass_is_known_with_its_node():
+    seen, y = [], torch.ones(2, requires_grad=True).sin()
+    y.register_hook(
+        lambda _: seen.append((torch_api.is_in_backward(), torch_api.backward_node_name()))
+    )
+    y.sum().backward()
+    assert seen == [(True, "SinBackward0")]
+    assert not torch_api.is_in_backward()
+
+
+def test_nothing_is_recorded_in_inference_mode():
+    x = torch.ones(2, requires_grad=True)
+    assert torch_api.is_recording(None, x)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not torch_api.is_recording(x)
+
+
 def test_plain_keys():
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     assert torch_api.is_plain_call(keys)
@@ -71,6 +104,7 @@ def test_tf32_follows_both_of_pytorchs_switches():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no JIT tracer")
 @pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)))
 def test_convolution_flags_are_those_that_pytorch_passes(flags):
     x = torch.ones(1, 1, 1)

@@ -1,5 +1,7 @@
 """PyTorch's calls under `auto`, planned for an AMD card and run in the interpreter."""
 
+import itertools
+import os
 import types
 
 import pytest
@@ -9,10 +11,12 @@ from helpers import ON_GPU, assert_right, exact, randn, with_gradients
 
 import stridewise
 from stridewise.ops.attention import stock as stock_attention
+from stridewise.ops.conv import prepare
 from stridewise.runtime import handle as handles
-from stridewise.runtime import planner
+from stridewise.runtime import planner, torch_api
 from stridewise.runtime.arch import TARGETS
 from stridewise.runtime.interpreter import InterpretedKernel
+from stridewise.runtime.tensors import looks_channels_last
 from stridewise.runtime.triton_api import KernelError, TritonKernel
 from stridewise.runtime.variant import Lowered, Variant
 
@@ -82,6 +86,36 @@ def test_small_attention_is_ours_only_where_the_vendor_has_been_wrong(card, widt
     taken = backends(F.scaled_dot_product_attention, [randn(1, 1, 20, width) for _ in "qkv"])
     assert taken == (["triton"] * 2 if ours else ["vendor"])
     assert bool(card.kernels) == ours
+
+
+@pytest.mark.parametrize("card", ["gfx942"], indirect=True)
+def test_a_convolution_uses_tf32_only_if_the_program_asks(card):
+    def uses_tf32():
+        x, w = torch.empty(8, 64, 32, 32, device="meta"), torch.empty(64, 64, 3, 3, device="meta")
+        geometry = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+        return prepare.forward(x, w, None, None, geometry, 1.0, None, False).problem.tf32
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):  # PyTorch's default
+        assert not uses_tf32()
+    with torch.backends.cudnn.flags(enabled=False), pytest.MonkeyPatch.context() as patch:
+        assert not uses_tf32()
+        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        assert uses_tf32()
+
+
+@pytest.mark.parametrize("card", ["gfx1100"], indirect=True)
+def test_a_convolutions_layout_follows_the_mode_as_it_changes(card, monkeypatch):
+    def miopens_rule(x, w, settings):
+        suggested = os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == "1"
+        return torch.backends.cudnn.enabled and suggested and looks_channels_last(x)
+
+    monkeypatch.setattr(torch_api, "stock_conv_is_channels_last", miopens_rule)
+    tensors, grad = [randn(1, 8, 3, 3, layout="last"), randn(8, 8, 1, 1)], randn(1, 8, 3, 3)
+    for miopen, keep in itertools.product((True, False), (False, True, False)):
+        with torch.backends.cudnn.flags(miopen), stridewise.enabled(keep_channels_last=keep):
+            y, dx, _ = with_gradients(F.conv2d, tensors, grad)
+        assert [looks_channels_last(y), looks_channels_last(dx)] == [keep, keep], miopen
+        assert_right(y, F.conv2d(*map(exact, tensors)))
 
 
 def test_a_rocm_device_is_known_by_its_gcn_name(monkeypatch):

@@ -130,9 +130,12 @@ def logged_calls(file: str) -> Counter[Command]:
         if bad <= _MOST_COMPLAINTS:
             typer.echo(f"stridewise: line {number}: {cause}", err=True)
 
+    def note(number: int, text: str) -> None:
+        typer.echo(f"stridewise: line {number}: {text}", err=True)
+
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as log:
-            calls = read_log(log, complain)
+            calls = read_log(log, complain, note)
     except OSError as error:
         fail(f"cannot read {file}: {error.strerror}", 2)
     if bad > _MOST_COMPLAINTS:
@@ -140,7 +143,8 @@ def logged_calls(file: str) -> Counter[Command]:
     if not calls:
         fail(
             "no usable MIOpenDriver command was found. To log them, set "
-            "MIOPEN_ENABLE_LOGGING_CMD=1 and save standard error."
+            "MIOPEN_ENABLE_LOGGING_CMD=1 and save standard error, as UTF-8 or as UTF-16 with a "
+            "byte-order mark."
         )
     return calls
 

@@ -27,7 +27,7 @@ def _convolution(stock: Stock, inner: Stock) -> Stock:
         if is_jit_tracing():  # the tracer records `_convolution`, and would record our steps
             return stock(x, w, bias, *geometry)
         if choice := choice_here("conv"):
-            keep = False if cudnn_enabled() else kept_conv.forward_keep(x, w)
+            keep = False if cudnn_enabled() else kept_conv.forward_keep()
             y = calls.convolution("convolution", choice, x, w, bias, geometry, keep=keep)
             if type(y) is not str:
                 return y
@@ -47,7 +47,7 @@ def _convolution_backward(stock: Stock) -> Stock:
             return stock(grad, x, w, bias_sizes, *rest[:6], mask)
 
         if choice := choice_here("conv"):
-            keep = False if cudnn_enabled() else kept_conv.backward_keep(x, w)
+            keep = False if cudnn_enabled() else kept_conv.backward_keep()
             return calls.convolution_backward(choice, grad, x, w, rest[:6], rest[6], theirs, keep)
         return theirs(rest[6])
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stridewise.eager.registry import override_composite
-from stridewise.ops.conv.prepare import ALWAYS
+from stridewise.ops.conv.prepare import AS_VENDOR
 from stridewise.runtime import settings
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.tensors import is_channels_last, looks_channels_last
@@ -61,12 +61,6 @@ def _through_2d(
     return ours
 
 
-def _as_with_vendor(x: Tensor, w: Tensor) -> int:
-    """cuDNN's and MIOpen's rule, as the `keep` of a call."""
-    last = x.dim() == w.dim() > 3 and (is_channels_last(x) or looks_channels_last(w))
-    return ALWAYS if last else False
-
-
 def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Any]:
     def ours(*args: Any) -> Any:
         thread = threading.get_ident()
@@ -81,19 +75,19 @@ def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Any]:
     return ours
 
 
-def forward_keep(x: Tensor, w: Tensor) -> int:
+def forward_keep() -> int:
     """The `keep` of a backend op's call while the vendor's library is off."""
     if threading.get_ident() in _keeping:
-        return _as_with_vendor(x, w)
+        return AS_VENDOR
     if settings.keeping_here():  # it was switched off after `enable`
         _install_for_no_vendor()
     return False
 
 
-def backward_keep(x: Tensor, w: Tensor) -> int:
+def backward_keep() -> int:
     """The same for the backward op, which only an eager program reaches through this node."""
     eager = settings.keeping_here() and backward_node_name() == "ConvolutionBackward0"
-    return eager and _as_with_vendor(x, w)
+    return AS_VENDOR if eager else False
 
 
 def _install_for_no_vendor() -> None:

@@ -22,7 +22,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stridewise.runtime.torch_api import is_ordinary, map_tensors
+from stridewise.runtime.torch_api import is_ordinary, map_tensors, outside_dynamo
 
 # For each optimizer whose state is laid out: a weak reference to one tensor of that state, or None
 # if it has none. Whatever way a program has of replacing the state replaces that tensor too.
@@ -88,7 +88,7 @@ def _is_fused(optimizer: Optimizer) -> bool:
     return any(group.get("fused") for group in optimizer.param_groups)
 
 
-@torch._disable_dynamo
+@outside_dynamo
 def _match_if_changed(optimizer: Optimizer) -> None:
     known = _checked.get(optimizer, False)
     if known is False or (known and known()) is not _first_tensor(optimizer):
@@ -96,7 +96,7 @@ def _match_if_changed(optimizer: Optimizer) -> None:
         _note(optimizer)
 
 
-@torch._disable_dynamo
+@outside_dynamo
 def _accept_own_state(optimizer: Optimizer) -> None:
     """State that a step has made is as its optimizer wants it."""
     known = _checked.get(optimizer, False)

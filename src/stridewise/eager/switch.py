@@ -98,8 +98,11 @@ def install_hooks() -> None:
     for name, hooks in _HOOKS.items():
         if name in ours or (hooks is conv and active.keep_channels_last):
             hooks.install(active)
+    guards.install()
     if active.keep_channels_last:
-        guards.install()
+        from stridewise.eager import conversion  # importing it sets up what converted models need
+
+        conversion.install()
         kept.install("layout" in ours)
 
 

@@ -46,7 +46,9 @@ from stridewise.runtime.tensors import (
 )
 from stridewise.runtime.view import View, dense_strides, make_view
 
-ALWAYS = 2  # as `keep`: channels-last results, whatever the input
+# Beside False and True, `keep` may ask for channels-last results whatever the input, as a compiled
+# graph's operators do, or wherever the vendor's library would give them if it were switched on.
+ALWAYS, AS_VENDOR = 2, 3
 _SLOTS = (0, 1, 0, 2, 3)  # of a forward call's tensors: the input is x or y, whichever is not new
 
 
@@ -247,6 +249,8 @@ def _problem(
 
 def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, keep: int) -> bool:
     if keep == ALWAYS or (keep and is_channels_last(x)):
+        return True
+    if keep == AS_VENDOR and x.dim() > 3 and looks_channels_last(w):
         return True
     if x.dim() == 3:
         # Stock makes the input contiguous and adds an axis, so only the weight has a say.
