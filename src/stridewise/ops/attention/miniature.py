@@ -35,6 +35,8 @@ def _rows_of(view: View, leading: Sequence[int]) -> View:
     if type(row) is not Const:
         head = cdiv(head, view.lanes) * view.lanes
         strides = (heads * head, head, max(batch, 2) * heads * head)
+    elif batch * heads * head <= row.value and batch > 1:  # the batches share the rows' gaps
+        strides = (row.value + heads * head, head, row.value)
     elif heads * head <= row.value or not row.value:
         strides = (max(length * row.value, heads * head), head, row.value)
     else:
@@ -61,10 +63,18 @@ def miniatures(
     problem: AttentionProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[AttentionProblem, Candidate]]:
     """Two batches of two groups, with enough tiles to go round the stages, and a ragged one."""
-    (tiles, parts), decoding = candidate.config, candidate.solver == DECODE
     batch, key_heads = 2, 2
     if arch.platform == "interpreter":  # which is slow
-        batch, key_heads = 1, 2 if parts > 1 and not decoding else 1
+        batch, key_heads = 1, 2 if candidate.config.parts > 1 and candidate.solver != DECODE else 1
+    elif problem.causal and problem.k.shape[1] % arch.dies == 0:  # each die then takes whole heads
+        key_heads = max(key_heads, arch.dies)
+    yield _miniature(problem, candidate, batch, key_heads)
+
+
+def _miniature(
+    problem: AttentionProblem, candidate: Candidate, batch: int, key_heads: int
+) -> tuple[AttentionProblem, Candidate]:
+    (tiles, parts), decoding = candidate.config, candidate.solver == DECODE
     heads = key_heads * (3 if decoding else 2)
     keys = max(tile.keys * (2 if tile.chunk else tile.stages) for tile in tiles) + 37
     queries = max(tile.queries * (tile.stages if problem.grad else 1) for tile in tiles) + 21
@@ -92,4 +102,4 @@ def miniatures(
 
     views = [view and small(view) for view in problem.operands]
     found = AttentionProblem._make([*views, *problem[len(views) :]])
-    yield found, candidate._replace(config=candidate.config._replace(parts=parts))
+    return found, candidate._replace(config=candidate.config._replace(parts=parts))

@@ -21,6 +21,7 @@ from stridewise.ops.conv.problem import (
 )
 from stridewise.ops.conv.ranking import SPECIALISTS, accepts
 from stridewise.ops.conv.tiles import Tile
+from stridewise.ops.shared.walks import INDEX_LIMIT
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.view import View, cdiv, resized
@@ -38,6 +39,7 @@ class _Rule(NamedTuple):
     row_period: int  # the innermost axis's remainder by this
     outer_period: int  # that of the batch, the other axes and the groups
     whole: bool = False  # rows leave no remainder, so that no tile mixes two samples
+    grows: bool = True  # or else no size is larger than the problem's own
 
 
 _RULES = (
@@ -50,6 +52,9 @@ _RULES = (
     _Rule(True, 64, 8),
     _Rule(True, 64, 64),
     _Rule(True, 256, 1, whole=True),
+    # For large filters and odd shapes, whose miniatures above are too large or on other kernels.
+    *[_Rule(True, row, outer, grows=False) for row in (8, 64) for outer in (1, 2, 4, 8)],
+    _Rule(True, 256, 8, whole=True, grows=False),
 )
 
 
@@ -67,8 +72,11 @@ def miniatures(
         fixed = candidate.solver == "depthwise" and tile.outs > 1
         shrink = functools.partial(_special_miniature, fixed_groups=fixed)
     for rule in _RULES:
-        if accepts(small := shrink(flattened(problem), tile, parts, rule), arch, candidate):
-            yield small, adapted
+        forms = [small := shrink(flattened(problem), tile, parts, rule)]
+        if candidate.solver == "depthwise":
+            x, y = _gapped(small.x, problem.x), _gapped(small.y, problem.y)
+            forms.append(small._replace(x=x, y=y))
+        yield from ((f, adapted) for f in dict.fromkeys(forms) if accepts(f, arch, candidate))
 
 
 def _near(size: int, wanted: int, period: int, keep_one: bool = True) -> int:
@@ -108,7 +116,7 @@ def _miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> Con
     outs, channels = problem.filter.shape[:2]
     groups = min(problem.groups, _near(problem.groups, 2, rule.outer_period))
     wanted = _channels(outs, tile.outs + 1), _channels(channels, per_tap, period)
-    outs, channels = wanted if groups == 1 else map(min, wanted, (outs, channels))
+    outs, channels = wanted if groups == 1 and rule.grows else map(min, wanted, (outs, channels))
     k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
     batch, xs, ys = _pixels(problem, pixels, rule)
     shapes = (
@@ -145,6 +153,14 @@ def _special_miniature(
     return with_shapes(problem._replace(groups=groups, drill=True), *shapes)
 
 
+def _gapped(view: View, own: View) -> View:
+    """A pixel's stride is compiled in unless it takes 64 bits, or there is a gap after each."""
+    if own.span < INDEX_LIMIT or view.strides[1] != 1:
+        return view
+    batch, channels, *sizes = view.shape
+    return resized(view, (batch, channels + view.lanes, *sizes))._replace(shape=view.shape)
+
+
 def with_shapes(
     problem: ConvProblem, x: Sequence[int], w: Sequence[int], y: Sequence[int]
 ) -> ConvProblem:
@@ -179,6 +195,7 @@ def _pixels(
     batch = _near(x.shape[0], 2, rule.outer_period, rule.ones)
     if rule.ones and prod(y.shape[2:]) == 1:
         batch = _near(x.shape[0], wanted, rule.row_period)
+    batch = batch if rule.grows else min(batch, x.shape[0])
     xs: list[int] = []
     ys: list[int] = []
     for axis, (stride, padding) in enumerate(zip(problem.stride, problem.padding, strict=True)):
@@ -189,6 +206,7 @@ def _pixels(
         least = max(least, cdiv(2 - overhang, stride), min(padding + 2, 32))
         period = rule.row_period if inner else min(rule.outer_period, 8)
         ys.append(_near(0 if inner and rule.whole else old, least, period, rule.ones))
+        ys[-1] = ys[-1] if rule.grows else min(ys[-1], old)
         xs.append(overhang + ys[-1] * stride)
     return batch, xs, ys
 

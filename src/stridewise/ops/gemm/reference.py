@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
+from stridewise.ops.shared.miniature import alike
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Answer, Candidate, Trial
 from stridewise.runtime.tensors import random_tensor
@@ -62,7 +63,11 @@ def miniatures(
     steps = 3 * parts if parts > 1 else min(tile.stages + 2, 6)
     wanted = (2 * tile.rows + 1, tile.columns + 1, (steps - 1) * tile.depth + 1)
     bias, residual, _, _ = problem.epilogue
-    batches = (max(2, gcd(whole_batch, 8)) if parts > 1 else 2, min(whole_batch, 2))
+    batches: tuple[int, ...] = (
+        max(2, gcd(whole_batch, 8)) if parts > 1 else 2,
+        min(whole_batch, 2),
+    )
+    batches += (alike(whole_batch, 2),)  # for a batch that is not outermost in memory
     # Sizes of 1 grow if the kernel allows it. A repack's tile depends on more of a size.
     for (kept, period), batch in product(((0, 8), (1, 8), (8, 64)), dict.fromkeys(batches)):
         pairs = zip(sizes, wanted, strict=True)

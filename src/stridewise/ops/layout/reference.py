@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import floor
+from math import floor, prod
 
 import torch
 from torch import Tensor
 
 from stridewise.ops.layout.problem import CONSTANT, NEAREST, REFLECT, RESULT, SAME, Map, Problem
 from stridewise.ops.layout.remap import carried_dim
+from stridewise.ops.shared.miniature import PERIOD, alike
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Answer, Candidate, Trial
 from stridewise.runtime.tensors import random_tensor
 from stridewise.runtime.view import resized
 
-_PERIOD = 8  # a kernel is specialised on what its sizes divide by, up to this
 _MOST_PADDING = 16
+_LARGE = 4_000_000  # elements, past which a miniature is the last to be offered
+_MANY_COPIES = 17  # of one input: a gradient with so many terms is not unrolled
+
+Extent = tuple[Map, int, int]  # a dimension's map, its inputs and its outputs
 
 
 def table(along: Map, inputs: int, outputs: int, device: torch.device) -> Tensor:
@@ -61,37 +65,58 @@ def miniatures(
     inputs, outputs = (view.shape for view in problem.operands[:: -1 if problem.backward else 1])
     carried, closest = carried_dim(problem), len(problem.maps) - 1
     closest -= closest == carried
-    for period in (1, _PERIOD):
+    smalls = []
+    for shrink, row in ((_with_its_map, 150), (_with_a_new_map, 150), (_with_a_new_map, 20)):
         found = []
-        for dim, (along, size, grown) in enumerate(zip(problem.maps, inputs, outputs, strict=True)):
-            least = {carried: candidate.config.carried + 1, closest: 150}.get(dim, 2)
-            after = grown - size - along.before
-            before, after = (_near(pad, _MOST_PADDING) for pad in (along.before, after))
-            if along.kind not in (SAME, NEAREST):
-                along, least = (
-                    along._replace(before=before),
-                    max(least, abs(before) + abs(after) + 1),
-                )
-            remainder = _PERIOD if dim in (carried, closest) else period
-            small = size if size == 1 else least + (size - least) % remainder
-            if along.kind == NEAREST:
-                small = min(small, size)
-                large = grown if small == size else max(1, floor(small / along.scale))
-                found.append(
-                    (along, small, large - (large - grown) % remainder * (large > _PERIOD))
-                )
-            elif small + before + after > 0:
-                found.append((along, small, small + before + after))
-            else:
-                found.append((problem.maps[dim], size, grown))
+        for dim, extent in enumerate(zip(problem.maps, inputs, outputs, strict=True)):
+            least = {carried: candidate.config.carried + 1, closest: row}.get(dim, 2)
+            found.append(shrink(*extent, least, dim in (carried, closest)))
         maps, *shapes = zip(*found, strict=True)
         pairs = zip(problem.operands, shapes[:: -1 if problem.backward else 1], strict=True)
         operands = tuple([resized(view, shape) for view, shape in pairs])
         small_problem = problem._replace(operands=operands, maps=maps, fill=0.5)
         if carried_dim(small_problem) == carried:
-            yield small_problem, candidate
+            smalls.append(small_problem)
+    smalls.sort(key=lambda small: max([prod(view.shape) for view in small.operands]) > _LARGE)
+    yield from ((small, candidate) for small in smalls)
 
 
-def _near(pad: int, most: int) -> int:
-    """A padding of no more than about `most` either way, with the same remainder."""
-    return pad if abs(pad) <= most else pad % _PERIOD + (most if pad > 0 else -most)
+def _with_its_map(along: Map, size: int, grown: int, least: int, tiled: bool) -> Extent:
+    """Keeps the scale, and a padding that is not wide."""
+    remainder, own = PERIOD if tiled else 1, along
+    before, after = _near(along.before), _near(grown - size - along.before)
+    if along.kind not in (SAME, NEAREST):
+        along, least = along._replace(before=before), max(least, abs(before) + abs(after) + 1)
+    small = size if size == 1 else least + (size - least) % remainder
+    if along.kind == NEAREST:
+        small = min(small, size)
+        large = grown if small == size else max(1, floor(small / along.scale))
+        return along, small, large - (large - grown) % remainder * (large > PERIOD)
+    if small + before + after > 0:
+        return along, small, small + before + after
+    return own, size, grown
+
+
+def _with_a_new_map(along: Map, size: int, grown: int, least: int, tiled: bool) -> Extent:
+    """Scales and paddings are run-time arguments, so each side need only divide as it did."""
+    least = max(least, (PERIOD + 1) * tiled)  # the carried dimension has to stay the largest
+    if along.kind == SAME:
+        return along, alike(size, least), alike(size, least)
+    if max(size, grown) < _MANY_COPIES:
+        return along, size, grown
+    if along.kind != NEAREST:
+        small = alike(size, max(least, 6))  # more than a reflection's padding on either side
+        large = alike(grown, small + 2)
+        return along._replace(before=(large - small) // 2), small, large
+    # `most` may be compiled in. It may overstate the copies of an input, and never understate them.
+    most = min(along.most, _MANY_COPIES)
+    large = alike(grown, least)
+    small = alike(size, large // most + 1)
+    most = max(most, large) if size == 1 and along.most > 1 else most
+    return along._replace(scale=small / large, most=most), small, large
+
+
+def _near(pad: int) -> int:
+    """A padding that is not wide either way, with the same remainder."""
+    most = _MOST_PADDING
+    return pad if abs(pad) <= most else pad % PERIOD + (most if pad > 0 else -most)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 import torch
 
 from stridewise.ops.layout.repack import add_repack, packed
+from stridewise.ops.shared.miniature import alike
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Answer, Candidate, Trial
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.tensors import random_tensor
-from stridewise.runtime.view import View, resized
+from stridewise.runtime.view import View, cdiv, resized
 
 NAME = "layout"
 KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.shared")
@@ -54,6 +56,11 @@ def miniatures(
     ]
     channels = channels if channels <= 8 else 128 + channels % 64
     yield RepackProblem(resized(problem.src, (min(batch, 2), channels, *sizes))), candidate
+    # Any of the pixels' dimensions may be the closest in memory, or the only long one.
+    pixels = [alike(n, 2) for n in (batch, *sizes)]
+    longest = max(range(len(pixels)), key=(batch, *problem.src.shape[2:]).__getitem__)
+    pixels[longest] = alike(pixels[longest], cdiv(540 * pixels[longest], prod(pixels)))
+    yield RepackProblem(resized(problem.src, (pixels[0], channels, *pixels[1:]))), candidate
 
 
 def make_trial(problem: RepackProblem, device: torch.device, on_host: bool = False) -> Trial:

@@ -10,12 +10,12 @@ from typing import Any
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
 from stridewise.ops.reduce.engine.stage import outline
+from stridewise.ops.shared.miniature import PERIOD, alike
 from stridewise.runtime.arch import Arch
 from stridewise.runtime.family import Candidate
 from stridewise.runtime.view import cdiv, resized
 
 _MOST_PARTS = 37  # enough to reach several warps of the launch that joins them
-_PERIOD = 8  # a kernel is specialised on what its sizes divide by, up to this
 
 
 def miniatures(
@@ -34,13 +34,13 @@ def miniatures(
     for other, _, across in program.steps[1:]:
         if not other.minor and other.summed == tuple([not summed for summed in stage.summed]):
             kept = max(kept, across.summed * across.unroll + 1)  # it sums what the first keeps
-    # The period is that of all but the closest dimension. A longer sum may take another kernel.
-    for may_grow, period in product((True, False), (1, _PERIOD)):
+    # A longer sum may take another kernel, and so may outer sizes that divide differently.
+    for may_grow, strict in product((True, False), (False, True)):
         shape = list(stage.shape)
-        _fit(shape, [d for d, summed in enumerate(stage.summed) if not summed], kept, period)
+        _fit(shape, [d for d, summed in enumerate(stage.summed) if not summed], kept, strict)
         if tile.unroll and (may_grow or outline(stage).summed > (parts + 1) * step):
             dims = [d for d, summed in enumerate(stage.summed) if summed]
-            _fit(shape, dims, (parts + 1) * step + 1, period)
+            _fit(shape, dims, (parts + 1) * step + 1, strict)
         operands = tuple([view and resized(view, shape) for view in problem.operands])
         small = problem._replace(operands=operands, numbers=tame(problem.numbers))
         tiles = tuple(
@@ -50,9 +50,11 @@ def miniatures(
             yield small, candidate._replace(config=Config(tiles, candidate.config.form))
 
 
-def _fit(shape: list[int], dims: list[int], wanted: int, period: int) -> None:
+def _fit(shape: list[int], dims: list[int], wanted: int, strict: bool) -> None:
     """Gives `dims` about so many positions together. The innermost has all that the others lack."""
     for dim in dims:
         least = 2 if dim != dims[-1] else max(2, cdiv(wanted, prod(shape[d] for d in dims[:-1])))
-        remainder = _PERIOD if dim == dims[-1] or dim == len(shape) - 1 else period
-        shape[dim] = least + (shape[dim] - least) % remainder
+        if dim in (dims[-1], len(shape) - 1):
+            shape[dim] = least + (shape[dim] - least) % PERIOD
+        else:
+            shape[dim] = alike(max(shape[dim], 2), least) if strict else least
