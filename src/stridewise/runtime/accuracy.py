@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stridewise.runtime.family import Trial
+from stridewise.runtime.isolation import to_host
 
 # Rounding the result costs half a unit in its last place. The rest of the error comes from the
 # sum, and scales with the typical size of a result and not with each one's own.
@@ -44,7 +45,7 @@ def excess_error(
     if exact.numel() == 0:
         return 0.0
     if not result.is_floating_point():
-        return 0.0 if torch.equal(result, exact) else float("inf")
+        return 0.0 if torch.equal(*to_host([result, exact])) else float("inf")
     typical = (
         exact.nan_to_num(nan=torch.nan, posinf=0, neginf=0)
         .square_()
@@ -58,4 +59,4 @@ def excess_error(
     allowed += slack
     excess = (result - exact).abs_().div_(allowed)
     worst = excess.masked_fill_(result == exact.to(result.dtype), 0).max()  # also past fp16's range
-    return float(worst.nan_to_num(nan=float("inf"), posinf=float("inf")))
+    return float(to_host([worst])[0].nan_to_num(nan=float("inf"), posinf=float("inf")))

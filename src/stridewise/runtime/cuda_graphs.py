@@ -8,15 +8,15 @@ Only the default stream is served, since the program can never be capturing that
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from ctypes import byref, c_int, c_uint64, c_void_p
+from collections.abc import Callable, Hashable, Sequence
+from ctypes import byref, c_uint64, c_void_p
 from typing import Any
 
 from stridewise.runtime.cuda_driver import DriverKernel, check, driver
+from stridewise.runtime.isolation import relaxed_capture
 
 Launches = Sequence[tuple[DriverKernel, Any]]  # each with the launcher that it has bound
 
@@ -25,20 +25,8 @@ _MOST_GRAPHS = 512  # each holds 117 KB of an H100's memory, outside PyTorch's a
 # Making one takes up to 120 microseconds, so in the long run that adds at worst 8 to each call.
 _CALLS_A_GRAPH = 16
 _MOST_SIGHTED = 8192
-_RELAXED = 2  # of CUstreamCaptureMode
 
 _discarded: list[c_void_p] = []
-
-
-@contextlib.contextmanager
-def _beside_any_capture() -> Iterator[None]:
-    """Otherwise the driver's allocations would ruin a capture on another thread."""
-    mode = c_int(_RELAXED)
-    driver().cuThreadExchangeStreamCaptureMode(byref(mode))
-    try:
-        yield
-    finally:
-        driver().cuThreadExchangeStreamCaptureMode(byref(mode))
 
 
 class Graph:
@@ -48,7 +36,7 @@ class Graph:
 
     def __init__(self, launches: Launches, addresses: Sequence[int]) -> None:
         cuda, graph, last, self._ready = driver(), c_void_p(), c_void_p(), c_void_p()
-        with _beside_any_capture():
+        with relaxed_capture():
             while _discarded:
                 cuda.cuGraphExecDestroy(_discarded.pop())
             check(cuda.cuGraphCreate(byref(graph), 0), "making a graph")
@@ -101,7 +89,7 @@ class Replays:
             try:
                 self.graphs[key] = graph = Graph(launches, addresses)
                 graph.used = self._calls
-            except RuntimeError:  # for want of memory, say; single launches do just as well
+            except Exception:  # for want of memory, say; single launches do just as well
                 self._paid_off = math.inf
 
     def _may_try(self) -> bool:

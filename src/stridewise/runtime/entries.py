@@ -25,7 +25,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stridewise.runtime.plan import Plan, Result
+from stridewise.runtime.isolation import without_torch_function
+from stridewise.runtime.plan import NoWorkspace, Plan, Result
 from stridewise.runtime.torch_api import tensor_guard
 from stridewise.runtime.tracing import open_traces, record
 
@@ -50,12 +51,13 @@ class Steps(NamedTuple):
 
 def make(tensors: Tensors, rest: Any, answer: Any) -> Entry:
     """An answer other than `Steps`, such as the reason why the call is not ours, is just given."""
-    names = {"known": rest, "fits": tensor_guard(*[t for t in tensors if t is not None])}
+    with without_torch_function():
+        names = {"known": rest, "fits": tensor_guard(*[t for t in tensors if t is not None])}
+        remainders = tuple([None if t is None else t.data_ptr() & 15 for t in tensors])
     if type(answer) is Steps:
         body = _launches(tensors, answer, names)
     else:
         names["answer"], body = answer, ["return answer"]
-    remainders = tuple([None if t is None else t.data_ptr() & 15 for t in tensors])
     return _factory(remainders, tuple(names), tuple(body))(*names.values())
 
 
@@ -76,7 +78,11 @@ def _launches(tensors: Tensors, steps: Steps, names: dict[str, Any]) -> list[str
             given.append(f"r{i}")
         plan, i = item.plan, len(plans)
         names |= {"memory": plan.memory, "stream": plan.stream, f"start{i}": plan.start}
-        lines.append(f"ran{i} = start{i}(({', '.join(filled)},), stream(0))")
+        start = f"ran{i} = start{i}(({', '.join(filled)},), stream(0))"
+        if plan.workspace_bytes:  # stock may well need less
+            lines += [f"try: {start}", "except NoWorkspace as reason: return str(reason)"]
+        else:
+            lines.append(start)
         plans.append(plan)
     if plans:
         names["note"] = functools.partial(_note, steps, plans)
@@ -111,6 +117,6 @@ def _factory(
     ]
     outer = ["def entry(op, tensors, rest):", *[f"    {line}" for line in lines], "return entry"]
     source = "\n    ".join([f"def make({', '.join(names)}):", *outer])
-    scope: dict[str, Any] = {"open_traces": open_traces}
+    scope: dict[str, Any] = {"open_traces": open_traces, "NoWorkspace": NoWorkspace}
     exec(compile(source, f"{__file__}: an entry", "exec"), scope)
     return scope["make"]  # type: ignore[no-any-return]

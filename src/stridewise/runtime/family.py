@@ -59,6 +59,9 @@ class Family(Protocol):
                                     urgent first
     branches(candidate)             candidates that together run all of this one's kernels, down
                                     each branch that a config decides at run time
+
+    A problem is a named tuple. A spot check sizes it by the views in it, and by its `flops` and
+    `taps` if it has them.
     """
 
     NAME: str

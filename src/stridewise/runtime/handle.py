@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from stridewise.runtime import arch as archs
-from stridewise.runtime import cuda_driver, notices, triton_api
+from stridewise.runtime import cuda_driver, isolation, notices, triton_api, versions
 from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.recipe import Recipe
@@ -132,7 +132,7 @@ class Handle:
             from stridewise.runtime.interpreter import InterpretedKernel
 
             return InterpretedKernel(variant)
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(self.device), isolation.relaxed_capture():
             if self.arch.platform == "cuda":
                 return cuda_driver.DriverKernel(compiled, variant, self.device.index)
             return triton_api.TritonKernel(compiled)
@@ -157,6 +157,8 @@ def arch_of(index: int) -> archs.Arch:
 
 def obstacle(index: int) -> str | None:
     """Why our kernels cannot run on a device, if they cannot."""
+    if why := versions.obstacle():
+        return why
     if index == CPU and not interpreting():
         return "the tensor is not on a GPU"
     if index != CPU and interpreting():
@@ -195,13 +197,17 @@ def forget_handles() -> None:
 
 
 def _make_handle(index: int) -> Handle | str:
-    if why := obstacle(index):
-        if index != CPU or interpreting():
-            notices.warn_once(f"{why}. PyTorch's own kernels are used.")
-        return why
-    if index == CPU:
-        return Handle(torch.device("cpu"), archs.INTERPRETER)
-    return Handle(torch.device("cuda", index), arch_of(index))
+    try:
+        if why := obstacle(index):
+            if index != CPU or interpreting():
+                notices.warn_once(f"{why}. PyTorch's own kernels are used.")
+            return why
+        with isolation.without_torch_function():
+            if index == CPU:
+                return Handle(torch.device("cpu"), archs.INTERPRETER)
+            return Handle(torch.device("cuda", index), arch_of(index))
+    except Exception as error:
+        return notices.warn_of(error, "examining the device", "PyTorch's own kernels are used.")
 
 
 if hasattr(os, "register_at_fork"):  # a child inherits neither GPU contexts nor unlocked locks

@@ -1,9 +1,11 @@
-"""What we tell the user, on standard error."""
+"""What we tell the user, on standard error. Telling never raises."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 
 _given: set[object] = set()
 
@@ -17,11 +19,39 @@ def warn_once(message: str, key: object = None) -> None:
     key = message if key is None else key
     if key not in _given:
         _given.add(key)
-        warnings.warn(f"stridewise: {message}", StridewiseWarning, stacklevel=2)
+        try:
+            warnings.warn(f"stridewise: {message}", StridewiseWarning, stacklevel=2)
+        except StridewiseWarning:
+            print_escalated(message)
+        except Exception:  # standard error is closed, or the program's own handler has failed
+            pass
+
+
+def print_escalated(message: str) -> None:
+    """For a warning that `-W error` has made an exception, which must not fail the call."""
+    tell(message)
+
+
+def warn_of(error: Exception, work: str, outcome: str) -> str:
+    """Warns once of each kind of unexpected error in our own `work`, and describes this one."""
+    failure = f"{work} failed with {type(error).__name__}: {error}"
+    warn_once(f"{failure}. {outcome}", (work, type(error)))
+    return failure
+
+
+@contextlib.contextmanager
+def dispensable(work: str) -> Iterator[None]:
+    """For work that a call can do without: an error ends the block, and costs one warning."""
+    try:
+        yield
+    except Exception as error:
+        warn_of(error, work, "Stridewise goes on without it.")
 
 
 def tell(message: str) -> None:
-    print(f"stridewise: {message}", file=sys.stderr, flush=True)
+    with contextlib.suppress(Exception):  # standard error may be closed, full or None
+        sys.stderr.write(f"stridewise: {message}\n")
+        sys.stderr.flush()
 
 
 def tell_once(message: str) -> None:

@@ -23,6 +23,10 @@ _SCRATCH_ALIGNMENT = 512
 _serials = itertools.count(1)
 
 
+class NoWorkspace(torch.OutOfMemoryError):
+    """Nothing was launched, for want of memory that only our kernels need."""
+
+
 class Result(NamedTuple):
     """A tensor that a plan fills."""
 
@@ -103,7 +107,7 @@ class Plan:
                     with contextlib.suppress(Unsupported):
                         self._frugal = self._make_frugal()
                 if self._frugal is None:
-                    raise
+                    raise NoWorkspace("there is no memory for the workspace") from None
                 return self._frugal._launch(addresses, stream)
             base = workspace.data_ptr()
         key = None

@@ -4,25 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from stridewise.runtime import identity, sweep, tuner, workers
-from stridewise.runtime.family import Candidate, Family, Unsupported
+from stridewise.runtime import identity, notices, sweep, tuner, workers
+from stridewise.runtime.family import Candidate, Family, NotNow, Unsupported
 from stridewise.runtime.handle import Handle, handle_for
-from stridewise.runtime.notices import warn_once
 from stridewise.runtime.plan import Plan
+from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.spot_check import require_checked
+from stridewise.runtime.spot_check import NoMiniature, find_miniature, require_checked
 from stridewise.runtime.store import Record
 from stridewise.runtime.triton_api import KernelError
 
 _UNTUNED = Choice("auto")
 _ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
+_MOST_PASSED_OVER = 12  # for want of a miniature; past that, the cause is the problem's own
+
+STOCK_TAKES_IT = "PyTorch's own kernel takes the call."
 
 
+@contextlib.contextmanager
+def declining_on_failure() -> Iterator[None]:
+    """Whatever goes wrong in this block comes out as `Unsupported`, since stock can still serve."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except (torch.OutOfMemoryError, MemoryError):
+        raise NotNow("there is no memory to plan a new kind of call in") from None
+    except Exception as error:
+        raise Unsupported(notices.warn_of(error, "planning", STOCK_TAKES_IT)) from error
+
+
+@declining_on_failure()
 def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Candidate:
     """The candidate to try first. Raises `Unsupported` if the call is the vendor's."""
     if choice.backend not in ("auto", "triton"):
@@ -45,16 +62,26 @@ def _is_auto(family: Family, choice: Choice) -> bool:
     return choice.backend == "auto" and is_on
 
 
+@declining_on_failure()
 def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
     """Raises `Unsupported` if the call is the vendor's."""
     if choice.solver and choice.backend in ("auto", "triton"):
         ranked = family.candidates(problem, handle.arch)
         return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
     best, checks = choose(handle, family, problem, choice), handle.checks_run
-    plan = first_plan(handle, family, problem, _starting_with(best, handle, family, problem))
+    auto = _is_auto(family, choice)
+
+    def objection(candidate: Candidate) -> str | None:
+        """Only the best has been judged against the vendor, and the others are slower."""
+        if not auto or candidate is best:
+            return None
+        return family.leave_to_vendor(problem, handle.arch, candidate.microseconds)
+
+    ranked_from_best = _starting_with(best, handle, family, problem)
+    plan = first_plan(handle, family, problem, ranked_from_best, objection=objection)
     if handle.checks_run > checks and handle.arch.platform != "interpreter":
-        # A new kernel here means a cold cache.
-        _compile_ahead(handle, family, problem, _is_auto(family, choice))
+        with notices.dispensable("compiling ahead"):  # a new kernel here means a cold cache
+            _compile_ahead(handle, family, problem, auto)
     return plan
 
 
@@ -64,7 +91,7 @@ def goes_by_rule(choice: Choice, device: int) -> bool:
         return False
     try:
         return not handle_for(device).store.names
-    except Unsupported:
+    except Exception:  # the call's planning meets it again, and reports it
         return False
 
 
@@ -83,25 +110,38 @@ def _compile_ahead(handle: Handle, family: Family, problem: Any, auto: bool) -> 
 def _tuned(
     handle: Handle, family: Family, problem: Any, choice: Choice
 ) -> tuple[Candidate, Record] | None:
-    if not (choice.tune or handle.store.names):
-        return None
+    try:
+        if choice.tune or handle.store.names:
+            with handle.lock:
+                return _recorded_or_timed(handle, family, problem, choice.tune)
+    except Unsupported:
+        raise
+    except Exception as error:
+        notices.warn_of(error, "tuning", "The shipped tables decide.")
+    return None
+
+
+def _recorded_or_timed(
+    handle: Handle, family: Family, problem: Any, tune: bool
+) -> tuple[Candidate, Record] | None:
     key = identity.record_key(family, problem, handle.arch)
-    with handle.lock:
-        record = handle.store.get(key, fresh=choice.tune)
-        if found := record and _candidate_of(record, handle, family, problem):
-            return found, record
-        # Timing picks differently from run to run, and a capture can time nothing.
-        repeatable = (
-            torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
-        )
-        if not choice.tune or repeatable or handle.capturing():
-            return None
-        record = tuner.tune(handle, family, problem, key)
-        if record is None:
-            return None
-        handle.store.put(record)
-        found = _candidate_of(record, handle, family, problem)
-        return found and (found, record)
+    record = handle.store.get(key, fresh=tune)
+    if found := record and _candidate_of(record, handle, family, problem):
+        return found, record
+    # Timing picks differently from run to run, a capture can time nothing, and anomaly mode slows
+    # the vendor's backward pass alone.
+    if not tune or _is_repeatable() or handle.capturing() or torch.is_anomaly_enabled():
+        return None
+    record = tuner.tune(handle, family, problem, key)
+    if record is None:
+        return None
+    handle.store.put(record)
+    found = _candidate_of(record, handle, family, problem)
+    return found and (found, record)
+
+
+def _is_repeatable() -> bool:
+    return bool(torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
 
 
 def _candidate_of(record: Record, handle: Handle, family: Family, problem: Any) -> Candidate | None:
@@ -122,35 +162,62 @@ def _starting_with(
     yield from sorted(others, key=lambda candidate: candidate not in leaders)
 
 
+@declining_on_failure()
 def first_plan(
-    handle: Handle, family: Family, problem: Any, ranked: Iterable[Candidate], frugal: bool = False
+    handle: Handle,
+    family: Family,
+    problem: Any,
+    ranked: Iterable[Candidate],
+    frugal: bool = False,
+    objection: Callable[[Candidate], str | None] = lambda candidate: None,
 ) -> Plan:
     """The plan of the first candidate whose kernels work. Raises `Unsupported` if none's do.
 
-    With `frugal`, only candidates that need no workspace count.
+    With `frugal`, only candidates that need no workspace count. Nor does one count to which there
+    is an `objection`.
     """
     failures: list[str] = []
+    passed_over: list[str] = []
+    objections: list[str] = []
     try:
         for candidate in ranked:
+            if reason := objection(candidate):
+                objections.append(reason)
+                continue
             recipe = family.build(problem, handle.arch, candidate)
             if frugal and recipe.scratch:
                 continue
-            launches = handle.lower(recipe)
-            fallback = functools.partial(_frugal_plan, handle, family, problem)
             try:
-                plan = handle.bind(candidate, recipe, launches, fallback)
-                require_checked(handle, family, problem, candidate, [v for v, _, _ in launches])
-                return plan
+                return _checked_plan(handle, family, problem, candidate, recipe)
+            except NoMiniature as error:
+                passed_over.append(str(error))
             except KernelError as error:
                 failures.append(str(error))
-                if len(failures) == _ATTEMPTS:
-                    break
-        raise Unsupported(failures[0] if failures else "no solver applies")
+            if len(failures) == _ATTEMPTS or len(passed_over) == _MOST_PASSED_OVER:
+                break
+        reasons = [*failures[:1], *passed_over[:1], *objections[:1]]
+        raise Unsupported("; then ".join(reasons) or "no solver applies")
     finally:
         if failures:
             kernel = failures[0].split()[0]
-            warn_once(f"{failures[0]}. It is set aside, and results stay right.", kernel)
+            notices.warn_once(f"{failures[0]}. It is set aside, and results stay right.", kernel)
 
 
+def _checked_plan(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, recipe: Recipe
+) -> Plan:
+    launches = handle.lower(recipe)
+    variants = [launch.variant for launch in launches]
+    # Nothing is compiled that could not be checked. And in a repeatable run, the plan must not
+    # depend on which kernels other calls have had checked.
+    if not handle.checked.issuperset(variants) or _is_repeatable():
+        find_miniature(handle.arch, family, problem, candidate, variants)
+    fallback = functools.partial(_frugal_plan, handle, family, problem)
+    plan = handle.bind(candidate, recipe, launches, fallback)
+    require_checked(handle, family, problem, candidate, variants)
+    return plan
+
+
+@declining_on_failure()
 def _frugal_plan(handle: Handle, family: Family, problem: Any) -> Plan:
     return first_plan(handle, family, problem, family.candidates(problem, handle.arch), frugal=True)

@@ -2,31 +2,46 @@
 
 The operands belong to a miniature of the user's problem: large enough for a main loop, many
 tiles and a ragged end, and small enough for a reference in float64 on the CPU. It is launched
-through the very variants that the real problem needs.
+through the very variants that the real problem needs. Operands and answers are made on the host,
+so the GPU sees only two copies and our own launches.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stridewise.runtime import identity, settings, storage, torch_api
+from stridewise.runtime import identity, isolation, storage
 from stridewise.runtime.accuracy import is_poison, poison, trial_error
 from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate, Family, NotNow
+from stridewise.runtime.family import Candidate, Family, NotNow, Unsupported
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.notices import warn_once
 from stridewise.runtime.recipe import Recipe
 from stridewise.runtime.triton_api import KernelError
 from stridewise.runtime.variant import Lowered, Variant, conform, lower
+from stridewise.runtime.view import View
 
 FORMAT = 1
 _UNITS = 2  # the miniature is planned for a tiny card, so that a persistent block loops
 _GUARD = 1024  # elements on each side of the result that must stay as they were
+
+# The limits of a miniature.
+MOST_ELEMENTS = 24_000_000  # of its operands together; the reference expands what is expanded
+MOST_SPAN = 64_000_000  # of the operands' memory together, gaps included
+MOST_WORKSPACE_BYTES = 128 << 20
+MOST_FLOPS = 2e10
+MOST_TAPS = 1 << 14  # of a filter, which the reference takes one at a time
+
+
+class NoMiniature(Unsupported):
+    """No problem within the limits runs on a candidate's kernels."""
 
 
 def require_checked(
@@ -49,7 +64,7 @@ def require_checked(
                 raise NotNow("a kernel that is not yet checked cannot be used during graph capture")
             try:
                 fault = run_check(handle, family, problem, candidate, variants)
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, MemoryError):
                 raise NotNow("there is no memory to check a new kernel in") from None
             handle.checks_run += 1
             for group in [suspects] if fault else [[variant] for variant in suspects]:
@@ -87,21 +102,45 @@ def _stored(handle: Handle, family: Family, variants: Sequence[Variant]) -> str 
 def find_miniature(
     arch: Arch, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> tuple[Any, Recipe, list[Lowered]]:
-    """The first miniature that can be launched through `variants`; at worst the problem itself."""
+    """The first miniature within the limits that can be launched through `variants`.
+
+    A small problem may be its own. Raises `NoMiniature`.
+    """
     tiny = arch._replace(units=_UNITS)
-    tries = [(*pair, tiny) for pair in family.miniatures(problem, arch, candidate)]
-    for small, adapted, card in (*tries, (problem, candidate, tiny), (problem, candidate, arch)):
+    tries = ((*pair, tiny) for pair in family.miniatures(problem, arch, candidate))
+    itself = [(problem, candidate, tiny), (problem, candidate, arch)]
+    for small, adapted, card in chain(tries, itself):
+        if not _is_within_limits(small):
+            continue
         recipe = family.build(small, card, adapted)
-        if len(recipe.launches) == len(variants):
+        fits = sum(recipe.scratch.values()) <= MOST_WORKSPACE_BYTES
+        if fits and len(recipe.launches) == len(variants):
             pairs = zip(recipe.launches, variants, strict=True)
             launches = [conform(lower(launch, arch.platform), variant) for launch, variant in pairs]
             if None not in launches:
                 return small, recipe, [launch for launch in launches if launch]
-    raise AssertionError("these are not the kernels of that candidate")
+    raise NoMiniature("its kernels cannot be checked on a problem of a modest size")
 
 
-@settings.passing_on()  # the reference must not run on our kernels
-@torch_api.outside_vmap()
+def _is_within_limits(problem: Any) -> bool:
+    views = list(views_in(problem))
+    return (
+        sum([prod(view.shape) for view in views]) <= MOST_ELEMENTS
+        and sum([view.span for view in views]) <= MOST_SPAN
+        and getattr(problem, "flops", 0) <= MOST_FLOPS
+        and getattr(problem, "taps", 0) <= MOST_TAPS
+    )
+
+
+def views_in(item: Any) -> Iterator[View]:
+    if isinstance(item, View):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from views_in(part)
+
+
+@isolation.isolated()
 def run_check(
     handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:
@@ -116,17 +155,19 @@ def _run_miniature(
     handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:
     small, recipe, launches = find_miniature(handle.arch, family, problem, candidate, variants)
-    trial = family.make_trial(small, handle.device, on_host=True)
-    addresses, memories = trial.addresses, [_guarded(like) for like in trial.results]
+    trial = family.make_trial(small, torch.device("cpu"), on_host=True)
+    operands = [t if t is None else isolation.to_device(t, handle.device) for t in trial.operands]
+    memories = [isolation.to_device(_guarded(like), handle.device) for like in trial.results]
     for answer, like, memory in zip(trial.answers, trial.results, memories, strict=True):
-        addresses[answer.slot] = _within(memory, like).data_ptr()
+        operands[answer.slot] = _within(memory, like)
+    addresses = trial._replace(operands=operands).addresses
     try:
         handle.bind(candidate, recipe, launches).run(addresses)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         raise KernelError(f"{variants[-1].kernel} does not launch: {error}") from error
-    memories = [memory.cpu() for memory in memories]
+    memories = isolation.to_host(memories)
     results = [_within(*pair) for pair in zip(memories, trial.results, strict=True)]
     if (excess := trial_error(trial, results)) > 1:
         return f"its error is {excess:.3g} times what is allowed"

@@ -25,11 +25,11 @@ _OURS = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{32}\.tmp)")
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("STRIDEWISE_CACHE_DIR", "").strip():
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))  # `Path.expanduser` raises where there is no home
     try:
         import platformdirs
     except ImportError:  # a checkout run in place
-        return Path.home() / ".cache" / "stridewise"
+        return Path(os.path.expanduser("~"), ".cache", "stridewise")
     return Path(platformdirs.user_cache_dir("stridewise", appauthor=False))
 
 

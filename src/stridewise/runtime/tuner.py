@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from stridewise.runtime import identity, notices, settings, sweep, torch_api, workers
+from stridewise.runtime import identity, isolation, notices, sweep, workers
 from stridewise.runtime.family import Candidate, Family
 from stridewise.runtime.handle import Handle
-from stridewise.runtime.spot_check import require_checked
+from stridewise.runtime.spot_check import NoMiniature, require_checked
 from stridewise.runtime.store import Key, Record
 from stridewise.runtime.timing import Stopwatch
 from stridewise.runtime.triton_api import KernelError
@@ -22,6 +22,7 @@ _BATCH = 12  # candidates compiled side by side
 _MOST = 24
 
 
+@isolation.isolated()
 def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | None:
     """None if nothing could be timed."""
     start, summary = time.monotonic(), family.describe(problem)
@@ -49,8 +50,6 @@ def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | Non
     return Record(key, summary, best.solver, identity.plain(best.config), ours, theirs)
 
 
-@settings.passing_on()
-@torch_api.outside_vmap()
 def _race(
     handle: Handle, family: Family, problem: Any, likely: list[Candidate], deadline: float
 ) -> tuple[list[sweep.Outcome], float | None]:
@@ -71,6 +70,8 @@ def _race(
             handle.bind(candidate, recipe)
             variants = [launch.variant for launch in handle.lower(recipe)]
             require_checked(handle, family, problem, candidate, variants)
+        except NoMiniature:
+            continue
         except KernelError as error:
             outcomes.append(sweep.Outcome(candidate, None, str(error)))
         else:

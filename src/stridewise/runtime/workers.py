@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
 from stridewise.runtime.arch import Arch
+from stridewise.runtime.notices import dispensable
 from stridewise.runtime.triton_api import KernelError, compile_variant
 from stridewise.runtime.variant import Variant
 
@@ -34,8 +35,10 @@ def _cores() -> int:
 def _start(variants: Sequence[Variant], arch: Arch, output: int) -> subprocess.Popen[bytes] | None:
     if getattr(sys, "frozen", False):
         return None
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    with contextlib.suppress(OSError), tempfile.TemporaryFile() as job:
+    # Python's imports ignore an entry that is not a string, such as a `Path`.
+    folders = [folder for folder in sys.path if folder and isinstance(folder, str)]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
+    with dispensable("starting a compile worker"), tempfile.TemporaryFile() as job:
         pickle.dump((variants, arch), job)
         job.seek(0)
         command = [sys.executable, "-m", __name__]

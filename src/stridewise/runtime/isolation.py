@@ -1,0 +1,106 @@
+"""Keeps the work of a first call out of the program's sight, and the program's modes out of it.
+
+The private names here are pinned by `tests/test_first_call.py`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import operator
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.runtime import cuda_driver, settings
+
+_C: Any = torch._C
+_RELAXED = 2  # a stream capture mode, in CUDA and HIP alike
+
+without_torch_function = _C.DisableTorchFunction
+
+
+def _keys(*names: str) -> Any:
+    sets = [_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names]
+    return functools.reduce(operator.or_, sets)
+
+
+# A new thread's keys. Excluding the Python ones also mutes the dispatch modes on the stack.
+_INCLUDED = _keys("BackendSelect", "ADInplaceOrView")
+_EXCLUDED = _keys("AutocastCPU", "AutocastCUDA", "Python", "PythonTLSSnapshot")
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """In this block, this thread's ops are stock's and run as they would in a new program.
+
+    No dispatch mode, torch function mode, autocast, inference mode, transform or saved-tensor hook
+    applies, and what the driver is asked spoils no graph capture on another thread. Grad mode
+    stays, since stock's choice of a backend depends on it.
+
+    Process-wide switches cannot be lifted for one thread, so the work inside has to suit them: it
+    draws from generators of its own, names its dtypes, and reads the GPU through `to_host`.
+    """
+    recording = torch.is_grad_enabled()
+    hooks_were_muted = _C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        with (
+            without_torch_function(),
+            _C._InferenceMode(False),
+            _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
+            settings.passing_on(),
+            relaxed_capture(),
+        ):
+            _C._set_grad_enabled(recording)  # leaving inference mode has switched it on
+            yield
+    finally:
+        _C._autograd._saved_tensors_hooks_set_tracing(hooks_were_muted)
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """By default, a thread that allocates or waits ruins a capture on any other thread."""
+    exchange = _capture_mode_exchange() if torch.cuda.is_initialized() else None
+    mode = ctypes.c_int(_RELAXED)
+    exchanged = exchange is not None and exchange(ctypes.byref(mode)) == 0
+    try:
+        yield
+    finally:
+        if exchange is not None and exchanged:
+            exchange(ctypes.byref(mode))
+
+
+@functools.cache
+def _capture_mode_exchange() -> Any:
+    """None if the library cannot be reached, which is no reason to give up our kernels."""
+    with contextlib.suppress(OSError, AttributeError):
+        if not torch.version.hip:
+            return cuda_driver.driver().cuThreadExchangeStreamCaptureMode
+        # On Linux the lookup goes through PyTorch's dependencies, and so finds its own copy of HIP.
+        windows = f"amdhip64_{torch.version.hip.partition('.')[0]}.dll"
+        library = ctypes.CDLL(windows if sys.platform == "win32" else _C.__file__)
+        return library.hipThreadExchangeStreamCaptureMode
+    return None
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor with its strides, its offset and its gaps, in the order of the current stream.
+
+    The driver has read pageable memory by the time it returns, so there is nothing to wait for.
+    """
+    whole = tensor.as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
+    moved = whole.to(device, non_blocking=True)
+    return moved.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors of one device. Sync debug mode objects to a blocking copy, and not to an event."""
+    if not tensors[0].is_cuda:
+        return list(tensors)
+    copies = [torch.empty_like(t, device="cpu").copy_(t, non_blocking=True) for t in tensors]
+    torch.cuda.current_stream(tensors[0].device).record_event().synchronize()
+    return copies
