@@ -20,10 +20,10 @@ lint: $(VENV)/.dev
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv --system-site-packages $(VENV)
 
-# With no PyTorch of the user's, take the newest that is supported. Triton comes with it.
+# With no PyTorch of the user's, take the newest. Triton comes with it.
 $(VENV)/.torch: | $(VENV)/pyvenv.cfg
 	$(VENV)/bin/python -c "import torch, triton" 2>/dev/null || \
-		$(VENV)/bin/python -m pip install --quiet "torch>=2.11,<2.15"
+		$(VENV)/bin/python -m pip install --quiet "torch>=2.9"
 	$(VENV)/bin/python -c "import torch; print('torch==' + torch.__version__.split('+')[0])" > $@.new
 	mv $@.new $@
 

@@ -101,6 +101,9 @@ def check_interface(compiled: Any, variant: Variant) -> None:
     scratch = compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size
     if scratch or parameter_sizes(compiled) != expected_sizes(variant):
         raise KernelError(f"this Triton passes the arguments of {variant.kernel} in an unknown way")
+    threads = re.search(r"\.(?:reqntid|maxntid) (\d+)", compiled.asm["ptx"])
+    if threads and int(threads[1]) != 32 * compiled.metadata.num_warps:
+        raise KernelError(f"this Triton counts the warps of {variant.kernel} in an unknown way")
 
 
 class DriverKernel:

@@ -12,7 +12,7 @@ import torch
 
 import stridewise
 from stridewise.ops.families import selection
-from stridewise.runtime import handle, identity, libraries, storage, triton_api
+from stridewise.runtime import handle, identity, libraries, storage, triton_api, versions
 from stridewise.runtime.store import Store
 
 _VARIABLES = (
@@ -35,6 +35,9 @@ def describe_installation() -> Iterator[str]:
     ):
         yield title
         yield from (f"  {line}" for line in section())
+        if why := versions.obstacle():  # then the other sections have nothing to add
+            yield f"{why}. PyTorch's own kernels are used."
+            return
 
 
 def _versions() -> Iterator[str]:
