@@ -50,7 +50,7 @@ def _fresh_state():
     from stridewise.runtime import notices
 
     torch.manual_seed(0)
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     yield
     stridewise.disable()
     for family in selection.vendors:
@@ -61,11 +61,11 @@ def _fresh_state():
 @pytest.fixture(autouse=True)
 def _only_the_families_under_test(request, monkeypatch):
     """A test's own sums are PyTorch's, unless it is marked as a test of ours."""
-    from stridewise.eager import attention, gemm, layout, norm, reduce
+    from stridewise.eager import attention, gemm, layout, norm, norm_composites, reduce
 
     marker = request.node.get_closest_marker("families")
-    for hooks in (attention, gemm, layout, norm, reduce):
-        if not marker or hooks.__name__.rpartition(".")[2] not in marker.args:
+    for hooks in (attention, gemm, layout, norm, norm_composites, reduce):
+        if not marker or hooks.__name__.rpartition(".")[2].partition("_")[0] not in marker.args:
             monkeypatch.setattr(hooks, "choice_here", lambda family: None)
 
 

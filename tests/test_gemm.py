@@ -195,10 +195,10 @@ def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["plain", "transposed"])
-def test_tf32_follows_pytorchs_switch(layout, monkeypatch):
+def test_tf32_follows_pytorchs_switch(layout):
     left, right = matrix(520, 264), matrix(264, 392, layout=layout)
     check(torch.mm, left, right)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    torch.backends.cuda.matmul.allow_tf32 = True
     check(torch.mm, left, right, tf32=True)
 
 

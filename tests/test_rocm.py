@@ -97,9 +97,9 @@ def test_a_convolution_uses_tf32_only_if_the_program_asks(card):
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):  # PyTorch's default
         assert not uses_tf32()
-    with torch.backends.cudnn.flags(enabled=False), pytest.MonkeyPatch.context() as patch:
+    with torch.backends.cudnn.flags(enabled=False):
         assert not uses_tf32()
-        patch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+        torch.backends.cuda.matmul.allow_tf32 = True
         assert uses_tf32()
 
 

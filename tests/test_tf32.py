@@ -27,16 +27,14 @@ DENSE = ((16, 64, 56, 56), (64, 64, 3, 3), 1, 1)
 
 
 @pytest.fixture(autouse=True)
-def _tf32_allowed(_fresh_state, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def _tf32_allowed(_fresh_state):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
 
 
 def planned_with_tf32(monkeypatch, x, w, stride, groups):
     """For each pass on an H100."""
     card = handles.Handle(torch.device("cpu"), TARGETS["sm_90"])
-    monkeypatch.setitem(handles._handles, handles.CPU, card)
-    monkeypatch.setattr(handles, "known_calls", {})
+    monkeypatch.setattr(prepare, "handle_for", lambda index: card)
     x, w, rank = torch.empty(x, device="meta"), torch.empty(w, device="meta"), len(w) - 2
     geometry = ((stride,) * rank, (0,) * rank, (1,) * rank, False, (0,) * rank, groups)
     calls = [prepare.forward(x, w, None, None, geometry, 1.0, None, False)]
