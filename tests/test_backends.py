@@ -183,8 +183,9 @@ def test_a_preference_holds_on_every_thread():
 
 
 def test_a_vendor_family_is_not_hooked():
-    program = "import stridewise as s; s.enable(); print(s.eager.registry._installed)"
-    assert python("-c", program, STRIDEWISE_BACKEND="vendor").stdout == "set()\n"
+    """The guard against PyTorch's wrong pooling gradient belongs to no family."""
+    program = "import stridewise as s; s.enable(); print(*dict(s.eager.registry._installed))"
+    assert python("-c", program, STRIDEWISE_BACKEND="vendor").stdout == "avg_pool2d_backward\n"
 
 
 @pytest.mark.skipif(not (ON_GPU and torch.version.cuda), reason="needs an NVIDIA GPU")

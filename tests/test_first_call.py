@@ -27,6 +27,7 @@ from stridewise.ops.reduce import prepare as reductions
 from stridewise.runtime import (
     calls,
     entries,
+    identity,
     isolation,
     notices,
     planner,
@@ -42,7 +43,7 @@ from stridewise.runtime.family import Unsupported
 from stridewise.runtime.notices import StridewiseWarning, print_escalated
 from stridewise.runtime.plan import Plan
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.store import Store
+from stridewise.runtime.store import Record, Store
 from stridewise.runtime.triton_api import KernelError
 from stridewise.tools.cases import load_cases
 from stridewise.tools.reduction_cases import ReductionCase
@@ -205,6 +206,22 @@ def test_a_cache_under_a_home_that_does_not_exist_is_a_plain_folder(monkeypatch,
     assert convolve(5) == ["triton"]
 
 
+def record(card, problem, winner, ours, vendors):
+    key, config = identity.record_key(family, problem, card.arch), identity.plain(winner.config)
+    card.store.put(Record(key, "", winner.solver, config, ours, vendors))
+
+
+def test_no_timing_hands_over_a_call_that_the_vendor_gets_wrong(monkeypatch):
+    card = handles.Handle(torch.device("cpu"), TARGETS["sm_90"])
+    problem = load_cases()[0].problem("last", "fwd")
+    winner = family.candidates(problem, card.arch)[1]
+    record(card, problem, winner, ours=2.0, vendors=1.0)
+    with pytest.raises(Unsupported, match="faster when this was tuned"):
+        planner.choose(card, family, problem, Choice("auto"))
+    monkeypatch.setattr(family, "vendor_fault", lambda problem, arch: "it gives NaN")
+    assert planner.choose(card, family, problem, Choice("auto")) == winner
+
+
 @pytest.mark.parametrize("tuned", [False, True])
 @pytest.mark.parametrize("vendor_is_between", [False, True])
 def test_auto_judges_the_next_kernel_against_the_vendor(monkeypatch, tuned, vendor_is_between):
@@ -222,9 +239,7 @@ def test_auto_judges_the_next_kernel_against_the_vendor(monkeypatch, tuned, vend
     monkeypatch.setattr(planner, "_checked_plan", plan_of)
     monkeypatch.setattr(family, "leave_to_vendor", lambda p, a, time: "slower" * (time > limit))
     if tuned:
-        key = planner.identity.record_key(family, problem, card.arch)
-        config = planner.identity.plain(best.config)
-        card.store.put(planner.Record(key, "", best.solver, config, 1.0, 2.0))
+        record(card, problem, best, ours=1.0, vendors=2.0)
     refusal = pytest.raises(Unsupported, match="does not compile; then slower")
     with (
         pytest.warns(StridewiseWarning, match="set aside"),

@@ -21,6 +21,7 @@ from stridewise.runtime.arch import TARGETS
 from stridewise.runtime.spot_check import NoMiniature, find_miniature, views_in
 from stridewise.runtime.variant import lower
 from stridewise.tools.cases import ConvCase
+from stridewise.tools.matrix_cases import MATRIX_CASES
 
 
 def meta(*shape):
@@ -79,6 +80,14 @@ def test_problems_of_real_programs_that_shrink_awkwardly(target):
         (conv, vast.problem("last", "fwd")),
     ):
         assert elements(miniature_of(TARGETS[target], family, problem)[0]) < 8e6, problem
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_every_benchmarked_product_and_attention_has_a_miniature(target):
+    for case in MATRIX_CASES:
+        for layout, which in itertools.product(case.layouts, case.passes):
+            for family, problem, *_ in case.calls(layout, which):
+                assert elements(miniature_of(TARGETS[target], family, problem)[0]) < 12e6, case
 
 
 def test_a_miniature_with_new_scales_and_paddings_is_a_sound_problem():

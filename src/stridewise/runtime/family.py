@@ -55,6 +55,7 @@ class Family(Protocol):
 
     vendor_is_on()                  whether the library that we compare with is switched on, and
                                     can be trusted
+    vendor_fault(problem, arch)     what the vendor is known to get wrong in it, if anything
     likely_next(problem, training)  problems whose kernels are worth compiling ahead, the most
                                     urgent first
     branches(candidate)             candidates that together run all of this one's kernels, down

@@ -47,7 +47,9 @@ def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Cand
     auto = _is_auto(family, choice)
     if tuned := _tuned(handle, family, problem, choice):
         best, record = tuned
-        if auto and record.vendor_microseconds and record.vendor_microseconds < record.microseconds:
+        slower = record.vendor_microseconds and record.vendor_microseconds < record.microseconds
+        faulty = hasattr(family, "vendor_fault") and family.vendor_fault(problem, handle.arch)
+        if auto and slower and not faulty:
             raise Unsupported("auto: the vendor was faster when this was tuned")
         return best
     best = family.candidates(problem, handle.arch, only_best=True)[0]
