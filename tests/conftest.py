@@ -59,6 +59,14 @@ def _fresh_state():
 
 
 @pytest.fixture(autouse=True)
+def _no_unexpected_warning(monkeypatch):
+    """The product prints a warning that has been made an error. In a test, it is a failure."""
+    from stridewise.runtime import notices
+
+    monkeypatch.setattr(notices, "print_escalated", pytest.fail)
+
+
+@pytest.fixture(autouse=True)
 def _only_the_families_under_test(request, monkeypatch):
     """A test's own sums are PyTorch's, unless it is marked as a test of ours."""
     from stridewise.eager import attention, gemm, layout, norm, norm_composites, reduce

@@ -169,7 +169,7 @@ def test_what_stock_does_not_save_may_be_overwritten():
 
     def gradient(mask):
         q = x.clone()
-        out = attend(q, q, q, mask)
+        out = attend(q, x, x, mask)
         out += 1
         q += out
         if mask is not cached:

@@ -201,7 +201,8 @@ STOCKS_ABOVE_US = ("beside a transform", "per-sample gradients", "forward mode",
 @pytest.mark.parametrize("machinery", MACHINERY)
 def test_pytorchs_machinery(machinery, name):
     layout = "first" if machinery in STOCKS_ABOVE_US else "last"
-    x, w = operands(name, randn(2, 4, 3, 6, layout=layout))[:2]
+    shape = (2, 4, 6) if name == "group" else (2, 4, 3, 6)  # at which no stock keeps the layout
+    x, w = operands(name, randn(*shape, layout=layout))[:2]
     torch.compiler.reset()
     with stridewise.enabled(backend="triton", keep_channels_last=True), stridewise.trace() as trace:
         result = MACHINERY[machinery](NORMS[name], x, w)

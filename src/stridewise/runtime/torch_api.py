@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -152,13 +151,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     same = all(new is old for new, old in zip(mapped, leaves, strict=True))
     return tree if same else _pytree.tree_unflatten(mapped, shape)
-
-
-@contextlib.contextmanager
-def outside_vmap() -> Iterator[None]:
-    """A batched backward pass refuses random ops on its thread, even on tensors of our own."""
-    with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))):
-        yield
 
 
 def spare_key_on() -> Any:
