@@ -18,7 +18,8 @@ def tally_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
     """Of each column, over the rows that the mask has."""
     b_values = tl.where(m_tile, b_tile.to(tl.float32), 0.0)
     b_count = tl.sum(m_tile.to(tl.float32), 0, keep_dims=True)
-    b_mean = tl.sum(b_values, 0, keep_dims=True) / tl.maximum(b_count, 1.0)
+    SHARE: tl.constexpr = 1 / b_tile.shape[0]  # an exact scale, with which no sum overflows
+    b_mean = tl.sum(b_values * SHARE, 0, keep_dims=True) / (tl.maximum(b_count, 1.0) * SHARE)
     b_gaps = tl.where(m_tile, b_values - b_mean, 0.0)
     return b_count, b_mean, tl.sum(b_gaps * b_gaps, 0, keep_dims=True)
 
@@ -27,7 +28,7 @@ def tally_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
 def merge(a: "Tensors", b: "Tensors") -> "Tensors":
     b_count, b_gap = a[0] + b[0], b[1] - a[1]
     b_shift = b_gap * (b[0] / tl.maximum(b_count, 1.0))
-    return b_count, a[1] + b_shift, a[2] + b[2] + b_shift * (b_gap * a[0])
+    return b_count, a[1] + b_shift, a[2] + b[2] + b_shift * a[0] * b_gap
 
 
 @triton.jit

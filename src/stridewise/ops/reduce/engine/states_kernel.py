@@ -8,6 +8,10 @@
 
 Each position of a tile has a state of its own until `fold` joins them. Terms outside the tensor
 must be neutral, except for "moments", which reads the mask.
+
+A pivot is finite just when all the terms are, even where the sums overflow. To that end moments
+are those of x / 16 until they are folded, since a step adds up to 16 terms. The scale costs no
+instruction: it turns a subtraction into a multiply-add.
 """
 
 import triton
@@ -53,7 +57,7 @@ def lift(terms: "Tensors", m_tile: tl.tensor, o_index: tl.tensor, KIND: tl.const
     elif KIND == "logsumexp":
         state = (terms[0], b_zero + 1)
     elif KIND == "moments":
-        state = (tl.where(m_tile, 1.0, 0.0), terms[0], b_zero, b_zero)
+        state = (tl.where(m_tile, 1.0, 0.0), terms[0] * (1 / 16), b_zero, b_zero)
     else:
         state = terms
     return state
@@ -69,17 +73,33 @@ def _about(state: "Tensors", b_pivot: tl.tensor) -> "Tensors":
 
 
 @triton.jit
-def _pivot(b_mean: tl.tensor, b_any: tl.tensor) -> tl.tensor:
-    """A term, in place of the mean of constant terms so large that its rounding error would
-    overflow when squared."""
-    b_gap, b_size = tl.abs(b_mean - b_any), tl.abs(b_any)
-    m_constant = (b_gap < 1e-5 * b_size) | (b_gap == float("inf"))
-    return tl.where(m_constant & (b_size > 1e15), b_any, b_mean)
+def _unless_overflowed(b_sum: tl.tensor) -> tl.tensor:
+    """A sum about a pivot near the mean is only a correction, which can be done without."""
+    return tl.where(tl.abs(b_sum) < float("inf"), b_sum, 0.0)
+
+
+@triton.jit
+def _merged(a: "Tensors", b: "Tensors") -> "Tensors":
+    """Two sets of moments in one, about a pivot near the mean of both."""
+    b_count, b_from = a[0] + b[0], tl.where(a[0] > 0, a[1], b[1])
+    b_gap = tl.where(b[0] > 0, b[1] - b_from, 0.0)
+    b_pivot = b_from + b_gap * (b[0] / tl.maximum(b_count, 1.0))
+    a, b = _about(a, b_pivot), _about(b, b_pivot)
+    return b_count, b_pivot, _unless_overflowed(a[2] + b[2]), a[3] + b[3]
+
+
+@triton.jit
+def _pivot(b_half_mean: tl.tensor, b_any: tl.tensor) -> tl.tensor:
+    """The mean; or a term, if they are constant and so large that the mean's rounding error would
+    overflow when squared. The mean comes halved, since rounding may carry it past fp32's range."""
+    b_gap, b_size = tl.abs(b_half_mean - 0.5 * b_any), tl.abs(b_any)
+    return tl.where((b_gap < 5e-6 * b_size) & (b_size > 1e15), b_any, 2 * b_half_mean)
 
 
 @triton.jit
 def join(a: "Tensors", b: "Tensors", KIND: tl.constexpr, NEXT_TERM: tl.constexpr) -> "Tensors":
-    """Both states in one. NEXT_TERM promises that `b` is one lifted term, later than `a`'s."""
+    """Both states in one. NEXT_TERM promises that `b` is one lifted term, later than `a`'s.
+    Without it, moments take `b` as `fold` leaves it."""
     if KIND == "sum":
         state = ()  # type: Tensors
         for i in tl.static_range(len(a)):
@@ -101,8 +121,7 @@ def join(a: "Tensors", b: "Tensors", KIND: tl.constexpr, NEXT_TERM: tl.constexpr
         b_shift = tl.where(b[0] > 0, b[1] - a[1], 0.0)
         state = (a[0] + b[0], a[1], a[2] + b_shift, a[3] + b_shift * b_shift)
     else:
-        moved = _about(b, a[1])
-        state = (a[0] + b[0], a[1], a[2] + moved[2], a[3] + moved[3])
+        state = _merged(a, (b[0], b[1] * (1 / 16), b[2] * (1 / 16), b[3] * (1 / 256)))
     return state
 
 
@@ -137,11 +156,13 @@ def fold(state: "Tensors", KIND: tl.constexpr, AXIS: tl.constexpr) -> "Tensors":
             folded = folded + (tl.sum(state[i], AXIS, keep_dims=True),)
     elif KIND == "moments":
         b_count = tl.sum(state[0], AXIS, keep_dims=True)
-        b_mean = tl.sum(state[0] * state[1] + state[2], AXIS, keep_dims=True) / b_count
+        b_share = 1 / b_count
+        b_mean = tl.sum(state[0] * b_share * state[1] + state[2] * b_share, AXIS, keep_dims=True)
         b_any = tl.max(tl.where(state[0] > 0, state[1], float("-inf")), AXIS, keep_dims=True)
-        b_pivot = _pivot(b_mean, b_any)
+        b_pivot = _pivot(0.5 * b_mean, b_any)
         moved = _about(state, b_pivot)
-        folded = (b_count, b_pivot) + _sums(moved[2], moved[3], AXIS)
+        b_sum, b_squares = _sums(moved[2], moved[3], AXIS)
+        folded = (b_count, b_pivot * 16, b_sum * 16, b_squares * 256)
     else:
         b_top = tl.reduce(state[0], AXIS, _larger, keep_dims=True)
         if KIND == "argmax":
@@ -167,7 +188,7 @@ def fold_terms(
 ) -> "Tensors":
     """As `fold` of `lift`, for a tile that holds all `count` terms. `b_any` is one of them."""
     if KIND == "moments":
-        b_pivot = _pivot(tl.sum(terms[0], AXIS, keep_dims=True) * (1 / count), b_any)
+        b_pivot = _pivot(tl.sum(terms[0] * (0.5 / count), AXIS, keep_dims=True), b_any)
         b_shift = tl.where(m_tile, terms[0] - b_pivot, 0.0)
         folded = (count, b_pivot) + _sums(b_shift, b_shift * b_shift, AXIS)
     else:
@@ -184,7 +205,10 @@ def _sums(b_first: tl.tensor, b_second: tl.tensor, AXIS: tl.constexpr) -> "Tenso
 def mean_and_squares(moments: "Tensors") -> "Tensors":
     """The mean, and the sum of the squared distances from it."""
     b_count, b_pivot, b_sum, b_squares = moments
-    b_shift = b_sum * (1 / b_count)
+    b_shift = _unless_overflowed(b_sum) * (1 / b_count)
     b_about_mean = b_squares - b_sum * b_shift
     # The pivot is within rounding of the mean, so only constant terms leave as little as this.
-    return b_pivot + b_shift, tl.where(b_about_mean < 1e-5 * b_squares, 0.0, b_about_mean)
+    b_about_mean = tl.where(b_about_mean < 1e-5 * b_squares, 0.0, b_about_mean)
+    # Squares that overflowed may since have become NaN. Only the pivot tells of a term that was.
+    b_overflowed = b_pivot * 0.0 + float("inf")
+    return b_pivot + b_shift, tl.where(tl.abs(b_squares) < float("inf"), b_about_mean, b_overflowed)
