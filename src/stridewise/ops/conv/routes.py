@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 
+from stridewise.ops.conv import fixup
 from stridewise.ops.conv.problem import (
     FORWARD,
     INPUT_GRAD,
@@ -61,7 +62,7 @@ def routes(problem: ConvProblem, units: int, filters: bool = True) -> list[tuple
         ):
             weights = "w"
         found = [weights + source, weights + source + result, weights, ""]
-    tolls = {MIRROR: 0.0}
+    tolls = {MIRROR: fixup.MICROSECONDS}
     for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
         if name:
             tolls[name] = _toll(view, units)
@@ -139,6 +140,8 @@ def add_inward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -
 
 
 def add_outward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
+    if MIRROR in route:
+        fixup.add_fixup(recipe, routed(problem, route.rstrip(MIRROR)), arch)
     if _stages_result(problem, route):
         staged = packed(problem.result, PACKED_Y if problem.direction == FORWARD else PACKED_X)
         add_repack(recipe, arch, staged, problem.result)

@@ -10,6 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.ops.conv.band.arguments import Band, Plane, Rows
+from stridewise.ops.conv.fixup import add_overhang_fixup
 from stridewise.ops.conv.geometry import Across, across
 from stridewise.ops.conv.mend import add_mend, flag_of
 from stridewise.ops.conv.partials import add_finish, into_parts
@@ -215,3 +216,6 @@ def _add_weight_grad(
         DIES=Const(arch.dies),
     )
     add_finish(recipe, problem, arch, parts * pieces.chunks)
+    # The kernel itself leaves out the overhang of a row that is one piece.
+    sides = [(len(problem.y.shape) - 1, tile.outs)] * (pieces.pieces > 1)
+    add_overhang_fixup(recipe, problem, arch, sides)

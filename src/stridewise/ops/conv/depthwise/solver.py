@@ -9,6 +9,7 @@ from __future__ import annotations
 from math import gcd, prod
 from typing import TypeVar
 
+from stridewise.ops.conv.fixup import add_overhang_fixup
 from stridewise.ops.conv.partials import add_finish, into_parts
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solver import Choices, MayWin, specialist_obstacle
@@ -242,3 +243,5 @@ def _add_weight_grad(
         DIES=Const(arch.dies),
     )
     add_finish(recipe, problem, arch, parts)
+    if strips.strip.TAPS.value > 1:  # `last_read` keeps a single tap's overhang off x
+        add_overhang_fixup(recipe, problem, arch, [(strips.along, strips.span)])

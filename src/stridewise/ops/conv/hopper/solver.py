@@ -6,6 +6,7 @@ import functools
 from math import gcd, prod
 
 from stridewise.ops.conv import moments
+from stridewise.ops.conv.fixup import add_overhang_fixup
 from stridewise.ops.conv.geometry import UNIT_AXIS, UNIT_PHASING, Axis, Gather, gather_of, last_read
 from stridewise.ops.conv.hopper import maps
 from stridewise.ops.conv.hopper.arguments import Columns, Parts, Schedule
@@ -296,3 +297,6 @@ def _add_weight_grad(
     if not direct:
         recipe.reserve(part, parts)
         add_repack(recipe, arch, part, w, parts=parts)
+    if problem.taps > 1:  # `last_read` keeps a single tap's overhang off x
+        sides = zip(range(len(w.shape) - 1, 1, -1), box, strict=False)
+        add_overhang_fixup(recipe, problem, arch, sides)

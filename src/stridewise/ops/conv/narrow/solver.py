@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from math import prod
 
+from stridewise.ops.conv.fixup import add_overhang_fixup
 from stridewise.ops.conv.mend import add_mend, flag_of
 from stridewise.ops.conv.narrow.packing import SLIDING, Packing, packing_of
 from stridewise.ops.conv.partials import add_finish, into_parts
@@ -193,3 +194,5 @@ def _add_weight_grad(
         DIES=Const(arch.dies),
     )
     add_finish(recipe, problem, arch, parts)
+    if strips.strip.TAPS.value > 1:  # `last_read` keeps a single tap's overhang off x
+        add_overhang_fixup(recipe, problem, arch, [(strips.along, strips.span)])

@@ -35,6 +35,11 @@ class Cut(NamedTuple):
     def strips(self) -> int:
         return prod(self.counts)
 
+    @property
+    def span(self) -> int:
+        """The run of results that a strip covers, with those that it is interleaved with."""
+        return int(self.strip.LENGTH.value) * self.counts[1]
+
     def sliding(self, segments: int) -> Cut:
         """From strips of 1 with no stride: so many long ones, which a kernel takes row by row."""
         length = cdiv(self.counts[2], segments)
