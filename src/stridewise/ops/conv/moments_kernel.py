@@ -14,12 +14,19 @@ if TYPE_CHECKING:
 
 
 @triton.jit
+def sum_scale(TERMS: tl.constexpr) -> tl.tensor:
+    """1 / TERMS, an exact scale with which their sum cannot overflow. It is hidden from the
+    compiler, which would move a constant in front of a mask and not fuse it with the addition."""
+    return tl.minimum(tl.num_programs(0).to(tl.float32), 1 / TERMS)
+
+
+@triton.jit
 def tally_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
     """Of each column, over the rows that the mask has."""
     b_values = tl.where(m_tile, b_tile.to(tl.float32), 0.0)
     b_count = tl.sum(m_tile.to(tl.float32), 0, keep_dims=True)
-    SHARE: tl.constexpr = 1 / b_tile.shape[0]  # an exact scale, with which no sum overflows
-    b_mean = tl.sum(b_values * SHARE, 0, keep_dims=True) / (tl.maximum(b_count, 1.0) * SHARE)
+    scale = sum_scale(b_tile.shape[0])
+    b_mean = tl.sum(b_values * scale, 0, keep_dims=True) / (tl.maximum(b_count, 1.0) * scale)
     b_gaps = tl.where(m_tile, b_values - b_mean, 0.0)
     return b_count, b_mean, tl.sum(b_gaps * b_gaps, 0, keep_dims=True)
 
