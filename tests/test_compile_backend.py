@@ -159,7 +159,8 @@ def test_generated_reductions_suit_gfx950():
     assert (short["warps"], short["waves_per_eu"], "R0_BLOCK" in short["blocks"]) == (2, 1, False)
     for looped in (long, found["few rows"][0], found["columns"][0]):
         assert (looped["warps"], looped["waves_per_eu"]) == (4, 2)
-        assert "tt.num_stages = 2" in looped["ttir"]
+        # The oldest Inductor pipelines no loops.
+        assert "tt.num_stages = 2" in looped["ttir"] or torch.__version__ < "2.11"
     for maximum in (short, long):  # `maxnumf` would drop a NaN
         assert re.search("arith.maximumf|arith.cmpf une", maximum["ttir"])
         assert "maxnumf" not in maximum["ttir"]

@@ -6,7 +6,7 @@ import pytest
 import sympy
 import torch
 import torch.nn.functional as F
-from compile_helpers import assert_close, results_of
+from compile_helpers import Rewriting, assert_close, results_of
 from helpers import DEVICE, ON_GPU, exact, randn, sized
 from inductor_interpreted import as_on_a_card
 from torch import nn
@@ -106,6 +106,43 @@ def test_a_split_takes_any_number_that_inductor_may_give(inner):
         assert 1 <= parts < sizes[0]
     for sizes in ((0, 5), (1, 5), (5, 0), (1, 1)):
         assert split(ours, *map(sympy.Integer, sizes)) == split(InductorChoices(), *sizes)
+
+
+def symbolic_settings(x, w):
+    """Each setting is computed from a size."""
+    batch, channels, length = x.shape
+    y = F.conv1d(F.pad(x, (batch, 0)), w, padding=batch, groups=channels // w.shape[1])
+    y = F.leaky_relu(F.conv1d(y, w), 1 / length)
+    y = torch.add(F.conv1d(y, w), y[..., 2:], alpha=batch)
+    y = F.group_norm(F.conv1d(F.interpolate(y, size=2 * length), w) + length, channels // 4)
+    q = F.instance_norm(y, eps=1 / length).mT[:, None]
+    return F.scaled_dot_product_attention(q, q, q, scale=1 / length)
+
+
+def test_the_rules_take_settings_that_are_symbols(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    compiled = torch.compile(symbolic_settings, backend=Rewriting(), dynamic=True)
+    tensors = [randn(2, 8, 9), nn.Parameter(randn(8, 8, 3) / 4)]  # a parameter's sizes are constant
+    with stridewise.trace() as trace, torch.no_grad():
+        result = compiled(*tensors)
+    assert_close([result], [symbolic_settings(*map(exact, tensors))], 1e-4)
+    assert "triton" in {call.backend for call in trace.calls}
+
+
+def test_a_kernel_of_an_unknown_kind_keeps_inductors_config(monkeypatch):
+    """Newer versions mark their nested reductions, which need blocks of a least size, this way."""
+
+    def marking(self, kernel_cls, features, groups, kernel_kwargs):
+        marked = kernel_kwargs | {"override_cooperative_reduction": False}
+        kernels = (kernel_kwargs, marked)
+        fixed.extend("fixed_config" in hook(self, kernel_cls, features, groups, k) for k in kernels)
+        return kernel_kwargs
+
+    fixed, hook, x = [], choices.Choices.triton_kernel_kwargs, randn(64, 96)
+    monkeypatch.setattr(choices.Choices, "triton_kernel_kwargs", marking)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert_close([torch.compile(lambda x: x.sum(1), backend=compile_graph)(x)], [x.sum(1)])
+    assert fixed == [True, False]
 
 
 def mlp(width):
