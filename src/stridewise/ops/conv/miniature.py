@@ -124,7 +124,7 @@ def _miniature(problem: ConvProblem, tile: Tile, parts: int, rule: _Rule) -> Con
         (groups * k, c, *problem.w.shape[2:]),
         (batch, groups * k, *ys),
     )
-    return with_shapes(problem._replace(groups=groups), *shapes)
+    return with_shapes(problem._replace(groups=groups, drill=True), *shapes)
 
 
 def _special_miniature(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from stridewise.ops.conv.moments_kernel import merge, store_tally
+from stridewise.ops.conv.moments_kernel import merge, store_tally, sum_scale
 from stridewise.ops.shared.indexing import divide
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def add_slice(
     for i in gl.static_range(4):
         whole &= room[i] >= 1 << boxes.shifts[i]
     if whole:
-        b_mean = gl.sum(b_slice, AXIS) * (1 / PIXELS)
+        b_mean = gl.sum(b_slice * (1 / PIXELS), AXIS)
         b_gaps = b_slice - gl.expand_dims(b_mean, AXIS)
         b_squares = gl.sum(b_gaps * b_gaps, AXIS)
         b_count = gl.zeros_like(b_mean) + PIXELS
@@ -64,7 +64,9 @@ def add_slice(
             shift += boxes.shifts[i]
         m_slice, b_values = gl.broadcast(gl.expand_dims(m_pixels, 1 - AXIS), b_slice)
         b_count = gl.sum(m_slice.to(gl.float32), AXIS)
-        b_mean = gl.sum(gl.where(m_slice, b_values, 0.0), AXIS) / gl.maximum(b_count, 1.0)
+        scale = sum_scale(PIXELS)
+        b_scaled = gl.where(m_slice, b_values, 0.0) * scale
+        b_mean = gl.sum(b_scaled, AXIS) / (gl.maximum(b_count, 1.0) * scale)
         b_gaps = gl.where(m_slice, b_values - gl.expand_dims(b_mean, AXIS), 0.0)
         b_squares = gl.sum(b_gaps * b_gaps, AXIS)
     return merge(tally, (b_count, b_mean, b_squares))
