@@ -19,9 +19,11 @@ def case(x, w, stride=1, padding=0, dilation=1, groups=1):
     return ConvCase("", "", x, w, stride, padding, dilation, False, (0,) * len(stride), groups)
 
 
-def with_epilogue(problem, activation):
+def with_epilogue(problem, activation, scaled=False):
     result = problem.result
     bias = make_view(BIAS, result.dtype, result.shape[1:2], (1,))
+    if scaled:
+        bias = make_view(BIAS, "fp32", (result.shape[1], 2), (2, 1))
     return problem._replace(
         epilogue=Epilogue(bias, result._replace(slot=RESIDUAL), 0.5, activation)
     )

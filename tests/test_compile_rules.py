@@ -116,6 +116,39 @@ def test_batch_norm_is_folded_in_inference_alone(convolve):
     assert check(function, operands())[0] == {}
 
 
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+@pytest.mark.parametrize(
+    ("weight", "gain", "variance", "pixel"), [(1e-3, 1e-3, 3600, 6e4), (300, 1, 1e-7, 1e-4)]
+)
+def test_a_folded_batch_norms_scale_stays_in_fp32(weight, gain, variance, pixel, backend):
+    """Times the filter, these scales underflow and overflow in fp16."""
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 1, bias=False), torch.nn.BatchNorm2d(2))
+    model, x = model.to(DEVICE).eval(), torch.full((1, 1, 4, 4), pixel, device=DEVICE)
+    stridewise.backends.prefer("conv", backend)
+    with torch.no_grad():
+        model[0].weight.fill_(weight), model[1].weight.fill_(gain)
+        model[1].running_var.fill_(variance)
+        expected, rewriting = model(x), Rewriting()
+        torch.compiler.reset()
+        with torch.autocast(DEVICE, torch.float16):
+            y = torch.compile(model, backend=rewriting)(x)
+    assert rewriting.fired == {"batch_norm": 1}
+    torch.testing.assert_close(y.float(), expected, rtol=2e-3, atol=0)
+
+
+def test_a_folded_batch_norm_is_right_when_its_convolution_goes_to_stock():
+    def function(x, w, b, z):
+        return F.batch_norm(conv(x, w), b, b.square() + 1, b, b) + z
+
+    torch.compiler.reset()
+    compiled, tensors = torch.compile(function, backend=Rewriting()), operands()
+    compiled(*tensors)
+    stridewise.backends.prefer("conv", "vendor")
+    with stridewise.trace() as trace:
+        assert_close([compiled(*tensors)], [function(*map(exact, tensors))])
+    assert {call.backend for call in trace.calls} <= {"vendor"}
+
+
 def twice(first, second):
     return lambda x, w, b, z: (second(y := first(x, w), w, b, z), y)
 

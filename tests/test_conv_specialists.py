@@ -154,3 +154,20 @@ def test_a_filter_as_large_as_its_input_is_one_tap(layout, which):
     assert {c.solver for c in found} <= {"pointer", "hopper"}
     assert not family.build(problem, handle().arch, found[0]).copies
     check(problem, found)
+
+
+SCALED = [(solver, next(iter(cases.values()))) for solver, cases in CASES.items()]
+SCALED += [("head", THIN["RGB head"]), ("pointer", case((N, 32, 6, 7), (40, 32, 3, 3), 1, 1))]
+
+
+@pytest.mark.parametrize(("solver", "example"), SCALED, ids=[solver for solver, _ in SCALED])
+def test_an_epilogue_with_a_scale(solver, example):
+    problem = with_epilogue(example.problem(layouts_of(solver)[0], "fwd"), "relu", scaled=True)
+    found = of_solver(problem, solver)
+    if solver == "pointer":  # split-K applies it in another kernel, and Hopper has its own
+        found += [found[0]._replace(config=found[0].config._replace(parts=2))]
+        found += of_solver(problem, "hopper", lambda c: c.config.tile.swap)
+    check(problem._replace(drill=True), found)
+    if solver == "patch":
+        problem = with_epilogue(example.problem("first", "dgrad"), None, scaled=True)
+        check(problem, of_solver(problem, solver))

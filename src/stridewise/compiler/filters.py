@@ -20,17 +20,16 @@ def over_copies(weight: Tensor, factors: Sequence[int], groups: int) -> Tensor:
     return torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
-def norm_scale(variance: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def shift_and_scale(
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """A convolution's bias and the batch norm after it, as the table that an epilogue takes."""
     scale = (variance.float() + eps).rsqrt()
-    return scale if weight is None else scale * weight
-
-
-def scaled(weight: Tensor, scale: Tensor, transposed: bool, groups: int) -> Tensor:
-    channels = (groups, 1, -1) if transposed else (groups, -1, 1)
-    scale = scale.view(*channels, *[1] * (weight.dim() - 2))
-    return (torch.unflatten(weight.clone(), 0, (groups, -1)) * scale).flatten(0, 1)
-
-
-def shifted(bias: Tensor | None, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
-    centred = (-mean.float() if bias is None else bias - mean.float()) * scale
-    return centred if shift is None else centred + shift
+    scale = scale if weight is None else scale * weight
+    total = (-mean.float() if bias is None else bias - mean.float()) * scale
+    return torch.stack([total if shift is None else total + shift, scale], 1).float()

@@ -131,19 +131,17 @@ def _factors(small: Sequence[Any], large: Sequence[Any]) -> tuple[int, ...]:
 
 
 def batch_norm(conv: Node) -> bool:
-    """In inference, a batch norm scales the filter and shifts the bias."""
+    """In inference, a batch norm becomes the scale and the bias of the epilogue."""
     norm: Any = _next(conv)
     if norm is None or norm.target is not steps.frozen_norm or value(norm).requires_grad:
         return False
-    weight, geometry = conv.kwargs["weight"], _geometry(conv)
-    sizes = inductor.hints([value(weight).numel(), value(norm).numel()])
-    if sizes[0] > sizes[1] or norm.kwargs["x"] is not conv:  # the filter is scaled on every call
+    if norm.kwargs["x"] is not conv:
         return False
-    mean, variance = norm.kwargs["running"]
-    scale = insert(norm, filters.norm_scale, variance, norm.kwargs["weight"], norm.kwargs["eps"])
-    weight = insert(norm, filters.scaled, weight, scale, geometry.transposed, geometry.groups)
-    bias = insert(norm, filters.shifted, conv.kwargs["bias"], mean, scale, norm.kwargs["bias"])
-    return _absorb(conv, norm, weight=weight, bias=bias)
+    affine = (norm.kwargs["weight"], norm.kwargs["bias"], norm.kwargs["eps"])
+    table = insert(
+        norm, filters.shift_and_scale, conv.kwargs["bias"], *norm.kwargs["running"], *affine
+    )
+    return _absorb(conv, norm, bias=table)
 
 
 def residual(step: Node) -> bool:

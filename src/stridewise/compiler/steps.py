@@ -17,6 +17,7 @@ from stridewise.compiler import operators
 from stridewise.functional._epilogue import FUSED_IN_TRAINING, activation_backward, finish
 from stridewise.functional._fused_conv import stock_convolution
 from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.conv.stock import add_bias
 from stridewise.runtime.tensors import unexpanded
 
 
@@ -65,13 +66,15 @@ def convolution(
     """`folded` says that stock's convolution would have read a tensor made from `x`. If the forward
     pass is not `ours`, each gradient still may be."""
     x, weight, residual = (_last(t, dtype) for t in (x, weight, residual))
-    bias, geometry = None if bias is None else bias.to(dtype), Geometry(*geometry)
+    geometry = Geometry(*geometry)
+    if bias is not None and bias.dim() == 1:  # a folded batch norm's table stays in fp32
+        bias = bias.to(dtype)
     if ours and not _recording(x, weight, bias, residual):
         return operators.convolution(x, weight, bias, residual, *geometry, alpha, activation)  # type: ignore[no-any-return]
     settings = (geometry, folded and _recording(x, weight), ours)
     if not ours:
         y = _Convolution.apply(x, weight, None, None, 1.0, None, settings)
-        y = y if bias is None else y + bias.clone().view(-1, *[1] * (x.dim() - 2))
+        y = y if bias is None else add_bias(y, bias.clone())
         return finish(y, residual, alpha, activation)
     fused = activation if activation in FUSED_IN_TRAINING else None
     y = _Convolution.apply(x, weight, bias, residual, alpha, fused, settings)

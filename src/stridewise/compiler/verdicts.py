@@ -69,6 +69,8 @@ def _plan_convolution(step: Node) -> None:
     tensors: Any = [
         stand_in(given[key], given["dtype"], True) for key in ("x", "weight", "bias", "residual")
     ]
+    if given["bias"] is not None and value(given["bias"]).dim() == 2:
+        tensors[2] = stand_in(given["bias"])  # a folded batch norm's table
     if value(step).requires_grad and given["activation"] not in FUSED_IN_TRAINING:
         given["activation"] = None
     settings = [given[key] for key in ("geometry", "alpha", "activation")] + [convolutions.ALWAYS]

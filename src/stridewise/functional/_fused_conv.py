@@ -18,7 +18,8 @@ from stridewise.functional._epilogue import (
     in_layout_of,
 )
 from stridewise.ops.conv import calls
-from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.conv.prepare import ALWAYS, Geometry
+from stridewise.ops.conv.stock import add_bias
 from stridewise.runtime import settings, torch_api, tracing
 
 
@@ -88,7 +89,10 @@ def forward(
         return y
     if settings.active is None or geometry.padding_after:  # or else the hook records it
         tracing.decline(op, "conv", y)
-    y = stock_convolution(x, w, bias, geometry)
+    if keep == ALWAYS and bias is not None and bias.dim() == 2:
+        y = add_bias(stock_convolution(x, w, None, geometry), bias)
+    else:
+        y = stock_convolution(x, w, bias, geometry)
     return in_layout_of(x, finish(y, residual, alpha, activation))
 
 

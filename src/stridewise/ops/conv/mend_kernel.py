@@ -80,6 +80,8 @@ def mend(
                             b_w = tl.load(p_taps + (o_tap + c * weights[2]), m_term, 0.0)
                             b_sum += b_x.to(tl.float32) * b_w.to(tl.float32)
             if p_bias is not None:
+                if fused.SCALED:
+                    b_sum *= tl.load(p_bias + o_out * fused.bias_stride + 1, m_wanted)
                 b_sum += tl.load(p_bias + o_out * fused.bias_stride, m_wanted).to(tl.float32)
             if p_residual is not None:
                 b_sum += fused.alpha * tl.load(p_residual + o_result, m_wanted).to(tl.float32)

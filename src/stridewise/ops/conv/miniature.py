@@ -169,7 +169,7 @@ def with_shapes(
     )
     bias, residual, shape = problem.epilogue.bias, problem.epilogue.residual, small.result.shape
     epilogue = problem.epilogue._replace(
-        bias=_resized(bias, shape[1:2]), residual=_resized(residual, shape)
+        bias=bias and resized(bias, (shape[1], *bias.shape[1:])), residual=_resized(residual, shape)
     )
     return small._replace(epilogue=epilogue, moments=_moments(problem, shape))
 

@@ -84,10 +84,12 @@ def forward(
 ) -> Call | Result:
     """With `keep`, a channels-last input gives a channels-last output whatever stock would do.
 
-    An empty batch gives just the result to allocate.
+    An empty batch gives just the result to allocate. A compiled graph's bias may be a dense fp32
+    table that holds each channel's scale too: see `Epilogue`.
     """
-    geometry, shape = _validated(Geometry(*settings), x, w, bias, residual)
-    if bias is not None and bias.shape != shape[1:2]:
+    scaled = keep == ALWAYS and bias is not None and bias.dim() == 2 and bias.stride(1) == 1
+    geometry, shape = _validated(Geometry(*settings), x, w, None if scaled else bias, residual)
+    if bias is not None and bias.shape != (shape[1], 2)[: 1 + scaled]:
         raise Unsupported("invalid arguments: the bias does not have one value a channel")
     if residual is not None and residual.shape != shape:
         raise Unsupported("the residual is not shaped as the output")

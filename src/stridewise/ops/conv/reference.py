@@ -18,6 +18,7 @@ from stridewise.ops.conv.problem import (
     WEIGHT_GRAD,
     ConvProblem,
 )
+from stridewise.ops.conv.stock import add_bias
 from stridewise.runtime.family import Answer, Trial
 from stridewise.runtime.tensors import DTYPES, random_tensor
 
@@ -50,7 +51,7 @@ def reference(
         else:
             w_part += torch.einsum("ngkp,ngcp->gkc", y_part.flatten(3), x_part.flatten(3))
     if bias is not None:
-        result += bias.view(-1, *[1] * len(problem.stride))
+        result = add_bias(result, bias)
     if residual is not None:
         result += problem.epilogue.alpha * residual
     activation = problem.epilogue.activation

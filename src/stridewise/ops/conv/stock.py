@@ -20,6 +20,14 @@ def as_allocated(tensor: Tensor, channels_last: bool) -> Tensor:
     return tensor.as_strided(tensor.shape, wanted) if dense else tensor
 
 
+def add_bias(y: Tensor, bias: Tensor) -> Tensor:
+    """An epilogue's bias: a value for each channel, or a row of the bias and the scale."""
+    shape = (-1, *[1] * (y.dim() - 2))
+    if bias.dim() == 1:
+        return y + bias.view(shape)
+    return torch.addcmul(bias[:, 0].view(shape), y, bias[:, 1].view(shape)).to(y.dtype)
+
+
 def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | None:
     if problem.direction == BIAS_GRAD or problem.moments:
         return None
@@ -43,7 +51,7 @@ def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | No
         else:
             result = torch.ops.aten.convolution_backward(y, x, w, None, *geometry, mask)[mask[1]]
         if bias is not None:
-            result += bias.view(-1, *[1] * len(problem.stride))
+            result = add_bias(result, bias)
         if residual is not None:
             result = torch.add(result, residual, alpha=alpha)
         return getattr(torch.nn.functional, activation)(result) if activation else result

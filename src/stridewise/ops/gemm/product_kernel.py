@@ -118,6 +118,8 @@ def product(
         b_sum *= batch.scale
     if p_bias is not None:
         o_bias, m_bias = walk(bias, i_columns, line(BN, True))
+        if fused.SCALED:
+            b_sum *= tl.load(p_bias + o_bias + 1, m_bias)
         b_sum += tl.load(p_bias + o_bias, m_bias).to(tl.float32)
     if p_residual is not None:
         b_residual = _load(p_residual, residual, i_rows, i_columns, BM, BN)

@@ -66,6 +66,8 @@ def repack(
     if p_bias is not None:
         o_bias = i_channels * BC + line(BC, not DST_PIXELS_INNER)
         b_bias = tl.load(p_bias + o_bias * fused.bias_stride, o_bias < channels)
+        if fused.SCALED:
+            b_value *= tl.load(p_bias + o_bias * fused.bias_stride + 1, o_bias < channels)
         b_value = b_value.to(tl.float32) + b_bias.to(tl.float32)
     if p_residual is not None:
         o_residual, m_residual = _locate(residual, i_pixels, i_channels, BP, BC, DST_PIXELS_INNER)

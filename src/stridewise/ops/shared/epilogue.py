@@ -1,4 +1,7 @@
-"""What is fused after a sum: activation(sum + bias + alpha * residual)."""
+"""What is fused after a sum: activation(sum * scale + bias + alpha * residual).
+
+The scale is a folded batch norm's. It stays in fp32, since in a 16-bit filter it could underflow.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +19,21 @@ class Fused(NamedTuple):
     alpha: float
     bias_stride: int
     ACTIVATION: str | None
+    SCALED: bool  # each bias is followed in memory by its channel's scale
 
 
 class Epilogue(NamedTuple):
-    bias: View | None = None  # one value a channel
+    bias: View | None = None  # one value a channel, or a row of two: the bias and the scale
     residual: View | None = None  # shaped as the output
     alpha: float = 1.0
     activation: str | None = None
 
     @property
     def fused(self) -> Fused:
-        return Fused(self.alpha, self.bias.strides[0] if self.bias else 0, self.activation)
+        stride, scaled = (
+            (self.bias.strides[0], len(self.bias.shape) > 1) if self.bias else (0, False)
+        )
+        return Fused(self.alpha, stride, self.activation, scaled)
 
 
 PLAIN = Epilogue()

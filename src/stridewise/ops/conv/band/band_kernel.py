@@ -133,6 +133,8 @@ def gather(
     )
     m_result &= m_rows
     if p_bias is not None:
+        if fused.SCALED:
+            b_sum *= tl.load(p_bias + i_channel * fused.bias_stride + 1)
         b_sum += tl.load(p_bias + i_channel * fused.bias_stride).to(tl.float32)
     if p_residual is not None:
         b_sum += fused.alpha * tl.load(p_residual + o_result, m_result).to(tl.float32)

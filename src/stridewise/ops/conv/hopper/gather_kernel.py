@@ -178,6 +178,8 @@ def _multiply(
         if p_bias is not None:
             o_bias = i_outs * BO + gl.arange(0, BO, gl.SliceLayout(1 if SWAP else 0, LAYOUT))
             b_bias = gl.load(p_bias + o_bias * fused.bias_stride, o_bias < outs, 0.0)
+            if fused.SCALED:
+                b_scale = gl.load(p_bias + o_bias * fused.bias_stride + 1, o_bias < outs, 0.0)
 
         b_sum = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         for i_step in range(steps):
@@ -211,6 +213,8 @@ def _multiply(
         b_sum = hopper.warpgroup_mma_wait(0, deps=(b_sum,))
         release_previous(s_empty, i_stage, steps > 0)
 
+        if fused.SCALED:
+            b_sum *= gl.expand_dims(b_scale, 1 if SWAP else 0)
         if p_bias is not None:
             b_sum += gl.expand_dims(b_bias.to(gl.float32), 1 if SWAP else 0)
         if t_residual is not None:

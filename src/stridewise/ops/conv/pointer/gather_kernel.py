@@ -143,6 +143,8 @@ def gather(
         outs = weights.outs.runs * weights.outs.LANES
         o_bias = i_outs * BO + line(BO, not SWAP)
         p_own = p_bias + (i_group * outs + o_bias) * fused.bias_stride
+        if fused.SCALED:
+            b_sum *= tl.load(p_own + 1, o_bias < outs)
         b_sum += tl.load(p_own, o_bias < outs).to(tl.float32)
     if SWAP != PIXELS_INNER:
         b_sum = tl.trans(b_sum)

@@ -161,11 +161,15 @@ def store_results(
     o_strip, m_strip = locate_results(result, phasings, phases, place, o_channel, m_channel)
     if p_bias is not None:
         b_bias = tl.load(p_bias + o_channel * fused.bias_stride, m_channel).to(tl.float32)
+        if fused.SCALED:
+            b_scale = tl.load(p_bias + o_channel * fused.bias_stride + 1, m_channel)
     p_strip = p_result + o_strip
     for i in tl.static_range(len(sums)):
         o_row = i * strip.spacing * result.along
         m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
         b_sum = sums[i]
+        if fused.SCALED:
+            b_sum *= b_scale
         if p_bias is not None:
             b_sum += b_bias
         if p_residual is not None:
