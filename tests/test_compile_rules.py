@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compile_helpers import Rewriting, assert_close, check, results_of
-from helpers import DEVICE, randn
+from helpers import DEVICE, exact, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
