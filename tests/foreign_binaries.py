@@ -116,18 +116,22 @@ def binary_of(variant):
     return binary
 
 
+def source_digest():
+    return identity.source_digest(("stridewise.ops",), mark="")
+
+
 def pack(path, jobs):
     variants = dict.fromkeys(variant for job in jobs for variant in job.variants)
     binaries = {variant: binary_of(variant) for variant in variants}
-    contents = (identity.compiler(), [tuple(job) for job in jobs], binaries)
+    contents = (identity.compiler(), [tuple(job) for job in jobs], binaries, source_digest())
     path.write_bytes(lzma.compress(pickle.dumps(contents)))
     print(f"{identity.compiler()}: packed {len(binaries)} kernels for {len(jobs)} problems")
 
 
 @functools.cache
 def unpack(path):
-    compiler, jobs, binaries = pickle.loads(lzma.decompress(path.read_bytes()))
-    return compiler, [Job(*job) for job in jobs], binaries
+    compiler, jobs, *rest = pickle.loads(lzma.decompress(path.read_bytes()))
+    return compiler, [Job(*job) for job in jobs], *rest
 
 
 class PackedHandle(Handle):
@@ -168,14 +172,22 @@ def in_worker(path, index):
     return fault
 
 
+def new_worker():
+    """Waits for its imports, which must not count against a kernel."""
+    worker = multiprocessing.get_context("spawn").Pool(1)
+    worker.apply_async(time.monotonic).get(10 * PATIENCE)
+    return worker
+
+
 def check(path, work=in_worker):
     """The problems run in a worker, which is replaced after a kernel hangs or breaks its context.
 
     Returns the number that did not pass.
     """
-    compiler, jobs, binaries = unpack(path)
+    compiler, jobs, binaries, source = unpack(path)
+    if source != source_digest():
+        print("the operators' source has changed since this file was packed, so it may not fit")
     start, passed, restarts = time.monotonic(), 0, 0
-    new_worker = functools.partial(multiprocessing.get_context("spawn").Pool, 1)
     worker = new_worker()
     for index, job in enumerate(jobs):
         try:
