@@ -75,7 +75,8 @@ def test_workspace_is_linear_in_the_length(target):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 512])
 def test_memory_grows_linearly(width):
-    """Each result is as large as its operand, and one more output may be saved."""
+    """Each result is as large as its operand. Where stock would take its math backend, as for these
+    wide grouped heads, copies of the operands and the output are saved too."""
     for length in (64, 4_000, 40_000):
         tensors = qkv(1, 2, length, length, width, torch.bfloat16, 1)
         torch.cuda.reset_peak_memory_stats()
@@ -83,7 +84,7 @@ def test_memory_grows_linearly(width):
         with only_ours():
             step(attend, tensors, tensors[0], enable_gqa=True)
         extra = torch.cuda.max_memory_allocated() - before
-        assert extra <= 4.25 * tensors[0].nbytes or length == 64  # which runs the spot checks
+        assert extra <= (4.25 if width == 64 else 6.25) * tensors[0].nbytes or length == 64
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_an_excluded_container_covers_its_modules_which_may_fill_the_callers_lis
 class Flattening(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8)
+        self.conv, self.norm = nn.Conv2d(8, 8, 3), nn.InstanceNorm2d(8)
 
     def forward(self, x):
         own = self.conv(x).to(memory_format=torch.channels_last)
@@ -178,7 +178,7 @@ def test_an_excluded_module_may_call_view(how):
         assert_right(model(x), expected)
         with pytest.raises(RuntimeError):
             model[1](x)
-        assert is_last(F.group_norm(randn(2, 4, 3, 3, layout="last"), 2))
+        assert is_last(F.instance_norm(randn(2, 4, 3, 3, layout="last")))
 
 
 @pytest.mark.parametrize("earlier", [None, "0"])

@@ -219,7 +219,8 @@ def _step(model, run, x, autocast):
         y = run(x)
     if not model.training:
         return [y]
-    (y * torch.arange(y.numel(), device=DEVICE).cos().view(y.shape)).sum().backward()
+    weights = torch.randn(y.shape, generator=torch.Generator().manual_seed(0))
+    (y * weights.to(DEVICE)).sum().backward()
     return [y.detach(), *[p.grad for p in model.parameters()], *model.buffers()]
 
 

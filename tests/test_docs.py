@@ -12,7 +12,7 @@ from helpers import DEVICE, ROOT
 import stridewise
 from stridewise.cli.main import app
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 INSTALLED = importlib.metadata.entry_points(group="console_scripts", name="stridewise")
 
 

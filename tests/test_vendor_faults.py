@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_helpers import assert_near, step
+from attention_helpers import step
 from helpers import DEVICE, ROOT, assert_right, exact, python, randn, with_gradients
 from test_attention_contract import problems
 
@@ -65,12 +65,13 @@ def test_the_quick_refusal_lets_them_through():
 
 def check_under_auto(tensors):
     grad = torch.randn_like(tensors[0])
+    unit = torch.finfo(grad.dtype).eps
     wide = [exact(t) if t.is_floating_point() else t for t in tensors]
     with stridewise.enabled(), stridewise.trace() as trace:
         results = step(attend, tensors, grad)
     assert [call.backend for call in trace.calls] == ["triton"] * 2, str(trace)
     for result, answer in zip(results, step(attend, wide, grad), strict=True):
-        assert_near(result, answer)
+        assert (result - answer).abs().max() <= 4 * max(unit, 1e-6) * answer.abs().max()
 
 
 @pytest.mark.gpu
@@ -113,6 +114,20 @@ def test_the_pooling_guard_keeps_channels_last_from_the_kernel(settings):
     )
     assert layouts == [True]
     assert dx.stride() == x.stride()
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 6), (2, 4, 3, 6), (2, 4, 2, 3, 6)], ids=len)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_segmentation_loss_trains_on_channels_last_scores(shape, reduction):
+    def loss(scores):
+        return F.cross_entropy(scores, labels, reduction=reduction).sum()
+
+    scores, one = randn(*shape, layout="last"), torch.ones((), device=DEVICE)
+    labels = torch.randint(4, (2, *shape[2:]), device=DEVICE)
+    with stridewise.enabled(keep_channels_last=True):
+        results = with_gradients(loss, [scores], one)
+    for result, answer in zip(results, with_gradients(loss, [exact(scores)], one), strict=True):
+        assert_right(result, answer)
 
 
 @pytest.mark.gpu

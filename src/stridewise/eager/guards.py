@@ -1,4 +1,4 @@
-"""Keeps the layouts that we make out of the kernels of PyTorch's that get them wrong.
+"""Keeps the layouts that we make out of the kernels of PyTorch's that get them wrong, or raise.
 
 A converted model has those layouts while Stridewise is disabled too, so a guard has no switch.
 """
@@ -36,5 +36,16 @@ def _avg_pool2d_backward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return kernel
 
 
+def _nll_loss2d_backward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """It lays out its result like the input, and then refuses it unless that is contiguous. Stock's
+    `log_softmax` always is, and ours keeps channels-last. The input's values are not read."""
+
+    def kernel(grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+        return stock(grad, x if x.is_contiguous() else x.new_empty(x.shape), *rest)
+
+    return kernel
+
+
 def install() -> None:
+    override_backend("nll_loss2d_backward", _nll_loss2d_backward)
     override_backend("avg_pool2d_backward", _avg_pool2d_backward)
