@@ -11,7 +11,7 @@ def test_kernels_compile_and_use_the_matrix_units(target, pytestconfig):
     done = python(ROOT / "tests" / "cross_compile.py", target, *more, TRITON_INTERPRET=None)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout)
-    assert len({k["kernel"] for k in kernels}) == (26 if target == "sm_90" else 23)
+    assert len({k["kernel"] for k in kernels}) == (27 if target == "sm_90" else 24)
     for kernel in kernels:
         name = kernel["kernel"]
         if re.search("pointer|hopper|product", name) and kernel["half"]:
