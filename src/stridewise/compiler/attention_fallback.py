@@ -17,7 +17,7 @@ _BLOCK_SCORES = 1 << 25
 
 def _by_group(rows: Tensor, heads: int) -> Tensor:
     """With the rows of all the query heads that share one of `heads` in one matrix."""
-    return rows.unflatten(1, (heads, -1)).flatten(2, 3)
+    return torch.unflatten(rows, 1, (heads, -1)).flatten(2, 3)
 
 
 def _times(rows: Tensor, shared: Tensor) -> Tensor:

@@ -264,7 +264,8 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
     made = run(op, choice, attentions.backward, (*operands, None, *saved), fields)
     if type(made) is str:
         tracing.decline(op, "attention", made)
-        made = attention_fallback.backward(*operands, saved[2], *settings[:2])
+        q, k, v, mask = operands
+        made = attention_fallback.backward(q, k, v, mask, saved[2], *settings[:2])
     return [_in_order_of(*pair) for pair in zip(operands, made, strict=False)]
 
 

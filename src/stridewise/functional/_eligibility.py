@@ -30,7 +30,7 @@ def recomputable(family: str) -> Callable[[Function], Function]:
             random = attends and bool(args[4] if args[4:] else kwargs.get("dropout_p"))
             if not (random or torch_api.saved_tensor_hooks(False)):
                 return function(*args, **kwargs)
-            x = args[0] if args else kwargs.get("input", kwargs.get("query"))
+            x: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
             if not is_eager(x) or (attends and torch_api.attention_is_restricted()):
                 now = None
             else:

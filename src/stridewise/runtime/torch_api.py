@@ -22,7 +22,8 @@ is_jit_tracing = _C._is_tracing
 is_profiling = _C._autograd._profiler_enabled
 has_torch_function = _C._has_torch_function  # of a sequence of arguments, or by a mode
 without_torch_function = _C.DisableTorchFunction
-outside_dynamo = torch._disable_dynamo  # a decorator that imports Dynamo only when it is called
+# A decorator that imports Dynamo only when its function is called.
+outside_dynamo = torch._disable_dynamo  # type: ignore[attr-defined]
 without_dispatch_modes = _python_dispatch._disable_current_modes
 # With False, this thread's (pack, unpack) hooks or None. Only a supported PyTorch has it.
 saved_tensor_hooks: Any = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
