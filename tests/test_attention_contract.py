@@ -252,7 +252,7 @@ def test_strides_are_stocks(width, masked, dtype):
         assert out.squeeze().stride() == stock.squeeze().stride()
 
 
-@pytest.mark.filterwarnings("ignore:.*(nested|jit|trace)", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:.*(nested|jit|trace|Converting a tensor)")
 def test_a_quickly_refused_call_is_stocks_also_when_traced_or_nested(monkeypatch):
     monkeypatch.setattr(hook, "goes_by_rule", lambda choice, device: True)
     x = randn(1, 2, 9, 16)
@@ -261,12 +261,12 @@ def test_a_quickly_refused_call_is_stocks_also_when_traced_or_nested(monkeypatch
     with stridewise.enabled():
         with stridewise.trace() as trace:
             results = attend(x, x, x), attend(nested, nested, nested)[1]
-        traced = torch.jit.trace(lambda x: attend(x, x, x), x, check_trace=False)
+        if hasattr(torch.jit, "trace"):
+            graph = torch.jit.trace(lambda x: attend(x, x, x), x, check_trace=False).graph
+            kinds = [node.kind() for node in graph.nodes() if "aten" in node.kind()]
+            assert kinds == ["aten::scaled_dot_product_attention"]
     assert trace.calls[0].reason == "auto: the problem is too small to gain"
     torch.testing.assert_close(results, expected)
-    assert [node.kind() for node in traced.graph.nodes() if "aten" in node.kind()] == [
-        "aten::scaled_dot_product_attention"
-    ]
 
 
 def test_an_explicit_choice_of_backends_is_respected():

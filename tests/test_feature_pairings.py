@@ -29,6 +29,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stridewise
 from stridewise import functional
+from stridewise.ops.attention import prepare
 
 pytestmark = [
     pytest.mark.families("attention", "gemm", "layout", "norm", "reduce"),
@@ -242,3 +243,77 @@ def test_a_double_backward_through_dropout_uses_the_forward_passs_mask():
     torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
     (second,) = torch.autograd.grad(results[0].square().sum(), k)
     assert second.abs().sum() > 0
+
+
+def _after_a_frozen_call(q, w):
+    return (attend(*[attend(q, q, q, dropout_p=0.5)] * 3) @ w).sin()
+
+
+def _after_a_call_with_no_gradient(q, w):
+    with torch.no_grad():
+        target = attend(q, q, q)
+    return attend(q @ w, q, q, dropout_p=0.5) - target
+
+
+def _beside_a_restricted_call(q, w):
+    h = attend(q @ w, q, q)
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(h, q, q)
+
+
+@pytest.mark.parametrize(
+    ("block", "wrap"),
+    [
+        (_after_a_frozen_call, CHECKPOINTS["non-reentrant"]),
+        (_after_a_call_with_no_gradient, CHECKPOINTS["non-reentrant"]),
+        (_beside_a_restricted_call, homemade_checkpoint),
+    ],
+)
+def test_like_calls_on_different_sides_are_told_apart(block, wrap):
+    def gradient(wrap):
+        with seeded(0):
+            return torch.autograd.grad(wrap(block, q, w).square().sum(), w)
+
+    q, w = randn(1, 1, 8, 16), (randn(16, 16) / 4).requires_grad_()
+    expected = gradient(lambda block, *tensors: block(*tensors))
+    with stridewise.enabled(), stridewise.trace() as trace:
+        torch.testing.assert_close(gradient(wrap), expected, atol=1e-3, rtol=1e-3)
+    assert ON_GPU or {"triton", "vendor"} == {c.backend for c in trace.calls if "atten" in c.op}
+
+
+@pytest.mark.parametrize("trouble", ["grad turned on", "the seed used again", "no backward plan"])
+def test_a_reentrant_checkpoint_keeps_our_dropout_mask(trouble, monkeypatch, new_process):
+    def block(x):
+        with torch.set_grad_enabled(torch.is_grad_enabled() or trouble == "grad turned on"):
+            return attend(x, x, x, dropout_p=0.5)
+
+    def refuse(*arguments):
+        raise torch.OutOfMemoryError
+
+    x = randn(1, 1, 8, 16).requires_grad_()
+    with stridewise.enabled(backend="triton"):
+        with seeded(0):
+            loss = checkpoint(block, x, use_reentrant=True).square().sum()
+        if trouble == "the seed used again":
+            with seeded(0), stridewise.enabled(backend="vendor"):
+                block(x)
+        with monkeypatch.context() as patch:
+            if trouble == "no backward plan":
+                patch.setattr(prepare, "_with_gradients", refuse)
+            loss.backward()
+        with seeded(0), only_ours():
+            (expected,) = torch.autograd.grad(block(x).square().sum(), x)
+    torch.testing.assert_close(x.grad, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("op", ["instance_norm", "rms_norm", "group_norm 1-D", "math attention"])
+def test_a_jacobian_by_vmap(op):
+    def rows(side):
+        x, *others = (t.requires_grad_() for t in operands(Program(op, "last")))
+        with SIDES[side]():
+            y = OPS[op][0](x, *others)
+            grads = torch.stack([y.detach().cos(), y.detach().sin()])
+            return torch.vmap(lambda g: torch.autograd.grad(y, (x, *others), g, True))(grads)
+
+    torch.testing.assert_close(rows("kept"), rows("off"), atol=1e-4, rtol=1e-4)

@@ -138,8 +138,9 @@ MACHINERY = {
     )[0],
     "compile": lambda x, w: torch.compile(F.conv2d, backend="aot_eager", fullgraph=True)(x, w),
     "negated view": lambda x, w: F.conv2d(torch._neg_view(x), w),
-    "trace": lambda x, w: torch.jit.trace(lambda a, b: F.conv2d(a, b), (x, w))(x.cos(), w),
 }
+if hasattr(torch.jit, "trace"):
+    MACHINERY["trace"] = lambda x, w: torch.jit.trace(lambda *a: F.conv2d(*a), (x, w))(x.cos(), w)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -8,7 +8,6 @@ import weakref
 
 import pytest
 import torch
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -64,7 +63,8 @@ def test_a_checkpoints_frame_gives_both_passes_the_same_notes_and_positions():
 
     frames, x = [], torch.ones(2, requires_grad=True)
     checkpoint(block, x, use_reentrant=False).sum().backward()
-    assert [frame[1:] for frame in frames] == [(0, False), (1, False), (0, True), (1, True)]
+    places = [(frame.position, frame.recomputation is not None) for frame in frames]
+    assert places == [(0, False), (1, False), (0, True), (1, True)]
     assert all(frame.notes is frames[0].notes for frame in frames)
     with torch.autograd.graph.save_on_cpu():
         assert torch_api.checkpoint_frame() is None
@@ -78,6 +78,17 @@ def test_a_backward_pass_is_known_with_its_node():
     y.sum().backward()
     assert seen == [(True, "SinBackward0")]
     assert not torch_api.is_in_backward()
+
+
+def test_a_functions_forward_pass_is_known_whatever_the_grad_mode():
+    def block(x):
+        with torch.enable_grad():
+            seen.append(torch_api.is_in_function_forward())
+        return x + 1
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(block, x, use_reentrant=True), block(x)
+    assert seen == [True, False]
 
 
 def test_nothing_is_recorded_in_inference_mode():
@@ -134,9 +145,8 @@ def test_layout_is_judged_as_pytorch_judges_it():
     for shape in itertools.product([1, 2], repeat=4):
         for strides in itertools.product([0, 1, 2, 4, 8], repeat=4):
             tensor = torch.empty_strided(shape, strides)
-            assert looks_channels_last(tensor) == (
-                suggest_memory_format(tensor) == torch.channels_last
-            )
+            expected = torch.ops.aten.is_strides_like_format(tensor, torch.channels_last)
+            assert looks_channels_last(tensor) == expected
 
 
 @pytest.mark.parametrize(

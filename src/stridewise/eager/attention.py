@@ -30,8 +30,6 @@ def _kernel(
     choice = choice_here("attention")
     if choice is None or not (q.is_cuda or interpreting()):
         return NotImplemented
-    if settings.is_replaying():  # the forward pass was ours, whatever stock would choose by now
-        choice = choice._replace(backend="triton")
     out = attention(choice, q, k, v, mask, dropout, causal, scale, enable_gqa)
     if type(out) is not str:
         return out

@@ -106,6 +106,8 @@ def _rms_norm(
     fused = x.is_cuda and _is_uniform(x, weight) and suggested_format(x) == torch.contiguous_format
     if fused and x.is_contiguous() and is_recording(x, weight):
         return NotImplemented
+    if not (fused or x.requires_grad) and weight is not None and is_recording(weight):
+        weight = weight.clone()  # stock's product saves it only for the input's gradient
     norm = (KEPT if settings.keeping_here() else SUGGESTED, None, tuple(sizes))
     options = (RMS_EPS if eps is None else eps, 0.0, 1.0, None, False, False)
     y = normalise("rms_norm", choice, (x, weight, None, None), NOT_RUNNING, norm, options, True)

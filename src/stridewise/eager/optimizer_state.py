@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +28,7 @@ from stridewise.runtime.torch_api import is_ordinary, map_tensors, outside_dynam
 # For each optimizer whose state is laid out: a weak reference to one tensor of that state, or None
 # if it has none. Whatever way a program has of replacing the state replaces that tensor too.
 _checked = WeakIdKeyDictionary()
+_converted = threading.Event()  # set once we have changed any weight's layout
 
 
 @functools.cache
@@ -49,6 +51,7 @@ def install() -> None:
 
 def layouts_changed() -> None:
     """Has every optimizer looked at again before its next step."""
+    _converted.set()
     _checked.clear()
 
 
@@ -126,6 +129,9 @@ def _first_tensor(optimizer: Optimizer) -> Tensor | None:
 
 def _match(optimizer: Optimizer) -> None:
     """Replaces tensors and changes none, since the checkpoint that was loaded may share them."""
+    pytorchs = type(optimizer).__module__.startswith("torch.optim.")
+    if not (pytorchs or _converted.is_set() or _is_fused(optimizer)):
+        return  # the layouts are the program's own, and its optimizer may rely on them
     for parameter, entry in _entries(optimizer):
         if isinstance(parameter, Tensor) and is_ordinary(parameter) and parameter.dim() > 2:
             like = functools.partial(_like, parameter, _is_fused(optimizer))

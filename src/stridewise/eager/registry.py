@@ -72,7 +72,7 @@ def override_composite(
             if random or saved_tensor_hooks(False):
                 now = settings.snapshot() if wanted else None
                 call = functools.partial(ours, *args, **kwargs)
-                result = recomputation.follow(name, args[0], now, call, random)
+                result = recomputation.follow(name, (*args, *kwargs.values()), now, call, random)
             else:
                 result = ours(*args, **kwargs) if wanted else NotImplemented
             return stock(keys, *args, **kwargs) if result is NotImplemented else result

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, choice_for, may_be_ours, recomputable
+from stridewise.functional._eligibility import autocast, choice_for, may_be_ours, snapshot_for
 from stridewise.ops.attention.autograd import OP, attention
-from stridewise.runtime import settings, tracing
+from stridewise.runtime import recomputation, settings, torch_api, tracing
 
 
-@recomputable("attention")
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -23,15 +24,31 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, in memory linear in the lengths."""
-    numbers = isinstance(dropout_p, int | float) and isinstance(scale, int | float | None)
-    flags = type(is_causal) is type(enable_gqa) is bool
-    if numbers and flags and value is not None and may_be_ours(query, key, value, attn_mask):
-        tensors = autocast(query, key, value, attn_mask)
-        out = attention(choice_for("attention"), *tensors, dropout_p, is_causal, scale, enable_gqa)  # type: ignore[call-arg]
+    operands = (query, key, value, attn_mask)
+
+    def ours() -> Any:
+        if value is None or not may_be_ours(*operands):
+            return NotImplemented
+        q, k, v, mask = autocast(*operands)
+        out = attention(
+            choice_for("attention"), q, k, v, mask, dropout_p, is_causal, scale, enable_gqa
+        )
         if not isinstance(out, str):
             return out
         if settings.active is None:  # or else the hook records it
             tracing.decline(OP, "attention", out)
+        return NotImplemented
+
+    numbers = isinstance(dropout_p, int | float) and isinstance(scale, int | float | None)
+    flags = type(is_causal) is type(enable_gqa) is bool
+    if numbers and flags and not torch.compiler.is_compiling():
+        if dropout_p or torch_api.saved_tensor_hooks(False):
+            now, arguments = snapshot_for("attention"), (*operands, is_causal)
+            out = recomputation.follow(f"functional.{OP}", arguments, now, ours, dropout_p != 0)
+        else:
+            out = ours()
+        if out is not NotImplemented:
+            return cast("Tensor", out)
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

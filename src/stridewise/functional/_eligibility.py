@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from stridewise.ops.families import selection
-from stridewise.runtime import recomputation, settings, torch_api
+from stridewise.runtime import recomputation, settings, torch_api, versions
 from stridewise.runtime.handle import interpreting
+
+_TOO_OLD = versions.obstacle() is not None
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
@@ -20,24 +22,17 @@ Function = TypeVar("Function", bound=Callable[..., Tensor])
 def recomputable(family: str) -> Callable[[Function], Function]:
     """A checkpoint then recomputes the function's calls on the side that first ran them."""
 
-    attends = family == "attention"
-
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or not torch_api.saved_tensor_hooks(False):
                 return function(*args, **kwargs)
-            random = attends and bool(args[4] if args[4:] else kwargs.get("dropout_p"))
-            if not (random or torch_api.saved_tensor_hooks(False)):
-                return function(*args, **kwargs)
-            x: Any = args[0] if args else kwargs.get("input", kwargs.get("query"))
-            if not is_eager(x) or (attends and torch_api.attention_is_restricted()):
-                now = None
-            else:
-                now = settings.snapshot()
-                now = now._replace(choices=now.choices | {family: choice_for(family)})
-            call = functools.partial(function, *args, **kwargs)
-            result = recomputation.follow(f"functional.{function.__name__}", x, now, call, random)
+            now = snapshot_for(family) if is_eager() else None
+            call, op = (
+                functools.partial(function, *args, **kwargs),
+                f"functional.{function.__name__}",
+            )
+            result = recomputation.follow(op, (*args, *kwargs.values()), now, call)
             if result is not NotImplemented:
                 return result
             with contextlib.nullcontext() if now is None else settings.passing_on():
@@ -46,6 +41,11 @@ def recomputable(family: str) -> Callable[[Function], Function]:
         return cast("Function", wrapper)
 
     return decorate
+
+
+def snapshot_for(family: str) -> settings.Snapshot:
+    now = settings.snapshot()
+    return now._replace(choices=now.choices | {family: choice_for(family)})
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
@@ -57,7 +57,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
 def may_be_ours(x: Tensor, w: Tensor, *optional: Tensor | None) -> bool:
     """Whether the call is eager, on plain floating-point tensors of a device that we serve."""
-    if not is_eager(x, w, *optional):
+    if _TOO_OLD or not is_eager(x, w, *optional):
         return False
     if x is None or w is None:
         return False

@@ -8,7 +8,7 @@ follows that note, whatever has been switched on or off since.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stridewise.runtime import settings, torch_api
 from stridewise.runtime.settings import Snapshot
+from stridewise.runtime.torch_api import CheckpointFrame
 
 Notes = dict[Hashable, Snapshot]
 
@@ -27,23 +28,28 @@ _lock = threading.Lock()
 
 
 def follow(
-    op: str, x: Tensor, now: Snapshot | None, ours: Callable[[], Any], random: bool = False
+    op: str,
+    arguments: Sequence[Any],
+    now: Snapshot | None,
+    ours: Callable[[], Any],
+    random: bool = False,
 ) -> Any:
     """The result of `ours`, or NotImplemented if the call is stock's.
 
     Args:
         op: the call's name.
-        x: its first operand.
+        arguments: the call's own, which start with a tensor.
         now: the settings that apply, or None if by them the call is stock's.
         ours: makes the call. It may give NotImplemented too.
         random: whether the call draws random numbers.
     """
+    frame = torch_api.checkpoint_frame()
+    place = frame and _place_in(frame, op)
     if not settings.is_users():
         return NotImplemented
-    frame = torch_api.checkpoint_frame()
-    if frame is not None and frame.recomputing:
-        return _replay(frame.notes.get((op, frame.position)), ours)
-    key = _key(op, x, random) if random or frame is None else None
+    if frame is not None and frame.recomputation is not None:
+        return _replay(frame.notes.get(place), ours)
+    key = _key(op, arguments, random) if random or frame is None else None
     recomputing = key is not None and torch_api.is_in_backward()
     if recomputing:
         now = _unframed.get(key)
@@ -52,25 +58,40 @@ def follow(
         result = NotImplemented if now is None else ours()
     taken = None if result is NotImplemented else now
     if frame is not None and taken is not None:
-        frame.notes[op, frame.position] = taken
-    if key is not None and not recomputing:
-        _note(key, taken if _may_be_recomputed() else None)
+        frame.notes[place] = taken
+    if key is not None and not recomputing and _may_be_recomputed(taken is not None):
+        _note(key, taken)
     return result
 
 
-def _key(op: str, x: Tensor, random: bool) -> Hashable:
+def _place_in(frame: CheckpointFrame, op: str) -> Hashable:
+    """The same in both passes. Calls that save nothing share a position, and so are counted."""
+    counter = ("calls", frame.recomputation, op, frame.position)
+    frame.notes[counter] = frame.notes.get(counter, 0) + 1
+    return op, frame.position, frame.notes[counter]
+
+
+def _key(op: str, arguments: Sequence[Any], random: bool) -> Hashable:
     """A recomputation starts from the same generator state, which so identifies a random call.
     Any other call follows the last one like it."""
-    if not torch_api.is_ordinary(x):
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    if not tensors or not all(map(torch_api.is_ordinary, tensors)):
         return None
-    return op, x.shape, x.dtype, x.device, torch_api.generator_state(x.device) if random else None
+    if random:
+        return op, tensors[0].shape, tensors[0].device, torch_api.generator_state(tensors[0].device)
+    traits = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+    options = repr([argument for argument in arguments if not isinstance(argument, Tensor)])
+    return op, *traits, options, torch.is_grad_enabled(), torch_api.attention_is_restricted()
 
 
-def _may_be_recomputed() -> bool:
-    """A reentrant checkpoint runs its forward pass with no gradient, and any other under hooks."""
+def _may_be_recomputed(taken: bool) -> bool:
+    """A checkpoint runs its forward pass under saved-tensor hooks, or inside an autograd function.
+    A call of ours with no gradient is noted as well, for programs that recompute by hand."""
     if torch.is_inference_mode_enabled():
         return False
-    return not torch.is_grad_enabled() or torch_api.saved_tensor_hooks(False) is not None
+    if torch_api.saved_tensor_hooks(False) or torch_api.is_in_function_forward():
+        return True
+    return taken and not torch.is_grad_enabled()
 
 
 def _note(key: Hashable, taken: Snapshot | None) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
+from stridewise.runtime import versions
 from stridewise.runtime.tensors import looks_channels_last
 
 _C: Any = torch._C
@@ -103,6 +104,11 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def is_in_function_forward() -> bool:
+    """An autograd function switches forward-mode differentiation off for its forward pass."""
+    return not _C._is_fwd_grad_enabled()
+
+
 def backward_node_name() -> str:
     """Of the node that autograd is running on this thread, if any."""
     node = _C._current_autograd_node()
@@ -114,7 +120,7 @@ class CheckpointFrame(NamedTuple):
 
     notes: dict[Any, Any]  # ours to fill; it lives as long as the checkpoint
     position: int  # how many tensors this pass has saved so far
-    recomputing: bool
+    recomputation: object  # tells the recomputations apart; None in the forward pass
 
 
 def checkpoint_frame() -> CheckpointFrame | None:
@@ -125,14 +131,16 @@ def checkpoint_frame() -> CheckpointFrame | None:
         return None
     cells = [cell.cell_contents for cell in pack.__closure__ or ()]
     closure = dict(zip(pack.__code__.co_freevars, cells, strict=True))
-    if recomputing := {"target_frame_ref", "gid"} <= closure.keys():
+    if {"target_frame_ref", "gid"} <= closure.keys():
         frame = closure["target_frame_ref"]()
         position = frame.recomp_counter[closure["gid"]]
     elif frame := closure.get("frame"):
         position = len(frame.weak_holders)
     else:
         return None
-    return CheckpointFrame(vars(frame).setdefault("stridewise_notes", {}), position, recomputing)
+    return CheckpointFrame(
+        vars(frame).setdefault("stridewise_notes", {}), position, closure.get("gid")
+    )
 
 
 def generator_state(device: torch.device) -> object:
@@ -300,12 +308,11 @@ def gradients_of(
     if torch.compiler.is_dynamo_compiling():  # compiled autograd cannot trace `autograd.grad`
         return torch.func.vjp(of_inputs, *inputs)[1](grad)  # type: ignore[no-any-return]
     differentiable = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
-        with torch.autocast(grad.device.type, enabled=False):
-            # A view of each, since one tensor may be several of the operands.
-            leaves = [t.view_as(t).requires_grad_() for t in inputs if t is not None]
-            output = of_inputs(*leaves)
-        return torch.autograd.grad(output, leaves, grad, create_graph=differentiable)
+    no_autocast = torch.autocast(grad.device.type, enabled=False)
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast:
+        # A view of each, since one tensor may be several of the operands.
+        leaves = [t.view_as(t) for t in inputs if t is not None]
+        return torch.autograd.grad(of_inputs(*leaves), leaves, grad, create_graph=differentiable)
 
 
 def gpu_sleep(cycles: int) -> None:
@@ -314,6 +321,8 @@ def gpu_sleep(cycles: int) -> None:
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """As `torch.compiler.disable` does, with no wrapper to pay for and no Dynamo to import."""
+    if versions.obstacle():
+        return
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,21 +32,30 @@ def attention(
     grouped: bool,
 ) -> Tensor | str:
     """The output, or the reason why the call is not ours."""
-    if torch_api.attention_is_restricted() and not settings.is_replaying():
+    if replaying := settings.is_replaying():  # a checkpoint's forward pass was ours
+        choice = choice._replace(backend="triton")
+    elif torch_api.attention_is_restricted():
         return "the program chose PyTorch's attention backends, as `sdpa_kernel` does"
     tensors, seed, library = (q, k, v, mask), None, ""
     tf32 = q.dtype is torch.float32 and torch_api.matmul_may_use_tf32()
     options, training = (dropout, causal, scale, grouped, tf32), torch_api.is_recording(*tensors)
     if training or dropout:
         verdict = run(OP, choice, prepare.verdict, tensors, (choice, *options, training))
-        if type(verdict) is str:
+        if type(verdict) is not str:
+            library, choice = verdict
+        elif not (replaying and dropout):
             return verdict
-        library, choice = verdict
     if dropout:  # drawn on the device, so that each replay of a graph has its own
         seed = torch.empty(1, dtype=torch.int64, device=q.device).random_()
-    made = run(OP, choice, prepare.forward, (*tensors, seed), options, k.numel())
+    made: Any = "the backward pass cannot be planned"
+    if library or not dropout:
+        made = run(OP, choice, prepare.forward, (*tensors, seed), options, k.numel())
     if type(made) is str:
-        return made
+        if not (replaying and dropout):
+            return made
+        tracing.decline(OP, "attention", made)  # but stock's own would draw another mask
+        with torch.autocast(q.device.type, enabled=False):
+            return _by_math(*tensors, seed, Options(*options))
     if not training:
         return made[0]  # type: ignore[no-any-return]
     out = _apply(*_as_stock_saves(library, *tensors), (seed, *made, choice, options))
@@ -111,29 +121,36 @@ def _by_autograd(
 ) -> Sequence[Tensor]:
     """Computes attention again in PyTorch's own ops, and differentiates those. Only the math
     backend can be differentiated twice, or take our dropout mask."""
+    compiling = torch.compiler.is_dynamo_compiling()
     by_math = torch.is_grad_enabled() or seed is not None
-    more: dict[str, Any] = {"scale": options.scale, "enable_gqa": options.grouped}
+    by_math = by_math or (not compiling and torch_api.attention_is_restricted())
 
     def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        if not by_math:
-            return _stock(q, k, v, mask, 0.0, options.causal, **more)
-        if mask is not None and mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(~mask, -torch.inf)
-        q, k, v = q.float(), k.float(), v.float()
-        out, weights = torch_api.math_attention(q, k, v, mask, 0.0, options.causal, **more)
-        if seed is not None:
-            rows = torch.arange(weights.shape[:-1].numel(), device=q.device)
-            keys = torch.arange(weights.shape[-1], device=q.device)
-            factors = dropout_factors(seed, options.dropout, rows[:, None], keys)
-            v = v.repeat_interleave(q.shape[-3] // v.shape[-3], -3) if options.grouped else v
-            out = (weights * factors.view(weights.shape)) @ v
-        return out.to(grad.dtype)  # type: ignore[no-any-return]
+        if by_math:
+            return _by_math(q, k, v, mask, seed, options)
+        with contextlib.nullcontext() if compiling else settings.passing_on():
+            return torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, mask, 0.0, options.causal, scale=options.scale, enable_gqa=options.grouped
+            )
 
     return torch_api.gradients_of(forward, operands, wanted, grad)
 
 
-def _stock(*arguments: Any, **options: Any) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)
-    with settings.passing_on():
-        return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)
+def _by_math(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seed: Tensor | None, options: Options
+) -> Tensor:
+    """PyTorch's math backend in fp32, with the dropout mask that our kernels draw from the seed."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(~mask, -torch.inf)
+    more: dict[str, Any] = {"scale": options.scale, "enable_gqa": options.grouped}
+    v = v.float()
+    out, weights = torch_api.math_attention(
+        q.float(), k.float(), v, mask, 0.0, options.causal, **more
+    )
+    if seed is not None:
+        rows = torch.arange(weights.shape[:-1].numel(), device=q.device)
+        keys = torch.arange(weights.shape[-1], device=q.device)
+        factors = dropout_factors(seed, options.dropout, rows[:, None], keys)
+        v = v.repeat_interleave(q.shape[-3] // v.shape[-3], -3) if options.grouped else v
+        out = (weights * factors.view(weights.shape)) @ v
+    return out.to(q.dtype)

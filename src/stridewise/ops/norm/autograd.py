@@ -131,14 +131,30 @@ def _by_autograd(
     grad: Tensor, saved: Sequence[Any], wanted: Sequence[bool], norm: Norm, options: Options
 ) -> Sequence[Tensor]:
     """Computes the norm again in PyTorch's own ops, and differentiates those."""
-    x, weight, bias, residual = saved[:4]
-    if bias is None and wanted[2]:
-        bias = grad.new_zeros(norm.sizes or x.shape[1:2], dtype=torch.float32)
 
     def forward(*operands: Any) -> Tensor:
         return in_pytorch(operands, saved[4:], norm, options)
 
-    return torch_api.gradients_of(forward, (x, weight, bias, residual), wanted, grad)
+    if saved[2] is not None or not wanted[2]:
+        return torch_api.gradients_of(forward, saved[:4], wanted, grad)
+    # With no activation the bias was not saved, and the residual's gradient is not wanted here.
+    shape = _parameter_shape(grad, norm)
+    of_bias = grad.float().sum_to_size(shape).reshape(norm.sizes or shape[:1])
+    return *torch_api.gradients_of(forward, saved[:4], (*wanted[:2], False, False), grad), of_bias
+
+
+def _summed_dims(x: Tensor, norm: Norm) -> list[int]:
+    """Of a layer or RMS norm."""
+    count = len(norm.sizes or ())
+    first = x.dim() - count if norm.first is None else norm.first % x.dim()
+    return list(range(first, first + count))
+
+
+def _parameter_shape(x: Tensor, norm: Norm) -> tuple[int, ...]:
+    """In which a weight or a bias broadcasts against the input."""
+    if norm.sizes is None:
+        return (x.shape[1], *[1] * (x.dim() - 2))
+    return (*norm.sizes, *[1] * (x.dim() - _summed_dims(x, norm)[-1] - 1))
 
 
 def in_pytorch(
@@ -147,12 +163,11 @@ def in_pytorch(
     """The norm in elementary ops. It updates no running statistic."""
     x, weight, bias, residual = operands
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    shape = _parameter_shape(x, norm)
     if norm.sizes is not None:
-        first = x.dim() - len(norm.sizes) if norm.first is None else norm.first % x.dim()
-        dims = list(range(first, first + len(norm.sizes)))
-        shape = (*norm.sizes, *[1] * (x.dim() - dims[-1] - 1))
+        dims = _summed_dims(x, norm)
     else:
-        dims, shape = [0, *range(2, x.dim())], (-1, *[1] * (x.dim() - 2))
+        dims = [0, *range(2, x.dim())]
         if norm.groups is not None:
             wide, dims = wide.unflatten(1, (norm.groups, -1)), list(range(2, x.dim() + 1))
     if options.frozen:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stridewise.runtime import settings, torch_api
+from stridewise.runtime import isolation
 from stridewise.runtime.tensors import looks_channels_last
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -23,11 +23,10 @@ class _GroupNorm(NamedTuple):
 @functools.cache
 def _group_norm_on(device: torch.device) -> _GroupNorm:
     """PyTorch has changed this between versions, so we ask it."""
-    with settings.passing_on(), torch_api.without_dispatch_modes(), torch.no_grad():
+    with isolation.isolated():
         x = torch.zeros(1, 2, 2, 2, dtype=torch.float16, device=device)
-        with torch.autocast(device.type, enabled=False):
-            y = torch.group_norm(x.movedim(-1, 1), 1)
-            mean = torch.native_group_norm(x, None, None, 1, 2, 4, 1, 1e-5)[1]
+        y = torch.group_norm(x.movedim(-1, 1), 1)
+        mean = torch.native_group_norm(x, None, None, 1, 2, 4, 1, 1e-5)[1]
     return _GroupNorm(y.stride(1) == 1, mean.dtype == torch.float32)
 
 
@@ -53,11 +52,18 @@ def rounded(statistics: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """In the 16-bit dtype that stock saves, so that either side can take the backward pass. Ours
     still finds them in fp32 for as long as the first one's memory lives."""
     copies = [statistic.to(dtype) for statistic in statistics]
-    copies[0].untyped_storage().stridewise_fp32 = statistics  # type: ignore[attr-defined]
+    memory: Any = copies[0].untyped_storage()
+    memory.stridewise_fp32 = {_identity(*copies): statistics}
     return copies
 
 
 def unrounded(mean: Tensor | None, rstd: Tensor | None) -> Sequence[Tensor | None]:
-    if mean is None or mean.dtype == torch.float32:
+    if mean is None or rstd is None or mean.dtype == torch.float32:
         return mean, rstd
-    return getattr(mean.untyped_storage(), "stridewise_fp32", (mean, rstd))
+    originals: dict[object, Sequence[Tensor | None]]
+    originals = getattr(mean.untyped_storage(), "stridewise_fp32", {})
+    return originals.get(_identity(mean, rstd), (mean, rstd))
+
+
+def _identity(*tensors: Tensor) -> object:
+    return tuple([(tensor.data_ptr(), tensor.shape) for tensor in tensors])
