@@ -183,9 +183,12 @@ def test_a_preference_holds_on_every_thread():
 
 
 def test_a_vendor_family_is_not_hooked():
-    """The guard against PyTorch's wrong pooling gradient belongs to no family."""
-    program = "import stridewise as s; s.enable(); print(*dict(s.eager.registry._installed))"
-    assert python("-c", program, STRIDEWISE_BACKEND="vendor").stdout == "avg_pool2d_backward\n"
+    """The guards against PyTorch's faults in channels-last belong to no family."""
+    program = (
+        "import stridewise as s; s.enable(); print(*sorted(dict(s.eager.registry._installed)))"
+    )
+    hooked = python("-c", program, STRIDEWISE_BACKEND="vendor").stdout.split()
+    assert hooked == ["avg_pool2d_backward", "nll_loss2d_backward"]
 
 
 @pytest.mark.skipif(not (ON_GPU and torch.version.cuda), reason="needs an NVIDIA GPU")

@@ -85,9 +85,7 @@ def compare(program):
         result, answer = plain(result).detach().double(), plain(answer).detach().double()
         allowed = tolerance * (answer.abs().max() + 1) * (4 if program.twice else 1)
         assert (result - answer).abs().max() <= allowed, program
-    # The interpreter gives a GPU's strides, and only the CPU's reflection padding keeps the layout.
-    comparable = ON_GPU or program.op != "reflection pad"
-    if program.layout == "first" or (program.sides[0] != "kept" and comparable):
+    if program.layout == "first" or program.sides[0] != "kept":
         strides = [plain(t[0]).squeeze().stride() for t in (results, expected)]
         assert strides[0] == strides[1], program
     return sum(call.backend == "triton" for call in trace.calls)
@@ -170,6 +168,27 @@ def test_a_checkpoint_recomputes_the_same_dropout(passes, saving, function):
     source = randn(1, 2, 8, 16)
     expected = gradient(lambda function, x: function(x))
     torch.testing.assert_close(gradient(CHECKPOINTS[saving]), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("saving", [*CHECKPOINTS, "twice nested"])
+@pytest.mark.parametrize("op", ["instance_norm", "softmax", "replication pad", "conv1d"])
+def test_a_dropout_after_a_kept_layout_is_recomputed_alike(op, saving):
+    """Dropout lays its mask in memory order."""
+
+    def gradient(wrap, passes):
+        x = source.detach().requires_grad_()
+        with seeded(0):
+            with AROUND[passes[0]]():
+                y = wrap(lambda x: F.dropout(OPS[op][0](x, *others)), x)
+            with AROUND[passes[1]]():
+                y.sin().sum().backward()
+        return x.grad
+
+    source, *others = operands(Program(op, "last"))
+    for passes in (("kept", "off"), ("off", "kept"), ("kept", "flops"), ("kept", "kept")):
+        expected = gradient(lambda function, x: function(x), passes)
+        result = gradient(CHECKPOINTS.get(saving, SAVING["nested"]), passes)
+        torch.testing.assert_close(result, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_auto_draws_stocks_dropout():

@@ -224,6 +224,13 @@ def test_a_root_prompt_loses_no_command(prompt, program):
     assert read(text) == ({parse(CONV.split()): 3}, [])
 
 
+@pytest.mark.parametrize(
+    "line", ["Run `%s` again.", '{"log":"%s\\n","stream":"stderr"}', '3,"%s",slow']
+)
+def test_a_command_may_be_quoted_in_markdown_json_or_csv(line):
+    assert read(line % f"MIOpenDriver {CONV}") == ({parse(CONV.split()): 1}, [])
+
+
 def test_a_lone_hash_is_a_prompt_where_every_command_has_one():
     text = f"# ls\nbin\n# MIOpenDriver {CONV}\n# ./bin/MIOpenDriver {CONV}\n# # conv -n 1\n"
     assert read(text) == ({parse(CONV.split()): 2}, [])

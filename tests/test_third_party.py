@@ -36,7 +36,10 @@ def results(model, x, trains):
 )
 def test_a_model_agrees_with_stock(name, last):
     build, shape, trains, package = SMALL[name]
-    pytest.importorskip(package)
+    try:
+        pytest.importorskip(package)
+    except AttributeError as error:  # it uses a name that this PyTorch has removed
+        pytest.skip(f"{package} does not support this PyTorch: {error}")
     model, x = build().to(DEVICE).train(trains), torch.randn(shape, device=DEVICE)
     answers = results(copy.deepcopy(model).double(), x.double(), trains)
     x = to_channels_last(model, x) if last else x

@@ -56,4 +56,4 @@ def _has_dropout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def install(active: settings.Settings) -> None:
-    override_composite(OP, _kernel, _refuses, _has_dropout)
+    override_composite(OP, _kernel, _refuses, _has_dropout, may_keep=False)

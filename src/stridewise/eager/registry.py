@@ -16,7 +16,7 @@ import torch
 
 from stridewise.runtime import recomputation, settings, torch_api, versions
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.torch_api import has_torch_function, saved_tensor_hooks
+from stridewise.runtime.torch_api import has_torch_function, may_be_checkpointed
 
 # Takes stock's kernel and returns ours, which passes on by itself whatever it does not take.
 MakeKernel = Callable[..., Callable[..., Any]]
@@ -54,12 +54,17 @@ def _backend_kernel(make: MakeKernel, device: str, *names: str) -> Callable[...,
 
 
 def override_composite(
-    name: str, ours: Callable[..., Any], refuses: Test | None = None, is_random: Test | None = None
+    name: str,
+    ours: Callable[..., Any],
+    refuses: Test | None = None,
+    is_random: Test | None = None,
+    may_keep: bool = True,
 ) -> None:
     """Replace an op that is made of others, for plain eager calls only: tracers see stock.
 
     `ours` returns NotImplemented to pass a call on. `refuses` is a quicker way to that, and is
     asked of every call, plain or not. `is_random` says whether a call draws random numbers.
+    `may_keep` says that `keep_channels_last` can change the layout of the op's result.
     """
 
     def make() -> Callable[..., Any]:
@@ -69,10 +74,12 @@ def override_composite(
             wanted = settings.active is not None and not (refuses and refuses(args, kwargs))
             wanted = wanted and torch_api.is_plain_call(keys)
             random = is_random is not None and is_random(args, kwargs)
-            if random or saved_tensor_hooks(False):
+            if random or may_be_checkpointed():
                 now = settings.snapshot() if wanted else None
                 call = functools.partial(ours, *args, **kwargs)
-                result = recomputation.follow(name, (*args, *kwargs.values()), now, call, random)
+                result = recomputation.follow(
+                    name, (*args, *kwargs.values()), now, call, random, may_keep
+                )
             else:
                 result = ours(*args, **kwargs) if wanted else NotImplemented
             return stock(keys, *args, **kwargs) if result is NotImplemented else result

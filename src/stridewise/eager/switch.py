@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from stridewise.eager import attention, conv, gemm, guards, kept, layout, norm, reduce
+from stridewise.eager import attention, conv, conversion, gemm, kept, layout, norm, reduce
 from stridewise.ops.families import selection
 from stridewise.runtime import settings, versions
 from stridewise.runtime.notices import warn_once
@@ -98,11 +98,8 @@ def install_hooks() -> None:
     for name, hooks in _HOOKS.items():
         if name in ours or (hooks is conv and active.keep_channels_last):
             hooks.install(active)
-    guards.install()
+    conversion.install()  # a model or a checkpoint that is loaded may have been converted
     if active.keep_channels_last:
-        from stridewise.eager import conversion  # importing it sets up what converted models need
-
-        conversion.install()
         kept.install("layout" in ours)
 
 

@@ -109,6 +109,15 @@ def is_in_function_forward() -> bool:
     return not _C._is_fwd_grad_enabled()
 
 
+def may_be_checkpointed() -> bool:
+    """Whether a call could belong to either pass of a checkpoint of any kind. It is quick."""
+    return bool(
+        saved_tensor_hooks(False)
+        or _C._current_graph_task_id() != -1
+        or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
 def backward_node_name() -> str:
     """Of the node that autograd is running on this thread, if any."""
     node = _C._current_autograd_node()
@@ -145,12 +154,12 @@ def checkpoint_frame() -> CheckpointFrame | None:
 
 def generator_state(device: torch.device) -> object:
     """Tells the states of a device's default generator apart. None during graph capture."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         with without_dispatch_modes():
             return hash(torch.default_generator.get_state().numpy().tobytes())
-    generator = torch.cuda.default_generators[device.index]
-    if torch.cuda.is_current_stream_capturing():
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return None
+    generator = torch.cuda.default_generators[device.index]
     return generator.initial_seed(), generator.get_offset()
 
 

@@ -108,7 +108,8 @@ def edge_pad(
     kind, op = (REFLECT, "reflection_pad") if reflects else (REPLICATE, "replication_pad")
     maps = [Map(kind, pair[0]) if any(pair) else Map() for pair in pairs]
     made = padded if shape is None else shape
-    return _call(op, x, made, dense_strides(made, keep), maps, shape is not None)
+    last = keep or (x.is_cpu and 1 < rank == x.dim() - 2 and _suggests_last(x))  # as stock's
+    return _call(op, x, made, dense_strides(made, last), maps, shape is not None)
 
 
 def _fp32(value: float) -> float:

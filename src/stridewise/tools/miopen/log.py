@@ -46,6 +46,7 @@ _LONE_HASH = re.compile(r"\s*#\s+")  # a comment, or the whole of a root prompt
 _SECOND_PROMPT = re.compile(r"^\s*>>?\s+(?=-)")  # what a shell shows before a continued line
 _SEPARATOR = re.compile(r"[;|]|(?<!-)(?<!-\\)&")  # of commands; "-&" is a flag
 _REDIRECTION = re.compile(r"\s[12*&]?>")
+_END_OF_QUOTE = re.compile(r'(?<=\w)(?:`|\\n"|",)')  # in Markdown, in JSON and in CSV
 _FLAG = r"(?:-[A-Za-z!@$^#%_&]|--[A-Za-z][\w-]+)"
 _ENDS_IN_FLAG = re.compile(rf"\s{_FLAG}\s*$")
 _FLAGS = rf"(?:\s+{_FLAG}\s+\S+)*(?:\s+{_FLAG})?\s*"
@@ -113,7 +114,7 @@ def _commands(stream: BinaryIO) -> Iterator[_Found]:
 @functools.lru_cache(1 << 16)
 def _parsed(arguments: str, logged: bool) -> tuple[Command | str, list[str]]:
     """The command, or why there is none; and the notes on it."""
-    for end in (_SEPARATOR, _REDIRECTION, _COMMENT):
+    for end in (_SEPARATOR, _REDIRECTION, _COMMENT, _END_OF_QUOTE):
         arguments = end.split(arguments, 1)[0]
     words = [word.strip("\"'").replace("\\", "") for word in arguments.split()]
     notes: list[str] = []
