@@ -138,8 +138,9 @@ def test_padded_average_pooling_between_convolutions_has_the_right_gradient(
     """PyTorch's channels-last kernel is wrong on a GPU alone, so the code is checked as well."""
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
     tensors = [randn(2, 8, 9, 10, layout=layout), randn(8, 8, 3, 3) / 8, randn(8, 8, 3, 3) / 8]
-    compiled = torch.compile(_pooled, backend=compile_graph, options=options)
-    results, (_, code) = run_and_get_code(results_of, compiled, tensors, True)
+    compiled = torch.compile(_pooled, backend=compile_graph)
+    with torch._inductor.config.patch(options):  # as `options`, it misses the backward pass
+        results, (_, code) = run_and_get_code(results_of, compiled, tensors, True)
     assert_close(results, results_of(_pooled, map(exact, tensors), True))
     assert "convolution_backward" in code
     if not options:

@@ -251,7 +251,8 @@ def test_a_model_trains_and_runs_at_changing_sizes(make, autocast, monkeypatch):
     if not autocast:
         monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
     model = make(WIDTH).to(DEVICE)
-    compiled = torch.compile(model, backend=compile_graph, fullgraph=True)
+    unpadded = {"shape_padding": False}  # Inductor's own padding of a product shows in its strides
+    compiled = torch.compile(model, backend=compile_graph, fullgraph=True, options=unpadded)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     with stridewise.trace() as trace:
         for shape in shapes:

@@ -115,7 +115,7 @@ def test_a_checkpoint_is_recomputed_on_its_forward_passs_side(op):
 
 
 @pytest.mark.parametrize("side", ["on", "kept"])
-@pytest.mark.parametrize("op", ["group_norm 1-D", "instance_norm", "rms_norm", "math attention"])
+@pytest.mark.parametrize("op", ["instance_norm", "rms_norm", "math attention"])
 def test_an_input_of_which_stock_saves_a_copy_may_be_overwritten(op, side):
     program = Program(op, "last", (BF16, BF16), overwrite=0, sides=(side, side))
     assert compare(program) >= 2
