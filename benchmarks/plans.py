@@ -1,0 +1,47 @@
+"""Prints the plan of every benchmark case on every card. It needs no GPU.
+
+    python benchmarks/plans.py > before.txt
+
+A change that must not alter planning leaves the output as it is. A line has values and no names,
+so it also stays the same when fields or kernels are renamed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from stridewise.runtime.arch import TARGETS, Arch
+from stridewise.tools.bench import Job, default_plans, jobs_of
+from stridewise.tools.cases import LAYOUTS, load_cases
+from stridewise.tools.layout_cases import LAYOUT_CASES
+from stridewise.tools.matrix_cases import MATRIX_CASES
+from stridewise.tools.reduction_cases import load_reduction_cases
+
+
+def _values(config: Any) -> Any:
+    return [_values(item) for item in config] if isinstance(config, tuple) else config
+
+
+def _lines(job: Job, arch: Arch) -> Iterator[str]:
+    for family, problem, best in default_plans(job, arch, None):
+        if isinstance(best, str):
+            yield "no solver"
+            continue
+        taken = family.leave_to_vendor(problem, arch, best.microseconds) is None
+        recipe = family.build(problem, arch, best)
+        grids, workspace = [launch.grid for launch in recipe.launches], sum(recipe.scratch.values())
+        yield f"{best.solver} {_values(best.config)} auto={taken} grids={grids} bytes={workspace}"
+
+
+def main() -> None:
+    cases = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
+    passes = sorted({which for case in cases for which in case.passes})
+    for arch in TARGETS.values():
+        for job in jobs_of(cases, LAYOUTS, passes, ("bf16", "fp32")):
+            for line in _lines(job, arch):
+                print(arch.name, job.case.name, job.layout, job.which, job.dtype, line)
+
+
+if __name__ == "__main__":
+    main()
