@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from stridewise.runtime.arch import TARGETS, Arch
+from stridewise.device.arch import TARGETS, Arch
 from stridewise.tools.bench import Job, default_plans, jobs_of
 from stridewise.tools.cases import LAYOUTS, load_cases
 from stridewise.tools.layout_cases import LAYOUT_CASES

@@ -46,8 +46,8 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(autouse=True)
 def _fresh_state():
     import stridewise
+    from stridewise.core import notices
     from stridewise.ops.families import selection
-    from stridewise.runtime import notices
 
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -61,7 +61,7 @@ def _fresh_state():
 @pytest.fixture(autouse=True)
 def _no_unexpected_warning(monkeypatch):
     """The product prints a warning that has been made an error. In a test, it is a failure."""
-    from stridewise.runtime import notices
+    from stridewise.core import notices
 
     monkeypatch.setattr(notices, "print_escalated", pytest.fail)
 
@@ -97,7 +97,7 @@ def form(request, monkeypatch):
             found = candidates(*arguments[:3], only_best=True)
         return found
 
-    candidates, taste = program.candidates, tiling._default_taste
+    candidates, knobs = program.candidates, tiling._default_knobs
     for family in ("norm", "reduce"):
         module = importlib.import_module(f"stridewise.ops.{family}.family")
         monkeypatch.setattr(
@@ -107,7 +107,7 @@ def form(request, monkeypatch):
         )
     if not ON_GPU:
         small = {"threads": 32, "vectors": 2, "width": 8, "share": 1}
-        monkeypatch.setattr(tiling, "_default_taste", lambda *a: taste(*a)._replace(**small))
+        monkeypatch.setattr(tiling, "_default_knobs", lambda *a: knobs(*a)._replace(**small))
     forget()
     yield request.param
     forget()
@@ -131,7 +131,7 @@ def unchecked_when_interpreted(monkeypatch):
     """For tests of many kernels' values: interpreting a spot check of each would take minutes."""
     from helpers import ON_GPU
 
-    from stridewise.runtime import planner
+    from stridewise.runtime.dispatch import planner
 
     if not ON_GPU:
         monkeypatch.setattr(planner, "require_checked", lambda *arguments: None)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from stridewise import backends, functional
     from stridewise.eager.conversion import channels_first, channels_last
     from stridewise.eager.switch import disable, enable, enabled
-    from stridewise.runtime.tracing import trace
+    from stridewise.runtime.dispatch.tracing import trace
 
 __version__ = "0.1.0"
 __all__ = [

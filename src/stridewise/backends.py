@@ -10,8 +10,8 @@ import torch
 
 from stridewise.eager import switch
 from stridewise.ops.families import selection
+from stridewise.runtime.dispatch.selection import BackendUnavailable, normalised
 from stridewise.runtime.handle import CPU, interpreting
-from stridewise.runtime.selection import BackendUnavailable, normalised
 
 __all__ = ["BackendUnavailable", "available", "prefer", "preferred"]
 
@@ -40,7 +40,9 @@ def available(family: str, device: torch.device | str | int | None = None) -> li
     A vendor's library is listed only if it suits every visible device.
     """
     family, index = normalised(family, selection.vendors, "family"), _index_of(device)
-    return [n for n in selection.names(family) if selection.obstacle(family, n, index) is None]
+    return [
+        n for n in selection.names(family) if selection.unsupported_reason(family, n, index) is None
+    ]
 
 
 def __dir__() -> list[str]:

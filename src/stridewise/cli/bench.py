@@ -69,7 +69,7 @@ def bench(
 def _bench_operators(jobs: list[Job], ours: Settings, compiled: bool, as_json: bool) -> None:
     handle = gpu_handle("the benchmark")
 
-    from stridewise.runtime.timing import Stopwatch
+    from stridewise.runtime.tuning.timing import Stopwatch
     from stridewise.tools import bench as tool
     from stridewise.tools import host_time
 

@@ -16,9 +16,9 @@ from rich.table import Table
 if TYPE_CHECKING:
     from collections import Counter
 
-    from stridewise.runtime.arch import Arch
+    from stridewise.device.arch import Arch
     from stridewise.runtime.handle import Handle
-    from stridewise.runtime.variant import Variant
+    from stridewise.runtime.jit.variant import Variant
     from stridewise.tools.bench import Job
     from stridewise.tools.miopen.commands import Command
 
@@ -33,7 +33,7 @@ Dtypes = Annotated[Names, typer.Option(help="bf16 (the default), fp16 or fp32.")
 
 _T = TypeVar("_T")
 
-_MOST_COMPLAINTS = 100
+_MAX_COMPLAINTS = 100
 
 
 def fail(message: str, status: int = 1) -> NoReturn:
@@ -52,7 +52,7 @@ def checked(kind: str, given: Sequence[str] | None, known: Sequence[str]) -> Seq
 def gpu_handle(purpose: str) -> Handle:
     import torch
 
-    from stridewise.runtime.family import Unsupported
+    from stridewise.core.family import Unsupported
     from stridewise.runtime.handle import handle_for
 
     if not torch.cuda.is_available():
@@ -64,7 +64,7 @@ def gpu_handle(purpose: str) -> Handle:
 
 
 def compile_with_progress(variants: list[Variant], arch: Arch) -> None:
-    from stridewise.runtime.workers import compile_on_every_core
+    from stridewise.runtime.jit.workers import compile_on_every_core
 
     compiling, console = compile_on_every_core(variants, arch), Console(stderr=True)
     list(track(compiling, "Compiling", len(variants), console=console, transient=True))
@@ -84,10 +84,10 @@ def versions() -> dict[str, Any]:
 
 
 def check_options(layouts: Names, passes: Names, dtypes: Names, solver: str | None) -> None:
+    from stridewise.core.view import FLOATS
     from stridewise.ops.attention.solver import SOLVERS as ATTENTION
     from stridewise.ops.conv.ranking import SOLVERS
     from stridewise.ops.reduce.engine.program import FORMS
-    from stridewise.runtime.view import FLOATS
     from stridewise.tools.cases import LAYOUTS, PASSES
 
     checked("layout", layouts, LAYOUTS)
@@ -127,7 +127,7 @@ def logged_calls(file: str) -> Counter[Command]:
     def complain(number: int, cause: str) -> None:
         nonlocal bad
         bad += 1
-        if bad <= _MOST_COMPLAINTS:
+        if bad <= _MAX_COMPLAINTS:
             typer.echo(f"stridewise: line {number}: {cause}", err=True)
 
     def note(number: int, text: str) -> None:
@@ -138,8 +138,8 @@ def logged_calls(file: str) -> Counter[Command]:
             calls = read_log(log, complain, note)
     except OSError as error:
         fail(f"cannot read {file}: {error.strerror}", 2)
-    if bad > _MOST_COMPLAINTS:
-        typer.echo(f"stridewise: and {bad - _MOST_COMPLAINTS} more lines were skipped", err=True)
+    if bad > _MAX_COMPLAINTS:
+        typer.echo(f"stridewise: and {bad - _MAX_COMPLAINTS} more lines were skipped", err=True)
     if not calls:
         fail(
             "no usable MIOpenDriver command was found. To log them, set "

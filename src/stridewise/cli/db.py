@@ -13,16 +13,16 @@ from typing import Annotated, BinaryIO
 import typer
 
 from stridewise.cli.common import fail
-from stridewise.runtime import storage
-from stridewise.runtime.store import Record, Store, parse
+from stridewise.runtime import cache_files
+from stridewise.runtime.tuning.records import Record, Store, parse
 from stridewise.tools.text import LONGEST_LINE, lines
 
 app = typer.Typer(no_args_is_help=True, help="List, export, import or clear tuning records.")
 
 _PIPE = Path("-")
-_MOST_COMPLAINTS = 5
+_MAX_COMPLAINTS = 5
 # An import gives up after this much in a row with no record in it.
-_MOST_STRAY_LINES, _MOST_STRAY_CHARACTERS = 50_000, 10_000_000
+_MAX_STRAY_LINES, _MAX_STRAY_CHARACTERS = 50_000, 10_000_000
 _AN_EXPORT = (
     "`stridewise db export` writes one JSON object a line, and it can be saved as UTF-8, or as "
     "UTF-16 with a byte-order mark."
@@ -100,13 +100,13 @@ def _import(stream: BinaryIO, store: Store) -> tuple[int, int, int | None]:
         stray_lines, stray_characters = stray_lines + ended, stray_characters + len(text)
         found = _record_in(text) if ended and text.strip() else None
         if isinstance(found, Record):
-            storage.write(store.path_of(found.key), found.to_json())
+            cache_files.write(store.path_of(found.key), found.to_json())
             imported, stray_lines, stray_characters = imported + 1, 0, 0
         elif found:
             skipped += 1
-            if skipped <= _MOST_COMPLAINTS:
+            if skipped <= _MAX_COMPLAINTS:
                 typer.echo(f"stridewise: skipping line {number}: {found}", err=True)
-        if stray_lines > _MOST_STRAY_LINES or stray_characters > _MOST_STRAY_CHARACTERS:
+        if stray_lines > _MAX_STRAY_LINES or stray_characters > _MAX_STRAY_CHARACTERS:
             return imported, skipped, number
     return imported, skipped, None
 
@@ -122,8 +122,8 @@ def import_records(
     typer.echo(f"Imported {imported} records" + (f", skipped {skipped}" if skipped else ""))
     if last_line:
         fail(
-            f"stopped in line {last_line}, after {_MOST_STRAY_LINES:,} lines or "
-            f"{_MOST_STRAY_CHARACTERS:,} characters with no record. The rest was not read. "
+            f"stopped in line {last_line}, after {_MAX_STRAY_LINES:,} lines or "
+            f"{_MAX_STRAY_CHARACTERS:,} characters with no record. The rest was not read. "
             + _AN_EXPORT
         )
     if skipped and not imported:
@@ -136,5 +136,8 @@ def import_records(
 def clear() -> None:
     """Delete the tuning records, and the verdicts of the spot checks."""
     with _disk_errors():
-        records, verdicts = storage.clear(Store().folder), storage.clear(storage.verdict_folder())
+        records, verdicts = (
+            cache_files.clear(Store().folder),
+            cache_files.clear(cache_files.verdict_folder()),
+        )
     typer.echo(f"Deleted {records} records and {verdicts} verdicts")

@@ -25,14 +25,14 @@ def doctor(
     if self_test and not torch.cuda.device_count():
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, which fixes its mode
 
-    from stridewise.runtime import versions
+    from stridewise.core import versions
     from stridewise.tools import doctor as tool
 
     lines = list(tool.describe_installation())
     typer.echo("\n".join(lines))
     if not self_test:
         return
-    if versions.obstacle():
+    if versions.unsupported_reason():
         fail("the self-test cannot run on this PyTorch")
     from stridewise.tools.self_test import run_self_test
 

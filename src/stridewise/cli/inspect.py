@@ -21,7 +21,7 @@ from stridewise.cli.common import (
     fail,
     logged_calls,
 )
-from stridewise.runtime import arch as archs
+from stridewise.device import arch as archs
 
 if TYPE_CHECKING:
     from stridewise.tools.bench import Job
@@ -44,7 +44,7 @@ def inspect(
 ) -> None:
     """Show each plan, and what its kernels use of the card. Needs no GPU."""
     os.environ.pop("TRITON_INTERPRET", None)  # a process that interprets cannot compile
-    from stridewise.runtime.workers import compiles
+    from stridewise.runtime.jit.workers import compiles
     from stridewise.tools.bench import needed_kernels
 
     try:
@@ -103,8 +103,8 @@ def _logged_jobs(log: str) -> Iterator[tuple[str, Job]]:
 
 def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterator[dict[str, Any]]:
     from stridewise.runtime.identity import plain
-    from stridewise.runtime.triton_api import KernelError, compile_variant
-    from stridewise.runtime.variant import lower
+    from stridewise.runtime.jit.triton_api import KernelError, compile_variant
+    from stridewise.runtime.jit.variant import lower
     from stridewise.tools.bench import default_plans
     from stridewise.tools.resources import resources_of
 
@@ -139,7 +139,8 @@ def _words(config: Any) -> str:
 
 def _lines(plans: list[dict[str, Any]], arch: archs.Arch) -> Iterator[str]:
     memory = "LDS" if arch.platform == "hip" else "shared memory"
-    yield f"{arch.name}: {arch.units} compute units, waves of {arch.wave}. Compiled, not run."
+    card = f"{arch.name}: {arch.num_sms} compute units, waves of {arch.warp_size}"
+    yield f"{card}. Compiled, not run."
     for plan in plans:
         yield f"\n{plan['name']}"
         yield (

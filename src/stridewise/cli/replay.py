@@ -72,7 +72,7 @@ def replay(
 
 def _measure(calls: Counter[Command], ours: Settings) -> dict[Command, Outcome]:
     from stridewise.runtime.handle import handle_for, interpreting
-    from stridewise.runtime.timing import Stopwatch
+    from stridewise.runtime.tuning.timing import Stopwatch
     from stridewise.tools import bench
     from stridewise.tools import replay as tool
 

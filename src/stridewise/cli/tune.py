@@ -11,8 +11,8 @@ import stridewise
 from stridewise.cli import run
 from stridewise.cli.common import fail
 from stridewise.cli.launching import after_torch, run_as_main
-from stridewise.runtime.notices import tell
-from stridewise.runtime.store import Store
+from stridewise.core.notices import tell
+from stridewise.runtime.tuning.records import Store
 
 _INTERRUPTED = 130
 
@@ -32,7 +32,7 @@ def tune(
 
     def start() -> None:
         stridewise.enable(backend=backend, keep_channels_last=channels_last, tune=True)
-        from stridewise.runtime import tuner
+        from stridewise.runtime.tuning import tuner
 
         tuner.budget_seconds = budget
 

@@ -12,15 +12,17 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, operators
 from stridewise.compiler.nodes import stand_in
+from stridewise.core.family import Unsupported
 from stridewise.functional._eligibility import choice_for
 from stridewise.ops.conv import prepare as convolutions
 from stridewise.ops.conv.prepare import ALWAYS, Geometry
 from stridewise.ops.norm import prepare as norms
-from stridewise.runtime import planner, sweep, workers
-from stridewise.runtime.calls import Call
-from stridewise.runtime.family import Unsupported
+from stridewise.runtime.dispatch import planner
+from stridewise.runtime.dispatch.calls import Call
 from stridewise.runtime.handle import Handle, handle_for
-from stridewise.runtime.variant import Variant
+from stridewise.runtime.jit import workers
+from stridewise.runtime.jit.variant import Variant
+from stridewise.runtime.tuning import trials
 
 # For each operator, the calls that it will make. Each takes the operator's own arguments.
 
@@ -84,7 +86,7 @@ def _variants(node: Node) -> Iterator[tuple[Handle, Variant]]:
         for call in [call for call in _CALLS[target](*given) if isinstance(call, Call)]:
             with contextlib.suppress(Unsupported):
                 best = planner.choose(handle, *call[:2], choice_for(call.family.NAME))
-                yield from ((handle, v) for v in sweep.variants_of(*call[:2], handle.arch, [best]))
+                yield from ((handle, v) for v in trials.variants_of(*call[:2], handle.arch, [best]))
 
 
 @inductor.on_real_tensors()

@@ -19,8 +19,8 @@ from torch._inductor.virtualized import V
 
 from stridewise.compiler import failures, reductions
 from stridewise.compiler.reductions import Reduction
+from stridewise.device.arch import Arch
 from stridewise.runtime import handle
-from stridewise.runtime.arch import Arch
 
 _OPS = {"welford_reduce": "var", "welford_combine": "var", "argmax": "max", "argmin": "max"}
 _PERSISTS = "override_persistent_reduction"
@@ -97,7 +97,7 @@ def _split(device: torch.device, summed: Any, kept: Any, inner_reduction: bool) 
     arch, reduction = arch_of(device), Reduction(_hint(kept), _hint(summed), inner_reduction)
     if not arch or _is_timed() or reduction.kept < 1 or reduction.summed < 2:
         return None
-    return reductions.parts(reduction, arch)
+    return reductions.num_splits(reduction, arch)
 
 
 def _is_special(features: Any, groups: Any, kernel_kwargs: dict[str, Any]) -> bool:

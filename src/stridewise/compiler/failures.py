@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch.fx import GraphModule
 
 from stridewise.compiler import inductor
-from stridewise.runtime.notices import warn_once
+from stridewise.core.notices import warn_once
 
 _T = TypeVar("_T")
 

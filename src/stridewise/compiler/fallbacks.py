@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stridewise.functional._epilogue import finish
-from stridewise.ops.shared.epilogue import LEAKY_SLOPE
+from stridewise.ops.common.epilogue import LEAKY_SLOPE
 
 _aten = torch.ops.aten
 _DERIVATIVES: dict[str | None, Callable[[Tensor, Tensor], Tensor]] = {

@@ -19,8 +19,8 @@ from stridewise.compiler.nodes import (
     replace,
     value,
 )
+from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.ops.conv.prepare import Geometry
-from stridewise.ops.shared.epilogue import LEAKY_SLOPE
 
 _EITHER = (steps.convolution, steps.norm)
 

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 
 from stridewise.compiler import inductor, operators, verdicts
 from stridewise.compiler.nodes import insert_late, value
-from stridewise.runtime.view import dense_strides
+from stridewise.core.view import dense_strides
 
 
 def _call(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:

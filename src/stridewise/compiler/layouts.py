@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import called, overwritten, value
-from stridewise.runtime.view import dense_strides
+from stridewise.core.view import dense_strides
 
 _STEPS = (steps.convolution, steps.norm, steps.attention)
 # Each reads values alone, and gives a new tensor unless it is told to work in place.

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from stridewise.compiler import inductor
-from stridewise.runtime.view import dense_strides
+from stridewise.core.view import dense_strides
 
 _IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 _RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "set_"}

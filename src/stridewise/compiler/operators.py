@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from stridewise.compiler import attention_fallback, fallbacks
+from stridewise.core import torch_api
+from stridewise.core.view import dense_strides
 from stridewise.functional import _fused_conv as fused_conv
 from stridewise.functional._eligibility import choice_for
 from stridewise.functional._epilogue import count_copy
@@ -25,9 +27,8 @@ from stridewise.ops.conv.prepare import ALWAYS, Geometry
 from stridewise.ops.conv.shapes import output_shape
 from stridewise.ops.norm import prepare as norms
 from stridewise.ops.reduce import prepare as reductions
-from stridewise.runtime import torch_api, tracing
-from stridewise.runtime.calls import run
-from stridewise.runtime.view import dense_strides
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 
 _library = torch.library.Library("stridewise", "DEF")
 

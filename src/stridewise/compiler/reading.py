@@ -14,11 +14,11 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import called, read_as, replace, value
+from stridewise.core.tensors import DTYPE_NAMES
 from stridewise.functional._conv import geometry_of
 from stridewise.functional._eligibility import choice_for
-from stridewise.ops.attention.problem import MOST_WIDTH
+from stridewise.ops.attention.problem import MAX_HEAD_DIM
 from stridewise.runtime import handle
-from stridewise.runtime.tensors import DTYPE_NAMES
 
 Step = tuple[Callable[..., Any], dict[str, Any]] | None
 
@@ -139,7 +139,9 @@ def _attending(node: Node, operands: dict[str, Any], settings: tuple[Any, ...]) 
         return None
     if not inductor.same_sizes(q.shape[:1], k.shape[:1]):
         return None
-    if q.shape[3] > MOST_WIDTH or v.shape[3] > MOST_WIDTH:  # with dynamic sizes, this is a guard
+    if (
+        q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM
+    ):  # with dynamic sizes, this is a guard
         return None
     return steps.attention, operands | {"settings": settings, "dtype": value(node).dtype}
 
@@ -164,7 +166,7 @@ def _may_be_ours(node: Node, family: str) -> bool:
     return (
         served
         and 0 not in inductor.hints(result.shape)
-        and not handle.obstacle(result.get_device())
+        and not handle.unsupported_reason(result.get_device())
     )
 
 

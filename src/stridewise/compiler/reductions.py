@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.core.view import make_view, next_power_of_2
+from stridewise.device.arch import Arch
 from stridewise.ops.reduce import family
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.tiling import Tile
 from stridewise.ops.reduce.formulas import stage_of
 from stridewise.ops.reduce.numbers import VALUE, Options, X
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.view import make_view, power_of_two
 
-_MOST_KEPT = 4096  # Inductor's largest XBLOCK
+_MAX_KEPT = 4096  # Inductor's largest XBLOCK
 _ONE_WARP = 1024  # positions, which it then sums with no barrier
 
 
@@ -34,10 +34,10 @@ class Reduction(NamedTuple):
         return Problem(self.op, (not self.inner, self.inner), operands, Options())
 
 
-def parts(reduction: Reduction, arch: Arch) -> int:
+def num_splits(reduction: Reduction, arch: Arch) -> int:
     """How many to split it into."""
     (best,) = family.candidates(reduction.problem, arch, only_best=True)
-    wanted = best.config.tiles[0].parts if best.solver == tiling.SPLIT else 1
+    wanted = best.config.tiles[0].num_splits if best.solver == tiling.SPLIT else 1
     # Parts of unequal length, or that start within a vector, cost Inductor its vector loads.
     rows, rest = divmod(reduction.summed, 16 if reduction.inner else 1)
     even = [n for n in range(wanted * 2 // 3 + 1, 2 * wanted) if rows % n == 0 and not rest]
@@ -52,9 +52,13 @@ def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, d
     tiles = [tile for form in forms if (tile := tiling.default_tile(stage, form, arch))]
     tile = min(tiles, key=lambda tile: tiling.predict(stage, tile, arch))
     kept, summed, threads = (_looped if tile.unroll else _persistent)(reduction, tile, arch)
-    found = {"XBLOCK": min(kept, _MOST_KEPT), "num_warps": threads // arch.wave, "num_stages": 1}
+    found = {
+        "XBLOCK": min(kept, _MAX_KEPT),
+        "num_warps": threads // arch.warp_size,
+        "num_stages": 1,
+    }
     if tile.unroll:
-        found["R0_BLOCK"] = min(summed, power_of_two(reduction.summed))
+        found["R0_BLOCK"] = min(summed, next_power_of_2(reduction.summed))
     if arch.platform == "hip":
         found["waves_per_eu"] = tiling.waves_per_eu(tile)
     return not tile.unroll, found
@@ -66,14 +70,14 @@ def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, d
 
 def _persistent(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int]:
     if arch.platform == "cuda" and reduction.inner and tile.summed <= _ONE_WARP:
-        return _ONE_WARP // tile.summed, tile.summed, arch.wave
-    return tile.kept, tile.summed, tile.warps * arch.wave
+        return _ONE_WARP // tile.summed, tile.summed, arch.warp_size
+    return tile.kept, tile.summed, tile.warps * arch.warp_size
 
 
 def _looped(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int]:
     """Inductor keeps a running state for each position of a whole step, and the engine for each of
     a tile. So only a plain sum can afford the engine's long steps."""
-    threads = tile.warps * arch.wave
+    threads = tile.warps * arch.warp_size
     if not reduction.inner and reduction.summed < 256:
         return min(tile.kept, 64), 32, 128
     if arch.platform == "cuda" and reduction.inner and tile.kept == 1:

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stridewise.compiler import operators
+from stridewise.core.tensors import unexpanded
 from stridewise.functional._epilogue import FUSED_IN_TRAINING, activation_backward, finish
 from stridewise.functional._fused_conv import stock_convolution
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.conv.stock import add_bias
-from stridewise.runtime.tensors import unexpanded
 
 
 def in_order(x: Tensor, order: list[int]) -> Tensor:

@@ -14,16 +14,17 @@ from torch.fx import Graph, Node
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import stand_in, value
 from stridewise.compiler.operators import adjoint_of, attention_options
+from stridewise.core import torch_api
+from stridewise.core.family import Unsupported
 from stridewise.functional._eligibility import choice_for
 from stridewise.functional._epilogue import FUSED_IN_TRAINING
 from stridewise.ops.attention import prepare as attentions
-from stridewise.ops.attention.stock import is_brief
+from stridewise.ops.attention.policy import is_launch_bound
+from stridewise.ops.common.epilogue import PLAIN
 from stridewise.ops.conv import prepare as convolutions
-from stridewise.ops.conv.moments import reading_time
+from stridewise.ops.conv.common.moments import reading_time
 from stridewise.ops.conv.prepare import Geometry
-from stridewise.ops.shared.epilogue import PLAIN
-from stridewise.runtime import planner, torch_api
-from stridewise.runtime.family import Unsupported
+from stridewise.runtime.dispatch import planner
 from stridewise.runtime.handle import handle_for
 
 
@@ -87,7 +88,7 @@ def _plan_attention(step: Node) -> None:
     given: dict[str, Any] = dict(step.kwargs)
     tensors: Any = [stand_in(given[key], given["dtype"]) for key in ("q", "k", "v", "mask")]
     (q, k), choice = tensors[:2], choice_for("attention")
-    if choice.backend == "auto" and q.is_cuda and is_brief(q.shape[-2], k.numel()):
+    if choice.backend == "auto" and q.is_cuda and is_launch_bound(q.shape[-2], k.numel()):
         raise Unsupported("auto: short decoding gains host time alone, and only in eager mode")
     options = attention_options(q, *given["settings"])
     attentions.verdict(*tensors, choice, *options, value(step).requires_grad)

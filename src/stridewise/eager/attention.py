@@ -8,12 +8,12 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_composite
 from stridewise.ops.attention.autograd import OP, attention
-from stridewise.ops.attention.stock import quick_refusal
+from stridewise.ops.attention.policy import quick_refusal
 from stridewise.runtime import settings
+from stridewise.runtime.dispatch.planner import goes_by_rule
+from stridewise.runtime.dispatch.tracing import decline, open_traces
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.planner import goes_by_rule
 from stridewise.runtime.settings import choice_here
-from stridewise.runtime.tracing import decline, open_traces
 
 
 def _kernel(

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
+from stridewise.core.torch_api import convolution_flags, cudnn_enabled, is_jit_tracing
 from stridewise.eager import kept_conv
 from stridewise.eager.registry import override_backend
 from stridewise.ops.conv import calls
-from stridewise.runtime import settings, tracing
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
 from stridewise.runtime.settings import choice_here
-from stridewise.runtime.torch_api import convolution_flags, cudnn_enabled, is_jit_tracing
 
 Ints = Sequence[int]
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
+from stridewise.core.view import dense_strides
 from stridewise.eager import exclusion, guards, local_hooks, optimizer_state
-from stridewise.runtime.view import dense_strides
 
 Model = TypeVar("Model", bound=nn.Module)
 Exclusion = nn.Module | type[nn.Module] | str

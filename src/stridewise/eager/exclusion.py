@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stridewise.core.tensors import is_channels_last
+from stridewise.core.torch_api import map_tensors
 from stridewise.eager import guards, optimizer_state
 from stridewise.runtime import settings
-from stridewise.runtime.tensors import is_channels_last
-from stridewise.runtime.torch_api import map_tensors
 
 _HOOKS = "_stridewise_excluded"
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import fits
+from stridewise.core.torch_api import matmul_may_use_tf32
 from stridewise.eager.registry import override_backend
-from stridewise.ops.gemm.pointer import MOST_ROWS
+from stridewise.ops.gemm.pointer import MAX_ROWS
+from stridewise.ops.gemm.policy import VENDORS_OWN, may_gain, vendor_is_trusted
 from stridewise.ops.gemm.prepare import added_product
-from stridewise.ops.gemm.vendor_cost import VENDORS_OWN, may_gain, vendor_is_trusted
 from stridewise.runtime import settings
-from stridewise.runtime.calls import run
-from stridewise.runtime.planner import goes_by_rule
+from stridewise.runtime.dispatch.calls import run
+from stridewise.runtime.dispatch.planner import goes_by_rule
+from stridewise.runtime.dispatch.tracing import decline, open_traces
 from stridewise.runtime.settings import Choice, choice_here
-from stridewise.runtime.tensors import fits
-from stridewise.runtime.torch_api import matmul_may_use_tf32
-from stridewise.runtime.tracing import decline, open_traces
 
 Stock = Callable[..., Any]
 
@@ -33,7 +33,7 @@ def _choice_for(op: str, rank: int, left: Tensor, right: Tensor) -> Choice | Non
     if (
         len(rows) == len(columns) == rank
         and may_gain(rank, rows[-2], columns[-1], rows[-1])
-        and (rows[-2] > MOST_ROWS or right.stride(0) == 1)  # see `is_few_rows`
+        and (rows[-2] > MAX_ROWS or right.stride(0) == 1)  # see `is_few_rows`
     ):
         return choice
     if not (goes_by_rule(choice, left.get_device()) and vendor_is_trusted()):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import looks_channels_last
 from stridewise.eager.registry import override_backend
-from stridewise.runtime.tensors import looks_channels_last
 
 
 def _avg_pool2d_backward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
+from stridewise.core.tensors import is_channels_last
 from stridewise.eager.layout import EDGES, NEAREST, Described, constant
 from stridewise.eager.registry import override_composite
 from stridewise.ops.layout import prepare
-from stridewise.runtime import torch_api, tracing
-from stridewise.runtime.calls import run
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import Choice, choice_here, keeping_here
-from stridewise.runtime.tensors import is_channels_last
 
 Ints = Sequence[int]
 _HALVES = (torch.float16, torch.bfloat16)

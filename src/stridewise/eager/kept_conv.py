@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import is_channels_last, looks_channels_last
+from stridewise.core.torch_api import backward_node_name, cudnn_enabled, reshaped_result
 from stridewise.eager.registry import override_composite
 from stridewise.ops.conv.prepare import AS_VENDOR
 from stridewise.runtime import settings
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.tensors import is_channels_last, looks_channels_last
-from stridewise.runtime.torch_api import backward_node_name, cudnn_enabled, reshaped_result
 
 _keeping: set[int] = set()  # the threads that are inside `_without_vendor`
 

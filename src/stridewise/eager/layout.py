@@ -11,8 +11,9 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_backend
 from stridewise.ops.layout import prepare
-from stridewise.runtime import settings, tracing
-from stridewise.runtime.calls import run
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.settings import choice_here
 
 Stock = Callable[..., Any]

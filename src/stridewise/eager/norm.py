@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import looks_channels_last
 from stridewise.eager import norm_composites
 from stridewise.eager.registry import override_backend
 from stridewise.ops.norm import prepare
 from stridewise.ops.norm.autograd import RMS_EPS
 from stridewise.ops.norm.prepare import CONTIGUOUS, PRESERVED, SUGGESTED
 from stridewise.ops.norm.stock import group_norm_format, group_norm_saves_fp32, rounded, unrounded
-from stridewise.runtime import settings, tracing
-from stridewise.runtime.calls import run
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.settings import Choice, choice_here
-from stridewise.runtime.tensors import looks_channels_last
 
 Stock = Callable[..., Any]
 Optional = Tensor | None

@@ -13,17 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import DTYPE_NAMES, is_channels_last
+from stridewise.core.torch_api import is_recording
 from stridewise.eager.registry import override_composite
 from stridewise.ops.norm import autograd, prepare
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, normalise
 from stridewise.ops.norm.prepare import CONTIGUOUS, KEPT, SUGGESTED
 from stridewise.ops.norm.stock import group_norm_format, suggested_format
-from stridewise.runtime import settings, tracing
-from stridewise.runtime.calls import run
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.settings import Choice, choice_here
-from stridewise.runtime.tensors import DTYPE_NAMES, is_channels_last
-from stridewise.runtime.torch_api import is_recording
 
 Optional = Tensor | None
 

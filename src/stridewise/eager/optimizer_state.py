@@ -23,7 +23,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stridewise.runtime.torch_api import is_ordinary, map_tensors, outside_dynamo
+from stridewise.core.torch_api import is_ordinary, map_tensors, outside_dynamo
 
 # For each optimizer whose state is laid out: a weak reference to one tensor of that state, or None
 # if it has none. Whatever way a program has of replacing the state replaces that tensor too.

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from stridewise.eager.registry import override_backend
 from stridewise.ops.reduce import prepare
-from stridewise.ops.reduce.vendor_cost import LEAST_ELEMENTS, TOO_SMALL
-from stridewise.runtime import settings, tracing
-from stridewise.runtime.calls import run
+from stridewise.ops.reduce.policy import MIN_ELEMENTS, TOO_SMALL
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.settings import Choice, choice_here
 
 Stock = Callable[..., Any]
@@ -102,7 +103,7 @@ _OPS: dict[str, tuple[str, Callable[..., Made]]] = {
 def _kernel(op: str, ours: Callable[..., Made], stock: Stock) -> Stock:
     def kernel(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         if choice := choice_here("reduce"):
-            if choice.backend == "auto" and x.is_cuda and x.numel() < LEAST_ELEMENTS:
+            if choice.backend == "auto" and x.is_cuda and x.numel() < MIN_ELEMENTS:
                 made: Made = TOO_SMALL
             else:
                 made = ours(op, choice, x, *args, **kwargs)

@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 
-from stridewise.runtime import recomputation, settings, torch_api, versions
+from stridewise.core import torch_api, versions
+from stridewise.core.torch_api import has_torch_function, may_be_checkpointed
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import recomputation
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.torch_api import has_torch_function, may_be_checkpointed
 
 # Takes stock's kernel and returns ours, which passes on by itself whatever it does not take.
 MakeKernel = Callable[..., Callable[..., Any]]
@@ -102,7 +104,7 @@ def _stock_kernel(name: str, device: str) -> Callable[..., Any]:
 
 def _install(name: str, key: str, make: Callable[[], Any], with_keyset: bool) -> None:
     with _lock:
-        if (name, key) in _installed or versions.obstacle():
+        if (name, key) in _installed or versions.unsupported_reason():
             return
         kernel = make()
         torch_api.hide_from_dynamo(kernel)

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 
 import torch
 
+from stridewise.core import versions
+from stridewise.core.notices import warn_once
+from stridewise.core.torch_api import SUGGEST_NHWC
 from stridewise.eager import attention, conv, conversion, gemm, kept, layout, norm, reduce
 from stridewise.ops.families import selection
-from stridewise.runtime import settings, versions
-from stridewise.runtime.notices import warn_once
-from stridewise.runtime.selection import normalised
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch.selection import normalised
 from stridewise.runtime.settings import Settings
-from stridewise.runtime.torch_api import SUGGEST_NHWC
 
 _HOOKS = {
     "conv": conv,
@@ -42,7 +43,7 @@ def enable(
     """
     if backend is not None:
         backend = normalised(backend, settings.BACKENDS, "backend")
-    if why := versions.obstacle():
+    if why := versions.unsupported_reason():
         warn_once(f"{why}. PyTorch's own kernels are used.")
         return
     settings.forget_exclusions()

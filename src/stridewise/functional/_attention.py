@@ -7,9 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
 from stridewise.functional._eligibility import autocast, choice_for, may_be_ours, snapshot_for
 from stridewise.ops.attention.autograd import OP, attention
-from stridewise.runtime import recomputation, settings, torch_api, tracing
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import recomputation, tracing
 
 
 def scaled_dot_product_attention(

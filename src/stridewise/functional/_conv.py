@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import fits
 from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
 from stridewise.functional._epilogue import check_epilogue, finish
 from stridewise.functional._fused_conv import fused_conv, stock_convolution
 from stridewise.ops.conv.prepare import Geometry
 from stridewise.ops.conv.shapes import output_shape
-from stridewise.runtime.tensors import fits
 
 Size = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]  # an axis may have a pair: before, and after

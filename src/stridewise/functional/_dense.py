@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
+from stridewise.core.tensors import fits
 from stridewise.functional._eligibility import autocast, choice_for, may_be_ours, recomputable
 from stridewise.functional._epilogue import (
     FUSED_IN_TRAINING,
@@ -15,9 +17,9 @@ from stridewise.functional._epilogue import (
     finish,
 )
 from stridewise.ops.gemm.prepare import product
-from stridewise.runtime import settings, torch_api, tracing
-from stridewise.runtime.calls import run
-from stridewise.runtime.tensors import fits
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 
 
 @recomputable("gemm")

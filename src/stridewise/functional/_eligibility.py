@@ -10,11 +10,13 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api, versions
 from stridewise.ops.families import selection
-from stridewise.runtime import recomputation, settings, torch_api, versions
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import recomputation
 from stridewise.runtime.handle import interpreting
 
-_TOO_OLD = versions.obstacle() is not None
+_TOO_OLD = versions.unsupported_reason() is not None
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 

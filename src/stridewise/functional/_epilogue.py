@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stridewise.ops.shared.epilogue import ACTIVATIONS, LEAKY_SLOPE
-from stridewise.runtime import tracing
-from stridewise.runtime.tensors import looks_channels_last
-from stridewise.runtime.view import dense_strides
+from stridewise.core.tensors import looks_channels_last
+from stridewise.core.view import dense_strides
+from stridewise.ops.common.epilogue import ACTIVATIONS, LEAKY_SLOPE
+from stridewise.runtime.dispatch import tracing
 
 # The activations whose derivative can be read from their output.
 FUSED_IN_TRAINING = (None, "relu", "leaky_relu")

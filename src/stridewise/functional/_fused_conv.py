@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from stridewise.core import torch_api
 from stridewise.functional._eligibility import choice_for
 from stridewise.functional._epilogue import (
     FUSED_IN_TRAINING,
@@ -20,7 +21,8 @@ from stridewise.functional._epilogue import (
 from stridewise.ops.conv import calls
 from stridewise.ops.conv.prepare import ALWAYS, Geometry
 from stridewise.ops.conv.stock import add_bias
-from stridewise.runtime import settings, torch_api, tracing
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
 
 
 def fused_conv(

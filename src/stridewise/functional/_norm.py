@@ -10,14 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stridewise.core import torch_api
+from stridewise.core.tensors import fits, looks_channels_last
 from stridewise.functional._eligibility import choice_for, is_eager, recomputable
 from stridewise.functional._epilogue import check_epilogue, count_copy, finish, in_layout_of
 from stridewise.ops.norm import autograd
 from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, Running
 from stridewise.ops.norm.prepare import KEPT
-from stridewise.runtime import settings, torch_api, tracing
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.tensors import fits, looks_channels_last
 
 
 @recomputable("norm")

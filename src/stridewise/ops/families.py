@@ -2,11 +2,11 @@
 
 import importlib
 
+from stridewise.core.family import Family
 from stridewise.ops.attention import vendors as attention
 from stridewise.ops.conv import vendors as conv
 from stridewise.ops.gemm import vendors as gemm
-from stridewise.runtime.family import Family
-from stridewise.runtime.selection import Selection
+from stridewise.runtime.dispatch.selection import Selection
 
 selection = Selection(
     {

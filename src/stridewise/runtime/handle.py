@@ -14,14 +14,17 @@ from typing import Any
 
 import torch
 
-from stridewise.runtime import arch as archs
-from stridewise.runtime import cuda_driver, isolation, notices, triton_api, versions
-from stridewise.runtime.family import Candidate, Unsupported
-from stridewise.runtime.plan import Plan
-from stridewise.runtime.recipe import Recipe
-from stridewise.runtime.store import Store
-from stridewise.runtime.triton_api import KernelError
-from stridewise.runtime.variant import Lowered, Variant, lower
+from stridewise.core import notices, versions
+from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.recipe import Recipe
+from stridewise.device import arch as archs
+from stridewise.runtime import isolation
+from stridewise.runtime.jit import triton_api
+from stridewise.runtime.jit.triton_api import KernelError
+from stridewise.runtime.jit.variant import Lowered, Variant, lower
+from stridewise.runtime.launch import cuda_driver
+from stridewise.runtime.launch.plan import Plan
+from stridewise.runtime.tuning.records import Store
 
 CPU = -1  # the index that `Tensor.get_device` gives a CPU tensor
 CACHE_ENTRIES = 4096
@@ -90,7 +93,7 @@ class Handle:
         candidate: Candidate,
         recipe: Recipe,
         launches: Sequence[Lowered] | None = None,
-        frugal: Callable[[], Plan] | None = None,
+        no_workspace: Callable[[], Plan] | None = None,
     ) -> Plan:
         """Compile and load what the recipe needs, unchecked. Raises `KernelError`."""
         bound = []
@@ -104,7 +107,7 @@ class Handle:
                 raise KernelError(kernel)
             if launch.grid:
                 bound.append((kernel, kernel.bind(launch)))
-        return Plan(self.device, candidate, recipe, bound, frugal)
+        return Plan(self.device, candidate, recipe, bound, no_workspace)
 
     def load(self, variants: Iterable[Variant]) -> None:
         """Compile side by side those that are new."""
@@ -129,7 +132,7 @@ class Handle:
 
     def _open(self, compiled: Any, variant: Variant) -> Any:
         if self.arch.platform == "interpreter":
-            from stridewise.runtime.interpreter import InterpretedKernel
+            from stridewise.runtime.launch.interpreter import InterpretedKernel
 
             return InterpretedKernel(variant)
         with torch.cuda.device(self.device), isolation.relaxed_capture():
@@ -155,9 +158,9 @@ def arch_of(index: int) -> archs.Arch:
     return archs.nvidia(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-def obstacle(index: int) -> str | None:
+def unsupported_reason(index: int) -> str | None:
     """Why our kernels cannot run on a device, if they cannot."""
-    if why := versions.obstacle():
+    if why := versions.unsupported_reason():
         return why
     if index == CPU and not interpreting():
         return "the tensor is not on a GPU"
@@ -170,7 +173,7 @@ def obstacle(index: int) -> str | None:
     arch = arch_of(index)
     if not arch.is_supported:
         return f"Triton does not support the architecture {arch.name}"
-    return triton_api.launcher_obstacle() if arch.platform == "hip" else None
+    return triton_api.launcher_unsupported_reason() if arch.platform == "hip" else None
 
 
 _handles: dict[int, Handle | str] = {}
@@ -198,7 +201,7 @@ def forget_handles() -> None:
 
 def _make_handle(index: int) -> Handle | str:
     try:
-        if why := obstacle(index):
+        if why := unsupported_reason(index):
             if index != CPU or interpreting():
                 notices.warn_once(f"{why}. PyTorch's own kernels are used.")
             return why

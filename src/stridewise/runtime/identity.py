@@ -8,9 +8,9 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Family
-from stridewise.runtime.store import Key
+from stridewise.core.family import Family
+from stridewise.device.arch import Arch
+from stridewise.runtime.tuning.records import Key
 
 
 @functools.cache
@@ -44,4 +44,4 @@ def plain(value: Any) -> Any:
 
 def record_key(family: Family, problem: Any, arch: Arch) -> Key:
     source = source_digest(family.KERNEL_PACKAGES)
-    return Key(f"{arch.name}/{arch.units}", family.NAME, plain(problem), source, compiler())
+    return Key(f"{arch.name}/{arch.num_sms}", family.NAME, plain(problem), source, compiler())

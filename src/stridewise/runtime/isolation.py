@@ -1,6 +1,6 @@
 """Keeps the work of a first call out of the program's sight, and the program's modes out of it.
 
-The private names here are pinned by `tests/test_first_call.py`.
+The private names here are pinned by `tests/runtime/test_first_call.py`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.runtime import cuda_driver, settings
+from stridewise.runtime import settings
+from stridewise.runtime.launch import cuda_driver
 
 _C: Any = torch._C
 _RELAXED = 2  # a stream capture mode, in CUDA and HIP alike

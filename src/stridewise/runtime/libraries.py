@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stridewise.device.arch import Arch
 from stridewise.runtime import handle
-from stridewise.runtime.arch import Arch
 
 
 class Switch(NamedTuple):
@@ -43,7 +43,7 @@ def visible_archs() -> list[Arch]:
     return [handle.arch_of(index) for index in range(torch.cuda.device_count())]
 
 
-def obstacle(library: Library) -> str | None:
+def unsupported_reason(library: Library) -> str | None:
     """Every condition that fails. A switch is process-wide, so every visible device must pass."""
     archs, failed = visible_archs(), []
     unfit = [f"device {i} is {a.name}" for i, a in enumerate(archs) if not library.supports(a)]

@@ -14,19 +14,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Candidate, Trial, Unsupported
+from stridewise.device.arch import Arch
 from stridewise.eager import switch
 from stridewise.ops.conv import family as conv
 from stridewise.ops.conv.precision import with_tf32_allowed
 from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.reference import make_trial
-from stridewise.runtime import sweep, tracing
-from stridewise.runtime.accuracy import trial_error
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate, Trial, Unsupported
+from stridewise.runtime.dispatch import tracing
 from stridewise.runtime.handle import Handle
+from stridewise.runtime.jit.variant import Variant
 from stridewise.runtime.settings import Settings
-from stridewise.runtime.timing import Stopwatch
-from stridewise.runtime.variant import Variant
+from stridewise.runtime.tuning import trials
+from stridewise.runtime.tuning.timing import Stopwatch
+from stridewise.runtime.verify.tolerance import trial_error
 from stridewise.tools.cases import ConvCase
 from stridewise.tools.layout_cases import LayoutCase
 from stridewise.tools.matrix_cases import AttentionCase, GemmCase
@@ -111,7 +112,7 @@ def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[
         for job in jobs
         for family, problem, best in default_plans(job, arch, solver)
         if not isinstance(best, str)
-        for variant in sweep.variants_of(family, problem, arch, [best])
+        for variant in trials.variants_of(family, problem, arch, [best])
     ]
     return list(dict.fromkeys(variants))
 

@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stridewise.core.view import View, dense_strides, make_view
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, W, X, Y
 from stridewise.ops.conv.shapes import output_shape
-from stridewise.runtime.view import View, dense_strides, make_view
 
 BENCHMARK = Path(__file__).with_name("benchmark_cases.json")
 REAL_MODELS = Path(__file__).with_name("model_cases.json")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import stridewise
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.timing import wall_seconds
+from stridewise.runtime.tuning.timing import wall_seconds
 from stridewise.tools.models import LATENT_CHANNELS, vae_decoder
 
 

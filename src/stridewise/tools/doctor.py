@@ -11,9 +11,11 @@ from collections.abc import Iterator
 import torch
 
 import stridewise
+from stridewise.core import versions
 from stridewise.ops.families import selection
-from stridewise.runtime import handle, identity, libraries, storage, triton_api, versions
-from stridewise.runtime.store import Store
+from stridewise.runtime import cache_files, handle, identity, libraries
+from stridewise.runtime.jit import triton_api
+from stridewise.runtime.tuning.records import Store
 
 _VARIABLES = (
     "STRIDEWISE_",
@@ -35,7 +37,7 @@ def describe_installation() -> Iterator[str]:
     ):
         yield title
         yield from (f"  {line}" for line in section())
-        if why := versions.obstacle():  # then the other sections have nothing to add
+        if why := versions.unsupported_reason():  # then the other sections have nothing to add
             yield f"{why}. PyTorch's own kernels are used."
             return
 
@@ -52,8 +54,9 @@ def _versions() -> Iterator[str]:
 
 def _devices() -> Iterator[str]:
     for index, arch in enumerate(libraries.visible_archs()):
-        status = handle.obstacle(index) or handle.handle_for(index).driver
-        yield f"{index}: {arch.name}, {arch.units} compute units, waves of {arch.wave}: {status}"
+        status = handle.unsupported_reason(index) or handle.handle_for(index).driver
+        card = f"{arch.name}, {arch.num_sms} compute units, waves of {arch.warp_size}"
+        yield f"{index}: {card}: {status}"
         if arch.platform == "hip":
             yield "   our kernels for AMD are compile-checked, not run on hardware"
     if handle.interpreting():
@@ -66,33 +69,36 @@ def _backends() -> Iterator[str]:
     for family in selection.vendors:
         yield f"{family}: using {selection.preferred(family)}"
         for name in selection.names(family):
-            why = selection.obstacle(family, name)
+            why = selection.unsupported_reason(family, name)
             if name not in ("auto", "vendor"):
                 yield f"  {name:<10} {f'unavailable: {why}' if why else 'available'}"
 
 
 def _launchers() -> Iterator[str]:
-    yield triton_api.launcher_obstacle() or "Triton can build its launchers: a C compiler is found"
+    yield (
+        triton_api.launcher_unsupported_reason()
+        or "Triton can build its launchers: a C compiler is found"
+    )
     if libraries.platform() == "cuda":
         yield "our kernels launch through the CUDA driver, which needs no C compiler"
 
 
 def _cache() -> Iterator[str]:
-    folder = storage.cache_folder()
+    folder = cache_files.cache_folder()
     try:
         tempfile.TemporaryFile(dir=next(p for p in (folder, *folder.parents) if p.exists())).close()
         yield f"{folder} (writable)"
     except OSError as error:
         yield f"{folder} (not writable: {error.strerror})"
-    store, verdicts = Store(), storage.json_files(storage.verdict_folder())
-    good, files = len(list(store.records())), len(storage.json_files(store.folder))
+    store, verdicts = Store(), cache_files.json_files(cache_files.verdict_folder())
+    good, files = len(list(store.records())), len(cache_files.json_files(store.folder))
     yield f"{good} tuning records" + (
         f", and {files - good} that cannot be used" if files > good else ""
     )
     yield f"{len(verdicts)} spot-check verdicts"
     for path in verdicts:
         try:
-            verdict = storage.read(path)
+            verdict = cache_files.read(path)
             if verdict["fault"]:
                 yield f"set aside: {', '.join(verdict['kernels'])}: {verdict['fault']}"
         except (OSError, ValueError, KeyError, TypeError):

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stridewise.core.tensors import DTYPES
+from stridewise.core.view import dense_strides
 from stridewise.ops.layout import prepare
 from stridewise.runtime import settings
-from stridewise.runtime.calls import Call
-from stridewise.runtime.tensors import DTYPES
-from stridewise.runtime.view import dense_strides
+from stridewise.runtime.dispatch.calls import Call
 
 
 class LayoutCase(NamedTuple):

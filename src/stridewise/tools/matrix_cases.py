@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from stridewise.core.tensors import DTYPES
 from stridewise.ops.attention import prepare as attention
 from stridewise.ops.gemm.prepare import product
-from stridewise.runtime.calls import Call
-from stridewise.runtime.tensors import DTYPES
+from stridewise.runtime.dispatch.calls import Call
 
 Step = Callable[[], tuple[Tensor, ...]]
 

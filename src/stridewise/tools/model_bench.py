@@ -22,7 +22,7 @@ from torch import Tensor
 
 import stridewise
 from stridewise.runtime import settings
-from stridewise.runtime.timing import wall_seconds
+from stridewise.runtime.tuning.timing import wall_seconds
 from stridewise.tools import third_party
 from stridewise.tools.models import HOST_BOUND, WORKLOADS
 
@@ -30,7 +30,7 @@ FAMILIES = {"models": WORKLOADS, "host-bound": HOST_BOUND, "third-party": third_
 EVERY = {name: found for family in FAMILIES.values() for name, found in family.items()}
 
 _TURNS = 3  # since a host's speed drifts
-_WARM_UP, _REPEATS, _LEAST_SECONDS = 2, 5, 0.2  # in each turn
+_WARM_UP, _REPEATS, _MIN_SECONDS = 2, 5, 0.2  # in each turn
 _FURTHER = 1.25  # from fp32 than stock is, past which our result counts as wrong
 _CACHES = ("STRIDEWISE_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
@@ -113,7 +113,7 @@ def _seconds(step: Callable[[], object]) -> list[float]:
         step()
     torch.cuda.reset_peak_memory_stats()
     times: list[float] = []
-    while len(times) < _REPEATS or sum(times) < _LEAST_SECONDS:
+    while len(times) < _REPEATS or sum(times) < _MIN_SECONDS:
         times.append(wall_seconds(step))
     return times
 

@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stridewise.core.tensors import DTYPES
+from stridewise.core.view import ITEM_BYTES, dense_strides
 from stridewise.ops.norm import prepare as norms
 from stridewise.ops.reduce import prepare as reductions
 from stridewise.runtime import settings
-from stridewise.runtime.calls import Call
-from stridewise.runtime.tensors import DTYPES
-from stridewise.runtime.view import ITEM_BYTES, dense_strides
+from stridewise.runtime.dispatch.calls import Call
 
 _ROW_NORMS = ("layer_norm", "rms_norm")
 

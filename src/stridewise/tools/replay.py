@@ -8,7 +8,7 @@ import torch
 
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.settings import Settings
-from stridewise.runtime.timing import Stopwatch
+from stridewise.runtime.tuning.timing import Stopwatch
 from stridewise.tools import bench
 from stridewise.tools.miopen.commands import Command, elements
 

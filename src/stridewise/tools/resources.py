@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from stridewise.runtime import triton_api
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.view import VECTOR_BYTES, cdiv
+from stridewise.core.view import VECTOR_BYTES, cdiv
+from stridewise.device.arch import Arch
+from stridewise.runtime.jit import triton_api
 
 _AMD_MATRIX = re.compile(r"\bv_(?:mfma|wmma)_\w+")
 _NVIDIA_MATRIX = re.compile(r"\b(?:wgmma\.mma_async|mma)\.sync\.aligned\.m\w+")
@@ -43,13 +43,13 @@ def resources_of(compiled: Any, arch: Arch) -> Resources:
         loads = [
             _AMD_WIDTHS.get(k, 1 if re.search("byte|8", k) else 2) for k in _AMD_LOAD.findall(code)
         ]
-        matrix, pool = _AMD_MATRIX, arch.shared_bytes * (2 if arch.wave == 32 else 1)
+        matrix, pool = _AMD_MATRIX, arch.shared_bytes * (2 if arch.warp_size == 32 else 1)
     else:
         code, usage = compiled.asm["ptx"], triton_api.resource_usage(compiled)
         registers, stack = (
             int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK")
         )
-        blocks = arch.registers // (cdiv(registers, 8) * 8 * arch.wave * warps)
+        blocks = arch.registers // (cdiv(registers, 8) * 8 * arch.warp_size * warps)
         spills, waves = stack // 4, min(cdiv(blocks * warps, _SIMDS), _most_warps(arch) // _SIMDS)
         loads = [int(count or 1) * int(bits) // 8 for count, bits in _NVIDIA_LOAD.findall(code)]
         loads += [int(size, 0) for size in _NVIDIA_COPY.findall(code)]

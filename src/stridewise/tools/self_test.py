@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.view import make_view
 from stridewise.ops.conv import family as conv
 from stridewise.ops.conv.problem import BIAS_GRAD, ConvProblem, Moments, W
 from stridewise.ops.conv.ranking import SPECIALISTS
-from stridewise.runtime.family import Candidate, Unsupported
 from stridewise.runtime.handle import CPU, Handle, handle_for, interpreting
-from stridewise.runtime.spot_check import run_check
-from stridewise.runtime.sweep import variants_of
-from stridewise.runtime.triton_api import KernelError
-from stridewise.runtime.view import make_view
+from stridewise.runtime.jit.triton_api import KernelError
+from stridewise.runtime.tuning.trials import variants_of
+from stridewise.runtime.verify.spot_check import run_check
 from stridewise.tools.cases import PASSES, ConvCase
 from stridewise.tools.layout_cases import LayoutCase
 from stridewise.tools.matrix_cases import AttentionCase, GemmCase

@@ -8,13 +8,13 @@ from __future__ import annotations
 from math import e, gcd, log2
 from typing import Any, NamedTuple
 
+from stridewise.core.recipe import Const, Int
+from stridewise.core.view import View, cdiv, next_power_of_2
 from stridewise.ops.attention.problem import AttentionProblem
-from stridewise.ops.shared.walks import Divisor, Stride, divisor
-from stridewise.runtime.recipe import Const, Int
-from stridewise.runtime.view import View, cdiv, power_of_two
+from stridewise.ops.common.walks import Divisor, Stride, divisor
 
 _WIDEST_FIXED = 1 << 16  # a miniature has to keep such a stride
-_LEAST_PIECE = 16  # the matrix units' shortest sum
+_MIN_PIECE = 16  # the matrix units' shortest sum
 
 
 class Layout(NamedTuple):
@@ -51,8 +51,8 @@ class Masking(NamedTuple):
     head: Int
     row: Int
     column: Stride
-    whole: int  # 1 if every row starts on a vector of LANES
-    LANES: Const
+    whole: int  # 1 if every row starts on a vector of VEC
+    VEC: Const
     ONE_ROW: bool  # all queries share it
 
 
@@ -64,15 +64,15 @@ class Dropout(NamedTuple):
 def pieces(width: int, span: int = 0) -> tuple[int, int]:
     """FIRST and SECOND for blocks that share out a row, each taking at most `span` columns."""
     share = cdiv(width, cdiv(width, span or width))
-    first = max(_LEAST_PIECE, power_of_two(share + 1) // 2)
-    second = max(_LEAST_PIECE, power_of_two(share - first)) if share > first else 0
+    first = max(_MIN_PIECE, next_power_of_2(share + 1) // 2)
+    second = max(_MIN_PIECE, next_power_of_2(share - first)) if share > first else 0
     return (2 * first, 0) if second == first else (first, second)
 
 
-def row_lanes(view: View) -> int:
+def row_vector_width(view: View) -> int:
     """The columns that one access can take, if the tensor itself is aligned."""
     *outer, column = view.strides
-    return gcd(view.lanes, view.shape[3], *outer) if column == 1 else 1
+    return gcd(view.vector_width, view.shape[3], *outer) if column == 1 else 1
 
 
 def layout(view: View, span: int = 0, free: bool = False) -> Layout:
@@ -81,11 +81,11 @@ def layout(view: View, span: int = 0, free: bool = False) -> Layout:
     (batch, head, row, column), (*_, length, width) = view.strides, view.shape
     row = row if length > 1 else width
     fixed = column == 1 and not (free or 0 < batch < row or row > _WIDEST_FIXED)
-    lanes = row_lanes(view)
+    vector_width = row_vector_width(view)
     return Layout(
-        Int(batch, "i64", lanes),
-        Int(head, "i64", lanes),
-        Const(row) if fixed else Int(row, "i32", lanes),
+        Int(batch, "i64", vector_width),
+        Int(head, "i64", vector_width),
+        Const(row) if fixed else Int(row, "i32", vector_width),
         Const(1) if column == 1 else Int(column),
         width,
         *map(Const, (width, *pieces(width, span))),
@@ -94,13 +94,13 @@ def layout(view: View, span: int = 0, free: bool = False) -> Layout:
 
 def _masking(mask: View, packed: bool) -> Masking:
     *outer, column = mask.strides
-    whole = mask.aligned and column == 1 and gcd(*outer) % mask.lanes == 0
+    whole = mask.aligned and column == 1 and gcd(*outer) % mask.vector_width == 0
     return Masking._make(
         [
             *[Int(stride, "i64") for stride in outer],
             Const(1) if column == 1 or mask.shape[3] == 1 else Int(column, "i64"),
             int(whole),
-            Const(mask.lanes),
+            Const(mask.vector_width),
             outer[2] == 0 and not packed,
         ]
     )

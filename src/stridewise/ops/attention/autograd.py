@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
+from stridewise.core.tensors import unexpanded
 from stridewise.ops.attention import prepare
 from stridewise.ops.attention.prepare import Options
 from stridewise.ops.attention.reference import dropout_factors
-from stridewise.runtime import settings, torch_api, tracing
-from stridewise.runtime.calls import run
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.tensors import unexpanded
 
 OP = "scaled_dot_product_attention"
 

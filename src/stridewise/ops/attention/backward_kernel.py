@@ -29,12 +29,12 @@ from stridewise.ops.attention.scores_kernel import (
     number_rows,
     to_scores,
 )
-from stridewise.ops.shared.indexing import block_index, digits, divide, line
+from stridewise.ops.common.indexing_kernel import block_index, digits, divide, line
 
 if TYPE_CHECKING:
     from stridewise.ops.attention.arguments import Dropout, Layout, Masking, Scoring
-    from stridewise.ops.shared.indexing import Tensors
-    from stridewise.ops.shared.walks import Divisor
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.common.walks import Divisor
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _load_notes(p_first, padded: int, SIZE: tl.constexpr, AS_ROW: tl.constexpr) 
 
 
 @triton.jit
-def query_grad(
+def stridewise_attention_backward_dq(
     p_q,
     p_k,
     p_v,
@@ -77,9 +77,9 @@ def query_grad(
     BM: tl.constexpr,
     BN: tl.constexpr,
     CHUNK: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
 ) -> None:
-    i_share, i_tile, i_head, i_batch = digits(block_index(DIES), order)
+    i_share, i_tile, i_head, i_batch = digits(block_index(NUM_XCDS), order)
     head, key_head = (i_batch, i_head), (i_batch, divide(i_head, rules.group)[0])
     o_local, i_first = line(BM, False), (order[1].value - 1 - i_tile) * BM  # the longest first
     o_query = i_first + o_local
@@ -117,7 +117,7 @@ def query_grad(
 
 
 @triton.jit
-def key_grads(
+def stridewise_attention_backward_dk_dv(
     p_q,
     p_k,
     p_v,
@@ -141,10 +141,10 @@ def key_grads(
     BM: tl.constexpr,
     BN: tl.constexpr,
     CHUNK: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
 ) -> None:
     """Its tiles are [BN keys, BM queries]. It walks over the queries of each head in the group."""
-    i_share, i_tile, i_key_head, i_batch = digits(block_index(DIES), order)
+    i_share, i_tile, i_key_head, i_batch = digits(block_index(NUM_XCDS), order)
     key_head, i_first, o_local = (i_batch, i_key_head), i_tile * BN, line(BN, False)
     o_key = i_first + o_local
     k_rows = find_rows(p_k, k, key_head, i_first, o_local, rules.keys)
@@ -180,7 +180,7 @@ def key_grads(
 
 
 @triton.jit
-def mask_grad(
+def stridewise_attention_backward_dmask(
     p_q,
     p_k,
     p_v,
@@ -207,9 +207,9 @@ def mask_grad(
     ONE_QUERY: tl.constexpr,
     ONE_KEY: tl.constexpr,
 ) -> None:
-    i_keys, i_queries, i_head, i_batch, i_part = digits(tl.program_id(0), order)
+    i_keys, i_queries, i_head, i_batch, i_split = digits(tl.program_id(0), order)
     b_sum = tl.zeros((BM, BN), tl.float32)
-    i_first = i_part * part_count
+    i_first = i_split * part_count
     for i in range(tl.minimum(part_count, count - i_first)):
         j_keys, j_queries, j_head, j_batch = digits(i_first + i, repeats)
         head = (i_batch + j_batch, i_head + j_head)
@@ -233,6 +233,6 @@ def mask_grad(
     rows, columns = 1 if ONE_QUERY else rules.queries, 1 if ONE_KEY else rules.keys
     o_rows = i_queries * BM + line(b_result.shape[0], False)
     o_columns = i_keys * BN + line(b_result.shape[1], True)
-    i_matrix = (i_part.to(tl.int64) * order[3].value + i_batch) * order[2].value + i_head
+    i_matrix = (i_split.to(tl.int64) * order[3].value + i_batch) * order[2].value + i_head
     p_tile = p_dmask + (i_matrix * rows + o_rows) * columns + o_columns
     tl.store(p_tile, b_result.to(p_dmask.dtype.element_ty), (o_rows < rows) & (o_columns < columns))

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from stridewise.ops.attention.miniature import branches, miniatures
+from stridewise.ops.attention.policy import leave_to_vendor, vendor_call, vendor_fault
 from stridewise.ops.attention.problem import describe
+from stridewise.ops.attention.proxy import branches, proxies
 from stridewise.ops.attention.reference import make_trial
 from stridewise.ops.attention.solver import SOLVERS, build, candidates
-from stridewise.ops.attention.stock import leave_to_vendor, vendor_call, vendor_fault
 
 NAME = "attention"
 KERNEL_PACKAGES: tuple[str, ...] = tuple(
-    f"stridewise.ops.{package}" for package in ("attention", "layout", "shared")
+    f"stridewise.ops.{package}" for package in ("attention", "layout", "common")
 )
 
 
@@ -22,7 +22,7 @@ __all__ = [
     "describe",
     "leave_to_vendor",
     "make_trial",
-    "miniatures",
+    "proxies",
     "vendor_call",
     "vendor_fault",
 ]

@@ -29,15 +29,15 @@ from stridewise.ops.attention.scores_kernel import (
     store_stats,
     to_scores,
 )
-from stridewise.ops.shared.indexing import block_index, digits, divide, line
+from stridewise.ops.common.indexing_kernel import block_index, digits, divide, line
 
 if TYPE_CHECKING:
     from stridewise.ops.attention.arguments import Dropout, Layout, Masking, Scoring
-    from stridewise.ops.shared.walks import Divisor
+    from stridewise.ops.common.walks import Divisor
 
 
 @triton.jit
-def attend(
+def stridewise_attention_forward(
     p_q,
     p_k,
     p_v,
@@ -56,20 +56,20 @@ def attend(
     p_part_stats,
     part: "Layout",
     order: "tuple[Divisor, ...]",  # shares of v's columns, parts, tiles and heads; then batches
-    part_keys: int,
+    split_keys: int,
     BM: tl.constexpr,
     BN: tl.constexpr,
     CHUNK: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
 ) -> None:
-    i_share, i_part, i_tile, i_head, i_batch = digits(block_index(DIES), order)
+    i_share, i_split, i_tile, i_head, i_batch = digits(block_index(NUM_XCDS), order)
     if p_parts is not None:
         o_local, o_member = divide(i_tile * BM + line(BM, False), rules.group)
         head, key_head = (i_batch, i_head * rules.group.value + o_member), (i_batch, i_head)
-        i_first, i_start = 0, i_part * part_keys
-        i_end = tl.minimum(i_start + part_keys, rules.keys)
-        p_parts += i_part * rules.rows * part.WIDTH
-        p_part_stats += i_part * rules.rows * 2
+        i_first, i_start = 0, i_split * split_keys
+        i_end = tl.minimum(i_start + split_keys, rules.keys)
+        p_parts += i_split * rules.rows * part.WIDTH
+        p_part_stats += i_split * rules.rows * 2
     else:
         head, key_head = (i_batch, i_head), (i_batch, divide(i_head, rules.group)[0])
         o_local, i_first = line(BM, False), (order[2].value - 1 - i_tile) * BM  # the longest first
@@ -115,7 +115,7 @@ def attend(
 
 
 @triton.jit
-def join(
+def stridewise_attention_combine_splits(
     p_parts,
     p_part_stats,
     p_out,
@@ -123,14 +123,14 @@ def join(
     out: "Layout",
     rules: "Scoring",
     order: "tuple[Divisor, ...]",  # shares of the columns, queries and heads; then batches
-    parts: int,
-    MOST_PARTS: tl.constexpr,
+    num_splits: int,
+    MAX_SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     i_share, i_query, i_head, i_batch = digits(tl.program_id(0), order)
     i_row = number_rows(rules, (i_batch, i_head), i_query)
-    o_part, o_column = tl.arange(0, MOST_PARTS), i_share * COLUMNS + tl.arange(0, COLUMNS)
-    m_part, m_column = o_part < parts, o_column < out.WIDTH
+    o_part, o_column = tl.arange(0, MAX_SPLITS), i_share * COLUMNS + tl.arange(0, COLUMNS)
+    m_part, m_column = o_part < num_splits, o_column < out.WIDTH
     b_largest, b_log = load_stats(p_part_stats, rules, o_part * 2 * rules.rows + i_row, m_part)
     b_largest = tl.where(b_log == float("-inf"), b_log, b_largest)
     largest = tl.max(b_largest)

@@ -9,6 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
+from stridewise.core.family import Unsupported
+from stridewise.core.tensors import DTYPE_NAMES, expanded_view, require_float, view_of
+from stridewise.core.view import View, dense_strides, make_view
 from stridewise.ops.attention import family
 from stridewise.ops.attention.problem import (
     DK,
@@ -17,7 +21,7 @@ from stridewise.ops.attention.problem import (
     DV,
     GRAD,
     MASK,
-    MOST_WIDTH,
+    MAX_HEAD_DIM,
     OUT,
     SEED,
     STATS,
@@ -26,16 +30,13 @@ from stridewise.ops.attention.problem import (
     Q,
     V,
 )
-from stridewise.ops.shared.walks import merge_dimensions
-from stridewise.runtime import planner, torch_api
-from stridewise.runtime.calls import Call
-from stridewise.runtime.family import Unsupported
+from stridewise.ops.common.walks import merge_dimensions
+from stridewise.runtime.dispatch import planner
+from stridewise.runtime.dispatch.calls import Call
 from stridewise.runtime.handle import arch_of, handle_for
+from stridewise.runtime.launch.plan import Result
 from stridewise.runtime.libraries import tf32_is_on
-from stridewise.runtime.plan import Result
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.tensors import DTYPE_NAMES, expanded_view, require_float, view_of
-from stridewise.runtime.view import View, dense_strides, make_view
 
 
 class Options(NamedTuple):
@@ -73,7 +74,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
     )
     _require(k.shape[:-2] == v.shape[:-2], "the keys' and the values' leading sizes differ")
     _require(all(t.numel() for t in given), "an operand is empty")
-    _require(max(q.shape[-1], v.shape[-1]) <= MOST_WIDTH, f"the head size is over {MOST_WIDTH}")
+    _require(max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_DIM, f"the head size is over {MAX_HEAD_DIM}")
     _require(0 <= options.dropout < 1, "the dropout probability is not in [0, 1)")
     scale = options.scale
     _require(scale is None or (isfinite(scale) and abs(scale) < 1e30), "the scale is out of range")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from stridewise.runtime.view import View
+from stridewise.core.view import View
 
-Q, K, V, MASK, SEED, OUT, STATS, GRAD, DQ, DK, DV, DMASK, PARTS, ROW_SCRATCH = range(14)  # slots
+Q, K, V, MASK, SEED, OUT, STATS, GRAD, DQ, DK, DV, DMASK, PARTIALS, ROW_SCRATCH = range(14)  # slots
 
-MOST_WIDTH = 512
+MAX_HEAD_DIM = 512
 
 
 class AttentionProblem(NamedTuple):
@@ -40,7 +40,7 @@ class AttentionProblem(NamedTuple):
 
     @property
     def operands(self) -> tuple[View | None, ...]:
-        return self[:PARTS]  # type: ignore[return-value]
+        return self[:PARTIALS]  # type: ignore[return-value]
 
     @property
     def queries(self) -> int:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Answer, Trial
+from stridewise.core.tensors import DTYPES, random_tensor
+from stridewise.core.view import cdiv
 from stridewise.ops.attention.arguments import scoring, threshold
 from stridewise.ops.attention.problem import DK, DMASK, DQ, DV, OUT, STATS, AttentionProblem
-from stridewise.runtime.family import Answer, Trial
-from stridewise.runtime.tensors import DTYPES, random_tensor
-from stridewise.runtime.view import cdiv
 
 _BLOCK_SCORES = 1 << 25
-_LEAST_TYPICAL = 0.05  # with one key, gradients cancel to nothing
+_MIN_TYPICAL = 0.05  # with one key, gradients cancel to nothing
 _SEED = 0x1234_5678_9ABC_DEF1
 _BITS = 0xFFFF_FFFF
 
@@ -122,7 +122,7 @@ def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = 
         for slot in (OUT, STATS):
             operands[slot].copy_(found.pop(slot)[0])
     answers = [
-        Answer(slot, exact, _LEAST_TYPICAL, squares.sqrt() * (2 * limits.eps))
+        Answer(slot, exact, _MIN_TYPICAL, squares.sqrt() * (2 * limits.eps))
         for slot, (exact, squares) in found.items()
     ]
     return Trial(operands, answers, problem.tf32)

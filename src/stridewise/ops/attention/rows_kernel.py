@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.arithmetic import multiply_add
-from stridewise.ops.shared.indexing import line
+from stridewise.ops.common.arithmetic_kernel import multiply_add
+from stridewise.ops.common.indexing_kernel import line
 
 if TYPE_CHECKING:
     from stridewise.ops.attention.arguments import Layout
-    from stridewise.ops.shared.indexing import Tensors
+    from stridewise.ops.common.indexing_kernel import Tensors
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 if TYPE_CHECKING:
     from stridewise.ops.attention.arguments import Dropout, Masking, Scoring
-    from stridewise.ops.shared.indexing import Tensors
+    from stridewise.ops.common.indexing_kernel import Tensors
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _load_mask(
     else:
         o_rows, m_query = o_start + o_query * mask.row, o_query < rules.queries
         if (mask.whole != 0) & (edge == 0):
-            b_mask = tl.load(p_mask + o_rows // mask.LANES * mask.LANES + o_key, m_query, 0)
+            b_mask = tl.load(p_mask + o_rows // mask.VEC * mask.VEC + o_key, m_query, 0)
         else:
             b_mask = tl.load(p_mask + o_rows + o_key * mask.column, m_query & m_key, 0)
     if p_mask.dtype.element_ty == tl.uint8:

@@ -6,40 +6,40 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Int, Recipe
+from stridewise.core.view import View, cdiv, dense_strides, make_view
+from stridewise.device.arch import Arch
 from stridewise.ops.attention.arguments import inputs, layout, pieces, scoring
+from stridewise.ops.attention.configs import Tile, tiles_for
 from stridewise.ops.attention.problem import (
     DMASK,
     MASK,
-    PARTS,
+    PARTIALS,
     ROW_SCRATCH,
     SEED,
     STATS,
     AttentionProblem,
 )
-from stridewise.ops.attention.tiles import Tile, tiles_for
+from stridewise.ops.common.options import launch_options
+from stridewise.ops.common.walks import Divisor, divisor
 from stridewise.ops.layout.repack import add_repack, stacked
-from stridewise.ops.shared.options import launch_options
-from stridewise.ops.shared.walks import Divisor, divisor
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate, Unsupported
-from stridewise.runtime.recipe import WORKSPACE_LIMIT, Const, Int, Recipe
-from stridewise.runtime.view import View, cdiv, dense_strides, make_view
 
 FUSED, DECODE = SOLVERS = ("fused", "decode")
-MOST_DECODED = 8  # queries
+MAX_DECODED = 8  # queries
 
 _FORWARD = "stridewise.ops.attention.forward_kernel:"
 _BACKWARD = "stridewise.ops.attention.backward_kernel:"
 _OTHER_SLOTS = (MASK, SEED, STATS, DMASK)  # all but these hold rows of a head's width
-_MOST_PARTS, _JOINED_COLUMNS = 64, 64
+_MAX_SPLITS, _JOINED_COLUMNS = 64, 64
 _FEW_STEPS = 2  # along the keys, which one block takes in less time than `join` would add
-MASK_PARTS = 9  # or none: the kernel that adds them up is the same for any more than 8
+MASK_SPLITS = 9  # or none: the kernel that adds them up is the same for any more than 8
 _FLOPS = 3e6  # for each microsecond and multiprocessor; only the order of the times matters
 
 
 class Config(NamedTuple):
     tiles: tuple[Tile, ...]  # one for each kernel
-    parts: int = 1  # of the keys in decoding, or of the sum for a mask's gradient
+    num_splits: int = 1  # of the keys in decoding, or of the sum for a mask's gradient
 
 
 def candidates(problem: AttentionProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
@@ -50,24 +50,24 @@ def candidates(problem: AttentionProblem, arch: Arch, only_best: bool = False) -
     if reach >= 1 << 31 or max(blocks, problem.queries, problem.keys) >= 1 << 27:
         raise Unsupported("a length or a stride is too large")
     found = _backward_configs(problem, arch) if problem.grad else _forward_configs(problem, arch)
-    time = 5 + problem.flops / (_FLOPS * arch.units)
+    time = 5 + problem.flops / (_FLOPS * arch.num_sms)
     ranked = [Candidate(time * (1 + i / 100), *entry) for i, entry in enumerate(found)]
     return ranked[:1] if only_best else ranked
 
 
 def _forward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, Config]]:
     found = [(FUSED, Config((tile,))) for tile in tiles_for(problem, arch, "attend")]
-    most = min(_MOST_PARTS, WORKSPACE_LIMIT // (4 * problem.rows * (problem.v.shape[3] + 2)))
-    if problem.queries > MOST_DECODED or not most:
+    most = min(_MAX_SPLITS, WORKSPACE_LIMIT // (4 * problem.rows * (problem.v.shape[3] + 2)))
+    if problem.queries > MAX_DECODED or not most:
         return found
     decoding = []
     for waves in (1, 2):
         for tile in tiles_for(problem, arch, "decode"):
             blocks = prod(problem.k.shape[:2]) * cdiv(problem.queries * problem.group, tile.queries)
-            parts = max(1, min(most, waves * arch.units * tile.resident // blocks))
+            num_splits = max(1, min(most, waves * arch.num_sms * tile.blocks_per_sm // blocks))
             steps = cdiv(problem.keys, tile.keys)
-            parts = parts if steps > _FEW_STEPS else 1
-            decoding.append((DECODE, Config((tile,), cdiv(steps, cdiv(steps, parts)))))
+            num_splits = num_splits if steps > _FEW_STEPS else 1
+            decoding.append((DECODE, Config((tile,), cdiv(steps, cdiv(steps, num_splits)))))
     return [*dict.fromkeys(decoding), *found[:1]]
 
 
@@ -81,19 +81,21 @@ def _backward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, 
         return [(FUSED, Config(pair)) for pair in pairs]
     tile = tiles_for(problem, arch, "mask_grad")[0]
     blocks, repeats = map(prod, _mask_counts(problem, problem.dmask, tile))
-    parts = min(repeats // 4, 4 * arch.units // blocks)
-    parts = parts if parts >= MASK_PARTS and problem.dmask.shape[3] > 1 else 1
-    return [(FUSED, Config((*pair, tile), parts)) for pair in pairs]
+    num_splits = min(repeats // 4, 4 * arch.num_sms // blocks)
+    num_splits = num_splits if num_splits >= MASK_SPLITS and problem.dmask.shape[3] > 1 else 1
+    return [(FUSED, Config((*pair, tile), num_splits)) for pair in pairs]
 
 
 def build(problem: AttentionProblem, arch: Arch, candidate: Candidate) -> Recipe:
-    recipe, (tiles, parts) = Recipe(), candidate.config
+    recipe, (tiles, num_splits) = Recipe(), candidate.config
     if not problem.grad:
-        _add_forward(recipe, problem, arch, tiles[0], parts if candidate.solver == DECODE else 0)
+        _add_forward(
+            recipe, problem, arch, tiles[0], num_splits if candidate.solver == DECODE else 0
+        )
         return recipe
     _add_backward(recipe, problem, arch, *tiles[:2])
     if problem.dmask:
-        _add_mask_grad(recipe, problem, problem.dmask, arch, tiles, parts)
+        _add_mask_grad(recipe, problem, problem.dmask, arch, tiles, num_splits)
     return recipe
 
 
@@ -113,49 +115,49 @@ def _sizes(tile: Tile) -> dict[str, Const]:
     return {"BM": Const(tile.queries), "BN": Const(tile.keys), "CHUNK": Const(tile.chunk)}
 
 
-def _dies(problem: AttentionProblem, arch: Arch) -> Const:
+def _num_xcds(problem: AttentionProblem, arch: Arch) -> Const:
     """Causal tiles differ in length, so a die's run of them has to be whole heads."""
-    return Const(1 if problem.causal and problem.k.shape[1] % arch.dies else arch.dies)
+    return Const(1 if problem.causal and problem.k.shape[1] % arch.num_xcds else arch.num_xcds)
 
 
 def _add_forward(
-    recipe: Recipe, problem: AttentionProblem, arch: Arch, tile: Tile, parts: int
+    recipe: Recipe, problem: AttentionProblem, arch: Arch, tile: Tile, num_splits: int
 ) -> None:
-    """`parts` is 0 unless it is decoding. One part needs no `join`, but a longer cache will."""
+    """`num_splits` is 0 unless it is decoding. One part needs no `join`, but a longer cache will."""
     batch, heads, queries, width = problem.out.shape
     counts = (_shares(tile, problem.v), 1, cdiv(queries, tile.queries), heads)
     part = sums = stats = None
-    if parts:
+    if num_splits:
         rows = queries * problem.group
-        counts = (counts[0], parts, cdiv(rows, tile.queries), problem.k.shape[1])
-        part = _dense(PARTS, *problem.out.shape)
-        sums, stats = stacked(part, parts), _dense(ROW_SCRATCH, parts, 2, problem.rows)
-        if parts > 1:
+        counts = (counts[0], num_splits, cdiv(rows, tile.queries), problem.k.shape[1])
+        part = _dense(PARTIALS, *problem.out.shape)
+        sums, stats = stacked(part, num_splits), _dense(ROW_SCRATCH, num_splits, 2, problem.rows)
+        if num_splits > 1:
             recipe.reserve(sums)
             recipe.reserve(stats)
         else:  # never read or written, so any address will do
             sums, stats = sums._replace(slot=STATS), stats._replace(slot=STATS)
     recipe.launch(
-        _FORWARD + "attend",
+        _FORWARD + "stridewise_attention_forward",
         batch * prod(counts),
         launch_options(arch, tile),
-        **inputs(problem, tile.span, packed=parts > 0),
+        **inputs(problem, tile.span, packed=num_splits > 0),
         p_out=problem.out,
         p_stats=problem.stats,
-        out=layout(problem.out, tile.span, parts > 0),
+        out=layout(problem.out, tile.span, num_splits > 0),
         p_parts=sums,
         p_part_stats=stats,
         part=part and layout(part, tile.span, free=True),
         order=_order(*counts),
-        part_keys=Int(cdiv(problem.keys, tile.keys * counts[1]) * tile.keys, "i32", 16),
+        split_keys=Int(cdiv(problem.keys, tile.keys * counts[1]) * tile.keys, "i32", 16),
         **_sizes(tile),
-        DIES=_dies(problem, arch),
+        NUM_XCDS=_num_xcds(problem, arch),
     )
-    if parts:
+    if num_splits:
         shares = cdiv(width, _JOINED_COLUMNS)
         recipe.launch(
-            _FORWARD + "join",
-            problem.rows * shares if parts > 1 else 0,
+            _FORWARD + "stridewise_attention_combine_splits",
+            problem.rows * shares if num_splits > 1 else 0,
             {"num_warps": 2},
             p_parts=sums,
             p_part_stats=stats,
@@ -164,8 +166,8 @@ def _add_forward(
             out=layout(problem.out, free=True),
             rules=scoring(problem),
             order=_order(shares, queries, heads),
-            parts=parts,
-            MOST_PARTS=Const(_MOST_PARTS),
+            num_splits=num_splits,
+            MAX_SPLITS=Const(_MAX_SPLITS),
             COLUMNS=Const(_JOINED_COLUMNS),
         )
 
@@ -191,7 +193,7 @@ def _add_backward(recipe: Recipe, problem: Any, arch: Arch, by_query: Tile, by_k
     recipe.reserve(notes := _notes(problem, by_query))
     counts = (_shares(by_query, problem.q), cdiv(queries, by_query.queries), heads)
     recipe.launch(
-        _BACKWARD + "query_grad",
+        _BACKWARD + "stridewise_attention_backward_dq",
         batch * prod(counts),
         launch_options(arch, by_query),
         **_backward_inputs(problem, by_query, notes),
@@ -202,11 +204,11 @@ def _add_backward(recipe: Recipe, problem: Any, arch: Arch, by_query: Tile, by_k
         dq=layout(problem.dq, by_query.span),
         order=_order(*counts),
         **_sizes(by_query),
-        DIES=_dies(problem, arch),
+        NUM_XCDS=_num_xcds(problem, arch),
     )
     counts = (_shares(by_key, problem.k, problem.v), cdiv(keys, by_key.keys), key_heads)
     recipe.launch(
-        _BACKWARD + "key_grads",
+        _BACKWARD + "stridewise_attention_backward_dk_dv",
         batch * prod(counts),
         launch_options(arch, by_key),
         **_backward_inputs(problem, by_key, notes),
@@ -216,7 +218,7 @@ def _add_backward(recipe: Recipe, problem: Any, arch: Arch, by_query: Tile, by_k
         dv=layout(problem.dv, by_key.span),
         order=_order(*counts),
         **_sizes(by_key),
-        DIES=_dies(problem, arch),
+        NUM_XCDS=_num_xcds(problem, arch),
     )
 
 
@@ -234,27 +236,31 @@ def _add_mask_grad(
     dmask: View,
     arch: Arch,
     tiles: Sequence[Tile],
-    parts: int,
+    num_splits: int,
 ) -> None:
     by_query, _, tile = tiles
     own, repeats = _mask_counts(problem, dmask, tile)
-    part = _dense(PARTS, prod(dmask.shape[:3]), dmask.shape[3])
+    part = _dense(PARTIALS, prod(dmask.shape[:3]), dmask.shape[3])
     recipe.launch(
-        _BACKWARD + "mask_grad",
-        prod(own) * parts,
+        _BACKWARD + "stridewise_attention_backward_dmask",
+        prod(own) * num_splits,
         launch_options(arch, tile),
         **_backward_inputs(problem, tile, _notes(problem, by_query)),
-        p_dmask=stacked(part, parts) if parts > 1 else dmask,
+        p_dmask=stacked(part, num_splits) if num_splits > 1 else dmask,
         order=_order(*own),
         repeats=_order(*repeats[:3]),
         count=prod(repeats),
-        part_count=cdiv(prod(repeats), parts),
+        part_count=cdiv(prod(repeats), num_splits),
         **_sizes(tile),
         ONE_QUERY=dmask.shape[2] == 1,
         ONE_KEY=dmask.shape[3] == 1,
     )
-    if parts > 1:
-        recipe.reserve(part, parts)
+    if num_splits > 1:
+        recipe.reserve(part, num_splits)
         add_repack(
-            recipe, arch, part, part._replace(slot=dmask.slot, dtype=dmask.dtype), parts=parts
+            recipe,
+            arch,
+            part,
+            part._replace(slot=dmask.slot, dtype=dmask.dtype),
+            num_splits=num_splits,
         )

@@ -5,7 +5,7 @@ Choosing one leaves PyTorch's math backend as it is, for the calls that the libr
 
 import torch
 
-from stridewise.runtime.arch import Arch
+from stridewise.device.arch import Arch
 from stridewise.runtime.libraries import Library, Switch, accepts
 
 _cuda = torch.backends.cuda

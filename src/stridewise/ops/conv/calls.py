@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.torch_api import conv_may_use_tf32, conv_switches
 from stridewise.ops.conv import prepare
-from stridewise.runtime import tracing
-from stridewise.runtime.calls import run
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.torch_api import conv_may_use_tf32, conv_switches
 
 Gradients = Sequence[Tensor | None]
 

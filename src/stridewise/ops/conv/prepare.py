@@ -9,6 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
+from stridewise.core.family import NotNow, Unsupported
+from stridewise.core.tensors import (
+    DTYPE_NAMES,
+    is_channels_last,
+    looks_channels_last,
+    require_float,
+    view_of,
+)
+from stridewise.core.view import View, dense_strides, make_view
+from stridewise.ops.common.epilogue import PLAIN, Epilogue
 from stridewise.ops.conv import family as conv
 from stridewise.ops.conv.precision import with_tf32_allowed
 from stridewise.ops.conv.problem import (
@@ -28,23 +39,13 @@ from stridewise.ops.conv.problem import (
 )
 from stridewise.ops.conv.shapes import output_shape
 from stridewise.ops.layout import repack_family as layout
-from stridewise.ops.shared.epilogue import PLAIN, Epilogue
-from stridewise.runtime import planner, torch_api
-from stridewise.runtime.calls import Call
-from stridewise.runtime.entries import Step, Steps
-from stridewise.runtime.family import NotNow, Unsupported
+from stridewise.runtime.dispatch import planner
+from stridewise.runtime.dispatch.calls import Call
+from stridewise.runtime.dispatch.entries import Step, Steps
 from stridewise.runtime.handle import Handle, handle_for
+from stridewise.runtime.launch.plan import Result
 from stridewise.runtime.libraries import tf32_is_on
-from stridewise.runtime.plan import Result
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.tensors import (
-    DTYPE_NAMES,
-    is_channels_last,
-    looks_channels_last,
-    require_float,
-    view_of,
-)
-from stridewise.runtime.view import View, dense_strides, make_view
 
 # Beside False and True, `keep` may ask for channels-last results whatever the input, as a compiled
 # graph's operators do, or wherever the vendor's library would give them if it were switched on.

@@ -5,13 +5,13 @@ from __future__ import annotations
 from math import prod
 from typing import Any, NamedTuple
 
-from stridewise.ops.shared.epilogue import PLAIN, Epilogue
-from stridewise.ops.shared.walks import merge_dimensions
-from stridewise.runtime.view import View
+from stridewise.core.view import View
+from stridewise.ops.common.epilogue import PLAIN, Epilogue
+from stridewise.ops.common.walks import merge_dimensions
 
 # The slots of the operands, then those of the workspace.
 X, W, Y, BIAS, RESIDUAL, MEAN, VARIANCE = range(7)
-PACKED_X, PACKED_W, PACKED_Y, PARTS, FLAG, TALLIES = range(7, 13)
+PACKED_X, PACKED_W, PACKED_Y, PARTIALS, FLAG, TALLIES = range(7, 13)
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = "forward", "input_grad", "weight_grad", "bias_grad"
 
@@ -41,7 +41,7 @@ class ConvProblem(NamedTuple):
     groups: int = 1
     epilogue: Epilogue = PLAIN
     tf32: bool = False
-    drill: bool = False  # for a spot check: also do what only a NaN would call for
+    force_fixup: bool = False  # for a spot check: also do what only a NaN would call for
     moments: Moments | None = None
     tf32_allowed: bool = False  # so the vendor may use it, also where we do not
 

@@ -5,21 +5,22 @@ from __future__ import annotations
 from math import inf
 from typing import NamedTuple
 
-from stridewise.ops.conv import moments, patch, routes
-from stridewise.ops.conv.band import solver as band
-from stridewise.ops.conv.depthwise import solver as depthwise
-from stridewise.ops.conv.head import solver as head
-from stridewise.ops.conv.hopper import solver as hopper
-from stridewise.ops.conv.narrow import solver as narrow
-from stridewise.ops.conv.pointer import solver as pointer
-from stridewise.ops.conv.problem import BIAS_GRAD, PARTS, ConvProblem, flattened
-from stridewise.ops.conv.solver import Solver, Specialist, everything
-from stridewise.ops.conv.tiles import Tile, least_time
-from stridewise.ops.reduce.channel_sum import add_channel_sum, best_parts
-from stridewise.ops.shared.costs import MEMORY_BYTES, predict, splits
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate, Unsupported
-from stridewise.runtime.recipe import Recipe
+from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.recipe import Recipe
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import MEMORY_BYTES, predict, split_k_options
+from stridewise.ops.conv.common import moments, routes
+from stridewise.ops.conv.configs import Tile, least_time
+from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flattened
+from stridewise.ops.conv.solvers import patch
+from stridewise.ops.conv.solvers.band import solver as band
+from stridewise.ops.conv.solvers.depthwise import solver as depthwise
+from stridewise.ops.conv.solvers.head import solver as head
+from stridewise.ops.conv.solvers.hopper import solver as hopper
+from stridewise.ops.conv.solvers.interface import Solver, Specialist, everything
+from stridewise.ops.conv.solvers.narrow import solver as narrow
+from stridewise.ops.conv.solvers.pointer import solver as pointer
+from stridewise.ops.reduce.channel_sum import add_channel_sum, best_num_splits
 
 _GENERAL: dict[str, Solver] = {solver.NAME: solver for solver in (hopper, pointer)}
 SPECIALISTS: dict[str, Specialist] = {s.NAME: s for s in (depthwise, band, narrow, head, patch)}
@@ -32,48 +33,56 @@ _SCALAR_DRAG = 2.5  # loading element by element slows a step by at least this
 class Config(NamedTuple):
     route: routes.Route
     tile: Tile | None
-    parts: int
+    num_splits: int
 
 
 def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
-    units = arch.units
+    num_sms = arch.num_sms
     if problem.direction == BIAS_GRAD:
-        time = problem.y.nbytes / (MEMORY_BYTES * units)
-        counts = dict.fromkeys((best_parts(problem.y, arch), 1))
-        return [Candidate(time, "channel_sum", Config("", None, parts)) for parts in counts]
+        time = problem.y.nbytes / (MEMORY_BYTES * num_sms)
+        counts = dict.fromkeys((best_num_splits(problem.y, arch), 1))
+        return [
+            Candidate(time, "channel_sum", Config("", None, num_splits)) for num_splits in counts
+        ]
     problem = flattened(problem)
     found: list[tuple[float, str, routes.Route, Tile, int]] = []
-    obstacles, ceiling, toll = {}, inf, 0.0
-    streaming = problem.nbytes / (MEMORY_BYTES * units)
+    obstacles, ceiling, repack_us = {}, inf, 0.0
+    streaming = problem.nbytes / (MEMORY_BYTES * num_sms)
 
     def may_win(microseconds: float) -> bool:
-        return toll + microseconds < ceiling
+        return repack_us + microseconds < ceiling
 
     def rank(name: str, route: routes.Route) -> None:
         nonlocal ceiling
         inner = routes.routed(problem, route)
-        choices = moments.obstacle(inner) or SOLVERS[name].choices(inner, arch, may_win)
+        choices = moments.unsupported_reason(inner) or SOLVERS[name].choices(inner, arch, may_win)
         if isinstance(choices, str):
             obstacles[name] = choices
             return
         for tile, cost, work in choices:
             if problem.moments:
                 cost, work = moments.with_tally(name, tile, cost, work)
-            for parts, penalty in splits(work, tile.depth, units * max(1, tile.resident // 4)):
-                time = toll + penalty + predict(cost, tile.resident, work, parts, units)
+            for num_splits, penalty in split_k_options(
+                work, tile.depth, num_sms * max(1, tile.blocks_per_sm // 4)
+            ):
+                time = (
+                    repack_us
+                    + penalty
+                    + predict(cost, tile.blocks_per_sm, work, num_splits, num_sms)
+                )
                 if time < ceiling:
-                    found.append((time, name, route, tile, parts))
+                    found.append((time, name, route, tile, num_splits))
                     ceiling = time if only_best else inf
 
     for name in specialists_for(problem):
-        for route, toll in routes.routes(problem, units, filters=False)[::-1]:  # noqa: B007
+        for route, repack_us in routes.routes(problem, num_sms, filters=False)[::-1]:  # noqa: B007
             if may_win(streaming):
                 rank(name, route)
     least = {name: least_time(problem, arch, name) for name in _GENERAL}
-    for route, toll in routes.routes(problem, units):  # noqa: B007
-        drag = _SCALAR_DRAG if routes.reads_scalars(problem, route, arch) else 1
+    for route, repack_us in routes.routes(problem, num_sms):  # noqa: B007
+        slowdown = _SCALAR_DRAG if routes.reads_scalars(problem, route, arch) else 1
         for name, (launch, whole, steps) in least.items():
-            if not found or may_win(launch + max(whole, drag * steps, streaming)):
+            if not found or may_win(launch + max(whole, slowdown * steps, streaming)):
                 rank(name, route)
     if not found:
         reasons = [f"{name}: {obstacles.get(name, 'no tile fits')}" for name in _GENERAL]
@@ -98,12 +107,12 @@ def accepts(problem: ConvProblem, arch: Arch, candidate: Candidate) -> bool:
 
 
 def build(problem: ConvProblem, arch: Arch, candidate: Candidate) -> Recipe:
-    recipe, (route, tile, parts) = Recipe(), candidate.config
+    recipe, (route, tile, num_splits) = Recipe(), candidate.config
     if problem.direction == BIAS_GRAD:
-        add_channel_sum(recipe, arch, problem.y, problem.w, parts, PARTS)
+        add_channel_sum(recipe, arch, problem.y, problem.w, num_splits, PARTIALS)
         return recipe
     problem = flattened(problem)
     routes.add_inward(recipe, problem, route, arch)
-    SOLVERS[candidate.solver].build(recipe, routes.routed(problem, route), arch, tile, parts)
+    SOLVERS[candidate.solver].build(recipe, routes.routed(problem, route), arch, tile, num_splits)
     routes.add_outward(recipe, problem, route, arch)
     return recipe

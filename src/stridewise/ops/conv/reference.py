@@ -9,6 +9,8 @@ from math import prod
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Answer, Trial
+from stridewise.core.tensors import DTYPES, random_tensor
 from stridewise.ops.conv.problem import (
     BIAS_GRAD,
     FORWARD,
@@ -19,8 +21,6 @@ from stridewise.ops.conv.problem import (
     ConvProblem,
 )
 from stridewise.ops.conv.stock import add_bias
-from stridewise.runtime.family import Answer, Trial
-from stridewise.runtime.tensors import DTYPES, random_tensor
 
 
 def reference(

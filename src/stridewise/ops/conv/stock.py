@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Trial
+from stridewise.core.view import dense_strides
 from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
-from stridewise.runtime.family import Trial
-from stridewise.runtime.view import dense_strides
 
 
 def as_allocated(tensor: Tensor, channels_last: bool) -> Tensor:

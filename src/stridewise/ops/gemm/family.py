@@ -4,40 +4,42 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.recipe import Recipe
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import predict, split_k_options
 from stridewise.ops.gemm import hopper, pointer
+from stridewise.ops.gemm.configs import Tile
+from stridewise.ops.gemm.policy import leave_to_vendor
+from stridewise.ops.gemm.policy import vendor_is_trusted as vendor_is_on
 from stridewise.ops.gemm.problem import GemmProblem, describe
-from stridewise.ops.gemm.reference import make_trial, miniatures, vendor_call
-from stridewise.ops.gemm.tiles import Tile
-from stridewise.ops.gemm.vendor_cost import leave_to_vendor
-from stridewise.ops.gemm.vendor_cost import vendor_is_trusted as vendor_is_on
-from stridewise.ops.shared.costs import predict, splits
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate, Unsupported
-from stridewise.runtime.recipe import Recipe
+from stridewise.ops.gemm.reference import make_trial, proxies, vendor_call
 
 NAME = "gemm"
 KERNEL_PACKAGES: tuple[str, ...] = tuple(
-    f"stridewise.ops.{package}" for package in ("gemm", "layout", "shared")
+    f"stridewise.ops.{package}" for package in ("gemm", "layout", "common")
 )
 SOLVERS = {solver.NAME: solver for solver in (hopper, pointer)}
 
 
 class Config(NamedTuple):
     tile: Tile
-    parts: int
+    num_splits: int
 
 
 def candidates(problem: GemmProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     found = [
         Candidate(
-            penalty + predict(cost, tile.resident, work, parts, arch.units),
+            penalty + predict(cost, tile.blocks_per_sm, work, num_splits, arch.num_sms),
             name,
-            Config(tile, parts),
+            Config(tile, num_splits),
         )
         for name, solver in SOLVERS.items()
         for tile, cost, work in solver.choices(problem, arch)
-        for parts, penalty in splits(work, tile.depth, arch.units * tile.resident)
-        if work.blocks * parts < 1 << 31 and work.steps < 1 << 30
+        for num_splits, penalty in split_k_options(
+            work, tile.depth, arch.num_sms * tile.blocks_per_sm
+        )
+        if work.blocks * num_splits < 1 << 31 and work.steps < 1 << 30
     ]
     if not found:
         raise Unsupported("the product has too many tiles")
@@ -50,4 +52,4 @@ def build(problem: GemmProblem, arch: Arch, candidate: Candidate) -> Recipe:
     return recipe
 
 
-__all__ = ["describe", "leave_to_vendor", "make_trial", "miniatures", "vendor_call", "vendor_is_on"]
+__all__ = ["describe", "leave_to_vendor", "make_trial", "proxies", "vendor_call", "vendor_is_on"]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from stridewise.ops.gemm.launches import add_finish, common_arguments, transposed
+from stridewise.core.recipe import Const, Recipe, TensorMap
+from stridewise.core.view import View
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import MEMORY_BYTES, SPLIT_K_REDUCTION_US, Cost, Work
+from stridewise.ops.common.options import pipeline_options
+from stridewise.ops.common.tma import WIDEST_SWIZZLE, addressable, writable
+from stridewise.ops.gemm.configs import Tile, counts, tiles_for
+from stridewise.ops.gemm.launches import add_split_k_reduction, common_arguments, transposed
 from stridewise.ops.gemm.problem import PACKED_LEFT, PACKED_RIGHT, GemmProblem
-from stridewise.ops.gemm.tiles import Tile, counts, tiles_for
 from stridewise.ops.layout.repack import add_repack, packed
-from stridewise.ops.shared.costs import FINISH_US, MEMORY_BYTES, Cost, Work
-from stridewise.ops.shared.options import pipeline_options
-from stridewise.ops.shared.tma import WIDEST_SWIZZLE, addressable, writable
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Const, Recipe, TensorMap
-from stridewise.runtime.view import View
 
 NAME = "hopper"
 
@@ -39,17 +39,17 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
     # The matrix units cannot transpose TF32, and TMA's coordinates have 32 bits.
     if (problem.tf32 and (left[1] or not right[1])) or max(problem.sizes) >= 1 << 30:
         return
-    toll = sum(
-        FINISH_US + _PACKING_PASSES * view.nbytes / (MEMORY_BYTES * arch.units)
+    repack_us = sum(
+        SPLIT_K_REDUCTION_US + _PACKING_PASSES * view.nbytes / (MEMORY_BYTES * arch.num_sms)
         for view, _ in (left, right)
         if not addressable(view, 2)
     )
     result, nbytes = problem.result, problem.nbytes
     stored = 0 if writable(result, 2) else result.nbytes
-    part_bytes = result.nbytes * 4 // result.item_bytes
+    split_bytes = result.nbytes * 4 // result.item_bytes
     for tile, cost in tiles:
-        work = Work(*counts(problem, tile), nbytes, 0, 1, part_bytes, False, stored)
-        yield tile, cost._replace(launch=cost.launch + toll), work
+        work = Work(*counts(problem, tile), nbytes, 0, 1, split_bytes, False, stored)
+        yield tile, cost._replace(launch=cost.launch + repack_us), work
 
 
 def _map(view: View, rows: int, columns: int, tf32: bool = False) -> TensorMap:
@@ -74,23 +74,23 @@ def _factor(
     return _map(view, *((columns, rows) if flipped else (rows, columns)), tf32), flipped
 
 
-def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, parts: int) -> None:
+def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
     (rows, columns, depth), result, tf32 = tile[:3], problem.result, problem.tf32
     t_left, flip_left = _factor(recipe, arch, problem.left, PACKED_LEFT, rows, depth, tf32)
     t_right, flip_right = _factor(recipe, arch, problem.right, PACKED_RIGHT, depth, columns, tf32)
-    tiles = counts(problem, tile)[0] * parts
+    tiles = counts(problem, tile)[0] * num_splits
     recipe.launch(
-        "stridewise.ops.gemm.hopper_kernel:product",
-        min(tiles, arch.units * tile.resident),
+        "stridewise.ops.gemm.hopper_kernel:stridewise_gemm_hopper",
+        min(tiles, arch.num_sms * tile.blocks_per_sm),
         pipeline_options(tile),
         t_left=t_left,
         t_right=t_right,
-        t_result=_map(result, rows, _SLICE) if parts == 1 and writable(result, 2) else None,
-        **common_arguments(problem, arch, tile, parts),
+        t_result=_map(result, rows, _SLICE) if num_splits == 1 and writable(result, 2) else None,
+        **common_arguments(problem, arch, tile, num_splits),
         tiles=tiles,
         STAGES=Const(tile.stages),
         BUFFERS=Const(tile.buffers),
         FLIP_LEFT=flip_left,
         FLIP_RIGHT=flip_right,
     )
-    add_finish(recipe, problem, arch, parts)
+    add_split_k_reduction(recipe, problem, arch, num_splits)

@@ -12,10 +12,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from stridewise.ops.gemm.product_kernel import find_tile
-from stridewise.ops.shared.arithmetic import activate
-from stridewise.ops.shared.indexing import walk
-from stridewise.ops.shared.pipeline import (
+from stridewise.ops.common.arithmetic_kernel import activate
+from stridewise.ops.common.indexing_kernel import walk
+from stridewise.ops.common.pipeline_kernel import (
     advance,
     flat_layout,
     make_barriers,
@@ -25,7 +24,8 @@ from stridewise.ops.shared.pipeline import (
     sliced,
     sum_layout,
 )
-from stridewise.runtime.triton_compat import (
+from stridewise.ops.gemm.product_kernel import find_tile
+from stridewise.runtime.jit.triton_compat import (
     barrier,
     num_warps,
     reinterpret,
@@ -35,20 +35,20 @@ from stridewise.runtime.triton_compat import (
 )
 
 if TYPE_CHECKING:
+    from stridewise.ops.common.epilogue import Fused
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.common.pipeline_kernel import Shared
+    from stridewise.ops.common.walks import Walk
     from stridewise.ops.gemm.product import Batch, Order, Walks
-    from stridewise.ops.shared.epilogue import Fused
-    from stridewise.ops.shared.indexing import Tensors
-    from stridewise.ops.shared.pipeline import Shared
-    from stridewise.ops.shared.walks import Walk
 
 Map = Any  # a TMA descriptor
 
 
 @gluon.constexpr_function
-def _store_layout(lanes: int, warps: int) -> Any:
+def _store_layout(vector_width: int, warps: int) -> Any:
     """Neighbouring threads take neighbouring vectors of a slice's row."""
-    across = min(32, 64 // lanes)
-    return gl.BlockedLayout([1, lanes], [32 // across, across], [warps, 1], [1, 0])
+    across = min(32, 64 // vector_width)
+    return gl.BlockedLayout([1, vector_width], [32 // across, across], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -85,7 +85,7 @@ def _load(
     order: "Order",
     batch: "Batch",
     steps: int,
-    part_steps: int,
+    split_steps: int,
     tiles: int,
     FLIP_LEFT: gl.constexpr,
     FLIP_RIGHT: gl.constexpr,
@@ -96,12 +96,12 @@ def _load(
     NBYTES: gl.constexpr = t_left.block_type.nbytes + t_right.block_type.nbytes
     i_stage, parity = gl.to_tensor(0), gl.to_tensor(1)
     for i_tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        i_rows, i_columns, i_part, i_batch = find_tile(i_tile, order)
+        i_rows, i_columns, i_split, i_batch = find_tile(i_tile, order)
         row, column = i_rows * BM, i_columns * BN
         i_left = gl.where(batch.left != 0, i_batch, 0)
         i_right = gl.where(batch.right != 0, i_batch, 0)
-        i_first = i_part * part_steps
-        for term in range(i_first * BK, gl.minimum(i_first + part_steps, steps) * BK, BK):
+        i_first = i_split * split_steps
+        for term in range(i_first * BK, gl.minimum(i_first + split_steps, steps) * BK, BK):
             s_ready = s_full.index(i_stage)
             mbarrier.wait(s_empty.index(i_stage), parity)
             mbarrier.expect(s_ready, NBYTES)
@@ -129,8 +129,8 @@ def _multiply(
     bias: "Walk",
     fused: "Fused",
     steps: int,
-    part_steps: int,
-    part_stride: int,
+    split_steps: int,
+    split_stride: int,
     tiles: int,
     BUFFERS: gl.constexpr,
     FLIP_LEFT: gl.constexpr,
@@ -148,13 +148,13 @@ def _multiply(
         s_staged = _as_matrices(s_result)
     i_stage, parity, i_buffer = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for i_tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        i_rows, i_columns, i_part, i_batch = find_tile(i_tile, order)
+        i_rows, i_columns, i_split, i_batch = find_tile(i_tile, order)
         if p_bias is not None:
             o_bias, m_bias = walk(bias, i_columns, _line(BN, 1, LAYOUT))
             b_bias = gl.load(p_bias + o_bias, m_bias)
 
         b_sum = gl.zeros([BM, BN], gl.float32, LAYOUT)
-        count = gl.minimum(part_steps, steps - i_part * part_steps)
+        count = gl.minimum(split_steps, steps - i_split * split_steps)
         for i_step in range(count):
             mbarrier.wait(s_full.index(i_stage), parity)
             s_rows = operand(s_left, i_stage, FLIP_LEFT)
@@ -187,11 +187,9 @@ def _multiply(
                 tma_store(t_result, at, s_result.index(i_buffer))
                 i_buffer = (i_buffer + 1) & (BUFFERS - 1)
             else:
-                b_rows = gl.convert_layout(
-                    b_slice, _store_layout(result.columns.LANES, num_warps())
-                )
+                b_rows = gl.convert_layout(b_slice, _store_layout(result.columns.VEC, num_warps()))
                 o_tile, m_tile = _locate(result, i_rows, i_slice, b_rows)
-                p_matrix = p_result + (i_batch * batch.result + i_part * part_stride)
+                p_matrix = p_result + (i_batch * batch.result + i_split * split_stride)
                 gl.store(p_matrix + o_tile, b_rows, m_tile)
     if t_result is not None:
         tma.store_wait(0)
@@ -199,7 +197,7 @@ def _multiply(
 
 
 @gluon.jit
-def product(
+def stridewise_gemm_hopper(
     t_left: "Map",
     t_right: "Map",
     t_result: "Map",  # None if it leaves through `p_result`
@@ -213,8 +211,8 @@ def product(
     bias: "Walk",
     fused: "Fused",
     steps: int,
-    part_steps: int,
-    part_stride: int,
+    split_steps: int,
+    split_stride: int,
     tiles: int,
     STAGES: gl.constexpr,
     BUFFERS: gl.constexpr,  # a power of two
@@ -233,10 +231,10 @@ def product(
     warp_specialize(
         [
             (_multiply, (t_result, p_result, p_bias, p_residual, s_left_flat, s_right_flat, s_full,
-                         s_empty, order, batch, result, residual, bias, fused, steps, part_steps,
-                         part_stride, tiles, BUFFERS, FLIP_LEFT, FLIP_RIGHT)),
+                         s_empty, order, batch, result, residual, bias, fused, steps, split_steps,
+                         split_stride, tiles, BUFFERS, FLIP_LEFT, FLIP_RIGHT)),
             (_load, (t_left, t_right, s_left, s_right, s_full, s_empty, order, batch, steps,
-                     part_steps, tiles, FLIP_LEFT, FLIP_RIGHT)),
+                     split_steps, tiles, FLIP_LEFT, FLIP_RIGHT)),
         ],
         [1],
         [56],

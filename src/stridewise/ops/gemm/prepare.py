@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from stridewise.core import torch_api
+from stridewise.core.family import Unsupported
+from stridewise.core.tensors import expanded_view, require_float, view_of
+from stridewise.core.view import dense_strides, make_view
+from stridewise.ops.common.epilogue import Epilogue
 from stridewise.ops.gemm import family
 from stridewise.ops.gemm.problem import BIAS, LEFT, RESIDUAL, RESULT, RIGHT, GemmProblem
-from stridewise.ops.shared.epilogue import Epilogue
-from stridewise.runtime import torch_api
-from stridewise.runtime.calls import Call
-from stridewise.runtime.family import Unsupported
+from stridewise.runtime.dispatch.calls import Call
 from stridewise.runtime.handle import arch_of
+from stridewise.runtime.launch.plan import Result
 from stridewise.runtime.libraries import tf32_is_on
-from stridewise.runtime.plan import Result
-from stridewise.runtime.tensors import expanded_view, require_float, view_of
-from stridewise.runtime.view import dense_strides, make_view
 
 _LARGEST = 3.4028234e38  # of fp32
 _MIN_TF32_SIDE = 16  # on an H100, cuBLAS takes many thinner products in exact fp32

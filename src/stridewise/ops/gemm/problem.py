@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stridewise.ops.shared.epilogue import PLAIN, Epilogue
-from stridewise.runtime.view import View
+from stridewise.core.view import View
+from stridewise.ops.common.epilogue import PLAIN, Epilogue
 
-LEFT, RIGHT, BIAS, RESIDUAL, RESULT, PARTS, PACKED_LEFT, PACKED_RIGHT = range(8)  # slots
+LEFT, RIGHT, BIAS, RESIDUAL, RESULT, PARTIALS, PACKED_LEFT, PACKED_RIGHT = range(8)  # slots
 
 
 class GemmProblem(NamedTuple):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.ops.shared.walks import Addressing, Divisor, Walk, divisor
-from stridewise.runtime.recipe import Int
-from stridewise.runtime.view import View
+from stridewise.core.recipe import Int
+from stridewise.core.view import View
+from stridewise.ops.common.walks import Addressing, Divisor, Walk, divisor
 
-KERNEL = "stridewise.ops.gemm.product_kernel:product"
+KERNEL = "stridewise.ops.gemm.product_kernel:stridewise_gemm"
 
 Index = Sequence[tuple[int, int]]  # the size and stride of each dimension, outermost first
 
@@ -22,8 +22,8 @@ class Walks(NamedTuple):
     FLAT: bool  # it has no vectors, and its columns are the closer in memory
 
     @property
-    def lanes(self) -> int:
-        return int(max(self.rows.LANES.value, self.columns.LANES.value))
+    def vector_width(self) -> int:
+        return int(max(self.rows.VEC.value, self.columns.VEC.value))
 
 
 class Order(NamedTuple):
@@ -31,7 +31,7 @@ class Order(NamedTuple):
     share their operands in L2. Then come the parts of the sum, and the batch."""
 
     tiles: Divisor  # in one matrix
-    parts: Divisor
+    num_splits: Divisor
     band: Divisor  # tiles in a band
     height: Divisor  # its rows of tiles
     last_height: Divisor
@@ -48,9 +48,9 @@ class Batch(NamedTuple):
     scale: float
 
 
-def order_of(rows: int, columns: int, parts: int, height: int = 1) -> Order:
+def order_of(rows: int, columns: int, num_splits: int, height: int = 1) -> Order:
     height = min(height, rows)
-    counts = (rows * columns, parts, height * columns, height, rows % height or height)
+    counts = (rows * columns, num_splits, height * columns, height, rows % height or height)
     return Order(*map(divisor, counts), rows // height)  # type: ignore[call-arg, arg-type]
 
 
@@ -64,4 +64,4 @@ def walks_of(view: View, rows: Index, columns: Index) -> Walks:
         min([stride for size, stride in index if size > 1], default=view.span)
         for index in (rows, columns)
     )
-    return found._replace(FLAT=found.lanes == 1 and column_gap < row_gap)
+    return found._replace(FLAT=found.vector_width == 1 and column_gap < row_gap)

@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.arithmetic import activate, multiply_add
-from stridewise.ops.shared.indexing import along_rows, block_index, divide, line, walk
+from stridewise.ops.common.arithmetic_kernel import activate, multiply_add
+from stridewise.ops.common.indexing_kernel import along_rows, block_index, divide, line, walk
 
 if TYPE_CHECKING:
+    from stridewise.ops.common.epilogue import Fused
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.common.walks import Walk
     from stridewise.ops.gemm.product import Batch, Order, Walks
-    from stridewise.ops.shared.epilogue import Fused
-    from stridewise.ops.shared.indexing import Tensors
-    from stridewise.ops.shared.walks import Walk
 
 
 @triton.jit
 def find_tile(i_tile: tl.tensor, order: "Order") -> "Tensors":
     """Its row and column among the tiles, its part of the sum, and its matrix."""
     i_rest, i_within = divide(i_tile, order.tiles)
-    i_batch, i_part = divide(i_rest, order.parts)
+    i_batch, i_split = divide(i_rest, order.num_splits)
     i_band, i_within = divide(i_within, order.band)
     whole, last = divide(i_within, order.height), divide(i_within, order.last_height)
     is_whole = i_band < order.whole_bands
     i_rows = i_band * order.height.value + tl.where(is_whole, whole[1], last[1])
-    return i_rows, tl.where(is_whole, whole[0], last[0]), i_part, i_batch
+    return i_rows, tl.where(is_whole, whole[0], last[0]), i_split, i_batch
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def _one_row(
 
 
 @triton.jit
-def product(
+def stridewise_gemm(
     p_left,
     p_right,
     left: "Walks",
@@ -83,15 +83,15 @@ def product(
     bias: "Walk",  # along the columns
     fused: "Fused",
     steps: int,
-    part_steps: int,
-    part_stride: int,
+    split_steps: int,
+    split_stride: int,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     TF32: tl.constexpr,
-    DIES: tl.constexpr,
+    NUM_XCDS: tl.constexpr,
 ) -> None:
-    i_rows, i_columns, i_part, i_batch = find_tile(block_index(DIES), order)
+    i_rows, i_columns, i_split, i_batch = find_tile(block_index(NUM_XCDS), order)
     if batch is not None:
         p_left += i_batch * batch.left
         p_right += i_batch * batch.right
@@ -100,9 +100,9 @@ def product(
             p_residual += i_batch * batch.residual
     # A tile of one row has no use for the matrix units, and adds up its terms at the end.
     b_sum = tl.zeros((BM if BM > 1 else BK, BN), tl.float32)
-    i_first = i_part * part_steps
+    i_first = i_split * split_steps
     # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
-    for i in range(tl.maximum(tl.minimum(part_steps, steps - i_first), 1)):
+    for i in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):
         if BM > 1:
             b_left = _load(p_left, left, i_rows, i_first + i, BM, BK)
             b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
@@ -127,5 +127,5 @@ def product(
     o_result, m_result = _locate(result, i_rows, i_columns, BM, BN)
     b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
     tl.store(
-        p_result + (o_result + i_part * part_stride), along_rows(b_result, result.FLAT), m_result
+        p_result + (o_result + i_split * split_stride), along_rows(b_result, result.FLAT), m_result
     )

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Answer, Candidate, Trial
+from stridewise.core.tensors import random_tensor
+from stridewise.core.view import resized
+from stridewise.device.arch import Arch
+from stridewise.ops.common.miniature import alike
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
-from stridewise.ops.shared.miniature import alike
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Answer, Candidate, Trial
-from stridewise.runtime.tensors import random_tensor
-from stridewise.runtime.view import resized
 
 
 def _in_pytorch(problem: GemmProblem, left: Tensor, right: Tensor, *added: Any) -> Tensor:
@@ -54,17 +54,17 @@ def vendor_call(problem: GemmProblem, trial: Trial) -> Callable[[], object]:
     return lambda: _in_pytorch(problem, *operands)
 
 
-def miniatures(
+def proxies(
     problem: GemmProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[GemmProblem, Candidate]]:
     """Three rows of tiles and two columns, ragged where the problem's sizes allow it."""
-    (tile, parts), (whole_batch, *sizes) = candidate.config, problem.sizes
-    parts = min(parts, 2) if parts <= 8 else 9  # past 8, another kernel adds them up
-    steps = 3 * parts if parts > 1 else min(tile.stages + 2, 6)
+    (tile, num_splits), (whole_batch, *sizes) = candidate.config, problem.sizes
+    num_splits = min(num_splits, 2) if num_splits <= 8 else 9  # past 8, another kernel adds them up
+    steps = 3 * num_splits if num_splits > 1 else min(tile.stages + 2, 6)
     wanted = (2 * tile.rows + 1, tile.columns + 1, (steps - 1) * tile.depth + 1)
     bias, residual, _, _ = problem.epilogue
     batches: tuple[int, ...] = (
-        max(2, gcd(whole_batch, 8)) if parts > 1 else 2,
+        max(2, gcd(whole_batch, 8)) if num_splits > 1 else 2,
         min(whole_batch, 2),
     )
     batches += (alike(whole_batch, 2),)  # for a batch that is not outermost in memory
@@ -85,4 +85,4 @@ def miniatures(
             ),
             scale=1.25,
         )
-        yield small, candidate._replace(config=candidate.config._replace(parts=parts))
+        yield small, candidate._replace(config=candidate.config._replace(num_splits=num_splits))

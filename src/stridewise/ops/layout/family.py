@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from math import prod
 
+from stridewise.core.family import Trial
+from stridewise.device.arch import Arch
 from stridewise.ops.layout.problem import Problem, describe
-from stridewise.ops.layout.reference import make_trial, miniatures
+from stridewise.ops.layout.reference import make_trial, proxies
 from stridewise.ops.layout.remap import build, candidates
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Trial
 
 NAME = "layout"
-KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.shared")
+KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.common")
 
-_LEAST_ELEMENTS = 1 << 18  # a smaller tensor is all launch, and not worth a kernel to compile
+_MIN_ELEMENTS = 1 << 18  # a smaller tensor is all launch, and not worth a kernel to compile
 
 
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
     largest = max([prod(view.shape) for view in problem.operands])
-    if arch.platform != "interpreter" and largest < _LEAST_ELEMENTS:
+    if arch.platform != "interpreter" and largest < _MIN_ELEMENTS:
         return "auto: the tensor is too small to gain"
     return None
 
@@ -27,4 +27,4 @@ def vendor_call(problem: Problem, trial: Trial) -> None:
     """A problem no longer has the dimensions of PyTorch's op."""
 
 
-__all__ = ["build", "candidates", "describe", "make_trial", "miniatures"]
+__all__ = ["build", "candidates", "describe", "make_trial", "proxies"]

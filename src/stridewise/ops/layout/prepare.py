@@ -14,6 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Unsupported
+from stridewise.core.tensors import DTYPE_NAMES, looks_channels_last, require_float, view_of
+from stridewise.core.view import dense_strides, make_view
+from stridewise.ops.common.walks import INDEX_LIMIT
 from stridewise.ops.layout import family
 from stridewise.ops.layout.problem import (
     CONSTANT,
@@ -28,18 +32,14 @@ from stridewise.ops.layout.problem import (
 )
 from stridewise.ops.layout.reference import table
 from stridewise.ops.layout.remap import carried_dim
-from stridewise.ops.shared.walks import INDEX_LIMIT
 from stridewise.runtime import settings
-from stridewise.runtime.calls import Call
-from stridewise.runtime.family import Unsupported
-from stridewise.runtime.plan import Result
-from stridewise.runtime.tensors import DTYPE_NAMES, looks_channels_last, require_float, view_of
-from stridewise.runtime.view import dense_strides, make_view
+from stridewise.runtime.dispatch.calls import Call
+from stridewise.runtime.launch.plan import Result
 
 Ints = Sequence[int]
 
 _LONGEST_SCALED = 1 << 22  # positions that fp32 still tells apart, halves included
-_MOST_DIMENSIONS = 8
+_MAX_DIMENSIONS = 8
 
 
 def _call(
@@ -71,7 +71,7 @@ def _require(x: Tensor, valid: bool, *shapes: Ints) -> None:
 
 def _pairs(x: Tensor, pads: Ints) -> list[tuple[int, int]]:
     """The padding before and after each dimension."""
-    fits = len(pads) % 2 == 0 and len(pads) <= 2 * x.dim() <= 2 * _MOST_DIMENSIONS
+    fits = len(pads) % 2 == 0 and len(pads) <= 2 * x.dim() <= 2 * _MAX_DIMENSIONS
     _require(x, fits and max(map(abs, pads), default=0) < INDEX_LIMIT // 2)
     given = list(zip(pads[::2], pads[1::2], strict=True))
     return [(0, 0)] * (x.dim() - len(given)) + given[::-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stridewise.runtime.view import View
+from stridewise.core.view import View
 
 SOURCE, RESULT = range(2)
 

@@ -8,15 +8,15 @@ from math import floor, prod
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Answer, Candidate, Trial
+from stridewise.core.tensors import random_tensor
+from stridewise.core.view import resized
+from stridewise.device.arch import Arch
+from stridewise.ops.common.miniature import PERIOD, alike
 from stridewise.ops.layout.problem import CONSTANT, NEAREST, REFLECT, RESULT, SAME, Map, Problem
 from stridewise.ops.layout.remap import carried_dim
-from stridewise.ops.shared.miniature import PERIOD, alike
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Answer, Candidate, Trial
-from stridewise.runtime.tensors import random_tensor
-from stridewise.runtime.view import resized
 
-_MOST_PADDING = 16
+_MAX_PADDING = 16
 _LARGE = 4_000_000  # elements, past which a miniature is the last to be offered
 _MANY_COPIES = 17  # of one input: a gradient with so many terms is not unrolled
 
@@ -58,7 +58,7 @@ def make_trial(problem: Problem, device: torch.device, on_host: bool = False) ->
     return Trial([source, result], [Answer(RESULT, exact, 1.0)])
 
 
-def miniatures(
+def proxies(
     problem: Problem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[Problem, Candidate]]:
     """Several tiles each way, and every border."""
@@ -118,5 +118,5 @@ def _with_a_new_map(along: Map, size: int, grown: int, least: int, tiled: bool) 
 
 def _near(pad: int) -> int:
     """A padding that is not wide either way, with the same remainder."""
-    most = _MOST_PADDING
+    most = _MAX_PADDING
     return pad if abs(pad) <= most else pad % PERIOD + (most if pad > 0 else -most)

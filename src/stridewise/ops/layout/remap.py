@@ -10,14 +10,14 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from stridewise.core.family import Candidate
+from stridewise.core.recipe import Const, Recipe
+from stridewise.core.view import cdiv, next_power_of_2
+from stridewise.device.arch import Arch
+from stridewise.ops.common.walks import Addressing, Divisor, Stride, divisor, vector_width_of
 from stridewise.ops.layout.problem import NEAREST, SAME, Problem
-from stridewise.ops.shared.walks import Addressing, Divisor, Stride, divisor, vector_lanes
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate
-from stridewise.runtime.recipe import Const, Recipe
-from stridewise.runtime.view import cdiv, power_of_two
 
-_MOST_UNROLLED = 16  # terms of a gradient
+_MAX_UNROLLED = 16  # terms of a gradient
 # An H100's, the second for one multiprocessor and microsecond.
 _LAUNCH_US, _MEMORY_BYTES = 3.0, 22.9e3
 
@@ -55,26 +55,26 @@ def _default_tile(problem: Problem, arch: Arch) -> Tile:
     (source, result), dim = problem.operands, carried_dim(problem)
     count = result.shape[dim]
     if arch.platform == "interpreter":
-        return Tile(min(power_of_two(count), 16), 32, True, 4)
-    warps = 256 // arch.wave
+        return Tile(min(next_power_of_2(count), 16), 32, True, 4)
+    warps = 256 // arch.warp_size
     if result.strides[dim] == source.strides[dim] == 1:
         widths = [n for n in (256, 128, 64) if cdiv(count, n) * n <= 1.35 * count]
-        width = widths[0] if widths else min(power_of_two(count), 32)
-        return Tile(width, result.lanes, True, warps)
+        width = widths[0] if widths else min(next_power_of_2(count), 32)
+        return Tile(width, result.vector_width, True, warps)
     if 1 in (result.strides[dim], source.strides[dim]):
-        return Tile(min(power_of_two(count), 32), 2 * result.lanes, True, warps)
+        return Tile(min(next_power_of_2(count), 32), 2 * result.vector_width, True, warps)
     if not problem.backward:
-        return Tile(min(power_of_two(count), 4), 4 * result.lanes, True, warps // 2)
+        return Tile(min(next_power_of_2(count), 4), 4 * result.vector_width, True, warps // 2)
     if any(along.kind == NEAREST for along in problem.maps):
-        return Tile(min(power_of_two(count), 8), 8, False, warps // 2)
+        return Tile(min(next_power_of_2(count), 8), 8, False, warps // 2)
     elements = 32 if arch.generation == "hopper" else 16  # elsewhere, 32 can spill
-    return Tile(min(power_of_two(count), 16), elements, False, 1)  # few tiles then have a border
+    return Tile(min(next_power_of_2(count), 16), elements, False, 1)  # few tiles then have a border
 
 
 def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     best = _default_tile(problem, arch)
     nbytes = sum([view.nbytes for view in problem.operands])
-    time = _LAUNCH_US + nbytes / (_MEMORY_BYTES * arch.units)
+    time = _LAUNCH_US + nbytes / (_MEMORY_BYTES * arch.num_sms)
     tiles = [best]
     if not only_best:
         tiles += [
@@ -93,7 +93,7 @@ def _axes(problem: Problem, dims: list[int]) -> tuple[tuple[Axis, ...], int]:
     (source, result), found = problem.operands, []
     mosts = [problem.maps[dim].most for dim in dims]
     even = all(problem.maps[dim].kind in (SAME, NEAREST) for dim in dims)
-    terms = prod(mosts) if problem.backward and even and prod(mosts) <= _MOST_UNROLLED else 0
+    terms = prod(mosts) if problem.backward and even and prod(mosts) <= _MAX_UNROLLED else 0
     for dim in dims:
         kind, before, scale, centre, most = problem.maps[dim]
         stride = Addressing(source).stride(source.strides[dim])
@@ -107,17 +107,17 @@ def _axes(problem: Problem, dims: list[int]) -> tuple[tuple[Axis, ...], int]:
 def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
     (source, result), dim, tile = problem.operands, carried_dim(problem), candidate.config
     dims = [d for d in range(len(result.shape)) if d != dim]
-    block = max(1, tile.elements * tile.warps * arch.wave // tile.carried)
+    block = max(1, tile.elements * tile.warps * arch.warp_size // tile.carried)
     axes, terms = _axes(problem, dims[::-1])
     sizes, strides = ([values[d] for d in dims] for values in (result.shape, result.strides))
     result = result._replace(aligned=result.aligned and tile.vectors)
-    if vector_lanes(source, source.strides[dim], source.shape[dim]) == 1:
+    if vector_width_of(source, source.strides[dim], source.shape[dim]) == 1:
         source = source._replace(aligned=False)  # it gains nothing from the promise
     carried_tiles, recipe = cdiv(result.shape[dim], tile.carried), Recipe()
     closest = 1 in (result.strides[dim], source.strides[dim])
     position_tiles = cdiv(prod(sizes), block)
     recipe.launch(
-        "stridewise.ops.layout.remap_kernel:remap",
+        "stridewise.ops.layout.remap_kernel:stridewise_pad_or_upsample",
         carried_tiles * position_tiles,
         {"num_warps": tile.warps, "num_stages": 1},
         p_source=source,

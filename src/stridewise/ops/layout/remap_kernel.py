@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.indexing import divide, line, walk, within
+from stridewise.ops.common.indexing_kernel import divide, line, walk, within
 
 if TYPE_CHECKING:
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.common.walks import Divisor, Walk
     from stridewise.ops.layout.remap import Axis
-    from stridewise.ops.shared.indexing import Tensors
-    from stridewise.ops.shared.walks import Divisor, Walk
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def _term(
 
 
 @triton.jit
-def remap(
+def stridewise_pad_or_upsample(
     p_source,
     p_result,
     inner_tiles: "Divisor",  # programs go first along whichever is the closer in memory

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 from math import prod
 
-from stridewise.ops.shared.epilogue import PLAIN, Epilogue
-from stridewise.ops.shared.walks import Addressing, divisor
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Const, Int, Launch, Recipe
-from stridewise.runtime.view import View, cdiv, dense_strides, make_view
+from stridewise.core.recipe import Const, Int, Launch, Recipe
+from stridewise.core.view import View, cdiv, dense_strides, make_view
+from stridewise.device.arch import Arch
+from stridewise.ops.common.epilogue import PLAIN, Epilogue
+from stridewise.ops.common.walks import Addressing, divisor
 
 
 @functools.lru_cache(1024)
 def packed(view: View, slot: int) -> View:
     """A channels-last tensor shaped as `view`, each pixel padded to whole vectors."""
     n, c, *sizes = view.shape
-    strides = dense_strides((n, cdiv(c, view.lanes) * view.lanes, *sizes), channels_last=True)
+    strides = dense_strides(
+        (n, cdiv(c, view.vector_width) * view.vector_width, *sizes), channels_last=True
+    )
     return make_view(slot, view.dtype, view.shape, strides)
 
 
@@ -26,9 +28,9 @@ def partial_sums(view: View, slot: int) -> View:
     return make_view(slot, "fp32", view.shape, dense_strides(view.shape, channels_last=True))
 
 
-def stacked(part: View, parts: int) -> View:
+def stacked(part: View, num_splits: int) -> View:
     """The memory of all the parts, as a kernel's pointer argument."""
-    return make_view(part.slot, part.dtype, (parts, part.span), (part.span, 1))
+    return make_view(part.slot, part.dtype, (num_splits, part.span), (part.span, 1))
 
 
 @functools.lru_cache(256)
@@ -39,24 +41,29 @@ def pixels_inner(view: View) -> bool:
 
 
 def add_repack(
-    recipe: Recipe, arch: Arch, src: View, dst: View, epilogue: Epilogue = PLAIN, parts: int = 1
+    recipe: Recipe,
+    arch: Arch,
+    src: View,
+    dst: View,
+    epilogue: Epilogue = PLAIN,
+    num_splits: int = 1,
 ) -> None:
-    """`src` is the first of `parts` tensors that follow each other in memory."""
-    recipe.launches.append(_launch(arch, src, dst, epilogue, parts))
+    """`src` is the first of `num_splits` tensors that follow each other in memory."""
+    recipe.launches.append(_launch(arch, src, dst, epilogue, num_splits))
 
 
 @functools.lru_cache(1024)  # a filter's repack is the same at every image size
-def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, parts: int) -> Launch:
+def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, num_splits: int) -> Launch:
     channels = dst.shape[1]
     pixels = prod(dst.shape) // channels
     src_inner, dst_inner = pixels_inner(src), pixels_inner(dst)
-    block_pixels, block_channels, unroll = _tile(arch, channels, parts, dst_inner)
-    whole = stacked(src, parts) if parts > 1 else src
-    part_stride: Int | int = 0
-    if parts > 1:
-        part_stride = Int(src.span, "i32", 4 if src.span % 4 == 0 else 1)
+    block_pixels, block_channels, unroll = _tile(arch, channels, num_splits, dst_inner)
+    whole = stacked(src, num_splits) if num_splits > 1 else src
+    split_stride: Int | int = 0
+    if num_splits > 1:
+        split_stride = Int(src.span, "i32", 4 if src.span % 4 == 0 else 1)
     return Launch.of(
-        "stridewise.ops.layout.repack_kernel:repack",
+        "stridewise.ops.layout.repack_kernel:stridewise_repack",
         cdiv(pixels, block_pixels) * cdiv(channels, block_channels),
         {"num_warps": 8 if block_pixels * block_channels > 4096 else 4, "num_stages": 1},
         p_src=whole,
@@ -69,8 +76,8 @@ def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, parts: int) ->
         fused=epilogue.fused,
         channels=channels,
         channel_tiles=divisor(cdiv(channels, block_channels)),
-        parts=parts,
-        part_stride=part_stride,
+        num_splits=num_splits,
+        split_stride=split_stride,
         BP=Const(block_pixels),
         BC=Const(block_channels),
         UNROLL=Const(unroll),
@@ -79,13 +86,13 @@ def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, parts: int) ->
     )
 
 
-def _tile(arch: Arch, channels: int, parts: int, dst_inner: bool) -> tuple[int, int, int]:
+def _tile(arch: Arch, channels: int, num_splits: int, dst_inner: bool) -> tuple[int, int, int]:
     """Pixels and channels in a tile, and the parts to load at once. Timed on an H100."""
     if arch.platform == "interpreter":
-        return 256, 32, min(parts - 1, 2)
-    if parts > 8:  # few outputs and a long sum: small tiles, many loads in flight
+        return 256, 32, min(num_splits - 1, 2)
+    if num_splits > 8:  # few outputs and a long sum: small tiles, many loads in flight
         return 8, 32, 16
-    if parts > 1:
+    if num_splits > 1:
         return (32, 32, 4) if dst_inner else (16, 64, 4)
     if channels <= 8:
         return 256, 8, 0

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import torch
 
+from stridewise.core.family import Answer, Candidate, Trial
+from stridewise.core.recipe import Recipe
+from stridewise.core.tensors import random_tensor
+from stridewise.core.view import View, cdiv, resized
+from stridewise.device.arch import Arch
+from stridewise.ops.common.miniature import alike
 from stridewise.ops.layout.repack import add_repack, packed
-from stridewise.ops.shared.miniature import alike
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Answer, Candidate, Trial
-from stridewise.runtime.recipe import Recipe
-from stridewise.runtime.tensors import random_tensor
-from stridewise.runtime.view import View, cdiv, resized
 
 NAME = "layout"
-KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.shared")
+KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.common")
 
 
 class RepackProblem(NamedTuple):
@@ -46,7 +46,7 @@ def describe(problem: RepackProblem) -> str:
     return f"repack {problem.src.dtype} {'x'.join(map(str, problem.src.shape))}"
 
 
-def miniatures(
+def proxies(
     problem: RepackProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[RepackProblem, Candidate]]:
     batch, channels, *sizes = problem.src.shape

@@ -7,10 +7,10 @@ always in the same order.
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.arithmetic import activate
-from stridewise.ops.shared.epilogue import Fused
-from stridewise.ops.shared.indexing import along_rows, divide, line, walk
-from stridewise.ops.shared.walks import Divisor, Matrix
+from stridewise.ops.common.arithmetic_kernel import activate
+from stridewise.ops.common.epilogue import Fused
+from stridewise.ops.common.indexing_kernel import along_rows, divide, line, walk
+from stridewise.ops.common.walks import Divisor, Matrix
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def _locate(
 
 
 @triton.jit
-def repack(
+def stridewise_repack(
     p_src,
     p_dst,
     p_bias,
@@ -40,8 +40,8 @@ def repack(
     fused: "Fused",
     channels: int,
     channel_tiles: "Divisor",
-    parts: int,
-    part_stride: int,
+    num_splits: int,
+    split_stride: int,
     BP: tl.constexpr,
     BC: tl.constexpr,
     UNROLL: tl.constexpr,  # parts loaded at once; 0 when there is only one
@@ -51,15 +51,15 @@ def repack(
     i_pixels, i_channels = divide(tl.program_id(0), channel_tiles)
     o_src, m_src = _locate(src, i_pixels, i_channels, BP, BC, SRC_PIXELS_INNER)
     if UNROLL == 0:
-        SCALAR_SRC: tl.constexpr = src.pixels.LANES * src.channels.LANES == 1
+        SCALAR_SRC: tl.constexpr = src.pixels.VEC * src.channels.VEC == 1
         b_value = tl.load(p_src + along_rows(o_src, SCALAR_SRC), along_rows(m_src, SCALAR_SRC))
         b_value = tl.reshape(b_value, o_src.shape)
     else:
         b_value = tl.zeros(o_src.shape, tl.float32)
-        for i_first in range(0, parts, UNROLL):
+        for i_first in range(0, num_splits, UNROLL):
             for i in tl.static_range(UNROLL):
-                o_part = o_src + (i_first + i) * part_stride
-                b_value += tl.load(p_src + o_part, m_src & (i_first + i < parts), 0.0)
+                o_part = o_src + (i_first + i) * split_stride
+                b_value += tl.load(p_src + o_part, m_src & (i_first + i < num_splits), 0.0)
     if SRC_PIXELS_INNER != DST_PIXELS_INNER:
         b_value = tl.trans(b_value)
 
@@ -76,6 +76,6 @@ def repack(
     if fused.ACTIVATION is not None:
         b_value = activate(b_value.to(tl.float32), fused.ACTIVATION)
     o_dst, m_dst = _locate(dst, i_pixels, i_channels, BP, BC, DST_PIXELS_INNER)
-    SCALAR: tl.constexpr = dst.pixels.LANES * dst.channels.LANES == 1
+    SCALAR: tl.constexpr = dst.pixels.VEC * dst.channels.VEC == 1
     b_dst = along_rows(b_value.to(p_dst.dtype.element_ty), SCALAR)
     tl.store(p_dst + along_rows(o_dst, SCALAR), b_dst, along_rows(m_dst, SCALAR))

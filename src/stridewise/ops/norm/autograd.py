@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
 from stridewise.ops.norm import prepare
 from stridewise.ops.norm.numbers import Options
 from stridewise.ops.norm.prepare import Norm
-from stridewise.runtime import torch_api, tracing
-from stridewise.runtime.calls import run
+from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.settings import Choice
 
 Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, weight, bias, residual

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 
+from stridewise.core.family import Trial
+from stridewise.device.arch import Arch
 from stridewise.ops.norm.formulas import arrange
 from stridewise.ops.norm.reference import make_trial, tame
-from stridewise.ops.reduce.engine import miniature, program
+from stridewise.ops.reduce.engine import program, proxy
 from stridewise.ops.reduce.engine.problem import Problem, describe
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Trial
 
 NAME = "norm"
 KERNEL_PACKAGES: tuple[str, ...] = tuple(
-    f"stridewise.ops.{package}" for package in ("norm", "reduce", "shared")
+    f"stridewise.ops.{package}" for package in ("norm", "reduce", "common")
 )
 
 candidates = functools.partial(program.candidates, arrange)
 build = functools.partial(program.build, arrange)
-miniatures = functools.partial(miniature.miniatures, arrange, tame)
+proxies = functools.partial(proxy.proxies, arrange, tame)
 
 
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> None:

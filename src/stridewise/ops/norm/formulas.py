@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stridewise.core.view import View
 from stridewise.ops.norm import numbers as slots
 from stridewise.ops.norm.numbers import FORWARD, Numbers
 from stridewise.ops.reduce.engine.problem import Problem
-from stridewise.ops.reduce.engine.program import COLUMNS, Program, Unfit, joining, over_parts
+from stridewise.ops.reduce.engine.program import COLUMNS, Program, Unfit, joining, over_splits
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage, outline
 from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT
-from stridewise.runtime.view import View
 
 
 def _formula(kind: str | None, *names: str | None, **counts: int) -> Formula:
@@ -126,9 +126,9 @@ def _through_residual(program: Program, stage: Stage) -> None:
     """The first pass stores the residual's gradient, which is that of the activation's input. So
     the second reads it, and neither the residual nor the output's gradient."""
     dx, passed = stage.outputs
-    planes, parts = program.partial(stage, passed)
+    planes, num_splits = program.partial(stage, passed)
     stage = program.carrying(stage)
-    program.launch(joining(stage, stage.summed, planes, parts), LOOPED)
+    program.launch(joining(stage, stage.summed, planes, num_splits), LOOPED)
     inputs = list(stage.inputs)
     inputs[slots.BIAS] = inputs[slots.RESIDUAL] = Input(None)
     inputs[slots.GRAD] = Input(passed, 0.0, True)
@@ -141,17 +141,17 @@ def _add_cheapest(program: Program, stage: Stage) -> None:
     """In one launch, unless that would leave most of the card idle for long."""
     facts = outline(stage)
     tile = program.tile_for(stage, SPLIT)
-    program.add(stage, SPLIT if tile.parts > 1 and facts.summed > 1 else LOOPED)
+    program.add(stage, SPLIT if tile.num_splits > 1 and facts.summed > 1 else LOOPED)
 
 
 def _with_crossed_sums(program: Program, stage: Stage, parameters: Stage) -> None:
     tile = program.tile_for(stage._replace(crossed=parameters.stats), PERSISTENT)
     planes = [
-        wanted and program.workspace(stage.shape, stage.summed, tile.parts)
+        wanted and program.workspace(stage.shape, stage.summed, tile.num_splits)
         for wanted in parameters.stats
     ]
     program.steps.append((stage._replace(crossed=tuple(planes)), PERSISTENT, tile))
-    _add_parameters(program, parameters, parameters.summed, planes, tile.parts)
+    _add_parameters(program, parameters, parameters.summed, planes, tile.num_splits)
 
 
 def _by_channel(
@@ -159,11 +159,11 @@ def _by_channel(
 ) -> None:
     """One pass gives each channel's sums, from which follow the parameters' and the groups'."""
     gone = program.summed_first(stage, form, channels)
-    planes, parts = program.partial(parameters._replace(summed=gone))
-    _add_parameters(program, parameters, gone, planes, parts)
+    planes, num_splits = program.partial(parameters._replace(summed=gone))
+    _add_parameters(program, parameters, gone, planes, num_splits)
     stage = program.carrying(stage)
-    joined = joining(stage._replace(inputs=()), gone, planes, parts)
-    weight = Input(over_parts(stage.inputs[slots.WEIGHT].view, gone, parts, False), 1.0)
+    joined = joining(stage._replace(inputs=()), gone, planes, num_splits)
+    weight = Input(over_splits(stage.inputs[slots.WEIGHT].view, gone, num_splits, False), 1.0)
     inputs = (*joined.inputs, weight)
     program.launch(joined._replace(formula=_WEIGHTED_PARTS, inputs=inputs, given=0), LOOPED)
     program.rewrite(stage, gone)
@@ -174,9 +174,9 @@ def _add_parameters(
     stage: Stage,
     gone: tuple[bool, ...],
     planes: Sequence[View | None],
-    parts: int,
+    num_splits: int,
 ) -> None:
     pairs = [pair for pair in zip(planes, stage.stats, strict=True) if pair[0] and pair[1]]
     formula = stage.formula._replace(sums=len(pairs))
     stage = stage._replace(formula=formula, inputs=(), stats=tuple([total for _, total in pairs]))
-    program.launch(joining(stage, gone, [plane for plane, _ in pairs if plane], parts), LOOPED)
+    program.launch(joining(stage, gone, [plane for plane, _ in pairs if plane], num_splits), LOOPED)

@@ -11,10 +11,10 @@ The tiles are x, weight, bias, residual, mean and spread, and going backwards th
 import triton
 import triton.language as tl
 
+from stridewise.ops.common.arithmetic_kernel import activate, activation_backward
+from stridewise.ops.common.indexing_kernel import Tensors
 from stridewise.ops.norm.numbers import Numbers
 from stridewise.ops.reduce.engine.states_kernel import mean_and_squares
-from stridewise.ops.shared.arithmetic import activate, activation_backward
-from stridewise.ops.shared.indexing import Tensors
 
 
 @triton.jit

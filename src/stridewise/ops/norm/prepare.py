@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stridewise.ops.norm import family
-from stridewise.ops.norm import numbers as slots
-from stridewise.ops.norm.numbers import BACKWARD, FORWARD, Options
-from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
-from stridewise.runtime.calls import Call, in_order
-from stridewise.runtime.family import Unsupported
-from stridewise.runtime.plan import Result
-from stridewise.runtime.tensors import (
+from stridewise.core.family import Unsupported
+from stridewise.core.tensors import (
     DTYPE_NAMES,
     is_channels_last,
     looks_channels_last,
     require_float,
 )
-from stridewise.runtime.view import VECTOR_BYTES, View, dense_strides, make_view
+from stridewise.core.view import VECTOR_BYTES, View, dense_strides, make_view
+from stridewise.ops.norm import family
+from stridewise.ops.norm import numbers as slots
+from stridewise.ops.norm.numbers import BACKWARD, FORWARD, Options
+from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
+from stridewise.runtime.dispatch.calls import Call, in_order
+from stridewise.runtime.launch.plan import Result
 
 # The layout of a result: contiguous; the input's own; channels-last if PyTorch would call the
 # input so; or if it is so, at rank 3 too.

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Answer, Trial
 from stridewise.ops.norm import numbers as slots
 from stridewise.ops.norm.numbers import FORWARD, Options
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.trials import random_operands, stored, total, widened
-from stridewise.runtime.family import Answer, Trial
 
 _KINK = 1e-3  # nearer to zero than this, rounding may decide which side of a ReLU an input is on
 

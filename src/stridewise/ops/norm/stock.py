@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import looks_channels_last
 from stridewise.runtime import isolation
-from stridewise.runtime.tensors import looks_channels_last
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

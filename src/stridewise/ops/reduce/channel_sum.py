@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from math import prod
 
+from stridewise.core.recipe import Const, Recipe
+from stridewise.core.view import View, cdiv, make_view
+from stridewise.device.arch import Arch
+from stridewise.ops.common.walks import Addressing, divisor
 from stridewise.ops.layout.repack import add_repack, partial_sums, pixels_inner, stacked
-from stridewise.ops.shared.walks import Addressing, divisor
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Const, Recipe
-from stridewise.runtime.view import View, cdiv, make_view
 
-_BLOCKS_PER_UNIT = 4
-_LEAST_STEPS = 8  # a shorter sum is not worth a second launch
+_BLOCKS_PER_SM = 4
+_MIN_STEPS = 8  # a shorter sum is not worth a second launch
 
 
 def _tiling(src: View) -> tuple[int, int, int, int]:
@@ -25,33 +25,33 @@ def _tiling(src: View) -> tuple[int, int, int, int]:
     return block_pixels, block_channels, pixel_tiles, cdiv(channels, block_channels)
 
 
-def best_parts(src: View, arch: Arch) -> int:
+def best_num_splits(src: View, arch: Arch) -> int:
     *_, pixel_tiles, channel_tiles = _tiling(src)
-    return max(1, min(_BLOCKS_PER_UNIT * arch.units // channel_tiles, pixel_tiles // _LEAST_STEPS))
+    return max(1, min(_BLOCKS_PER_SM * arch.num_sms // channel_tiles, pixel_tiles // _MIN_STEPS))
 
 
 def add_channel_sum(
-    recipe: Recipe, arch: Arch, src: View, dst: View, parts: int, scratch_slot: int
+    recipe: Recipe, arch: Arch, src: View, dst: View, num_splits: int, scratch_slot: int
 ) -> None:
     """`dst` is a dense vector. More than one part takes workspace."""
     block_pixels, block_channels, pixel_tiles, channel_tiles = _tiling(src)
     row = make_view(dst.slot, dst.dtype, (1, dst.shape[0]), (0, 1))
     part = partial_sums(row, scratch_slot)
     recipe.launch(
-        "stridewise.ops.reduce.channel_sum_kernel:channel_sum",
-        parts * channel_tiles,
-        {"num_warps": 8 if arch.wave == 32 else 4, "num_stages": 1},
+        "stridewise.ops.reduce.channel_sum_kernel:stridewise_channel_sum",
+        num_splits * channel_tiles,
+        {"num_warps": 8 if arch.warp_size == 32 else 4, "num_stages": 1},
         p_src=src,
-        p_sums=stacked(part, parts) if parts > 1 else dst,
+        p_sums=stacked(part, num_splits) if num_splits > 1 else dst,
         src=Addressing(src).matrix(),
         channels=src.shape[1],
         channel_tiles=divisor(channel_tiles),
         pixel_tiles=pixel_tiles,
-        parts=parts,
+        num_splits=num_splits,
         BP=Const(block_pixels),
         BC=Const(block_channels),
         PIXELS_INNER=pixels_inner(src),
     )
-    if parts > 1:
-        recipe.reserve(part, parts)
-        add_repack(recipe, arch, part, row, parts=parts)
+    if num_splits > 1:
+        recipe.reserve(part, num_splits)
+        add_repack(recipe, arch, part, row, num_splits=num_splits)

@@ -1,32 +1,32 @@
-"""sums[part, channel] = the sum of src[pixel, channel] over every `parts`-th tile of pixels."""
+"""sums[part, channel] = the sum of src[pixel, channel] over every `num_splits`-th tile of pixels."""
 
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.indexing import divide, line, walk
-from stridewise.ops.shared.walks import Divisor, Matrix
+from stridewise.ops.common.indexing_kernel import divide, line, walk
+from stridewise.ops.common.walks import Divisor, Matrix
 
 
 @triton.jit
-def channel_sum(
+def stridewise_channel_sum(
     p_src,
     p_sums,
     src: "Matrix",
     channels: int,
     channel_tiles: "Divisor",
     pixel_tiles: int,
-    parts: int,
+    num_splits: int,
     BP: tl.constexpr,
     BC: tl.constexpr,
     PIXELS_INNER: tl.constexpr,
 ) -> None:
-    i_part, i_channels = divide(tl.program_id(0), channel_tiles)
+    i_split, i_channels = divide(tl.program_id(0), channel_tiles)
     o_channel, m_channel = walk(src.channels, i_channels, line(BC, not PIXELS_INNER))
     o_tile = line(BP, PIXELS_INNER)
     b_sum = tl.zeros((o_tile + o_channel).shape, tl.float32)  # [BC, BP] or [BP, BC]
-    for i_step in range(tl.cdiv(pixel_tiles - i_part, parts)):
-        o_pixel, m_pixel = walk(src.pixels, i_part + i_step * parts, o_tile)
+    for i_step in range(tl.cdiv(pixel_tiles - i_split, num_splits)):
+        o_pixel, m_pixel = walk(src.pixels, i_split + i_step * num_splits, o_tile)
         b_sum += tl.load(p_src + (o_pixel + o_channel), m_pixel & m_channel, 0.0).to(tl.float32)
     b_total = tl.sum(b_sum, 1 if PIXELS_INNER else 0).to(p_sums.dtype.element_ty)
     o_sum = i_channels * BC + tl.arange(0, BC)
-    tl.store(p_sums + (i_part * channels + o_sum), b_total, o_sum < channels)
+    tl.store(p_sums + (i_split * channels + o_sum), b_total, o_sum < channels)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 
-from stridewise.ops.reduce.engine import miniature, program
+from stridewise.ops.reduce.engine import program, proxy
 from stridewise.ops.reduce.engine.problem import describe
 from stridewise.ops.reduce.formulas import arrange
+from stridewise.ops.reduce.policy import leave_to_vendor
 from stridewise.ops.reduce.reference import make_trial, tame, vendor_call
-from stridewise.ops.reduce.vendor_cost import leave_to_vendor
 
 NAME = "reduce"
-KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.reduce", "stridewise.ops.shared")
+KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.reduce", "stridewise.ops.common")
 
 candidates = functools.partial(program.candidates, arrange)
 build = functools.partial(program.build, arrange)
-miniatures = functools.partial(miniature.miniatures, arrange, tame)
+proxies = functools.partial(proxy.proxies, arrange, tame)
 
 
 __all__ = ["describe", "leave_to_vendor", "make_trial", "vendor_call"]

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from stridewise.ops.common.indexing_kernel import Tensors
 from stridewise.ops.reduce.engine.states_kernel import finite_or_zero, mean_and_squares
 from stridewise.ops.reduce.numbers import Numbers
-from stridewise.ops.shared.indexing import Tensors
 
 
 @triton.jit

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core.family import Unsupported
+from stridewise.core.tensors import DTYPE_NAMES, require_float, view_of
+from stridewise.core.view import View, make_view
+from stridewise.ops.common.walks import INDEX_LIMIT
 from stridewise.ops.reduce import family
 from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
 from stridewise.ops.reduce.numbers import OTHER, VALUE, Options, X, Y
-from stridewise.ops.shared.walks import INDEX_LIMIT
-from stridewise.runtime.calls import Call
-from stridewise.runtime.family import Unsupported
-from stridewise.runtime.plan import Result
-from stridewise.runtime.tensors import DTYPE_NAMES, require_float, view_of
-from stridewise.runtime.view import View, make_view
+from stridewise.runtime.dispatch.calls import Call
+from stridewise.runtime.launch.plan import Result
 
-_MOST_DIMENSIONS = 64  # PyTorch's own limit
+_MAX_DIMENSIONS = 64  # PyTorch's own limit
 
 # The ops that are another's with other results: (that op, has a value, has a second result).
 _RESULTS = {
@@ -35,7 +35,7 @@ _RESULTS = {
 def _summed(x: Tensor, dims: Sequence[int]) -> tuple[bool, ...]:
     """No dimensions mean all."""
     require_float(x)
-    if x.numel() == 0 or not 0 < x.dim() <= _MOST_DIMENSIONS:
+    if x.numel() == 0 or not 0 < x.dim() <= _MAX_DIMENSIONS:
         raise Unsupported("the tensor is empty, or has no or too many dimensions")
     wrapped = {dim % x.dim() for dim in dims if -x.dim() <= dim < x.dim()}
     if len(wrapped) < len(dims):

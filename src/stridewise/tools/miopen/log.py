@@ -14,7 +14,7 @@ from stridewise.tools.text import LONGEST_LINE, lines
 
 Remark = Callable[[int, str], None]  # takes a line's number, and what there is to say of it
 
-_MOST_NOTES = 100
+_MAX_NOTES = 100
 _COMMENTED_OUT = "commands after a lone # are taken as comments. If the # is a prompt, remove it"
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\a\x1b]*\a")  # a colour, or a window's title
 _OP = (  # with those that we do not support, so that their lines are named
@@ -136,7 +136,7 @@ def read_log(stream: BinaryIO, complain: Remark, note: Remark | None = None) -> 
     def add(number: int, arguments: str, logged: bool, times: int) -> None:
         found, notes = _parsed(arguments, logged)
         for text in notes:
-            if text not in noted and len(noted) < _MOST_NOTES:
+            if text not in noted and len(noted) < _MAX_NOTES:
                 noted.add(text)
                 note(number, text)
         if isinstance(found, str):

@@ -11,8 +11,8 @@ aligned vector in which the row starts, so that all but the row's two ends move 
 import triton
 import triton.language as tl
 
+from stridewise.ops.common.indexing_kernel import Tensors, walk, within
 from stridewise.ops.reduce.engine.arguments import Operand
-from stridewise.ops.shared.indexing import Tensors, walk, within
 
 Operands = tuple[Operand, ...]
 

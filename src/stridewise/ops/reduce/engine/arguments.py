@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stridewise.ops.shared.walks import Divisor, Walk
-from stridewise.runtime.recipe import Const
-from stridewise.runtime.view import View
+from stridewise.core.recipe import Const
+from stridewise.core.view import View
+from stridewise.ops.common.walks import Divisor, Walk
 
 
 class Operand(NamedTuple):
@@ -29,6 +29,6 @@ class Steps(NamedTuple):
     whole: int  # those that do not overhang
     tiles: int  # in all of them
     most: int  # in one part
-    parts_apart: int  # between the first steps of neighbouring parts
+    splits_apart: int  # between the first steps of neighbouring parts
     steps_apart: int  # between one part's steps
-    part_stride: int  # between the parts' statistics
+    split_stride: int  # between the parts' statistics

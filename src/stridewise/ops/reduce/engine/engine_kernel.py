@@ -13,6 +13,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from stridewise.ops.common.indexing_kernel import Tensors, divide, line
 from stridewise.ops.reduce.engine.access_kernel import Operands, fetch, hold, load, locate, store
 from stridewise.ops.reduce.engine.arguments import Steps
 from stridewise.ops.reduce.engine.states_kernel import (
@@ -24,11 +25,10 @@ from stridewise.ops.reduce.engine.states_kernel import (
     lift,
     open_step,
 )
-from stridewise.ops.shared.indexing import Tensors, divide, line
 
 
 @triton.jit
-def persistent(
+def stridewise_reduce_persistent(
     inputs: "Operands",
     stats: "Operands",
     outputs: "Operands",
@@ -36,7 +36,7 @@ def persistent(
     numbers: "Any",
     count: float,
     kept_tiles: int,
-    part_stride: int,
+    split_stride: int,
     BK: tl.constexpr,
     BR: tl.constexpr,
     STAGES: tl.constexpr,
@@ -65,7 +65,7 @@ def persistent(
                 inputs, stats, outputs, numbers, count, rows, held, INNER, KIND, TERMS, FINISH, EMIT
             )
             sums = join(sums, _last(emitted, len(crossed)), "sum", False)
-        store(crossed, place, fold(sums, "sum", 1 if INNER else 0), i_block * part_stride)
+        store(crossed, place, fold(sums, "sum", 1 if INNER else 0), i_block * split_stride)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def _whole_tile(
 
 
 @triton.jit
-def looped(
+def stridewise_reduce_looped(
     inputs: "Operands",
     stats: "Operands",
     outputs: "Operands",
@@ -122,8 +122,8 @@ def looped(
     i_block = tl.program_id(0)
     if KIND is None:
         i_block = tl.num_programs(0) - 1 - i_block
-    i_part, i_kept = divide(i_block, steps.kept_tiles)
-    i_first = i_part * steps.parts_apart
+    i_split, i_kept = divide(i_block, steps.kept_tiles)
+    i_first = i_split * steps.splits_apart
     count = tl.minimum(steps.most, tl.cdiv(steps.total - i_first, steps.steps_apart))
     o_kept, o_summed = line(BK, INNER), line(BR, not INNER)
     place = (i_kept, i_first * UNROLL, o_kept, o_summed)
@@ -155,8 +155,8 @@ def looped(
     if FINISH is not None:
         state = FINISH(state, held, numbers)
     if KIND is not None:
-        store(stats, place, state, i_part * steps.part_stride)
-    elif i_part == 0:
+        store(stats, place, state, i_split * steps.split_stride)
+    elif i_split == 0:
         store(stats, place, state, 0)
 
     if EMIT is not None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import compress
 
+from stridewise.core.recipe import Const, Function, Recipe
+from stridewise.core.view import View, cdiv
+from stridewise.device.arch import Arch
+from stridewise.ops.common.walks import Addressing, Walk, divisor
 from stridewise.ops.reduce.engine.arguments import Operand, Steps
 from stridewise.ops.reduce.engine.stage import Outline, Stage, along, outline
 from stridewise.ops.reduce.engine.tiling import Tile, blocks_of, heavy_blocks, waves_per_eu
-from stridewise.ops.shared.walks import Addressing, Walk, divisor
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.recipe import Const, Function, Recipe
-from stridewise.runtime.view import View, cdiv
 
 _KERNELS = "stridewise.ops.reduce.engine.engine_kernel"
 _NOTHING = Const(0)
@@ -40,7 +40,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
     grid, options = blocks_of(stage, tile), _options(arch, tile, facts.loads if capped else 0)
     if not tile.unroll:
         recipe.launch(
-            f"{_KERNELS}:persistent",
+            f"{_KERNELS}:stridewise_reduce_persistent",
             grid,
             options,
             **common,
@@ -48,7 +48,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
             numbers=stage.numbers,
             count=float(facts.summed),
             kept_tiles=cdiv(facts.kept, tile.kept),
-            part_stride=facts.summed,
+            split_stride=facts.summed,
             BK=Const(tile.kept),
             BR=Const(tile.summed),
             STAGES=Const(tile.stages),
@@ -58,7 +58,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
         )
         return
     recipe.launch(
-        f"{_KERNELS}:looped",
+        f"{_KERNELS}:stridewise_reduce_looped",
         grid,
         options,
         **common,
@@ -78,9 +78,9 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
 def _steps(stage: Stage, facts: Outline, tile: Tile) -> Steps:
     step, sums = tile.summed * tile.unroll, bool(stage.formula.kind)
     total = cdiv(facts.summed + facts.skew, step)
-    most = cdiv(total, tile.parts)
+    most = cdiv(total, tile.num_splits)
     # Parts that sum take turns, so that they all end together, at the tensor's end.
-    apart = (1, tile.parts) if sums else (most, 1)
+    apart = (1, tile.num_splits) if sums else (most, 1)
     return Steps(
         divisor(cdiv(facts.kept, tile.kept)),
         total,
@@ -88,7 +88,7 @@ def _steps(stage: Stage, facts: Outline, tile: Tile) -> Steps:
         cdiv(facts.summed, tile.summed),
         most,
         *apart,
-        facts.kept if sums and tile.parts > 1 else 0,
+        facts.kept if sums and tile.num_splits > 1 else 0,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from stridewise.runtime.view import View
+from stridewise.core.view import View
 
 
 class Problem(NamedTuple):

@@ -14,21 +14,21 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.recipe import Recipe
+from stridewise.core.view import VECTOR_BYTES, View
+from stridewise.device.arch import Arch
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.launches import add_stage
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.stage import Input, Stage, along, outline
 from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT, Tile
-from stridewise.runtime.arch import Arch
-from stridewise.runtime.family import Candidate, Unsupported
-from stridewise.runtime.recipe import Recipe
-from stridewise.runtime.view import VECTOR_BYTES, View
 
 COLUMNS = "columns"
 FORMS = (PERSISTENT, LOOPED, SPLIT, COLUMNS)
 
-_MOST_THREADS = (1 << 31) - 1  # in a grid, on AMD
-_MOST_WORKSPACE = 15_000_000  # bytes
+_MAX_THREADS = (1 << 31) - 1  # in a grid, on AMD
+_MAX_WORKSPACE = 15_000_000  # bytes
 _UNTRIED = 1.001  # a tile other than the default ranks behind it
 
 
@@ -59,8 +59,8 @@ class Program:
         tile = tile or tiling.default_tile(stage, form, self.arch)
         if tile is None or (not tile.unroll and tile.summed < outline(stage).summed):
             raise Unfit
-        threads = tile.warps * self.arch.wave if self.arch.platform == "hip" else 1
-        if tiling.blocks_of(stage, tile) * threads > _MOST_THREADS:
+        threads = tile.warps * self.arch.warp_size if self.arch.platform == "hip" else 1
+        if tiling.blocks_of(stage, tile) * threads > _MAX_THREADS:
             raise Unfit
         return tile
 
@@ -68,16 +68,16 @@ class Program:
         self.steps.append((stage, form, self.tile_for(stage, form)))
 
     def workspace(
-        self, shape: Sequence[int], varies: Sequence[bool], parts: int = 1, dtype: str = "fp32"
+        self, shape: Sequence[int], varies: Sequence[bool], num_splits: int = 1, dtype: str = "fp32"
     ) -> View:
-        """The first of `parts` dense tensors that vary along some of the dimensions."""
+        """The first of `num_splits` dense tensors that vary along some of the dimensions."""
         strides, count = [0] * len(shape), 1
         for dim in reversed(range(len(shape))):
             if varies[dim] and shape[dim] > 1:
                 strides[dim], count = count, count * shape[dim]
         view = View(self._slot + len(self.scratch), dtype, tuple(shape), tuple(strides))
-        self.scratch[view.slot] = parts * count * view.item_bytes
-        if sum(self.scratch.values()) > _MOST_WORKSPACE:
+        self.scratch[view.slot] = num_splits * count * view.item_bytes
+        if sum(self.scratch.values()) > _MAX_WORKSPACE:
             raise Unfit
         return view
 
@@ -87,11 +87,11 @@ class Program:
             self.launch(stage, form)
             return
         summed = self.summed_first(stage, form, apart)
-        planes, parts = self.partial(stage._replace(summed=summed))
-        if parts == 1 and summed == stage.summed and not stage.formula.emit:
+        planes, num_splits = self.partial(stage._replace(summed=summed))
+        if num_splits == 1 and summed == stage.summed and not stage.formula.emit:
             raise Unfit
         stage = self.carrying(stage)
-        self.launch(joining(stage, summed, planes, parts), LOOPED)
+        self.launch(joining(stage, summed, planes, num_splits), LOOPED)
         self.rewrite(stage, summed)
 
     def summed_first(self, stage: Stage, form: str, apart: Sequence[bool]) -> tuple[bool, ...]:
@@ -111,9 +111,9 @@ class Program:
         inputs = stage.inputs[: formula.reads]
         stage = stage._replace(formula=formula, inputs=inputs, stats=(), outputs=terms)
         tile, kept = self.tile_for(stage, SPLIT), [not summed for summed in stage.summed]
-        planes = [self.workspace(stage.shape, kept, tile.parts, t) for t, _ in formula.planes]
+        planes = [self.workspace(stage.shape, kept, tile.num_splits, t) for t, _ in formula.planes]
         self.steps.append((stage._replace(stats=tuple(planes)), SPLIT, tile))
-        return planes, tile.parts
+        return planes, tile.num_splits
 
     def carrying(self, stage: Stage) -> Stage:
         """The stage with somewhere to store each of the stats that its outputs need."""
@@ -135,36 +135,38 @@ class Program:
             self.launch(stage, LOOPED)
 
 
-def over_parts(view: View | None, gone: Sequence[bool], parts: int, stacked: bool) -> View | None:
+def over_splits(
+    view: View | None, gone: Sequence[bool], num_splits: int, stacked: bool
+) -> View | None:
     """The view with the parts as a first dimension, and without the dimensions that are `gone`."""
     if view is None:
         return None
     left = [dim for dim, is_gone in enumerate(gone) if not is_gone]
-    part_stride = view.span if stacked and parts > 1 else 0
-    shape = (parts, *[view.shape[dim] for dim in left])
-    return view._replace(shape=shape, strides=(part_stride, *[view.strides[dim] for dim in left]))
+    split_stride = view.span if stacked and num_splits > 1 else 0
+    shape = (num_splits, *[view.shape[dim] for dim in left])
+    return view._replace(shape=shape, strides=(split_stride, *[view.strides[dim] for dim in left]))
 
 
-def joining(stage: Stage, gone: Sequence[bool], planes: Sequence[View], parts: int) -> Stage:
+def joining(stage: Stage, gone: Sequence[bool], planes: Sequence[View], num_splits: int) -> Stage:
     """The launch that joins the parts' states into the stats of `stage`."""
     inputs = [
-        Input(over_parts(view, gone, parts, False), fill)
+        Input(over_splits(view, gone, num_splits, False), fill)
         if along(stage, view, masked) == "kept"
         else Input(None, fill)
         for view, fill, masked in stage.inputs
     ]
     inputs += [
-        Input(over_parts(plane, gone, parts, True), fill, True)
+        Input(over_splits(plane, gone, num_splits, True), fill, True)
         for plane, (_, fill) in zip(planes, stage.formula.planes, strict=True)
     ]
     left = [dim for dim, is_gone in enumerate(gone) if not is_gone]
     return Stage(
-        (parts, *[stage.shape[dim] for dim in left]),
+        (num_splits, *[stage.shape[dim] for dim in left]),
         (True, *[stage.summed[dim] for dim in left]),
         stage.formula._replace(terms=None, emit=None),
         stage.numbers,
         tuple(inputs),
-        tuple([over_parts(view, gone, parts, False) for view in stage.stats]),
+        tuple([over_splits(view, gone, num_splits, False) for view in stage.stats]),
         given=len(planes),
         minor=True,
     )

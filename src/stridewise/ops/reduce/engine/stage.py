@@ -6,7 +6,7 @@ import functools
 from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
-from stridewise.runtime.view import VECTOR_BYTES, View
+from stridewise.core.view import VECTOR_BYTES, View
 
 # For each kind of state (see `states_kernel.py`), its tiles' types and neutral values.
 PLANES = {
@@ -16,7 +16,7 @@ PLANES = {
     "moments": (("fp32", 0.0),) * 4,
 }
 
-_LEAST_SKEWED = 2048  # in a shorter row, too many tiles have an end in them
+_MIN_SKEWED = 2048  # in a shorter row, too many tiles have an end in them
 
 
 class Formula(NamedTuple):
@@ -110,7 +110,7 @@ def _skews(stage: Stage, lead: View, length: int) -> bool:
     return (
         stage.formula.kind not in ("moments", "argmax")
         and not stage.minor
-        and _LEAST_SKEWED <= length < 1 << 30
+        and _MIN_SKEWED <= length < 1 << 30
         and (stage.summed[-1], sum(stage.summed), lead.strides[-1]) == (True, 1, 1)
         and all(view[1:] == (*lead[1:4], True) for view in (*views, *stage.outputs) if view)
     )
@@ -132,8 +132,10 @@ def outline(stage: Stage) -> Outline:
         if (dim := _closest(view)) is not None:
             transposes |= stage.summed[dim] != inner
             run = _run(stage, view)
-            lanes = gcd(view.lanes, run, *[s for s in view.strides if s >= run])
-            vector_bytes = min(vector_bytes, (lanes if view.aligned else 1) * view.item_bytes)
+            vector_width = gcd(view.vector_width, run, *[s for s in view.strides if s >= run])
+            vector_bytes = min(
+                vector_bytes, (vector_width if view.aligned else 1) * view.item_bytes
+            )
     summed = prod([n for n, is_summed in zip(stage.shape, stage.summed, strict=True) if is_summed])
     reads = len(stage.inputs) if stage.given else stage.formula.reads
     return Outline(
@@ -148,5 +150,5 @@ def outline(stage: Stage) -> Outline:
         sum([view.item_bytes for index, view in read if index < reads and stage.formula.kind]),
         sum([view.item_bytes for _, view in read if stage.formula.emit]),
         sum([view.item_bytes for view in written]),
-        lead.lanes if vector_bytes < VECTOR_BYTES and _skews(stage, lead, summed) else 0,
+        lead.vector_width if vector_bytes < VECTOR_BYTES and _skews(stage, lead, summed) else 0,
     )

@@ -17,7 +17,7 @@ instruction: it turns a subtraction into a multiply-add.
 import triton
 import triton.language as tl
 
-from stridewise.ops.shared.indexing import Tensors
+from stridewise.ops.common.indexing_kernel import Tensors
 
 
 @triton.jit

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stridewise.core.tensors import random_tensor
 from stridewise.ops.reduce.engine.problem import Problem
-from stridewise.runtime.tensors import random_tensor
 
 
 def stored(tensor: Tensor) -> Tensor:

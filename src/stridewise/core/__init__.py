@@ -1,0 +1,1 @@
+"""The types and the helpers that every layer shares."""

@@ -1,0 +1,81 @@
+"""What a solver builds: kernel launches and workspace, with no device and no tensor involved.
+
+A launch names its arguments in the kernel's order. An argument is one of:
+
+- a `View` (a pointer) or a `TensorMap`;
+- an `int`, a `float` or an `Int`, known only at run time;
+- a `Const`, a `bool`, a `str` or `None`, compiled in;
+- a tuple or named tuple of these, with no `None` inside a tuple of tuples.
+
+Nothing is specialised on a value unless the solver says so, which is why a new size reuses
+compiled kernels.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stridewise.core.view import View
+
+WORKSPACE_LIMIT = 256_000_000  # bytes of partial sums that a recipe may ask for
+
+
+class Const(NamedTuple):
+    value: Any
+
+
+class Function(str):
+    """As the value of a `Const`: the device function "module:name", for a kernel to call."""
+
+
+class Int(NamedTuple):
+    value: int
+    type: str = "i32"
+    multiple: int = 1  # a promise to the compiler, which lets it vectorise
+
+
+class TensorMap(NamedTuple):
+    """A TMA descriptor. Every tuple lists the innermost dimension first.
+
+    The kernel is compiled for a tile of `rows` by `columns` elements. The `box` that fills this
+    tile is a run-time choice: it may be any shape with that many rows.
+    """
+
+    slot: int
+    dtype: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]  # elements copied along each dimension
+    steps: tuple[int, ...]  # the distance between them
+    rows: int
+    columns: int
+    swizzle_bytes: int
+    tf32: bool = False  # round fp32 to nearest TF32 on the way in
+    fetch_bytes: int = 128  # what L2 reads from memory at once
+
+
+class Launch(NamedTuple):
+    kernel: str  # "module:function", imported only to compile it
+    grid: int  # with 0, the kernel is compiled and checked for other sizes, and not started
+    arguments: dict[str, Any]
+    options: dict[str, int]
+    lowered: dict[str, Any]  # by platform; `variant.lower` keeps its result here
+
+    @classmethod
+    def of(cls, kernel: str, grid: int, options: dict[str, int], /, **arguments: Any) -> Launch:
+        return cls(kernel, grid, arguments, options, {})
+
+
+@dataclass
+class Recipe:
+    launches: list[Launch] = field(default_factory=list)
+    scratch: dict[int, int] = field(default_factory=dict)  # slot -> bytes
+    copies: int = 0  # activation-sized layout copies among the launches
+
+    def launch(self, kernel: str, grid: int, options: dict[str, int], /, **arguments: Any) -> None:
+        self.launches.append(Launch(kernel, grid, arguments, options, {}))
+
+    def reserve(self, view: View, count: int = 1) -> None:
+        """Give the view's slot workspace for `count` such tensors, one after another."""
+        self.scratch[view.slot] = count * view.span * view.item_bytes

@@ -1,0 +1,86 @@
+"""Between tensors and their descriptions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stridewise.core.family import Unsupported
+from stridewise.core.view import VECTOR_BYTES, View, make_view
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_ALL_NAMES = DTYPE_NAMES | {torch.int64: "i64", torch.bool: "u8"}
+DTYPES = {name: dtype for dtype, name in _ALL_NAMES.items()}
+
+
+def require_float(tensor: Tensor) -> None:
+    if tensor.dtype not in DTYPE_NAMES:
+        raise Unsupported(
+            f"{tensor.dtype} is not supported: only float32, float16 and bfloat16 are"
+        )
+
+
+def view_of(tensor: Tensor, slot: int) -> View:
+    aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+    return make_view(slot, _ALL_NAMES[tensor.dtype], tensor.shape, tensor.stride(), aligned)
+
+
+def expanded_view(tensor: Tensor, slot: int, shape: Sequence[int]) -> View:
+    """The tensor, broadcast to `shape`."""
+    if not fits(tensor, shape, tensor):
+        raise Unsupported(f"invalid arguments: {list(tensor.shape)} does not broadcast to {shape}")
+    view = view_of(tensor, slot)
+    return view._replace(
+        shape=tuple(shape), strides=(0,) * (len(shape) - tensor.dim()) + view.strides
+    )
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With size 1 wherever it repeats itself."""
+    return tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
+
+
+def fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
+    """Whether adding the residual changes neither the output's shape nor its dtype."""
+    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
+    alike = residual.dtype == x.dtype and residual.device == x.device
+    return alike and residual.dim() <= len(shape) and all(n in (1, m) for n, m in sizes)
+
+
+def random_tensor(view: View, generator: torch.Generator, scale: float = 1.0) -> Tensor:
+    """Normal values with the view's strides and alignment, on the generator's device."""
+    offset = 0 if view.aligned else 1
+    memory = torch.zeros(view.span + offset, dtype=DTYPES[view.dtype], device=generator.device)
+    if memory.is_floating_point():
+        memory.normal_(0, scale, generator=generator)
+    return memory.as_strided(view.shape, view.strides, offset)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """As `looks_channels_last`, at ranks 3 to 5, but a dimension of size 1 cannot spoil it."""
+    shape, strides = tensor.shape, tensor.stride()
+    if not 3 <= len(shape) <= 5:
+        return False
+    spatial = [stride for size, stride in zip(shape[2:], strides[2:], strict=True) if size > 1]
+    if shape[1] > 1 and spatial and 1 in shape:
+        return 0 < strides[1] < min(spatial)
+    return looks_channels_last(tensor)
+
+
+def looks_channels_last(tensor: Tensor) -> bool:
+    """PyTorch's judgement of [N, C, ...] strides, which reads those of size-1 dimensions too.
+
+    The strides must grow from the channels through the axes, innermost first, to the batch. If
+    they could as well be channels-first, they are.
+    """
+    shape, strides = tensor.shape, tensor.stride()
+    reached = strides[1]
+    if reached == 0 or 0 in shape:
+        return False
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[dim] < reached or (dim == 0 and reached == strides[1]):
+            return False
+        reached = strides[dim] * shape[dim]
+    return True

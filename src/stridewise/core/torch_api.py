@@ -1,0 +1,337 @@
+"""PyTorch's private names, all in one place. `tests/core/test_private_names.py` pins them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+from stridewise.core import versions
+from stridewise.core.tensors import looks_channels_last
+
+_C: Any = torch._C
+_KEY = _C.DispatchKey
+
+is_jit_tracing = _C._is_tracing
+is_profiling = _C._autograd._profiler_enabled
+has_torch_function = _C._has_torch_function  # of a sequence of arguments, or by a mode
+without_torch_function = _C.DisableTorchFunction
+# A decorator that imports Dynamo only when its function is called.
+outside_dynamo = torch._disable_dynamo  # type: ignore[attr-defined]
+without_dispatch_modes = _python_dispatch._disable_current_modes
+# With False, this thread's (pack, unpack) hooks or None. Only a supported PyTorch has it.
+saved_tensor_hooks: Any = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+cudnn_enabled = _C._get_cudnn_enabled
+# A build for the CPU alone has neither, and needs neither.
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+# (shape, strides, dtype) on the current GPU, as Inductor allocates: it skips the dispatcher.
+empty = _C._dynamo.guards._empty_strided_cuda
+math_attention = torch._scaled_dot_product_attention_math
+# A `view` without autograd's limits on views, for a new tensor that nothing else holds.
+reshaped_result = torch.ops.aten._unsafe_view.default
+SUGGEST_NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"  # ROCm reads this variable on every convolution
+SPARE_KEY = "TESTING_ONLY_GenericMode"  # PyTorch registers nothing under it
+BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
+
+
+def _key_bits(*keys: Any) -> int:
+    found = _C.DispatchKeySet(keys[0])
+    for key in keys[1:]:
+        found = found.add(key)
+    return int(found.raw_repr())
+
+
+# An absent optional tensor that C++ passes on adds AutogradOther.
+_PLAIN_KEYS = {
+    _key_bits(device, *autograd, *other)
+    for device, own in ((_KEY.CUDA, _KEY.AutogradCUDA), (_KEY.CPU, _KEY.AutogradCPU))
+    for autograd in ((), (own,))
+    for other in ((), (_KEY.AutogradOther,))
+}
+
+
+def is_plain_call(keys: Any) -> bool:
+    """Whether a composite op was called eagerly, with no tracer, subclass or transform."""
+    return keys.raw_repr() in _PLAIN_KEYS and forward_ad._current_level < 0
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor's memory is all there is to it. That holds for a subclass too once its
+    `__torch_function__` has had its turn, unless it has a `__torch_dispatch__`."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) and (
+        not isinstance(tensor, Tensor)
+        or _C._is_torch_function_enabled()
+        or _C._dispatch_keys(tensor).has(_KEY.Python)
+    ):
+        return False
+    return _C._has_storage(tensor) and not (
+        tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor()
+    )
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether the tensors' memory is all there is to them, and nothing watches the call."""
+    watched = (
+        torch.compiler.is_dynamo_compiling()
+        or forward_ad._current_level >= 0
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or is_jit_tracing()
+    )
+    return not watched and all(t is None or is_ordinary(t) for t in tensors)
+
+
+def is_recording(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an op on these. In inference mode it is switched off below the
+    grad mode, which a program may still turn on."""
+    if not torch.is_grad_enabled():
+        return False
+    for tensor in tensors:
+        if tensor is not None and tensor.requires_grad:
+            return not _C._dispatch_tls_is_dispatch_key_excluded(_KEY.AutogradFunctionality)
+    return False
+
+
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_in_function_forward() -> bool:
+    """An autograd function switches forward-mode differentiation off for its forward pass."""
+    return not _C._is_fwd_grad_enabled()
+
+
+def may_be_checkpointed() -> bool:
+    """Whether a call could belong to either pass of a checkpoint of any kind. It is quick."""
+    return bool(
+        saved_tensor_hooks(False)
+        or _C._current_graph_task_id() != -1
+        or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
+def backward_node_name() -> str:
+    """Of the node that autograd is running on this thread, if any."""
+    node = _C._current_autograd_node()
+    return "" if node is None else str(node.name())
+
+
+class CheckpointFrame(NamedTuple):
+    """A call's place within a non-reentrant `torch.utils.checkpoint`."""
+
+    notes: dict[Any, Any]  # ours to fill; it lives as long as the checkpoint
+    position: int  # how many tensors this pass has saved so far
+    recomputation: object  # tells the recomputations apart; None in the forward pass
+
+
+def checkpoint_frame() -> CheckpointFrame | None:
+    """None unless the innermost saved-tensor hooks are such a checkpoint's."""
+    hooks = saved_tensor_hooks(False)
+    pack = hooks and inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = [cell.cell_contents for cell in pack.__closure__ or ()]
+    closure = dict(zip(pack.__code__.co_freevars, cells, strict=True))
+    if {"target_frame_ref", "gid"} <= closure.keys():
+        frame = closure["target_frame_ref"]()
+        position = frame.recomp_counter[closure["gid"]]
+    elif frame := closure.get("frame"):
+        position = len(frame.weak_holders)
+    else:
+        return None
+    return CheckpointFrame(
+        vars(frame).setdefault("stridewise_notes", {}), position, closure.get("gid")
+    )
+
+
+def generator_state(device: torch.device) -> object:
+    """Tells the states of a device's default generator apart. None during graph capture."""
+    if device.type == "cpu":
+        with without_dispatch_modes():
+            return hash(torch.default_generator.get_state().numpy().tobytes())
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return None
+    generator = torch.cuda.default_generators[device.index]
+    return generator.initial_seed(), generator.get_offset()
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Through tuples, lists and dictionaries. If nothing changes, it is the same object."""
+    leaves, shape = _pytree.tree_flatten(tree)
+    mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    same = all(new is old for new, old in zip(mapped, leaves, strict=True))
+    return tree if same else _pytree.tree_unflatten(mapped, shape)
+
+
+def spare_key_on() -> Any:
+    """A block in which this thread's ops, and their backward passes, carry `SPARE_KEY`."""
+    return _C._IncludeDispatchKeyGuard(_C._parse_dispatch_key(SPARE_KEY))
+
+
+def without_spare_key(keys: Any) -> Any:
+    return keys.remove(_C._parse_dispatch_key(SPARE_KEY))
+
+
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """A quick test that other tensors have these shapes, strides, dtypes and devices.
+
+    It holds no tensor. It may also fail for reasons of autograd's, or for a tensor given twice.
+    """
+    if len(set(map(id, tensors))) < len(tensors):
+        each = [tensor_guard(tensor) for tensor in tensors]
+        return lambda *others: all(fits(t) for fits, t in zip(each, others, strict=True))
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    )
+    return guards.check  # type: ignore[no-any-return]
+
+
+def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -> bool:
+    """The layout that stock gives a 2-D or 3-D convolution's output and gradients.
+
+    `settings` are the arguments of `aten::convolution` after the bias.
+    """
+    if not x.is_cuda:  # the interpreter stands in for a GPU with cuDNN
+        return bool(cudnn_enabled()) and (looks_channels_last(x) or looks_channels_last(w))
+    backend = _C._select_conv_backend(x, w, None, *settings, None)
+    return bool(_C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format)
+
+
+def conv_switches() -> object:
+    """The settings on which that layout, and the choice of a library, depend."""
+    if torch.version.hip:
+        return cudnn_enabled(), os.environ.get(SUGGEST_NHWC)
+    return cudnn_enabled()
+
+
+def _allows_tf32(op: str) -> bool:
+    """The most specific of PyTorch's settings that is not "none" decides."""
+    for scope in (("cuda", op), ("cuda", "all"), ("generic", "all")):
+        precision = _C._get_fp32_precision_getter(*scope)
+        if precision != "none":
+            return bool(precision == "tf32")
+    return False
+
+
+def conv_may_use_tf32() -> bool:
+    """With the vendor's library off, stock's convolutions are matrix products and follow their
+    setting. The setting for convolutions is on by default on ROCm too, but never reaches MIOpen."""
+    if not cudnn_enabled():
+        return _allows_tf32("matmul")
+    return not torch.version.hip and _allows_tf32("conv")
+
+
+def matmul_may_use_tf32() -> bool:
+    return _allows_tf32("matmul")
+
+
+def attention_is_restricted() -> bool:
+    """Whether a backend is switched off. `sdpa_kernel` does that to each that it is not given,
+    among them the one for other vendors' devices, which nobody lists."""
+    return not (
+        _C._get_overrideable_sdp_enabled()
+        and _C._get_cudnn_sdp_enabled()
+        and _C._get_flash_sdp_enabled()
+        and _C._get_mem_efficient_sdp_enabled()
+        and _C._get_math_sdp_enabled()
+    )
+
+
+def attention_backend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> str:
+    """The one that stock would take: "MATH", "FLASH", "EFFICIENT" or "CUDNN"."""
+    try:
+        chosen = torch._fused_sdp_choice(
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped
+        )
+    except RuntimeError:  # since the forward pass, the program has switched every one off
+        return "MATH"
+    return str(_C._SDPBackend(chosen).name).removesuffix("_ATTENTION")
+
+
+def convolution_flags() -> tuple[bool, bool, bool, bool]:
+    """What `aten::convolution` adds to its arguments to call `aten::_convolution`."""
+    deterministic = _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms()
+    return _C._get_cudnn_benchmark(), deterministic, cudnn_enabled(), _allows_tf32("conv")
+
+
+def autocasts_to_fp32(op: str, device_type: str) -> bool:
+    """For an op that autocast either widens or leaves alone, depending on the version."""
+    if not torch.is_autocast_enabled(device_type):
+        return False
+    key = f"Autocast{device_type.upper()}"
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply` without its provisions for `torch.func`, which plain calls never need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def ignoring_subclasses(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a Function's backward pass from `__torch_function__`, as PyTorch's own nodes are."""
+
+    @functools.wraps(backward)
+    def wrapper(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return backward(*arguments)
+        with _C.DisableTorchFunction():
+            return backward(*arguments)
+
+    return wrapper
+
+
+def gradients_of(
+    function: Callable[..., Tensor],
+    operands: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+    grad: Tensor,
+) -> Sequence[Tensor]:
+    """Within a backward pass, runs the function and gives the wanted operands' gradients."""
+    inputs = [t for t, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
+
+    def of_inputs(*given: Any) -> Tensor:
+        left = iter(given)
+        return function(*[next(left) if w else t for t, w in zip(operands, wanted, strict=True)])
+
+    if not inputs:
+        return ()
+    if torch.compiler.is_dynamo_compiling():  # compiled autograd cannot trace `autograd.grad`
+        return torch.func.vjp(of_inputs, *inputs)[1](grad)  # type: ignore[no-any-return]
+    differentiable = torch.is_grad_enabled()
+    no_autocast = torch.autocast(grad.device.type, enabled=False)
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast:
+        # A view of each, since one tensor may be several of the operands.
+        leaves = [t.view_as(t) for t in inputs if t is not None]
+        return torch.autograd.grad(of_inputs(*leaves), leaves, grad, create_graph=differentiable)
+
+
+def gpu_sleep(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable` does, with no wrapper to pay for and no Dynamo to import."""
+    if versions.unsupported_reason():
+        return
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -1,0 +1,96 @@
+"""A tensor described without its data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from operator import mul
+from typing import NamedTuple
+
+FLOATS = ("fp32", "fp16", "bf16")
+ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "i32": 4, "i64": 8, "u8": 1}
+VECTOR_BYTES = 16  # the widest load or store of one thread
+
+
+class View(NamedTuple):
+    """The shape and strides of an operand; `slot` says which address it takes at run time.
+
+    Dimensions of size 1 have stride 0, so that PyTorch's ambiguous strides compare equal.
+    """
+
+    slot: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True  # the address is a multiple of VECTOR_BYTES
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def vector_width(self) -> int:
+        """The number of elements in the widest access."""
+        return VECTOR_BYTES // ITEM_BYTES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def span(self) -> int:
+        """The number of elements from the first to the last, gaps included."""
+        _, _, shape, strides, _ = self
+        return 0 if 0 in shape else 1 + sum(map(mul, shape, strides)) - sum(strides)
+
+    def swapped(self) -> View:
+        """The same memory with the first two dimensions exchanged."""
+        (a, b, *sizes), (p, q, *strides) = self.shape, self.strides
+        return View(self.slot, self.dtype, (b, a, *sizes), (q, p, *strides), self.aligned)
+
+
+def make_view(
+    slot: int, dtype: str, shape: Sequence[int], strides: Sequence[int], aligned: bool = True
+) -> View:
+    used = tuple([s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)])
+    return View(slot, dtype, tuple(shape), used, aligned)
+
+
+def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+    """The strides of a fresh [N, C, ...] tensor in either layout."""
+    order = list(range(len(shape) - 1, -1, -1))
+    if channels_last:
+        order.insert(0, order.pop(-2))
+    strides, stride = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = stride
+        stride *= shape[dim] if channels_last else max(shape[dim], 1)
+    return tuple(strides)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    """The least that is no less than `n`."""
+    return 1 << (n - 1).bit_length()
+
+
+def resized(view: View, shape: Sequence[int]) -> View:
+    """A view of another shape that is laid out alike.
+
+    Strides keep their order. One that was dense stays dense, one after a gap keeps a gap and its
+    remainder by a vector, and an expanded dimension stays expanded. One of size 1 that grows goes
+    outermost.
+    """
+    strides, old_reach, reach = [0] * len(shape), 1, 1
+    for dim in sorted(range(len(shape)), key=lambda d: (view.shape[d] == 1, view.strides[d], -d)):
+        old = view.strides[dim]
+        if view.shape[dim] == 1:
+            strides[dim] = reach
+        elif old:
+            gap = 0 if old == old_reach else 1 + (old - reach - 1) % view.vector_width
+            strides[dim], old_reach = reach + gap, old * view.shape[dim]
+        reach = max(reach, strides[dim] * shape[dim])
+    return make_view(view.slot, view.dtype, shape, strides, view.aligned)

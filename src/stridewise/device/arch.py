@@ -1,0 +1,131 @@
+"""What the planner knows about a device. `docs/cards.md` names the source of each figure."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+PLAIN = "plain"  # the generation of a card that we do not know
+
+# The tables in which a generation's tiles are looked for, in order.
+TABLE_SEARCH_ORDER = {
+    "hopper": ("hopper",),
+    "ampere": ("ampere", PLAIN),
+    "cdna2": ("cdna2", "cdna", PLAIN),
+    "cdna3": ("cdna3", "cdna", PLAIN),
+    "cdna4": ("cdna4", "cdna", PLAIN),
+    "rdna3": ("rdna3", "rdna", PLAIN),
+    "rdna4": ("rdna4", "rdna", PLAIN),
+    PLAIN: (PLAIN,),
+    "interpreter": ("interpreter",),
+}
+
+
+class Arch(NamedTuple):
+    """A unit is what runs a block: a multiprocessor, a CDNA compute unit, or an RDNA work-group
+    processor, which is two compute units. PyTorch counts these, and each has four SIMDs."""
+
+    name: str  # "sm_90", "gfx942" or "interpreter"
+    platform: str  # "cuda", "hip" or "interpreter"
+    generation: str  # a key of TABLE_SEARCH_ORDER
+    num_sms: int
+    warp_size: int  # threads in a warp
+    shared_bytes: int  # shared memory (LDS) that one block may use
+    registers: int = 1 << 16  # of 32 bits, in one unit
+    num_xcds: int = 1  # each with an L2 cache of its own; blocks go to them in turn
+    matrix: tuple[int, int, int] | None = None  # the 16-bit matrix instruction's M, N and K
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, as in 90; otherwise 0."""
+        return int(self.name[3:]) if self.platform == "cuda" else 0
+
+    @property
+    def is_supported(self) -> bool:
+        """By Triton: from Turing, CDNA 1 and RDNA 2 on."""
+        if self.platform == "hip":
+            return not re.fullmatch(r"gfx(?:[678]..|90[02469c]|101.)", self.name)
+        return self.platform != "cuda" or self.capability >= 75
+
+    @property
+    def is_known(self) -> bool:
+        return self.name in _CHIPS
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability >= 80 or self.name == "gfx942"
+
+
+class _Chip(NamedTuple):
+    generation: str
+    num_sms: int  # of a typical card, to stand in for one that is not there
+    shared_kib: int
+    register_kib: int = 256
+    matrix: tuple[int, int, int] | None = None
+    sms_per_xcd: int = 0
+
+
+_MMA, _MFMA, _WMMA = (16, 8, 16), (16, 16, 16), (16, 16, 16)
+_CHIPS = {
+    "sm_75": _Chip(PLAIN, 40, 64),  # Triton leaves its matrix units idle
+    "sm_80": _Chip("ampere", 108, 163, matrix=_MMA),
+    "sm_86": _Chip("ampere", 84, 99, matrix=_MMA),
+    "sm_87": _Chip("ampere", 16, 163, matrix=_MMA),
+    "sm_89": _Chip("ampere", 128, 99, matrix=_MMA),
+    "sm_90": _Chip("hopper", 132, 227, matrix=(64, 256, 16)),
+    "sm_100": _Chip("ampere", 148, 227, matrix=_MMA),
+    "sm_103": _Chip("ampere", 148, 227, matrix=_MMA),
+    "sm_120": _Chip("ampere", 170, 99, matrix=_MMA),
+    "sm_121": _Chip("ampere", 48, 99, matrix=_MMA),
+    "gfx90a": _Chip("cdna2", 104, 64, 512, _MFMA),
+    "gfx942": _Chip("cdna3", 304, 64, 512, _MFMA, sms_per_xcd=38),
+    "gfx950": _Chip("cdna4", 256, 160, 512, (16, 16, 32), sms_per_xcd=32),
+    "gfx1030": _Chip(PLAIN, 40, 64, 512),
+    "gfx1100": _Chip("rdna3", 48, 64, 768, _WMMA),
+    "gfx1101": _Chip("rdna3", 30, 64, 768, _WMMA),
+    "gfx1102": _Chip("rdna3", 16, 64, 512, _WMMA),
+    "gfx1103": _Chip("rdna3", 6, 64, 512, _WMMA),
+    "gfx1150": _Chip("rdna3", 8, 64, 512, _WMMA),
+    "gfx1151": _Chip("rdna3", 20, 64, 768, _WMMA),
+    "gfx1152": _Chip("rdna3", 4, 64, 512, _WMMA),
+    "gfx1200": _Chip("rdna4", 16, 64, 768, _WMMA),
+    "gfx1201": _Chip("rdna4", 32, 64, 768, _WMMA),
+}
+_UNKNOWN = _Chip(PLAIN, 32, 64)
+
+INTERPRETER = Arch("interpreter", "interpreter", "interpreter", 1, 32, 1 << 30)
+
+
+def _card(name: str, num_sms: int) -> Arch:
+    chip, platform = _CHIPS.get(name, _UNKNOWN), "cuda" if name[:3] == "sm_" else "hip"
+    # A partition has fewer dies. A card with other dies than ours only loses the tile order.
+    num_xcds = (
+        num_sms // chip.sms_per_xcd if chip.sms_per_xcd and num_sms % chip.sms_per_xcd == 0 else 1
+    )
+    warp_size = 64 if re.fullmatch("gfx...", name) else 32
+    sizes = (chip.shared_kib << 10, chip.register_kib << 8)
+    return Arch(name, platform, chip.generation, num_sms, warp_size, *sizes, num_xcds, chip.matrix)
+
+
+def nvidia(capability: int, num_sms: int, shared_bytes: int) -> Arch:
+    return _card(f"sm_{capability}", num_sms)._replace(shared_bytes=shared_bytes)
+
+
+def amd(name: str, num_sms: int) -> Arch:
+    """`name` may carry feature flags, as in "gfx942:sramecc+:xnack-"."""
+    return _card(name.split(":")[0], num_sms)
+
+
+def named(name: str, num_sms: int | None = None) -> Arch:
+    """A typical card of an architecture. Raises `ValueError` for one that we cannot compile for."""
+    plain = name.strip().lower().split(":")[0]
+    if not re.fullmatch(r"sm_[1-9][0-9]{1,2}|gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]", plain):
+        raise ValueError(f"unknown architecture {name!r}: name one as in gfx950 or sm_89")
+    arch = _card(plain, num_sms or _CHIPS.get(plain, _UNKNOWN).num_sms)
+    if not arch.is_supported:
+        raise ValueError(f"Triton does not support the architecture {arch.name}")
+    return arch
+
+
+_AMD = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1200", "gfx1201")
+TARGETS = {name: named(name) for name in ("sm_80", "sm_86", "sm_89", "sm_90", *_AMD)}

@@ -1,0 +1,151 @@
+"""PyTorch's own attention: what it would run for a problem, and when `auto` leaves it to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from math import inf, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.functional import scaled_dot_product_attention
+
+from stridewise.core.family import Trial
+from stridewise.core.tensors import unexpanded
+from stridewise.device.arch import Arch
+from stridewise.ops.attention.arguments import row_vector_width
+from stridewise.ops.attention.problem import GRAD, AttentionProblem
+from stridewise.ops.attention.solver import MAX_DECODED
+from stridewise.ops.common import vendor_faults
+from stridewise.ops.common.vendor_faults import Trait
+from stridewise.runtime.handle import arch_of
+
+_TOO_SMALL = "auto: the problem is too small to gain"
+_VENDORS_OWN = "auto: the vendor's fused kernel is expected to be as fast"
+
+_WIDEST_FOR_VENDORS = 256  # past it there is only the memory-efficient kernel, or none
+_MIN_SCORES = 1 << 20
+_ON_NVIDIA = not torch.version.hip  # where every card has some fused kernel
+_MAX_LAUNCH_BOUND = 1 << 21  # elements of the keys
+_MIN_LENGTH = 512  # on an H100, wide heads gain from 1024 tokens on and lose at 64
+# From so many scores, we take any call of the math backend for the sake of memory.
+_MAX_MATH_SCORES = {"cuda": 1 << 28, "hip": _MIN_SCORES}
+
+
+def is_launch_bound(queries: int, key_elements: int) -> bool:
+    """Decoding from a cache so short that the call is mostly host time, of which ours takes less.
+    cuDNN would also build a graph for each new length."""
+    return queries <= MAX_DECODED and key_elements <= _MAX_LAUNCH_BOUND
+
+
+def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str | None:
+    """Spares most of the vendor's calls their planning, which each new length would need."""
+    shape, keys = q.shape, k.shape
+    if len(shape) < 2 or len(keys) < 2 or v.dim() < 2:
+        return None
+    if _ON_NVIDIA and len(shape) == 4 and is_launch_bound(shape[2], k.numel()):
+        return None
+    head_dim = shape[-1]
+    usual = len(shape) == 4 and q.itemsize == 2 and head_dim <= _WIDEST_FOR_VENDORS
+    if _ON_NVIDIA and usual and not masked_groups and not head_dim & 7:
+        reason = _VENDORS_OWN
+    elif q.numel() * keys[-2] < _MIN_SCORES * keys[-1]:
+        reason = _TOO_SMALL
+    else:
+        return None
+    sizes = (shape[:-2], keys[-2] % 128, max(head_dim, v.shape[-1]))
+    return None if _may_meet_fault(_ON_NVIDIA, torch.is_grad_enabled(), *sizes) else reason
+
+
+def _size_traits(leading: Sequence[int], keys: int, head_dim: int) -> dict[str, int]:
+    batch, heads = prod(leading[:-1]), prod(leading[-1:])
+    sizes = {"heads": heads, "batch_or_heads": max(batch, heads)}
+    return {**sizes, "keys_mod_128": keys % 128, "head_dim": head_dim}
+
+
+@functools.lru_cache(1024)
+def _may_meet_fault(nvidia: bool, grad_mode: bool, *sizes: Any) -> bool:
+    traits: dict[str, Trait] = {"platform": "cuda" if nvidia else "hip", **_size_traits(*sizes)}
+    if not grad_mode:
+        traits["backward"] = False
+    return vendor_faults.find("attention", **traits) is not None
+
+
+def vendor_fault(problem: AttentionProblem, arch: Arch) -> str | None:
+    return vendor_faults.find(
+        "attention",
+        platform=arch.platform,
+        arch=arch.name,
+        library=problem.library,
+        backward=problem.grad is not None,
+        causal=problem.causal,
+        dropout=problem.dropout > 0,
+        **_size_traits(problem.q.shape[:2], problem.keys, problem.width),
+    )
+
+
+def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) -> str | None:
+    if vendor_fault(problem, arch):
+        return None
+    scores = problem.rows * problem.keys
+    if not problem.vendor_is_fused and scores >= _MAX_MATH_SCORES.get(arch.platform, inf):
+        return None
+    if problem.dropout:
+        return "auto: our dropout would draw another mask than stock's from the same seed"
+    if arch.platform == "interpreter":
+        return None
+    half = problem.q.dtype != "fp32"
+    vectors = all(
+        view.aligned and row_vector_width(view) == view.vector_width for view in problem[:3]
+    )
+    decoding = vectors and not problem.grad
+    if (
+        arch.platform == "cuda"
+        and decoding
+        and is_launch_bound(problem.queries, prod(problem.k.shape))
+    ):
+        return None
+    if scores < _MIN_SCORES:
+        return _TOO_SMALL
+    if not half or (problem.vendor_is_fused and problem.width <= _WIDEST_FOR_VENDORS):
+        return _VENDORS_OWN
+    if problem.vendor_is_fused and arch.generation != "hopper":
+        return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+    if problem.vendor_is_fused and min(problem.queries, problem.keys) < _MIN_LENGTH:
+        return _VENDORS_OWN
+    if not vectors:
+        return "auto: PyTorch is expected to be faster on rows that are not whole vectors"
+    return None
+
+
+def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object] | None:
+    if not problem.vendor_is_fused and problem.rows * problem.keys >= _MAX_MATH_SCORES["cuda"]:
+        return None  # it may not even fit
+    operands: list[Any] = trial.operands
+    if operands[0].is_cuda and vendor_fault(problem, arch_of(operands[0].get_device())):
+        return None
+    leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:3]]
+    mask = operands[3]
+    if mask is not None:  # stock would copy an expanded one whole
+        mask = unexpanded(mask)
+    if problem.dmask:
+        leaves.append(mask := mask.detach().requires_grad_())
+    forward = functools.partial(
+        scaled_dot_product_attention,
+        leaves[0],
+        leaves[1],
+        leaves[2],
+        mask,
+        problem.dropout,
+        problem.causal,
+        scale=problem.scale,
+        enable_gqa=problem.group > 1,
+    )
+    if not problem.grad:
+        return forward
+    # A checkpoint around the program's call must not count what this one saves.
+    with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+        out = forward()
+    return lambda: torch.autograd.grad(out, leaves, operands[GRAD], retain_graph=True)

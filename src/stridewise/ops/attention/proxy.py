@@ -1,0 +1,115 @@
+"""Small problems that run on the same kernels as a large one, for the spot check.
+
+Lengths, heads and batches are run-time arguments, so they grow as well as shrink: a kernel that a
+call with one key compiled will serve longer ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from stridewise.core.family import Candidate
+from stridewise.core.recipe import Const
+from stridewise.core.view import View, cdiv, dense_strides, make_view
+from stridewise.device.arch import Arch
+from stridewise.ops.attention.arguments import layout
+from stridewise.ops.attention.problem import (
+    DMASK,
+    DQ,
+    GRAD,
+    MASK,
+    OUT,
+    SEED,
+    STATS,
+    AttentionProblem,
+    Q,
+)
+from stridewise.ops.attention.solver import DECODE, MASK_SPLITS
+
+
+def _rows_of(view: View, leading: Sequence[int]) -> View:
+    """It keeps a row's stride if that is compiled in, and otherwise one that cannot be."""
+    (batch, heads, length), width, column = leading, view.shape[3], min(view.strides[3], 2)
+    row, head = layout(view).row, width * max(column, 1)
+    if type(row) is not Const:
+        head = cdiv(head, view.vector_width) * view.vector_width
+        strides = (heads * head, head, max(batch, 2) * heads * head)
+    elif batch * heads * head <= row.value and batch > 1:  # the batches share the rows' gaps
+        strides = (row.value + heads * head, head, row.value)
+    elif heads * head <= row.value or not row.value:
+        strides = (max(length * row.value, heads * head), head, row.value)
+    else:
+        head += length * row.value
+        strides = (heads * head, head, row.value)
+    return View(view.slot, view.dtype, (*leading, width), (*strides, column), view.aligned)
+
+
+def _mask_of(mask: View, shape: Sequence[int], decoding: bool) -> View:
+    """Its rows are whole vectors, so that both ways of reading it run."""
+    column = 1 if mask.shape[3] == 1 else min(mask.strides[3], 2)
+    batch, head, row, _ = dense_strides((*shape[:3], cdiv(shape[3], 8) * 16), False)
+    strides = (batch, head, row if mask.strides[2] or decoding else 0, column)
+    return make_view(mask.slot, mask.dtype, shape, strides, mask.aligned)
+
+
+def branches(candidate: Candidate) -> list[Candidate]:
+    if candidate.solver != DECODE:
+        return [candidate]
+    return [
+        candidate._replace(config=candidate.config._replace(num_splits=num_splits))
+        for num_splits in (1, 2)
+    ]
+
+
+def proxies(
+    problem: AttentionProblem, arch: Arch, candidate: Candidate
+) -> Iterator[tuple[AttentionProblem, Candidate]]:
+    """Two batches of two groups, with enough tiles to go round the stages, and a ragged one."""
+    batch, key_heads = 2, 2
+    if arch.platform == "interpreter":  # which is slow
+        batch, key_heads = (
+            1,
+            2 if candidate.config.num_splits > 1 and candidate.solver != DECODE else 1,
+        )
+    elif (
+        problem.causal and problem.k.shape[1] % arch.num_xcds == 0
+    ):  # each die then takes whole heads
+        key_heads = max(key_heads, arch.num_xcds)
+    yield _proxy(problem, candidate, batch, key_heads)
+
+
+def _proxy(
+    problem: AttentionProblem, candidate: Candidate, batch: int, key_heads: int
+) -> tuple[AttentionProblem, Candidate]:
+    (tiles, num_splits), decoding = candidate.config, candidate.solver == DECODE
+    heads = key_heads * (3 if decoding else 2)
+    keys = max(tile.keys * (2 if tile.chunk else tile.stages) for tile in tiles) + 37
+    queries = max(tile.queries * (tile.stages if problem.grad else 1) for tile in tiles) + 21
+    if decoding:
+        queries, keys = 7, keys + 2 * tiles[0].keys
+        num_splits = (
+            cdiv(steps := cdiv(keys, tiles[0].keys), cdiv(steps, 3)) if num_splits > 1 else 1
+        )
+    elif num_splits > 1:
+        keys, num_splits = keys + (problem.keys - keys) % 8, MASK_SPLITS
+    scores = (batch, heads, queries, keys)
+
+    def small(view: View) -> View:
+        if view.slot == SEED:
+            return view
+        if view.slot == STATS:
+            return make_view(STATS, view.dtype, (2, prod(scores[:3])), (prod(scores[:3]), 1))
+        if view.slot == MASK:
+            return _mask_of(view, scores, decoding)
+        if view.slot == DMASK:  # summed over the batch; over the heads too if it is one row
+            kept = (False, prod(view.shape[:3]) > 1, view.shape[2] > 1, view.shape[3] > 1)
+            shape = [size if keep else 1 for size, keep in zip(scores, kept, strict=True)]
+            return make_view(DMASK, view.dtype, shape, dense_strides(shape, False))
+        return _rows_of(
+            view, scores[:3] if view.slot in (Q, OUT, GRAD, DQ) else (batch, key_heads, keys)
+        )
+
+    views = [view and small(view) for view in problem.operands]
+    found = AttentionProblem._make([*views, *problem[len(views) :]])
+    return found, candidate._replace(config=candidate.config._replace(num_splits=num_splits))

@@ -1,0 +1,39 @@
+"""What is fused after a sum: activation(sum * scale + bias + alpha * residual).
+
+The scale is a folded batch norm's. It stays in fp32, since in a 16-bit filter it could underflow.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stridewise.core.view import View
+
+ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu")
+LEAKY_SLOPE = 0.01  # PyTorch's default
+
+
+class Fused(NamedTuple):
+    """The part of an epilogue that a kernel takes beside the two pointers."""
+
+    alpha: float
+    bias_stride: int
+    ACTIVATION: str | None
+    SCALED: bool  # each bias is followed in memory by its channel's scale
+
+
+class Epilogue(NamedTuple):
+    bias: View | None = None  # one value a channel, or a row of two: the bias and the scale
+    residual: View | None = None  # shaped as the output
+    alpha: float = 1.0
+    activation: str | None = None
+
+    @property
+    def fused(self) -> Fused:
+        stride, scaled = (
+            (self.bias.strides[0], len(self.bias.shape) > 1) if self.bias else (0, False)
+        )
+        return Fused(self.alpha, stride, self.activation, scaled)
+
+
+PLAIN = Epilogue()

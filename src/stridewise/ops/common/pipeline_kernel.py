@@ -1,0 +1,73 @@
+"""On Hopper: the ring of shared-memory stages between the loading and the multiplying warps."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from stridewise.runtime.jit.triton_compat import barrier
+
+Shared = Any  # a shared-memory descriptor
+
+
+@gluon.constexpr_function
+def flat_layout(layout: Any) -> Any:
+    """The layout of a TMA block, for the same bytes seen as a matrix."""
+    return gl.NVMMASharedLayout(layout.swizzle_byte_width, layout.element_bitwidth, 2)
+
+
+@gluon.constexpr_function
+def sum_layout(columns: int, warps: int, bits: int) -> Any:
+    """The accumulator's layout: the warps share out the rows."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
+
+
+@gluon.constexpr_function
+def ring_shape(count: int, block: Any) -> list[int]:
+    return [count, *block]
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr) -> "Shared":
+    s_barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(s_barriers.index(i), count=1)
+    return s_barriers
+
+
+@gluon.jit
+def advance(
+    i_stage: gl.tensor, parity: gl.tensor, STAGES: gl.constexpr
+) -> "tuple[gl.tensor, gl.tensor]":
+    wraps = i_stage == STAGES - 1
+    return gl.where(wraps, 0, i_stage + 1), gl.where(wraps, parity ^ 1, parity)
+
+
+@gluon.jit
+def operand(s_ring: "Shared", i_stage: gl.tensor, FLIP: gl.constexpr) -> "Shared":
+    return s_ring.index(i_stage).permute((1, 0)) if FLIP else s_ring.index(i_stage)
+
+
+@gluon.jit
+def release_previous(s_empty: "Shared", i_stage: gl.tensor, has_previous: gl.tensor) -> None:
+    """Hand the stage before `i_stage` back to the loader. Its product must have ended."""
+    barrier()  # one thread signals for all the warps
+    i_previous = gl.where(i_stage == 0, s_empty.shape[0], i_stage) - 1
+    mbarrier.arrive(s_empty.index(i_previous), pred=has_previous)
+
+
+@gluon.jit
+def _halve(b_tile: gl.tensor) -> "tuple[gl.tensor, gl.tensor]":
+    """The left and right columns. Both stay in the registers that they are in."""
+    return b_tile.reshape([b_tile.shape[0], 2, b_tile.shape[1] // 2]).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def sliced(b_tile: gl.tensor, COUNT: gl.constexpr) -> "tuple[gl.tensor, ...]":
+    if COUNT == 1:
+        found = (b_tile,)
+    else:
+        b_left, b_right = _halve(b_tile)
+        found = sliced(b_left, COUNT // 2) + sliced(b_right, COUNT // 2)
+    return found

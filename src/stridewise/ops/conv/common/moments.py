@@ -1,0 +1,78 @@
+"""A convolution that also gives its result's mean and variance, for the norm after it.
+
+Each block tallies the count, mean and squared distances of what it stores, for each channel. The
+tallies lie as [sample, channel, part], so a group's are one row, which a second launch joins.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.core.recipe import Recipe
+from stridewise.core.view import View, make_view
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import MEMORY_BYTES, Cost, Work
+from stridewise.ops.common.walks import Divisor, divisor
+from stridewise.ops.conv.configs import Tile
+from stridewise.ops.conv.problem import MEAN, TALLIES, VARIANCE, ConvProblem
+from stridewise.ops.reduce.engine import tiling
+from stridewise.ops.reduce.engine.launches import add_stage
+from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
+from stridewise.ops.reduce.numbers import Numbers
+
+# Microseconds on an H100: for each element of a solver's tile, and for a tile of ragged channels.
+_TALLY_US = {"hopper": 3e-5, "pointer": 1.7e-4}
+_RAGGED_US = 0.5
+_JOIN = Formula("moments", None, "stridewise.ops.reduce.formulas_kernel:finish")
+
+
+class Tallies(NamedTuple):
+    """As a kernel takes them. Tile `i` of a sample's belongs to part `i % parts`."""
+
+    p_counts: View
+    p_means: View
+    p_squares: View
+    tiles: Divisor  # of a sample, for one block of channels
+    num_splits: Divisor
+
+
+def unsupported_reason(problem: ConvProblem) -> str | None:
+    """For any solver."""
+    result, moments = problem.result, problem.moments
+    if moments and (problem.groups > 1 or result.strides[1] != 1):
+        return "moments are tallied for one group, channels-last"
+    if moments and (moments.samples not in (1, result.shape[0]) or prod(result.shape) >= 1 << 33):
+        return "the samples are too small or too large to tally"
+    return None
+
+
+def with_tally(solver: str, tile: Tile, cost: Cost, work: Work) -> tuple[Cost, Work]:
+    """The sum cannot be split either."""
+    extra = _TALLY_US[solver] * tile.outs * tile.width + _RAGGED_US * work.misalignment
+    return cost._replace(block=cost.block + extra), work._replace(split_bytes=0)
+
+
+def reading_time(problem: ConvProblem, arch: Arch) -> float:
+    """What the norm would otherwise spend on its first pass."""
+    return problem.result.nbytes / (MEMORY_BYTES * arch.num_sms)
+
+
+def reserve_tallies(recipe: Recipe, problem: ConvProblem, tiles: int, num_splits: int) -> Tallies:
+    assert problem.moments is not None
+    samples, groups = problem.moments
+    row = problem.result.shape[1] // groups * num_splits
+    planes = [make_view(TALLIES + i, "fp32", (samples * groups, row), (row, 1)) for i in range(3)]
+    for plane in planes:
+        recipe.reserve(plane)
+    return Tallies(planes[0], planes[1], planes[2], divisor(tiles), divisor(num_splits))
+
+
+def add_join(recipe: Recipe, problem: ConvProblem, arch: Arch, tallies: Tallies) -> None:
+    """It has one tile, so that every size shares its kernel."""
+    counts, means, squares = tallies[:3]
+    numbers = Numbers(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
+    inputs = tuple([Input(plane, 0.0, True) for plane in (counts, means, None, squares)])
+    stats = tuple([make_view(slot, "fp32", counts.shape, (1, 0)) for slot in (VARIANCE, MEAN)])
+    stage = Stage(counts.shape, (False, True), _JOIN, numbers, inputs, stats, given=4, minor=True)
+    add_stage(recipe, arch, stage, tiling.Tile(1, 128, 128 // arch.warp_size, 4, 1, 1))

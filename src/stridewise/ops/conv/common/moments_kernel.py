@@ -1,0 +1,52 @@
+"""Tallies what a convolution stores. `moments.py` explains the terms.
+
+A tally is a count, a mean, and the sum of the squared distances from that mean.
+"""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.conv.common.moments import Tallies
+
+
+@triton.jit
+def sum_scale(TERMS: tl.constexpr) -> tl.tensor:
+    """1 / TERMS, an exact scale with which their sum cannot overflow. It is hidden from the
+    compiler, which would move a constant in front of a mask and not fuse it with the addition."""
+    return tl.minimum(tl.num_programs(0).to(tl.float32), 1 / TERMS)
+
+
+@triton.jit
+def tally_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
+    """Of each column, over the rows that the mask has."""
+    b_values = tl.where(m_tile, b_tile.to(tl.float32), 0.0)
+    b_count = tl.sum(m_tile.to(tl.float32), 0, keep_dims=True)
+    scale = sum_scale(b_tile.shape[0])
+    b_mean = tl.sum(b_values * scale, 0, keep_dims=True) / (tl.maximum(b_count, 1.0) * scale)
+    b_gaps = tl.where(m_tile, b_values - b_mean, 0.0)
+    return b_count, b_mean, tl.sum(b_gaps * b_gaps, 0, keep_dims=True)
+
+
+@triton.jit
+def merge(a: "Tensors", b: "Tensors") -> "Tensors":
+    b_count, b_gap = a[0] + b[0], b[1] - a[1]
+    b_shift = b_gap * (b[0] / tl.maximum(b_count, 1.0))
+    return b_count, a[1] + b_shift, a[2] + b[2] + b_shift * a[0] * b_gap
+
+
+@triton.jit
+def store_tally(
+    tallies: "Tallies",
+    tally: "Tensors",
+    i_sample: tl.tensor,
+    i_split: tl.tensor,
+    o_outs: tl.tensor,
+    outs: tl.tensor,
+) -> None:
+    o_tally = (i_sample * outs + o_outs) * tallies.num_splits.value + i_split
+    for i in tl.static_range(3):
+        tl.store(tallies[i] + o_tally, tally[i], o_outs < outs)

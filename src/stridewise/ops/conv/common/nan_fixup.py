@@ -1,0 +1,83 @@
+"""Undoes what a filter's padding zeros do to infinities.
+
+A block-diagonal or banded filter multiplies by zero elements that a result must not read, which
+gives NaN if one of them is not finite. So such a kernel raises a flag on any NaN, and this launch
+then works out every NaN of the result again, term by term. With the flag down it ends at once.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.core.recipe import Const, Int, Recipe
+from stridewise.core.view import View, cdiv
+from stridewise.device.arch import Arch
+from stridewise.ops.conv.problem import FLAG, INPUT_GRAD, ConvProblem
+
+_BLOCK = 512
+_DRILLED = 61  # a drill works out every so many results again, NaN or not
+
+
+class Reach(NamedTuple):
+    """Result `r` takes tap `k` from source (r * step + origin + k * reach) / phases, if whole."""
+
+    result_size: Int
+    size: Int
+    taps: Int
+    step: Int
+    origin: Int
+    reach: Int
+    phases: Int
+    result_stride: Int
+    stride: Int
+    tap_stride: Int
+
+
+def flag_of(recipe: Recipe) -> View:
+    """The launch that lays out the filter must lower it."""
+    flag = View(FLAG, "i32", (1,), (0,))
+    recipe.reserve(flag)
+    return flag
+
+
+def add_nan_fixup(recipe: Recipe, problem: ConvProblem, arch: Arch, flag: View) -> None:
+    source, weights, result = problem.source, problem.filter, problem.result
+
+    def wide(*values: int) -> tuple[Int, ...]:
+        return tuple([Int(value, "i64") for value in values])
+
+    def plain(view: View | None) -> View | None:
+        return view and view._replace(aligned=False)
+
+    axes = [Reach(*wide(1, 1, 1, 1, 0, 1, 1, 0, 0, 0))] * 3
+    for i, (stride, padding, dilation) in enumerate(zip(*problem[4:7], strict=True)):
+        motion = (stride, -padding, dilation, 1)
+        if problem.direction == INPUT_GRAD:
+            motion = (1, padding, -dilation, stride)
+        views = (result, source, weights)
+        sizes, strides = [v.shape[i + 2] for v in views], [v.strides[i + 2] for v in views]
+        axes[len(problem.stride) - 1 - i] = Reach(*wide(*sizes, *motion, *strides))
+    count, block = prod(result.shape), _BLOCK * (32 if arch.platform == "interpreter" else 1)
+    options = {"num_warps": 512 // arch.warp_size, "num_stages": 1}
+    if arch.platform == "cuda":
+        options["maxnreg"] = 128  # left alone, ptxas may spill to fit more blocks than there are
+    recipe.launch(
+        "stridewise.ops.conv.common.nan_fixup_kernel:stridewise_conv_nan_fixup",
+        min(cdiv(count, block), 2 * arch.num_sms),
+        options,
+        p_flag=flag,
+        p_source=plain(source),
+        p_filter=plain(problem.w),
+        p_result=plain(result),
+        p_bias=plain(problem.epilogue.bias),
+        p_residual=plain(problem.epilogue.residual),
+        axes=tuple(axes),
+        sizes=wide(count, problem.groups, *weights.shape[:2]),
+        source=wide(*source.strides[:2]),
+        weights=wide(problem.group_stride, *weights.strides[:2]),
+        result=wide(*result.strides[:2]),
+        fused=problem.epilogue.fused,
+        drilled=_DRILLED * problem.force_fixup,
+        BLOCK=Const(block),
+    )

@@ -1,0 +1,147 @@
+"""Which operands pass through a channels-last copy on their way to or from a solver.
+
+The matrix units want the channels contiguous, so a channels-first activation is usually faster
+repacked. One that is channels-last or expanded is always read in place.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from stridewise.core.recipe import Recipe
+from stridewise.core.view import View
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import MEMORY_BYTES
+from stridewise.ops.conv.common import fixup
+from stridewise.ops.conv.problem import (
+    FORWARD,
+    INPUT_GRAD,
+    PACKED_W,
+    PACKED_X,
+    PACKED_Y,
+    WEIGHT_GRAD,
+    ConvProblem,
+    simplified,
+)
+from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+
+Route = str  # the letters of the repacked operands, such as "wx", and perhaps MIRROR
+
+# A stride-1 weight gradient can slide y under x just as well as x under y. Only the operand that
+# slides needs its channels contiguous, so this lets x stay channels-first. And since each tap reads
+# that operand again, it is best the one with fewer channels.
+MIRROR = "~"
+_FEW = 64
+
+# On an H100: the launch, and the time of the traffic over a plain copy's.
+_REPACK_US, _REPACK_DRAG = 2.0, 0.97
+
+
+def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tuple[Route, float]]:
+    """Each route with the microseconds that its copies take, the likeliest to win first.
+
+    Without `filters`, none repacks the weights.
+    """
+    x, y = "x" * _repackable(problem.x), "y" * _repackable(problem.y)
+    w, weights = problem.w, ""
+    if problem.direction == WEIGHT_GRAD:
+        found = [x + y, x, ""]
+        if problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
+            if x:
+                found.insert(2, y + MIRROR)
+            if w.shape[0] < w.shape[1] and w.shape[0] <= _FEW:
+                found.insert(2, MIRROR)
+    else:
+        source, result = (x, y) if problem.direction == FORWARD else (y, x)
+        if problem.epilogue.residual:
+            result = ""  # the residual is added in the result's own layout, before any rounding
+        if (
+            filters
+            and w.shape[1] > 1
+            and (w.strides != _packed_filter(problem).strides or not w.aligned)
+        ):
+            weights = "w"
+        found = [weights + source, weights + source + result, weights, ""]
+    repack_times = {MIRROR: fixup.MICROSECONDS}
+    for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
+        if name:
+            repack_times[name] = _repack_us(view, num_sms)
+    return [(route, sum(map(repack_times.__getitem__, route))) for route in dict.fromkeys(found)]
+
+
+@functools.lru_cache(256)
+def _repack_us(view: View, num_sms: int) -> float:
+    padded = view.nbytes // view.shape[1] * max(view.shape[1], view.vector_width)
+    return _REPACK_US + _REPACK_DRAG * (view.nbytes + padded) / (MEMORY_BYTES * num_sms)
+
+
+def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
+    """Whether the route leaves taps to slide along the rows of a channels-first tensor."""
+    if problem.w.shape[-1] == 1 or MIRROR in route or arch.platform == "interpreter":
+        return False
+    return (
+        problem.source.strides[1] > 1
+        and ("y" if problem.direction == INPUT_GRAD else "x") not in route
+    )
+
+
+@functools.lru_cache(256)
+def _repackable(view: View) -> bool:
+    expanded = view.strides.count(0) > view.shape.count(1)
+    return view.strides[1] > 1 and not expanded and pixels_inner(view)
+
+
+def _packed_filter(problem: ConvProblem) -> View:
+    if problem.tf32 and problem.direction == INPUT_GRAD and problem.groups == 1:
+        return packed(problem.w.swapped(), PACKED_W).swapped()  # TF32 cannot be read transposed
+    return packed(problem.w, PACKED_W)
+
+
+def _stages_result(problem: ConvProblem, route: Route) -> bool:
+    return {FORWARD: "y", INPUT_GRAD: "x"}.get(problem.direction, "-") in route
+
+
+@functools.lru_cache(64)  # ranking and building both ask
+def routed(problem: ConvProblem, route: Route) -> ConvProblem:
+    """The problem that is left for the solver."""
+    if route:
+        problem = ConvProblem(
+            problem.direction,
+            packed(problem.x, PACKED_X) if "x" in route else problem.x,
+            _packed_filter(problem) if "w" in route else problem.w,
+            packed(problem.y, PACKED_Y) if "y" in route else problem.y,
+            *problem[4:],
+        )
+    if MIRROR in route:
+        problem = problem._replace(
+            x=problem.y,
+            w=problem.w.swapped(),
+            y=problem.x,
+            padding=tuple([-p for p in problem.padding]),
+            dilation=tuple([-d for d in problem.dilation]),
+        )
+    return simplified(problem)
+
+
+def add_inward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
+    """Reserve the copies, and fill those that the solver reads."""
+    for name in route.rstrip(MIRROR):
+        view = getattr(problem, name)
+        if name == "w":
+            copy = _packed_filter(problem)
+            if copy.strides[1] != 1:
+                view, copy = view.swapped(), copy.swapped()
+        else:
+            copy = packed(view, PACKED_X if name == "x" else PACKED_Y)
+            recipe.copies += 1
+        recipe.reserve(copy)
+        if view.slot != problem.result.slot:
+            add_repack(recipe, arch, view, copy)
+
+
+def add_outward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
+    if MIRROR in route:
+        fixup.add_fixup(recipe, routed(problem, route.rstrip(MIRROR)), arch)
+    if _stages_result(problem, route):
+        staged = packed(problem.result, PACKED_Y if problem.direction == FORWARD else PACKED_X)
+        add_repack(recipe, arch, staged, problem.result)

@@ -1,0 +1,35 @@
+"""A sum that is cut into parts: each is written in fp32, and a second launch adds them up."""
+
+from __future__ import annotations
+
+from math import gcd
+
+from stridewise.core.recipe import Int, Recipe
+from stridewise.core.view import View
+from stridewise.device.arch import Arch
+from stridewise.ops.common.epilogue import PLAIN
+from stridewise.ops.conv.problem import INPUT_GRAD, PARTIALS, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
+
+
+def into_splits(
+    recipe: Recipe, problem: ConvProblem, num_splits: int
+) -> tuple[ConvProblem, View, Int]:
+    """The problem of the first part, the memory that is written, and the stride between parts."""
+    if num_splits == 1:
+        return problem, problem.result, Int(0, "i32", 16)
+    part = partial_sums(problem.result, PARTIALS)
+    recipe.reserve(part, num_splits)
+    name = {WEIGHT_GRAD: "w", INPUT_GRAD: "x"}.get(problem.direction, "y")
+    inner = problem._replace(epilogue=PLAIN, **{name: part})  # type: ignore[arg-type]
+    return inner, stacked(part, num_splits), Int(part.span, "i32", gcd(part.span, 4))
+
+
+def add_split_k_reduction(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, num_splits: int
+) -> None:
+    if num_splits > 1:
+        result = problem.result
+        add_repack(
+            recipe, arch, partial_sums(result, PARTIALS), result, problem.epilogue, num_splits
+        )

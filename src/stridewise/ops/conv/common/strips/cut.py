@@ -1,0 +1,125 @@
+"""Cuts a problem into strips."""
+
+from __future__ import annotations
+
+import functools
+from math import gcd, prod
+from typing import NamedTuple
+
+from stridewise.core.recipe import Const
+from stridewise.core.view import View, cdiv
+from stridewise.ops.common.walks import INDEX_LIMIT, Addressing, divisor
+from stridewise.ops.conv.common.geometry import Across, across, last_read
+from stridewise.ops.conv.common.strips.arguments import Filter, Frame, Strides, Strip
+from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.layout.repack import pixels_inner
+
+_LONGEST, _MAX_ROWS, _MAX_PRODUCTS = 32, 72, 400  # beyond these, a step is too long to unroll
+_BATCH = 0
+
+# Whether strips lie along the innermost axis: in a tie, only if it has the most taps, or never.
+INNERMOST, OUTER, NEVER = "innermost", "outer", "never"
+
+
+class Cut(NamedTuple):
+    across: Across
+    along: int  # the tensors' dimension
+    strip: Strip
+    counts: tuple[int, ...]  # as `Frame.order`, and then the samples
+    result_size: int
+    flipped: bool  # a strip takes the taps backwards
+    rows: int  # that a strip loads,
+    products: int  # and multiplies by a tap
+
+    @property
+    def strips(self) -> int:
+        return prod(self.counts)
+
+    @property
+    def span(self) -> int:
+        """The run of results that a strip covers, with those that it is interleaved with."""
+        return int(self.strip.LENGTH.value) * self.counts[1]
+
+    def sliding(self, segments: int) -> Cut:
+        """From strips of 1 with no stride: so many long ones, which a kernel takes row by row."""
+        length = cdiv(self.counts[2], segments)
+        counts = (*self.counts[:2], cdiv(self.counts[2], length), *self.counts[3:])
+        return self._replace(strip=self.strip._replace(LENGTH=length, ROWS=Const(1)), counts=counts)  # type: ignore[arg-type]
+
+    def piece(self, taps: int) -> Cut:
+        """From strips with no phases: those for a run of fewer taps."""
+        rows = self.strip.ROWS.value - (self.strip.TAPS.value - taps) * self.strip.REACH.value
+        strip = self.strip._replace(TAPS=Const(taps), ROWS=Const(rows))
+        products = strip.LENGTH.value * taps
+        return self._replace(strip=strip, rows=min(rows, products), products=products)
+
+    def frame(self, vector_width: int = 1) -> Frame:
+        order = (self.counts[0] // vector_width, *self.counts[1:4])
+        divisors = tuple(map(divisor, order))
+        return Frame(self.strips // vector_width, divisors, self.result_size, Const(vector_width))
+
+    def vector_width(self, target: View) -> int:
+        """How many neighbouring strips one vector of the target holds."""
+        first = self.across.dims[0]
+        if first is None or self.across.phasings or target.strides[first] != 1:
+            return 1
+        return gcd(self.counts[0], target.vector_width)
+
+    def strides(self, view: View, promises: bool = True) -> Strides:
+        found = [*self.across.of(view.strides), view.strides[self.along], *view.strides[:2]]
+        if self.along == _BATCH:
+            found[3] = 0
+        return Strides._make(map(Addressing(view, promises).stride, found))
+
+    def filter(self, view: View, group_stride: int, promises: bool = True) -> Filter:
+        """`view` is one group's weights, as [result channels, source channels, ...]."""
+        along = 0 if self.along == _BATCH else view.strides[self.along]
+        start = along * (self.strip.TAPS.value - 1) * self.flipped
+        taps = (*self.across.of(view.strides), -along if self.flipped else along, start)
+        strides = (*taps, group_stride, *view.strides[:2])
+        return Filter._make(map(Addressing(view).stride, strides) if promises else strides)
+
+
+def _along(problem: ConvProblem, innermost: str) -> int:
+    """The axis with the most taps, but not one along which a vector may lie."""
+    rank = len(problem.w.shape)
+    dims = [*range(rank - 2, 1, -1)]
+    if not (innermost == NEVER or pixels_inner(problem.x) or pixels_inner(problem.y)):
+        dims.insert(0 if innermost == INNERMOST else len(dims), rank - 1)
+    return max(dims, key=lambda dim: problem.w.shape[dim], default=_BATCH)
+
+
+@functools.lru_cache(256)
+def cut(problem: ConvProblem, length: int, innermost: str = OUTER) -> Cut | None:
+    """Into strips of about `length`; None if that takes too much code, or 64-bit indices."""
+    along, target = _along(problem, innermost), problem.target
+    taps, stride, padding, dilation = 1, 1, 0, 1
+    if along != _BATCH:
+        settings = (problem.stride, problem.padding, problem.dilation)
+        taps, (stride, padding, dilation) = problem.w.shape[along], (s[along - 2] for s in settings)
+    step, phases = stride, 1
+    if problem.direction == INPUT_GRAD:
+        step, phases, padding, dilation = 1, stride, -padding, -dilation
+    flipped, reach, spacing = dilation < 0, abs(dilation) if taps > 1 else 1, 1
+    origin, shift = divmod(min(0, (taps - 1) * dilation) - padding, phases)
+    if stride == 1:
+        reach, spacing = 1, reach
+    length = cdiv(length, phases) * phases
+    rows = ((length - 1) * step + (taps - 1) * reach + shift) // phases + 1
+    if rows > _MAX_ROWS or length * taps > _MAX_PRODUCTS * phases or length > _LONGEST:
+        return None
+
+    others = across(problem, [dim for dim in range(len(target.shape) - 1, 1, -1) if dim != along])
+    size, result_size = problem.source.shape[along], target.shape[along]
+    if problem.direction == WEIGHT_GRAD and along != _BATCH:
+        size = last_read(size, result_size, step, -padding, taps, dilation)
+    first, second = others.positions
+    samples = 1 if along == _BATCH else target.shape[0]
+    counts = (first, spacing, cdiv(result_size, length * spacing), second, samples)
+    farthest = max(*problem.x.shape, *problem.y.shape) * max(problem.stride) + rows * spacing
+    if prod(counts) >= INDEX_LIMIT // 2 or farthest + max(map(abs, problem.padding)) >= 1 << 28:
+        return None
+    constants = map(Const, (length, rows, taps, step, reach, shift, phases))
+    strip = Strip(size, origin, Const(1) if spacing == 1 else spacing, *constants)
+    products = cdiv(length * taps, phases)
+    return Cut(others, along, strip, counts, result_size, flipped, min(rows, products), products)

@@ -1,0 +1,178 @@
+"""The device side of strips.
+
+A place is where a tile's strips lie: their positions along the two axes across, their sample, their
+first result and first source row, and their mask.
+"""
+
+from typing import TYPE_CHECKING
+
+import triton
+import triton.language as tl
+
+from stridewise.ops.common.arithmetic_kernel import activate, multiply_add, widen
+from stridewise.ops.common.indexing_kernel import digits, within
+
+if TYPE_CHECKING:
+    from stridewise.ops.common.epilogue import Fused
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.conv.common.geometry import Axis, Phasing
+    from stridewise.ops.conv.common.strips.arguments import Frame, Strides, Strip
+
+
+@triton.jit
+def locate(frame: "Frame", strip: "Strip", o_run: tl.tensor, o_lane: tl.tensor) -> "Tensors":
+    o_first, o_residue, o_strip, o_second, o_sample = digits(o_run, frame.order)
+    o_start = o_strip * (strip.LENGTH * strip.spacing) + o_residue
+    o_row = o_strip * (strip.LENGTH * strip.STEP // strip.PHASES * strip.spacing)
+    o_row += o_residue + strip.origin
+    if frame.VEC > 1:
+        o_first = o_first * frame.VEC + o_lane % frame.VEC
+    return o_first, o_second, o_sample, o_start, o_row, o_run < frame.runs
+
+
+@triton.jit
+def zeros(COUNT: tl.constexpr, b_zero: tl.tensor) -> "Tensors":
+    found = ()
+    for _ in tl.static_range(COUNT):
+        found = found + (b_zero,)
+    return found
+
+
+@triton.jit
+def load_rows(
+    p_source,
+    source: "Strides",
+    axes: "tuple[Axis, ...]",
+    strip: "Strip",
+    place: "Tensors",
+    moves: "Tensors",  # from a strip's position to the tap's, along each axis across
+    o_channel: tl.tensor,
+    m_channel: tl.tensor,
+) -> "Tensors":
+    """The source rows under each strip. What falls in the padding reads as zero."""
+    o_first, o_second = place[0] * axes[0].step, place[1] * axes[1].step
+    o_strip = o_first * source.first + o_second * source.second
+    o_strip = o_strip + place[2] * source.sample + place[4] * source.along
+    o_tap = moves[0] * source.first + moves[1] * source.second + o_channel * source.channel
+    m_strip = within(o_first + moves[0], axes[0].size) & within(o_second + moves[1], axes[1].size)
+    m_strip = m_strip & place[5] & m_channel
+    p_strip = p_source + (o_strip + o_tap)
+    rows = ()
+    for j in tl.static_range(strip.ROWS):
+        m_row = m_strip & within(place[4] + j * strip.spacing, strip.size)
+        rows = rows + (tl.load(p_strip + j * strip.spacing * source.along, m_row, 0.0),)
+    return rows
+
+
+@triton.jit
+def widened(tiles: "Tensors", PAIRS: tl.constexpr) -> "Tensors":
+    found = ()
+    for i in tl.static_range(len(tiles)):
+        found = found + (widen(tiles[i], PAIRS),)
+    return found
+
+
+@triton.jit
+def accumulate(
+    sums: "Tensors",
+    rows: "Tensors",
+    factors: "Tensors",
+    strip: "Strip",
+    SUMS_ARE_TAPS: tl.constexpr,  # and the factors results; or else the other way round
+    PRODUCT: tl.constexpr,  # "elements", "rows by factors" or "factors by rows"
+    TF32: tl.constexpr,
+) -> "Tensors":
+    """Adds to each sum every factor times the row that joins the two."""
+    SUM: tl.constexpr = strip.REACH if SUMS_ARE_TAPS else strip.STEP
+    FACTOR: tl.constexpr = strip.STEP if SUMS_ARE_TAPS else strip.REACH
+    for i in tl.static_range(len(factors)):
+        found = ()
+        for n in tl.static_range(len(sums)):
+            b_sum = sums[n]
+            if (n * SUM + i * FACTOR + strip.SHIFT) % strip.PHASES == 0:
+                b_row = rows[(n * SUM + i * FACTOR + strip.SHIFT) // strip.PHASES]
+                if PRODUCT == "elements":
+                    b_sum = tl.fma(b_row, factors[i], b_sum)
+                elif PRODUCT == "rows by factors":
+                    b_sum = multiply_add(b_row, factors[i], b_sum, TF32)
+                else:
+                    b_sum = multiply_add(factors[i], b_row, b_sum, TF32)
+            found = found + (b_sum,)
+        sums = found
+    return sums
+
+
+@triton.jit
+def locate_results(
+    target: "Strides",
+    phasings: "tuple[Phasing, ...]",
+    phases: "Tensors",
+    place: "Tensors",
+    o_channel: tl.tensor,
+    m_channel: tl.tensor,
+) -> "Tensors":
+    """The offsets and mask of each strip's first result."""
+    o_first, o_second, m_strip = place[0], place[1], place[5]
+    if phasings is not None:
+        o_first = o_first * phasings[0].phases.value + phases[0]
+        o_second = o_second * phasings[1].phases.value + phases[1]
+        m_strip = m_strip & (o_first < phasings[0].size) & (o_second < phasings[1].size)
+    o_strip = o_first * target.first + o_second * target.second
+    o_strip = o_strip + place[2] * target.sample + place[3] * target.along
+    return o_strip + o_channel * target.channel, m_strip & m_channel
+
+
+@triton.jit
+def load_results(
+    p_y,
+    y: "Strides",
+    frame: "Frame",
+    strip: "Strip",
+    place: "Tensors",
+    o_channel: tl.tensor,
+    m_channel: tl.tensor,
+) -> "Tensors":
+    """The output's gradient along each strip."""
+    o_strip, m_strip = locate_results(y, None, place, place, o_channel, m_channel)
+    p_strip = p_y + o_strip
+    found = ()
+    for i in tl.static_range(strip.LENGTH):
+        m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
+        found = found + (tl.load(p_strip + i * strip.spacing * y.along, m_row, 0.0),)
+    return found
+
+
+@triton.jit
+def store_results(
+    p_result,
+    p_bias,
+    p_residual,  # with the result's strides
+    result: "Strides",
+    frame: "Frame",
+    strip: "Strip",
+    phasings: "tuple[Phasing, ...]",
+    phases: "Tensors",
+    fused: "Fused",
+    place: "Tensors",
+    o_channel: tl.tensor,
+    m_channel: tl.tensor,
+    sums: "Tensors",
+) -> None:
+    o_strip, m_strip = locate_results(result, phasings, phases, place, o_channel, m_channel)
+    if p_bias is not None:
+        b_bias = tl.load(p_bias + o_channel * fused.bias_stride, m_channel).to(tl.float32)
+        if fused.SCALED:
+            b_scale = tl.load(p_bias + o_channel * fused.bias_stride + 1, m_channel)
+    p_strip = p_result + o_strip
+    for i in tl.static_range(len(sums)):
+        o_row = i * strip.spacing * result.along
+        m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
+        b_sum = sums[i]
+        if fused.SCALED:
+            b_sum *= b_scale
+        if p_bias is not None:
+            b_sum += b_bias
+        if p_residual is not None:
+            b_sum += fused.alpha * tl.load(p_residual + o_strip + o_row, m_row).to(tl.float32)
+        b_sum = activate(b_sum, fused.ACTIVATION)
+        tl.store(p_strip + o_row, b_sum.to(p_result.dtype.element_ty), m_row)

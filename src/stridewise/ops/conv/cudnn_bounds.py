@@ -1,0 +1,67 @@
+"""When `auto` takes a depthwise, narrow or thin convolution.
+
+The vendor's times for these vary tenfold between like problems, so no model is fitted to them.
+Ours is compared with about the least that cuDNN 9.19 took on an H100 for anything in the class.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import MEMORY_BYTES
+from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.layout.repack import pixels_inner
+
+_LAUNCH_US = 12.5
+_DEPTHWISE_FLOPS, _THIN_FLOPS = 0.145e6, 1.3e6  # for one multiprocessor and microsecond
+_CHANNELS_FIRST = 2.2  # times its time for channels-last
+_CLEARLY = 2.0  # ours must be predicted so many times as fast where our own costs were not fitted
+
+
+def time_to_beat(problem: ConvProblem, arch: Arch) -> float | None:
+    """None for a problem of no such class."""
+    fewest, most = sorted(problem.filter.shape[:2])
+    streaming, depthwise = problem.nbytes / MEMORY_BYTES, problem.groups > 1 and fewest == 1
+    if depthwise:
+        time = _depthwise(problem, streaming)
+    elif problem.groups > 1 and most <= 64:
+        favoured = most in (4, 8, 16, 32) and not pixels_inner(problem.x)
+        time = 2 * streaming * (1 if favoured else _CHANNELS_FIRST)
+    elif problem.groups == 1 and fewest <= 4 and (problem.taps > 1 or _is_padded(problem)):
+        time = _thin(problem, streaming)
+    else:
+        return None
+    fitted = arch.generation == "hopper" and (depthwise or problem.precision == "half")
+    return (_LAUNCH_US + time / arch.num_sms) / (1 if fitted else _CLEARLY)
+
+
+def _is_padded(problem: ConvProblem) -> bool:
+    """A 1x1 filter's gradients, which cuBLAS takes if the few channels are not the closest."""
+    last = problem.x.strides[1] == problem.y.strides[1] == 1
+    return last and problem.precision == "half" and problem.direction != FORWARD
+
+
+def _depthwise(problem: ConvProblem, streaming: float) -> float:
+    """It has good kernels for channels-last 2-D filters up to 7x7, and for nothing else."""
+    time = max(1.3 * streaming, problem.flops / _DEPTHWISE_FLOPS)
+    if pixels_inner(problem.x):
+        return _CHANNELS_FIRST * time
+    if len(problem.stride) != 2 or problem.taps > 49 or problem.x.shape[1] != problem.y.shape[1]:
+        return 3 * time
+    if problem.direction == WEIGHT_GRAD and max(problem.stride) > 1:
+        return 3 * time
+    if problem.direction == INPUT_GRAD:
+        return 1.4 * time
+    if problem.direction == WEIGHT_GRAD and problem.precision == "half":
+        return time * (1.15 if problem.taps <= 9 else 1.35)
+    return 0.9 * streaming if problem.taps <= 9 and problem.precision != "half" else time
+
+
+def _thin(problem: ConvProblem, streaming: float) -> float:
+    """It pads each side's channels to a vector, and transposes a wide channels-first operand."""
+    padded = problem.flops * prod([max(1, 8 / channels) for channels in problem.w.shape[:2]])
+    time = max(3.2 * streaming, padded / _THIN_FLOPS)
+    overlaps = problem.stride[-1] < problem.w.shape[-1]
+    time *= 2 if problem.direction == INPUT_GRAD and problem.x.shape[1] <= 4 and overlaps else 1
+    return time + 2 * streaming * (problem.x.shape[1] > 8 and pixels_inner(problem.x))

@@ -1,0 +1,144 @@
+"""When `auto` leaves a convolution to the vendor's library."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.core.view import cdiv
+from stridewise.device.arch import Arch
+from stridewise.ops.common import vendor_faults
+from stridewise.ops.common.costs import MEMORY_BYTES
+from stridewise.ops.conv.common.moments import reading_time
+from stridewise.ops.conv.configs import table
+from stridewise.ops.conv.cudnn_bounds import time_to_beat
+from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
+from stridewise.ops.layout.repack import pixels_inner
+
+# Measured on an H100 with cuDNN 9.19.
+_COPY_US = 3.0  # each transposition around a channels-first convolution
+_COPY_DRAG = {2: 1.2, 4: 0.9}  # and its traffic, by the bytes of an element
+_ROW_COPY_BYTES = (
+    10  # what PyTorch's own copies, as around a 1-D channels-last one, cost an element
+)
+_ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
+# Up to here a call is mostly its launch, so the two sides are level on the GPU, while in a model
+# the vendor's takes the host 60 microseconds or more. Taking longer ones costs some a third.
+_LAUNCH_BOUND_US = 10.0
+# The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
+_MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
+_CLOSE_CALL = 1.2
+# With whole tiles of channels our own times are overrated too, and most such calls are level.
+_WHOLE_CHANNELS, _WHOLE_MARGIN = 64, 1.15
+# In these kinds, calls beyond a narrower margin lost 8% to 20%.
+_NARROWER = {"vendor.gather_1x1.half": 1.12, "vendor.weight_grad.half": 1.10}
+
+_SLOWER = "auto: the vendor is expected to be faster"
+
+
+class Rates(NamedTuple):
+    """For one multiprocessor and microsecond."""
+
+    launch: float
+    flops: float
+    cache_bytes: float
+    memory_bytes: float
+
+
+def kind_of(problem: ConvProblem) -> str:
+    kernel = "weight_grad" if problem.direction == WEIGHT_GRAD else "gather"
+    if problem.taps == 1 and max(problem.stride) == 1:
+        kernel += "_1x1"
+    elif problem.direction == INPUT_GRAD and max(problem.stride) > 1:
+        kernel += "_phased"
+    elif max(problem.dilation) > 1:
+        kernel += "_dilated"
+    return f"vendor.{kernel}.{'tf32' if problem.tf32_allowed else problem.precision}"
+
+
+def vendor_time(problem: ConvProblem, rates: Rates, num_sms: int) -> float:
+    """Channels-last, as the slowest of arithmetic, re-reading the input, and memory."""
+    outs, channels = problem.filter.shape[:2]
+    gathered = prod(problem.y.shape) // problem.y.shape[1] * problem.taps * channels
+    gathered *= problem.y.item_bytes * cdiv(outs, 256)
+    bounds = (
+        problem.flops / rates.flops,
+        gathered / rates.cache_bytes,
+        problem.nbytes / rates.memory_bytes,
+    )
+    return float(rates.launch + sum([bound**4 for bound in bounds]) ** 0.25 / num_sms)
+
+
+def _pytorchs_copies(problem: ConvProblem) -> int:
+    """The cost in bytes of making sliced or mixed activations dense and alike, for the vendor."""
+    x, y = problem.x, problem.y
+    mixed = pixels_inner(x) != pixels_inner(y) and min(x.shape[1], y.shape[1]) > 1
+    copied = [v for v in (x, y) if v.span > prod(v.shape) or (mixed and pixels_inner(v))]
+    return _ROW_COPY_BYTES * sum([prod(view.shape) for view in copied])
+
+
+def _untimed(arch: Arch) -> str:
+    return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+
+
+def vendor_fault(problem: ConvProblem, arch: Arch) -> str | None:
+    if problem.direction == BIAS_GRAD:
+        return None
+    return vendor_faults.find(
+        "conv",
+        platform=arch.platform,
+        rank=len(problem.stride),
+        out_channels=problem.y.shape[1],
+        sample_elements=prod(problem.x.shape[1:]),
+        im2col_elements=prod(problem.w.shape[1:]) * prod(problem.y.shape[2:]),
+    )
+
+
+def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> str | None:
+    """Why the vendor should take a problem for which we predict that time, if it should."""
+    if problem.direction == BIAS_GRAD or arch.platform != "cuda":
+        return None  # any call that MIOpen gets can start its search
+    microseconds -= _pytorchs_copies(problem) / (MEMORY_BYTES * arch.num_sms)
+    if problem.moments:
+        microseconds -= reading_time(problem, arch)
+    x, y, flat = problem.x, problem.y, flattened(problem)
+    if flat is not problem:  # the vendor sees the matrix product in just one case
+        if problem.direction != INPUT_GRAD or pixels_inner(x):
+            return None
+        return leave_to_vendor(flat, arch, microseconds * _CLOSE_CALL)
+    if bound := time_to_beat(problem, arch):
+        if microseconds <= bound:
+            return None
+        return _SLOWER if arch.generation == "hopper" else _untimed(arch)
+    if problem.groups > 1:
+        return "auto: the vendor is expected to be faster on wide groups"
+    row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1
+    rates = table(arch.generation).get(kind_of(problem))
+    if rates is None:  # never timed: only where the portable solver won severalfold
+        if (
+            row_copies
+            and problem.precision == "half"
+            and not any(n % 8 for n in problem.w.shape[:2])
+        ):
+            return None
+        return _untimed(arch)
+    if microseconds <= _LAUNCH_BOUND_US and problem.precision == "half":
+        return None
+    theirs = vendor_time(problem, Rates(*rates), arch.num_sms)
+    rate = MEMORY_BYTES * arch.num_sms
+    if row_copies:
+        theirs += _ROW_COPY_BYTES * (x.nbytes + y.nbytes) / x.item_bytes / rate
+    elif problem.taps > 1 or max(problem.stride) > 1 or prod(x.shape[2:]) % x.vector_width:
+        copied = [view.nbytes for view in (x, problem.w, y) if pixels_inner(view)]
+        theirs += _COPY_US * len(copied) + _COPY_DRAG[x.item_bytes] * 2 * sum(copied) / rate
+    if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
+        theirs += _COPY_US + 2 * problem.result.nbytes / rate
+    return None if microseconds <= _margin(problem) * theirs + _ALLOWANCE_US else _SLOWER
+
+
+def _margin(problem: ConvProblem) -> float:
+    whole = not any(n % _WHOLE_CHANNELS for n in problem.w.shape[:2])
+    last = problem.x.strides[1] == problem.y.strides[1] == 1
+    if whole and last and problem.precision == "half":
+        return _NARROWER.get(kind_of(problem), _WHOLE_MARGIN)
+    return _MARGINS[problem.precision]

@@ -1,0 +1,215 @@
+"""Shrinks, or grows, a convolution to the size that a spot check needs.
+
+A kernel is specialised on which dimensions are contiguous and on what their sizes divide by, so
+sizes change by whole periods and strides keep their order and their gaps.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+from stridewise.core.family import Candidate
+from stridewise.core.view import View, cdiv, resized
+from stridewise.device.arch import Arch
+from stridewise.ops.common.walks import INDEX_LIMIT
+from stridewise.ops.conv.configs import Tile
+from stridewise.ops.conv.problem import (
+    BIAS_GRAD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    ConvProblem,
+    Moments,
+    flattened,
+)
+from stridewise.ops.conv.ranking import SPECIALISTS, accepts
+
+_MAX_SPLITS = 17  # past every unrolling of the kernel that adds them up
+_STRIPS = 17  # results along an axis: two strips and a bit
+_LARGE = 2_000_000  # elements, past which no axis of a specialist's miniature grows
+_SUM_PIXELS = 20_000  # for a bias gradient: more tiles than parts
+
+
+class _Rule(NamedTuple):
+    """What a miniature keeps of its problem."""
+
+    ones: bool  # dimensions of size 1
+    row_period: int  # the innermost axis's remainder by this
+    outer_period: int  # that of the batch, the other axes and the groups
+    whole: bool = False  # rows leave no remainder, so that no tile mixes two samples
+    grows: bool = True  # or else no size is larger than the problem's own
+
+
+_RULES = (
+    _Rule(False, 8, 1),
+    _Rule(True, 8, 1),
+    _Rule(False, 64, 1),
+    _Rule(True, 64, 1),
+    _Rule(True, 8, 2),
+    _Rule(True, 8, 8),
+    _Rule(True, 64, 8),
+    _Rule(True, 64, 64),
+    _Rule(True, 256, 1, whole=True),
+    # For large filters and odd shapes, whose miniatures above are too large or on other kernels.
+    *[_Rule(True, row, outer, grows=False) for row in (8, 64) for outer in (1, 2, 4, 8)],
+    _Rule(True, 256, 8, whole=True, grows=False),
+)
+
+
+def proxies(
+    problem: ConvProblem, arch: Arch, candidate: Candidate
+) -> Iterator[tuple[ConvProblem, Candidate]]:
+    _, tile, num_splits = candidate.config
+    num_splits = min(num_splits, _MAX_SPLITS)
+    adapted = candidate._replace(config=candidate.config._replace(num_splits=num_splits))
+    if problem.direction == BIAS_GRAD:
+        yield from ((_bias_proxy(problem, rule), adapted) for rule in _RULES)
+        return
+    shrink: Any = _proxy
+    if candidate.solver in SPECIALISTS:
+        fixed = candidate.solver == "depthwise" and tile.outs > 1
+        shrink = functools.partial(_specialist_proxy, fixed_groups=fixed)
+    for rule in _RULES:
+        forms = [small := shrink(flattened(problem), tile, num_splits, rule)]
+        if candidate.solver == "depthwise":
+            x, y = _gapped(small.x, problem.x), _gapped(small.y, problem.y)
+            forms.append(small._replace(x=x, y=y))
+        yield from ((f, adapted) for f in dict.fromkeys(forms) if accepts(f, arch, candidate))
+
+
+def _near(size: int, wanted: int, period: int, keep_one: bool = True) -> int:
+    """The least size from `wanted` up that leaves the same remainder."""
+    return 1 if size == 1 and keep_one else wanted + (size - wanted) % period
+
+
+def _channels(count: int, wanted: int, period: int = 64) -> int:
+    return count if count <= 8 else _near(count, max(wanted, 9), period)
+
+
+def _bias_proxy(problem: ConvProblem, rule: _Rule) -> ConvProblem:
+    batch, channels, *sizes = problem.y.shape
+    batch, *outer = (_near(n, 2, rule.outer_period, rule.ones) for n in (batch, *sizes[:-1]))
+    inner = _near(sizes[-1], cdiv(_SUM_PIXELS, batch * prod(outer)) + 1, rule.row_period, rule.ones)
+    y = resized(
+        problem.y, (batch, channels if channels <= 64 else 65 + (channels - 1) % 64, *outer, inner)
+    )
+    return problem._replace(
+        x=y._replace(slot=problem.x.slot), w=resized(problem.w, y.shape[1:2]), y=y
+    )
+
+
+def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> ConvProblem:
+    loop = tile.depth * max(
+        tile.stages + 2, num_splits + 1
+    )  # goes round the stages, and fills each part
+    if problem.direction == WEIGHT_GRAD:
+        pixels, per_tap, period = loop + 1, cdiv(tile.width + 1, problem.taps), 64
+    else:
+        phases = min(prod(problem.stride), problem.taps) if problem.direction == INPUT_GRAD else 1
+        pixels, per_tap, period = (
+            2 * tile.width + 1,
+            cdiv(loop * phases, problem.taps),
+            max(64, tile.depth),
+        )
+    outs, channels = problem.filter.shape[:2]
+    groups = min(problem.groups, _near(problem.groups, 2, rule.outer_period))
+    wanted = _channels(outs, tile.outs + 1), _channels(channels, per_tap, period)
+    outs, channels = wanted if groups == 1 and rule.grows else map(min, wanted, (outs, channels))
+    k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
+    batch, xs, ys = _pixels(problem, pixels, rule)
+    shapes = (
+        (batch, groups * c, *xs),
+        (groups * k, c, *problem.w.shape[2:]),
+        (batch, groups * k, *ys),
+    )
+    return with_shapes(problem._replace(groups=groups, force_fixup=True), *shapes)
+
+
+def _specialist_proxy(
+    problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule, fixed_groups: bool
+) -> ConvProblem:
+    """Keeps the filter and whatever channels are few. Has several strips, packs and tiles."""
+    groups = min(problem.groups, _near(problem.groups, 9, max(rule.outer_period, 8)))
+    k, c = problem.w.shape[0] // problem.groups, problem.w.shape[1]
+    if fixed_groups:  # their count is compiled in
+        groups = problem.groups
+    if groups == 1:
+        k, c = (n if n <= 16 else min(n, _near(n, tile.outs + 1, 64)) for n in (k, c))
+    pixels = min(2 * tile.width + 1, 300) if groups == 1 else 1
+    batch, xs, ys = _pixels(problem, pixels, rule, cdiv(_STRIPS, cdiv(max(problem.stride), 2)))
+    if batch * groups * c * prod(xs) > _LARGE:  # its own sizes suit the kernels as well
+        owns = problem.x.shape[2:], problem.y.shape[2:]
+        batch, xs, ys = (
+            min(batch, problem.x.shape[0]),
+            *[list(map(min, a, b)) for a, b in zip((xs, ys), owns, strict=True)],
+        )
+    shapes = (
+        (batch, groups * c, *xs),
+        (groups * k, c, *problem.w.shape[2:]),
+        (batch, groups * k, *ys),
+    )
+    return with_shapes(problem._replace(groups=groups, force_fixup=True), *shapes)
+
+
+def _gapped(view: View, own: View) -> View:
+    """A pixel's stride is compiled in unless it takes 64 bits, or there is a gap after each."""
+    if own.span < INDEX_LIMIT or view.strides[1] != 1:
+        return view
+    batch, channels, *sizes = view.shape
+    return resized(view, (batch, channels + view.vector_width, *sizes))._replace(shape=view.shape)
+
+
+def with_shapes(
+    problem: ConvProblem, x: Sequence[int], w: Sequence[int], y: Sequence[int]
+) -> ConvProblem:
+    small = problem._replace(
+        x=resized(problem.x, x), w=resized(problem.w, w), y=resized(problem.y, y)
+    )
+    bias, residual, shape = problem.epilogue.bias, problem.epilogue.residual, small.result.shape
+    epilogue = problem.epilogue._replace(
+        bias=bias and resized(bias, (shape[1], *bias.shape[1:])), residual=_resized(residual, shape)
+    )
+    return small._replace(epilogue=epilogue, moments=_moments(problem, shape))
+
+
+def _moments(problem: ConvProblem, shape: Sequence[int]) -> Moments | None:
+    """Groups get several channels, so that there is something to join however few the parts."""
+    if problem.moments is None:
+        return None
+    samples, groups = problem.moments
+    if groups > 1:
+        groups = shape[1] // gcd(shape[1], 4 if shape[1] > 4 else 1)
+    return Moments(shape[0] if samples > 1 else 1, groups)
+
+
+def _pixels(
+    problem: ConvProblem, wanted: int, rule: _Rule, side: int = 1
+) -> tuple[int, list[int], list[int]]:
+    """The batch and the sizes of x and y: two samples, a few rows, and long enough a row.
+
+    The last two axes have at least `side` results.
+    """
+    x, y = problem.x, problem.y
+    batch = _near(x.shape[0], 2, rule.outer_period, rule.ones)
+    if rule.ones and prod(y.shape[2:]) == 1:
+        batch = _near(x.shape[0], wanted, rule.row_period)
+    batch = batch if rule.grows else min(batch, x.shape[0])
+    xs: list[int] = []
+    ys: list[int] = []
+    for axis, (stride, padding) in enumerate(zip(problem.stride, problem.padding, strict=True)):
+        old, inner = y.shape[axis + 2], axis == len(problem.stride) - 1
+        overhang = x.shape[axis + 2] - old * stride  # x grows by a stride for each element of y
+        least = cdiv(wanted, batch * prod(ys)) if inner else 3
+        least = max(least, side if axis >= len(problem.stride) - 2 else 1)
+        least = max(least, cdiv(2 - overhang, stride), min(padding + 2, 32))
+        period = rule.row_period if inner else min(rule.outer_period, 8)
+        ys.append(_near(0 if inner and rule.whole else old, least, period, rule.ones))
+        ys[-1] = ys[-1] if rule.grows else min(ys[-1], old)
+        xs.append(overhang + ys[-1] * stride)
+    return batch, xs, ys
+
+
+def _resized(view: View | None, shape: Sequence[int]) -> View | None:
+    return view and resized(view, shape)

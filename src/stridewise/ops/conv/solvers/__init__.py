@@ -1,0 +1,1 @@
+"""The algorithms, each under the name that a trace shows."""

@@ -1,0 +1,221 @@
+"""Ranks and launches the band kernels.
+
+A piece of a row has `outs` results. A gather's tile is `width` pieces, `depth` columns of their
+windows at a step. A weight gradient's is `width` columns, `depth` pieces at a step.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Recipe
+from stridewise.core.view import View, cdiv, make_view, next_power_of_2
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import Work
+from stridewise.ops.common.options import launch_options
+from stridewise.ops.common.walks import Addressing, divisor, vector_width_of
+from stridewise.ops.conv.common.geometry import Across, across
+from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
+from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
+from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
+from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solvers.band.arguments import Band, Plane, Rows
+from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
+
+NAME = "band"
+
+_KERNELS = "stridewise.ops.conv.solvers.band.band_kernel"
+_WIDEST_WINDOW, _MAX_TAPS = 512, 128
+
+
+def suits(problem: ConvProblem) -> bool:
+    return problem.w.shape[:2] == (problem.groups, 1) and problem.source.strides[-1] == 1
+
+
+class _Pieces(NamedTuple):
+    across: Across
+    band: Band
+    pieces: int  # in a row
+    rows: int  # pieces in a channel, of one phase
+    start: int  # of the first window
+    advance: int
+    chunks: int  # of a window
+
+
+def _lanes(view: View) -> int:
+    return vector_width_of(view, view.strides[-1], view.shape[-1])
+
+
+def _pieces(problem: ConvProblem, tile: Tile) -> _Pieces | None:
+    source, target, taps = problem.source, problem.target, problem.w.shape[-1]
+    step, phases, padding, reach = problem.stride[-1], 1, problem.padding[-1], problem.dilation[-1]
+    if problem.direction == INPUT_GRAD:
+        step, phases, padding, reach = 1, step, -padding, -reach
+    vector_width, pieces = _lanes(source), cdiv(target.shape[-1], tile.outs)
+    ends = (-padding, (taps - 1) * reach - padding)
+    start = cdiv(min(ends), phases)
+    stop = (max(ends) + (min(tile.outs, target.shape[-1]) - 1) * step) // phases + 1
+    if pieces == 1:  # the window needs no padding
+        start, stop = max(start, 0), min(stop, source.shape[-1])
+    elif tile.outs * step % (phases * vector_width):
+        return None
+    start = start // vector_width * vector_width
+    depth = tile.width if problem.direction == WEIGHT_GRAD else tile.depth
+    if not 0 < stop - start <= _WIDEST_WINDOW:
+        return None
+    others = across(problem, range(len(source.shape) - 2, 1, -1))
+    band = Band(phases, step, start * phases + padding, reach, taps)
+    rows = pieces * prod(others.positions) * source.shape[0]
+    advance = tile.outs * step // phases
+    return _Pieces(others, band, pieces, rows, start, advance, cdiv(stop - start, depth))
+
+
+def _band_elements(problem: ConvProblem, pieces: _Pieces, tile: Tile) -> int:
+    return prod(problem.w.shape[:-1]) * pieces.chunks * tile.outs * tile.depth
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    if unsupported_reason := matrix_unsupported_reason(problem):
+        return unsupported_reason
+    source, target, found = problem.source, problem.target, []
+    weight_grad, item = problem.direction == WEIGHT_GRAD, source.item_bytes
+    narrowest = min(_lanes(source), _lanes(target) if weight_grad else source.vector_width)
+    if narrowest * item < 4 or target.strides[-1] != 1:
+        return "the rows are not contiguous, in vectors"
+    if problem.w.shape[-1] > _MAX_TAPS or max(*problem.stride, *map(abs, problem.dilation)) > 1024:
+        return "the filter is too long"
+    too_large = 1 << (28 if len(source.shape) == 3 else 20)
+    if max(*source.shape, *target.shape, *map(abs, problem.padding)) >= too_large:
+        return "the tensor is too large"
+    misalignment = (source.vector_width / narrowest - 1) / 3
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+        pieces = _pieces(problem, tile)
+        shared = (tile.outs + tile.width) * tile.depth * item * tile.stages
+        if not pieces or pieces.rows >= 1 << 30 or shared > arch.shared_bytes:
+            continue
+        if weight_grad:
+            workspace = 4 * prod(problem.w.shape) * pieces.chunks
+            blocks = prod(problem.w.shape[:-1]) * pieces.chunks
+            steps, finished = cdiv(pieces.rows, tile.depth), pieces.chunks > 1
+            work = Work(blocks, steps, problem.nbytes, misalignment, item / 2, workspace, finished)
+        else:
+            blocks = problem.groups * prod(pieces.across.phases) * cdiv(pieces.rows, tile.width)
+            steps = pieces.chunks * prod(pieces.across.taps)
+            workspace = _band_elements(problem, pieces, tile) * item
+            stores = 2 * workspace + (target.vector_width / _lanes(target) - 1) / 7 * target.nbytes
+            work = Work(
+                blocks, steps, problem.nbytes + workspace, misalignment, item / 2, 0, False, stores
+            )
+        if blocks < 1 << 30 and workspace <= WORKSPACE_LIMIT:
+            found.append((tile, cost, work))
+    return found
+
+
+def _plane(view: View, pieces: _Pieces, start: int, advance: int) -> Plane:
+    strides, vector_width = (*pieces.across.of(view.strides), *view.strides[:2]), _lanes(view)
+    first, second, sample, channel = map(Addressing(view).stride, strides)
+    numbers = (view.shape[-1] // vector_width, start // vector_width, advance // vector_width)
+    return Plane(first, second, sample, channel, *numbers, Const(vector_width))
+
+
+def _tap_strides(w: View, pieces: _Pieces) -> tuple[int, ...]:
+    return (w.strides[-1], *pieces.across.of(w.strides), w.strides[0])
+
+
+def _rows(pieces: _Pieces) -> Rows:
+    return Rows(pieces.rows, tuple(map(divisor, (pieces.pieces, *pieces.across.positions))))
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
+    pieces = _pieces(problem, tile)
+    assert pieces is not None
+    if problem.direction == WEIGHT_GRAD:
+        _add_weight_grad(recipe, problem, arch, tile, pieces, num_splits)
+    else:
+        _add_gather(recipe, problem, arch, tile, pieces)
+
+
+def _add_gather(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces
+) -> None:
+    taps, epilogue = pieces.across.of(problem.w.shape, 1), problem.epilogue
+    bands = make_view(PACKED_W, problem.w.dtype, (_band_elements(problem, pieces, tile),), (1,))
+    recipe.reserve(bands)
+    flag, order = flag_of(recipe), (prod(pieces.across.phases), cdiv(pieces.rows, tile.width))
+    recipe.launch(
+        f"{_KERNELS}:stridewise_conv_band_pack_filter",
+        pieces.chunks * prod(taps) * problem.groups,
+        {"num_warps": 4},
+        p_w=problem.w._replace(aligned=False),
+        p_bands=bands,
+        p_flag=flag,
+        order=tuple(map(divisor, (pieces.chunks, *taps))),
+        band=pieces.band,
+        w=_tap_strides(problem.w, pieces),
+        BO=Const(tile.outs),
+        BR=Const(tile.depth),
+    )
+    recipe.launch(
+        f"{_KERNELS}:stridewise_conv_band_fprop_dgrad",
+        prod(order) * problem.groups,
+        launch_options(arch, tile),
+        p_source=problem.source,
+        p_bands=bands,
+        p_result=problem.result,
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        p_flag=flag,
+        order=tuple(map(divisor, order)),
+        steps=(divisor(pieces.chunks), divisor(pieces.across.taps[0])),
+        rows=_rows(pieces),
+        axes=pieces.across.axes,
+        phasings=pieces.across.phasings,
+        source=_plane(problem.source, pieces, pieces.start, pieces.advance),
+        result=_plane(problem.target, pieces, 0, tile.outs),
+        taps=taps,
+        fused=epilogue.fused,
+        BP=Const(tile.width),
+        BO=Const(tile.outs),
+        BR=Const(tile.depth),
+        TF32=problem.tf32,
+        NUM_XCDS=Const(arch.num_xcds),
+    )
+    add_nan_fixup(recipe, problem, arch, flag)
+
+
+def _add_weight_grad(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces, num_splits: int
+) -> None:
+    inner, p_w, split_stride = into_splits(recipe, problem, num_splits * pieces.chunks)
+    order = (pieces.chunks, *pieces.across.of(problem.w.shape, 1), problem.groups)
+    steps = cdiv(pieces.rows, tile.depth)
+    recipe.launch(
+        f"{_KERNELS}:stridewise_conv_band_wgrad",
+        prod(order) * num_splits,
+        launch_options(arch, tile),
+        p_x=problem.x,
+        p_y=problem.y,
+        p_w=p_w._replace(aligned=False),
+        order=tuple(map(divisor, order)),
+        rows=_rows(pieces),
+        axes=pieces.across.axes,
+        band=pieces.band,
+        x=_plane(problem.source, pieces, pieces.start, pieces.advance),
+        y=_plane(problem.target, pieces, 0, tile.outs),
+        w=_tap_strides(inner.w, pieces),
+        steps=steps,
+        split_steps=cdiv(steps, num_splits),
+        split_stride=split_stride.value,
+        BP=Const(tile.depth),
+        BO=Const(tile.outs),
+        BR=Const(tile.width),
+        TAPS=Const(max(8, next_power_of_2(pieces.band.taps))),
+        TF32=problem.tf32,
+        NUM_XCDS=Const(arch.num_xcds),
+    )
+    add_split_k_reduction(recipe, problem, arch, num_splits * pieces.chunks)
+    # The kernel itself leaves out the overhang of a row that is one piece.
+    sides = [(len(problem.y.shape) - 1, tile.outs)] * (pieces.pieces > 1)
+    add_overhang_fixup(recipe, problem, arch, sides)

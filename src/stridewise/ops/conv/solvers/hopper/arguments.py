@@ -1,0 +1,45 @@
+"""The structured arguments of the Hopper kernels. Axes go W, H, D, N; a missing one has size 1."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stridewise.core.recipe import Const
+from stridewise.ops.common.walks import Divisor
+
+
+class Boxes(NamedTuple):
+    """How boxes, whose sides are powers of two, cover the positions."""
+
+    counts: tuple[Divisor, ...]  # along W, H and D
+    shifts: tuple[int, ...]  # log2 of the sides
+
+
+class Schedule(NamedTuple):
+    """The order of a gather's tiles: out tiles, then phases, boxes, and phases again.
+
+    Phases of equal length go inside, where they share their reads. Unequal ones go outside,
+    longest first, so that every block gets its share of each.
+    """
+
+    tiles: int
+    order: tuple[Divisor, ...]
+    chunks: int  # steps in one tap
+
+
+class Parts(NamedTuple):
+    """The order of a weight gradient's tiles: out tiles, then column tiles and parts."""
+
+    tiles: int
+    order: tuple[Divisor, ...]
+    steps: int  # boxes in one part
+    boxes: int
+
+
+class Columns(NamedTuple):
+    """A weight gradient's (tap, channel) columns."""
+
+    order: tuple[Divisor, ...]  # chunks in a tap, then taps along W, H and D
+    taps: int
+    runs: int  # of VEC channels in a tap
+    VEC: Const

@@ -1,0 +1,346 @@
+"""The forward pass and the input gradient on Hopper.
+
+    result[pixel, out] = sum over (tap, c) of source[pixel + tap, c] * filter[out, tap, c]
+
+A tile is a box of BP positions, which may span several images, by BO result channels. For each
+tap, TMA reads the box moved by that tap and fills what lies outside the tensor with zeros: that
+is the padding. One warp loads ahead, also across tiles, while the others multiply and then send
+the tile out through shared memory in slices of up to 64 columns.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from stridewise.ops.common.arithmetic_kernel import activate
+from stridewise.ops.common.indexing_kernel import digits
+from stridewise.ops.common.pipeline_kernel import (
+    advance,
+    flat_layout,
+    make_barriers,
+    operand,
+    release_previous,
+    ring_shape,
+    sliced,
+    sum_layout,
+)
+from stridewise.ops.conv.common.phases_kernel import resolve_phase
+from stridewise.ops.conv.solvers.hopper.welford_kernel import add_slice, end_tile, room_in_box
+from stridewise.runtime.jit.triton_compat import (
+    barrier,
+    num_warps,
+    reinterpret,
+    tma_load,
+    tma_store,
+    warp_specialize,
+)
+
+if TYPE_CHECKING:
+    from stridewise.ops.common.epilogue import Fused
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.common.pipeline_kernel import Shared
+    from stridewise.ops.conv.common.geometry import Axis, Phasing
+    from stridewise.ops.conv.common.moments import Tallies
+    from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Schedule
+
+Map = Any  # a TMA descriptor
+
+
+@gluon.jit
+def _find_tile(
+    i_tile: gl.tensor, schedule: "Schedule", boxes: "Boxes"
+) -> "tuple[gl.tensor, gl.tensor, Tensors]":
+    """The tile's block of result channels, its phase and its first position."""
+    i_outs, i_inner, i_box, i_outer = digits(i_tile, schedule.order)
+    i_w, i_h, i_d, i_n = digits(i_box, boxes.counts)
+    shifts = boxes.shifts
+    corner = (i_w << shifts[0], i_h << shifts[1], i_d << shifts[2], i_n << shifts[3])
+    return i_outs, i_inner + i_outer, corner
+
+
+@gluon.jit
+def _load(
+    t_source: "Map",
+    t_filter: "Map",
+    s_source: "Shared",
+    s_filter: "Shared",
+    s_full: "Shared",
+    s_empty: "Shared",
+    schedule: "Schedule",
+    boxes: "Boxes",
+    axes: "tuple[Axis, ...]",
+    phasings: "tuple[Phasing, ...]",
+    BO: gl.constexpr,
+    OUTS_INNER: gl.constexpr,
+) -> None:
+    BR: gl.constexpr = s_source.shape[5]
+    NBYTES: gl.constexpr = t_source.block_type.nbytes + t_filter.block_type.nbytes
+    i_stage, parity = gl.to_tensor(0), gl.to_tensor(1)
+    for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
+        i_outs, i_phase, corner = _find_tile(i_tile, schedule, boxes)
+        origins, counts, firsts, periods, _ = resolve_phase(axes, phasings, i_phase)
+        for j_d in range(counts[2]):
+            d = corner[2] * axes[2].step + origins[2] + j_d * axes[2].reach
+            tap_d = (firsts[2] + j_d * periods[2]) * axes[2].tap_stride
+            for j_h in range(counts[1]):
+                h = corner[1] * axes[1].step + origins[1] + j_h * axes[1].reach
+                tap_h = tap_d + (firsts[1] + j_h * periods[1]) * axes[1].tap_stride
+                for j_w in range(counts[0]):
+                    w = corner[0] * axes[0].step + origins[0] + j_w * axes[0].reach
+                    tap = tap_h + firsts[0] + j_w * periods[0]
+                    for c in range(0, schedule.chunks * BR, BR):
+                        s_ready = s_full.index(i_stage)
+                        mbarrier.wait(s_empty.index(i_stage), parity)
+                        mbarrier.expect(s_ready, NBYTES)
+                        at = [corner[3], d, h, w, c]
+                        tma_load(t_source, at, s_ready, s_source.index(i_stage))
+                        entry = [tap, c, i_outs * BO] if OUTS_INNER else [tap, i_outs * BO, c]
+                        tma_load(t_filter, entry, s_ready, s_filter.index(i_stage))
+                        i_stage, parity = advance(i_stage, parity, s_full.shape[0])
+
+
+@gluon.jit
+def _slice_corner(
+    corner: "Tensors",
+    i_out: gl.tensor,
+    boxes: "Boxes",
+    phasings: "tuple[Phasing, ...]",
+    phases: "Tensors",
+    COLUMN: gl.constexpr,
+    SWAP: gl.constexpr,
+    PIXELS_INNER: gl.constexpr,
+) -> "Tensors":
+    """The result's coordinates for the slice that starts at a column of the tile."""
+    at = ()
+    rest = gl.to_tensor(COLUMN if SWAP else 0)
+    for i in gl.static_range(3):
+        position = corner[i] + (rest & ((1 << boxes.shifts[i]) - 1))
+        rest = rest >> boxes.shifts[i]
+        if phasings is not None:
+            position = position * phasings[i].phases.value + phases[i]
+        at = at + (position,)
+    n, out = corner[3] + rest, i_out + (0 if SWAP else COLUMN)
+    return (n, at[2], at[1], out, at[0]) if PIXELS_INNER else (n, at[2], at[1], at[0], out)
+
+
+@gluon.jit
+def _multiply(
+    t_result: "Map",
+    t_residual: "Map",
+    p_bias,
+    s_source: "Shared",
+    s_filter: "Shared",
+    s_full: "Shared",
+    s_empty: "Shared",
+    s_result: "Shared",
+    s_fetched: "Shared",
+    schedule: "Schedule",
+    boxes: "Boxes",
+    axes: "tuple[Axis, ...]",
+    phasings: "tuple[Phasing, ...]",
+    fused: "Fused",
+    outs: int,
+    tallies: "Tallies",
+    sizes: "tuple[int, ...]",
+    BO: gl.constexpr,
+    OUTS_INNER: gl.constexpr,
+    SWAP: gl.constexpr,
+    PIXELS_INNER: gl.constexpr,
+) -> None:
+    BP: gl.constexpr = s_source.shape[1]
+    ROWS: gl.constexpr = BO if SWAP else BP
+    COLUMNS: gl.constexpr = BP if SWAP else BO
+    SLICE: gl.constexpr = COLUMNS if COLUMNS < 64 else 64  # in Triton 3.5, `min` gives a tensor
+    SLICES: gl.constexpr = COLUMNS // SLICE
+    BUFFERS: gl.constexpr = s_result.shape[0]
+    DTYPE: gl.constexpr = s_result.dtype
+    LAYOUT: gl.constexpr = sum_layout(COLUMNS, num_warps(), DTYPE.primitive_bitwidth)
+    s_staged = reinterpret(
+        s_result,
+        DTYPE,
+        [BUFFERS, s_result.shape[4], s_result.shape[5]],
+        flat_layout(t_result.layout),
+    )
+    i_stage, parity, fetch_parity = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    if tallies is not None:
+        SLICED: gl.constexpr = sum_layout(SLICE, num_warps(), DTYPE.primitive_bitwidth)
+        b_zero = gl.zeros([BO], gl.float32, gl.SliceLayout(1 if SWAP else 0, SLICED))
+        tally = (b_zero, b_zero, b_zero)
+    for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
+        i_outs, i_phase, corner = _find_tile(i_tile, schedule, boxes)
+        _, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
+        steps = counts[0] * counts[1] * counts[2] * schedule.chunks
+        if tallies is not None:
+            steps = gl.maximum(steps, 1)  # it is, but unless ptxas knows, it serialises products
+        if p_bias is not None:
+            o_bias = i_outs * BO + gl.arange(0, BO, gl.SliceLayout(1 if SWAP else 0, LAYOUT))
+            b_bias = gl.load(p_bias + o_bias * fused.bias_stride, o_bias < outs, 0.0)
+            if fused.SCALED:
+                b_scale = gl.load(p_bias + o_bias * fused.bias_stride + 1, o_bias < outs, 0.0)
+
+        b_sum = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
+        for i_step in range(steps):
+            mbarrier.wait(s_full.index(i_stage), parity)
+            s_pixels = operand(s_source, i_stage, SWAP)
+            s_weights = operand(s_filter, i_stage, SWAP == OUTS_INNER)
+            if SWAP:
+                pending = hopper.warpgroup_mma(s_weights, s_pixels, b_sum, is_async=True)
+            else:
+                pending = hopper.warpgroup_mma(s_pixels, s_weights, b_sum, is_async=True)
+            b_sum = hopper.warpgroup_mma_wait(1, deps=(pending,))
+            release_previous(s_empty, i_stage, i_step > 0)
+            i_stage, parity = advance(i_stage, parity, s_full.shape[0])
+            if t_residual is not None:
+                if i_step == steps // 2:  # by now the tile before has left the buffers
+                    tma.store_wait(0)
+                    barrier()
+                    mbarrier.expect(s_fetched.index(0), SLICES * t_residual.block_type.nbytes)
+                    for i in gl.static_range(SLICES):
+                        at = _slice_corner(
+                            corner,
+                            i_outs * BO,
+                            boxes,
+                            phasings,
+                            phases,
+                            i * SLICE,
+                            SWAP,
+                            PIXELS_INNER,
+                        )
+                        tma_load(t_residual, at, s_fetched.index(0), s_result.index(i))
+        b_sum = hopper.warpgroup_mma_wait(0, deps=(b_sum,))
+        release_previous(s_empty, i_stage, steps > 0)
+
+        if fused.SCALED:
+            b_sum *= gl.expand_dims(b_scale, 1 if SWAP else 0)
+        if p_bias is not None:
+            b_sum += gl.expand_dims(b_bias.to(gl.float32), 1 if SWAP else 0)
+        if t_residual is not None:
+            mbarrier.wait(s_fetched.index(0), fetch_parity)
+            fetch_parity ^= 1
+        slices = sliced(b_sum, SLICES)
+        for i in gl.static_range(SLICES):
+            s_slice = s_staged.index(i % BUFFERS)
+            b_slice = slices[i].permute(1, 0) if SWAP != PIXELS_INNER else slices[i]
+            if t_residual is not None:
+                b_slice += fused.alpha * s_slice.load(b_slice.type.layout).to(gl.float32)
+            else:
+                tma.store_wait(BUFFERS - 1)
+                barrier()
+            b_slice = activate(b_slice, fused.ACTIVATION).to(DTYPE)
+            s_slice.store(b_slice)
+            hopper.fence_async_shared()
+            barrier()
+            at = _slice_corner(
+                corner, i_outs * BO, boxes, phasings, phases, i * SLICE, SWAP, PIXELS_INNER
+            )
+            tma_store(t_result, at, s_result.index(i % BUFFERS))
+            if tallies is not None:
+                b_slice = gl.convert_layout(
+                    b_slice.permute(1, 0) if SWAP else b_slice, SLICED, True
+                )
+                room = room_in_box(corner, sizes, phasings, phases)
+                b_values = b_slice.to(gl.float32)
+                tally = add_slice(tally, b_values, room, boxes, i * SLICE, 1 if SWAP else 0)
+        if tallies is not None:
+            tally = end_tile(tally, tallies, i_tile, schedule, outs)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def stridewise_conv_hopper_fprop_dgrad(
+    t_source: "Map",
+    t_filter: "Map",
+    t_result: "Map",
+    t_residual: "Map",
+    p_bias,
+    schedule: "Schedule",
+    boxes: "Boxes",
+    axes: "tuple[Axis, ...]",
+    phasings: "tuple[Phasing, ...]",
+    fused: "Fused",
+    outs: int,
+    tallies: "Tallies",
+    sizes: "tuple[int, ...]",  # of the result, if it is tallied
+    BO: gl.constexpr,
+    STAGES: gl.constexpr,
+    BUFFERS: gl.constexpr,  # for slices of the result; all of them when there is a residual
+    OUTS_INNER: gl.constexpr,  # of the filter
+    SWAP: gl.constexpr,  # pixels are the product's columns
+    PIXELS_INNER: gl.constexpr,  # of the result
+) -> None:
+    DTYPE: gl.constexpr = t_source.dtype
+    s_source = gl.allocate_shared_memory(
+        DTYPE, ring_shape(STAGES, t_source.block_shape), t_source.layout
+    )
+    s_filter = gl.allocate_shared_memory(
+        DTYPE, ring_shape(STAGES, t_filter.block_shape), t_filter.layout
+    )
+    s_result = gl.allocate_shared_memory(
+        DTYPE, ring_shape(BUFFERS, t_result.block_shape), t_result.layout
+    )
+    s_source_flat = reinterpret(
+        s_source,
+        DTYPE,
+        [STAGES, s_source.shape[4], s_source.shape[5]],
+        flat_layout(t_source.layout),
+    )
+    s_filter_flat = reinterpret(
+        s_filter,
+        DTYPE,
+        [STAGES, s_filter.shape[2], s_filter.shape[3]],
+        flat_layout(t_filter.layout),
+    )
+    s_full, s_empty, s_fetched = make_barriers(STAGES), make_barriers(STAGES), make_barriers(1)
+    hopper.fence_async_shared()
+    warp_specialize(
+        [
+            (
+                _multiply,
+                (
+                    t_result,
+                    t_residual,
+                    p_bias,
+                    s_source_flat,
+                    s_filter_flat,
+                    s_full,
+                    s_empty,
+                    s_result,
+                    s_fetched,
+                    schedule,
+                    boxes,
+                    axes,
+                    phasings,
+                    fused,
+                    outs,
+                    tallies,
+                    sizes,
+                    BO,
+                    OUTS_INNER,
+                    SWAP,
+                    PIXELS_INNER,
+                ),
+            ),
+            (
+                _load,
+                (
+                    t_source,
+                    t_filter,
+                    s_source,
+                    s_filter,
+                    s_full,
+                    s_empty,
+                    schedule,
+                    boxes,
+                    axes,
+                    phasings,
+                    BO,
+                    OUTS_INNER,
+                ),
+            ),
+        ],
+        [1],
+        [56],
+    )

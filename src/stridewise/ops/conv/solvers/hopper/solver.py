@@ -1,0 +1,315 @@
+"""Ranks and launches the Hopper kernels."""
+
+from __future__ import annotations
+
+import functools
+from math import gcd, prod
+
+from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Recipe, TensorMap
+from stridewise.core.view import View, cdiv
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import Cost, Work, lower_bound
+from stridewise.ops.common.options import pipeline_options
+from stridewise.ops.common.tma import addressable, writable
+from stridewise.ops.common.walks import divisor
+from stridewise.ops.conv.common import moments
+from stridewise.ops.conv.common.geometry import (
+    UNIT_AXIS,
+    UNIT_PHASING,
+    Axis,
+    Gather,
+    gather_of,
+    last_read,
+)
+from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
+from stridewise.ops.conv.configs import Tile, Tiles, tiles_for
+from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solvers.hopper import maps
+from stridewise.ops.conv.solvers.hopper.arguments import Columns, Parts, Schedule
+from stridewise.ops.conv.solvers.hopper.maps import Four, best_box, four
+from stridewise.ops.conv.solvers.interface import Choices, MayWin
+from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
+
+NAME = "hopper"
+
+_SLICE = 64  # columns of the accumulator that leave at once
+# Stress, where a row that TMA finishes with zeros counts 1. Measured on an H100.
+_STRADDLING = 0.35
+_FAR_ROWS = 0.2  # of a channels-first gradient
+_ONES = (1, 1, 1, 1)
+
+
+def _unsupported_reason(problem: ConvProblem, gather: Gather, arch: Arch) -> str | None:
+    if arch.generation != "hopper":
+        return "it needs a Hopper GPU"
+    if problem.groups > 1:
+        return "it takes one group"
+    if problem.precision == "fp32" or (problem.tf32 and problem.direction == WEIGHT_GRAD):
+        return "the matrix units cannot read these fp32 operands"
+    if max(problem.stride) > maps.MAX_STEP:
+        return f"TMA takes strides up to {maps.MAX_STEP}"
+    if max(map(abs, problem.padding + problem.dilation)) * max(problem.w.shape[2:]) >= 1 << 28:
+        return "the padding or dilation is too large"
+    if not addressable(problem.source, 1):
+        return "the input is not channels-last in whole vectors"
+    if problem.direction == WEIGHT_GRAD:
+        if prod(problem.w.shape) >= 1 << 30:
+            return "the filter is too large"
+        if not (addressable(problem.y, 1) or addressable(problem.y, -1)):
+            return "TMA cannot read this gradient"
+        return None
+    weights, residual = problem.filter, problem.epilogue.residual
+    transposable = not problem.tf32 and addressable(weights, 0)
+    if maps.flat_taps(weights) is None or not (addressable(weights, 1) or transposable):
+        return "the filter is not channels-last in whole vectors"
+    inner = 1 if problem.result.strides[1] == 1 else -1
+    padded = inner == 1 and problem.result.slot in (PACKED_X, PACKED_Y)  # to whole vectors
+    reaches = addressable if padded else writable
+    if not reaches(problem.result, inner) or (inner == -1 and gather.phasings):
+        return "TMA cannot write this output"
+    if residual and not addressable(residual, inner):
+        return "the residual's layout is not the output's"
+    if residual and any(
+        axis.taps == 0 or p.period != p.phases
+        for axis, p in zip(gather.axes, gather.phasings or (), strict=False)
+    ):
+        return "a phase with no taps cannot fetch its residual"
+    if problem.moments and not _has_even_phases(gather):
+        return "phases of unequal length cannot be tallied"
+    return None
+
+
+def _grid(problem: ConvProblem, gather: Gather) -> tuple[Four, Four]:
+    """The positions along each axis, and the stride that limits a box's side."""
+    return four(gather.positions, problem.x.shape[0]), four(problem.stride[::-1], 1)
+
+
+def _has_even_phases(gather: Gather) -> bool:
+    return all(p.longer == 0 and p.period == p.phases for p in gather.phasings or ())
+
+
+def _gather_box(problem: ConvProblem, positions: Four, steps: Four, tile: Tile) -> tuple[int, Four]:
+    """As `best_box`. Where each sample has a tally of its own, a box must stay within one."""
+    if problem.moments and problem.moments.samples > 1:
+        boxes, box = best_box((*positions[:3], 1), steps, tile.width)
+        return boxes * positions[3] * (box[3:] == (1,)), box
+    return best_box(positions, steps, tile.width, 1 if problem.result.strides[1] == 1 else _SLICE)
+
+
+def _slices(tile: Tile) -> int:
+    return cdiv(tile.width if tile.swap else tile.outs, _SLICE)
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    gather = gather_of(problem)
+    if unsupported_reason := _unsupported_reason(problem, gather, arch):
+        return unsupported_reason
+    if problem.direction == WEIGHT_GRAD:
+        return _weight_grad_choices(problem, gather, arch, may_win)
+    return _gather_choices(problem, gather, arch, may_win)
+
+
+def _gather_choices(problem: ConvProblem, gather: Gather, arch: Arch, may_win: MayWin) -> Choices:
+    (positions, steps), phases = _grid(problem, gather), prod(gather.phases)
+    rows_out, nbytes = problem.result.strides[1] != 1, problem.nbytes
+    share = prod(positions) * phases / arch.num_sms
+    for rate, tile, cost, out_tiles, tile_steps, misalignment in _gather_tiles(
+        tiles_for(arch.generation, "hopper.gather", problem.precision),
+        *problem.filter.shape[:2],
+        problem.taps / phases,
+        _aligned_run(problem.source),
+        rows_out,
+        problem.epilogue.residual is not None,
+    ):
+        if not may_win(rate * share + cost.launch):
+            continue
+        if problem.moments and not tile.swap and _slices(tile) > 1:  # a tally takes all channels
+            continue
+        boxes = _gather_box(problem, positions, steps, tile)[0]
+        if 0 < (blocks := boxes * phases * out_tiles) < 1 << 30:
+            yield tile, cost, Work(blocks, tile_steps, nbytes, misalignment)
+
+
+@functools.lru_cache(1024)
+def _gather_tiles(
+    tiles: Tiles,
+    outs: int,
+    channels: int,
+    taps: float,
+    aligned_run: int,
+    rows_out: bool,
+    residual: bool,
+) -> list[tuple[float, Tile, Cost, int, float, float]]:
+    """What holds at every image size: the tiles that apply, by their least time for a pixel."""
+    found = []
+    for tile, cost in tiles:
+        if (rows_out and not tile.swap) or (residual and tile.chunk < _slices(tile)):
+            continue
+        steps, out_tiles = taps * cdiv(channels, tile.depth), cdiv(outs, tile.outs)
+        misalignment = (
+            _misalignment(channels, tile.depth, aligned_run)
+            + _misalignment(outs, tile.outs, 1024) / 4
+        )
+        block = cost.block + steps * (1 + cost.misalignment_cost * misalignment) * cost.step
+        found.append((out_tiles * block / tile.width, tile, cost, out_tiles, steps, misalignment))
+    return sorted(found)
+
+
+def _weight_grad_choices(
+    problem: ConvProblem, gather: Gather, arch: Arch, may_win: MayWin
+) -> Choices:
+    (outs, channels), (positions, steps) = problem.w.shape[:2], _grid(problem, gather)
+    staged, split_bytes = not _writes_directly(problem.w), 4 * prod(problem.w.shape)
+    if staged and split_bytes > WORKSPACE_LIMIT:
+        return
+    rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
+    aligned_run = _aligned_run(problem.x)
+    for tile, cost in tiles_for(arch.generation, "hopper.weight_grad", problem.precision):
+        columns = taps * cdiv(channels, tile.chunk) * tile.chunk
+        blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
+        boxes = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)[0]
+        misalignment = (
+            _misalignment(channels, tile.chunk, aligned_run)
+            + _misalignment(outs, tile.outs, 1024) / 2
+        )
+        misalignment += _FAR_ROWS * rows_in
+        if 0 < boxes < 1 << 30 and may_win(lower_bound(cost, blocks, boxes, arch.num_sms)):
+            yield tile, cost, Work(blocks, boxes, nbytes, misalignment, 1.0, split_bytes, staged)
+
+
+def _aligned_run(view: View) -> int:
+    """The longest run of channels that every pixel starts in step with."""
+    return gcd(view.strides[-1], 1024)
+
+
+def _misalignment(channels: int, chunk: int, aligned_run: int) -> float:
+    """TMA is slower on a row that it has to finish with zeros, or that straddles cache lines."""
+    ragged = 1 / cdiv(channels, chunk) if channels % chunk else 0.0
+    return ragged + (_STRADDLING if aligned_run < chunk else 0.0)
+
+
+def _writes_directly(w: View) -> bool:
+    return w.aligned and w.strides == partial_sums(w, PARTIALS).strides
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
+    if problem.direction == WEIGHT_GRAD:
+        _add_weight_grad(recipe, problem, arch, tile, num_splits)
+    else:
+        _add_gather(recipe, problem, arch, tile)
+
+
+def _three_axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
+    """TMA knows the source's sizes and strides, and taps go by one flat index."""
+    axes, pitch = [], 1
+    for axis, taps in zip(gather.axes, problem.w.shape[:1:-1], strict=True):
+        axes.append(Axis(0, 0, *axis[2:6], pitch))
+        pitch *= taps
+    return (*axes, *(UNIT_AXIS,) * (3 - len(axes)))
+
+
+def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+    gather, weights, epilogue = gather_of(problem), problem.filter, problem.epilogue
+    (outs, channels), (positions, steps) = weights.shape[:2], _grid(problem, gather)
+    rows_out, outs_inner = problem.result.strides[1] != 1, not addressable(weights, 1)
+    boxes, box = _gather_box(problem, positions, steps, tile)
+    phases, phasings = prod(gather.phases), gather.phasings
+    order = (cdiv(outs, tile.outs), phases if _has_even_phases(gather) else 1, boxes)
+    tiles = order[0] * phases * boxes
+    blocks, tallies = min(tiles, arch.num_sms * tile.blocks_per_sm), None
+    if problem.moments:
+        num_splits = each = phases * boxes // problem.moments.samples
+        if order[0] <= blocks and (blocks % order[0] == 0 or each > blocks):
+            blocks -= blocks % order[0]  # so each keeps to its channels, and adds up its tiles
+            num_splits = min(each, blocks // order[0])
+        tallies = moments.reserve_tallies(recipe, problem, each, num_splits)
+
+    def result_map(view: View) -> TensorMap:
+        spacing = four(gather.phases, 1)
+        if rows_out:
+            return maps.rows_map(view, _SLICE, tile.outs)
+        if tile.swap:
+            return maps.channels_map(view, maps.leading(box, _SLICE), spacing, tile.outs)
+        return maps.channels_map(view, box, spacing, min(tile.outs, _SLICE))
+
+    if outs_inner:
+        t_filter = maps.filter_map(weights.swapped(), tile.depth, tile.outs, problem.tf32)
+    else:
+        t_filter = maps.filter_map(weights, tile.outs, tile.depth, problem.tf32)
+    source_steps = four(tuple([axis.step for axis in gather.axes]), 1)
+    recipe.launch(
+        "stridewise.ops.conv.solvers.hopper.fprop_dgrad_kernel:stridewise_conv_hopper_fprop_dgrad",
+        blocks,
+        pipeline_options(tile),
+        t_source=maps.channels_map(problem.source, box, source_steps, tile.depth, problem.tf32),
+        t_filter=t_filter,
+        t_result=result_map(problem.result),
+        t_residual=epilogue.residual and result_map(epilogue.residual),
+        p_bias=epilogue.bias,
+        schedule=Schedule(tiles, tuple(map(divisor, order)), cdiv(channels, tile.depth)),
+        boxes=maps.boxes_of(positions, box),
+        axes=_three_axes(problem, gather),
+        phasings=phasings and (*phasings, *(UNIT_PHASING,) * (3 - len(phasings))),
+        fused=epilogue.fused,
+        outs=outs,
+        tallies=tallies,
+        sizes=tallies and four(problem.result.shape[:1:-1], problem.result.shape[0]),
+        BO=Const(tile.outs),
+        STAGES=Const(tile.stages),
+        BUFFERS=Const(tile.chunk),
+        OUTS_INNER=outs_inner,
+        SWAP=tile.swap,
+        PIXELS_INNER=rows_out,
+    )
+    if tallies:
+        moments.add_join(recipe, problem, arch, tallies)
+
+
+def _add_weight_grad(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
+) -> None:
+    gather, w = gather_of(problem), problem.w
+    (outs, channels), (positions, steps) = w.shape[:2], _grid(problem, gather)
+    rows_in = problem.y.strides[1] != 1
+    boxes, box = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)
+    axes, chunks = _three_axes(problem, gather), cdiv(channels, tile.chunk)
+    order = (cdiv(outs, tile.outs), cdiv(problem.taps * chunks * tile.chunk, tile.width))
+    tiles, vector_width = prod(order) * num_splits, gcd(channels, 2)
+    direct, part = num_splits == 1 and _writes_directly(w), partial_sums(w, PARTIALS)
+    read = [
+        last_read(a.size, n, a.step, a.origin, a.taps, a.reach)
+        for n, a in zip(gather.positions, gather.axes, strict=True)
+    ]
+    x = problem.x._replace(shape=(*problem.x.shape[:2], *read[::-1]))
+    if rows_in:
+        t_y = maps.rows_map(problem.y, tile.depth, tile.outs)
+    else:
+        t_y = maps.channels_map(problem.y, box, _ONES, tile.outs)
+    recipe.launch(
+        "stridewise.ops.conv.solvers.hopper.wgrad_kernel:stridewise_conv_hopper_wgrad",
+        min(tiles, arch.num_sms * tile.blocks_per_sm),
+        pipeline_options(tile),
+        t_x=maps.channels_map(x, box, steps, tile.chunk),
+        t_y=t_y,
+        p_w=w if direct else stacked(part, num_splits),
+        num_splits=Parts(tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes),
+        boxes=maps.boxes_of(positions, box),
+        axes=axes,
+        columns=Columns(
+            (divisor(chunks), *[divisor(axis.taps) for axis in axes]),
+            problem.taps,
+            channels // vector_width,
+            Const(vector_width),
+        ),
+        outs=outs,
+        BC=Const(tile.width),
+        TAIL=Const(tile.width - (1 << (tile.width.bit_length() - 1))),
+        STAGES=Const(tile.stages),
+        PIXELS_INNER=rows_in,
+    )
+    if not direct:
+        recipe.reserve(part, num_splits)
+        add_repack(recipe, arch, part, w, num_splits=num_splits)
+    if problem.taps > 1:  # `last_read` keeps a single tap's overhang off x
+        sides = zip(range(len(w.shape) - 1, 1, -1), box, strict=False)
+        add_overhang_fixup(recipe, problem, arch, sides)

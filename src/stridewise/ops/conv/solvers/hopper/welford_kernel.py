@@ -1,0 +1,91 @@
+"""Tallies the slices of a gather's tiles, while they are on their way out.
+
+A block keeps one tally until it has no further tile of that sample and those channels.
+"""
+
+from typing import TYPE_CHECKING
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from stridewise.ops.common.indexing_kernel import divide
+from stridewise.ops.conv.common.moments_kernel import merge, store_tally, sum_scale
+
+if TYPE_CHECKING:
+    from stridewise.ops.common.indexing_kernel import Tensors
+    from stridewise.ops.conv.common.geometry import Phasing
+    from stridewise.ops.conv.common.moments import Tallies
+    from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Schedule
+
+
+@gluon.jit
+def room_in_box(
+    corner: "Tensors",
+    sizes: "tuple[int, ...]",
+    phasings: "tuple[Phasing, ...]",
+    phases: "Tensors",
+) -> "Tensors":
+    """Along each axis, the positions from a box's corner to the end of the result."""
+    found = ()
+    for i in gl.static_range(3):
+        size = sizes[i]
+        if phasings is not None:
+            size, _ = divide(size - phases[i] + phasings[i].phases.value - 1, phasings[i].phases)
+        found = found + (size - corner[i],)
+    return found + (sizes[3] - corner[3],)
+
+
+@gluon.jit
+def add_slice(
+    tally: "Tensors",
+    b_slice: gl.tensor,
+    room: "Tensors",
+    boxes: "Boxes",
+    FIRST: gl.constexpr,  # of its pixels, in the box
+    AXIS: gl.constexpr,  # along which they go
+) -> "Tensors":
+    PIXELS: gl.constexpr = b_slice.shape[AXIS]
+    whole = gl.to_tensor(True)
+    for i in gl.static_range(4):
+        whole &= room[i] >= 1 << boxes.shifts[i]
+    if whole:
+        b_mean = gl.sum(b_slice * (1 / PIXELS), AXIS)
+        b_gaps = b_slice - gl.expand_dims(b_mean, AXIS)
+        b_squares = gl.sum(b_gaps * b_gaps, AXIS)
+        b_count = gl.zeros_like(b_mean) + PIXELS
+    else:
+        o_pixels = FIRST + gl.arange(0, PIXELS, gl.SliceLayout(1 - AXIS, b_slice.type.layout))
+        m_pixels, shift = o_pixels >= 0, 0
+        for i in gl.static_range(4):
+            # Were `bits` the same for every tile, its uses would be hoisted, and spill.
+            side = 1 << boxes.shifts[i]
+            bits = gl.where(room[i] < side, side - 1, 0) << shift
+            m_pixels &= (o_pixels & bits) < gl.minimum(room[i], side) << shift
+            shift += boxes.shifts[i]
+        m_slice, b_values = gl.broadcast(gl.expand_dims(m_pixels, 1 - AXIS), b_slice)
+        b_count = gl.sum(m_slice.to(gl.float32), AXIS)
+        scale = sum_scale(PIXELS)
+        b_scaled = gl.where(m_slice, b_values, 0.0) * scale
+        b_mean = gl.sum(b_scaled, AXIS) / (gl.maximum(b_count, 1.0) * scale)
+        b_gaps = gl.where(m_slice, b_values - gl.expand_dims(b_mean, AXIS), 0.0)
+        b_squares = gl.sum(b_gaps * b_gaps, AXIS)
+    return merge(tally, (b_count, b_mean, b_squares))
+
+
+@gluon.jit
+def end_tile(
+    tally: "Tensors",
+    tallies: "Tallies",
+    i_tile: gl.tensor,
+    schedule: "Schedule",
+    outs: gl.tensor,
+) -> "Tensors":
+    i_rest, i_outs = divide(i_tile, schedule.order[0])
+    i_sample, i_own = divide(i_rest, tallies.tiles)
+    if i_own + tallies.num_splits.value >= tallies.tiles.value:
+        BO: gl.constexpr = tally[0].shape[0]
+        o_outs = i_outs * BO + gl.arange(0, BO, tally[0].type.layout)
+        store_tally(tallies, tally, i_sample, divide(i_own, tallies.num_splits)[1], o_outs, outs)
+        b_zero = gl.zeros_like(tally[0])
+        tally = (b_zero, b_zero, b_zero)
+    return tally

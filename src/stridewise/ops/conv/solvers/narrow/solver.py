@@ -1,0 +1,218 @@
+"""Ranks and launches the narrow kernels.
+
+A gather's tile is `width` strips by `outs` result channels, `depth` terms at a step. A weight
+gradient's is `width` terms by `outs`, `depth` strips at a step. `chunk` is a strip's length, or
+names a form of the sliding kernel.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Recipe
+from stridewise.core.view import cdiv, make_view
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import Work
+from stridewise.ops.common.options import launch_options
+from stridewise.ops.common.walks import divisor
+from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
+from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
+from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
+from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
+from stridewise.ops.conv.solvers.narrow.packing import SLIDING, Packing, packing_of
+from stridewise.ops.layout.repack import pixels_inner
+
+NAME = "narrow"
+
+_PACKAGE = "stridewise.ops.conv.solvers.narrow"
+_WIDEST_GROUP, _FEW = 64, 8
+_PLANES = 2.0  # scalar loads from a pack's many planes, against those from a stem's few
+_STRADDLING = 0.2  # for each further reading of a gradient that is not whole sectors
+_SPILLING = 1.3
+_INTERLEAVED = 12.0  # the drag of phases that each write a part of every sector
+
+
+def suits(problem: ConvProblem) -> bool:
+    outs, ins = problem.filter.shape[:2]
+    if problem.groups > 1:
+        return 1 < max(ins, outs) <= _WIDEST_GROUP
+    fewest = min(ins, outs) if problem.direction == WEIGHT_GRAD else ins  # it may be mirrored
+    return fewest <= _FEW and problem.taps > 1
+
+
+def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Work | None:
+    """None if the tile does not fit."""
+    weight_grad, item = problem.direction == WEIGHT_GRAD, problem.y.item_bytes
+    strips, chunks, windows = packing.strips, packing.chunks, packing.windows
+    slides = tile.chunk <= SLIDING
+    taps, length = strips.strip.TAPS.value, 0 if slides else strips.strip.LENGTH.value
+    rows, products = (chunks, chunks * taps) if slides else (strips.rows, strips.products)
+    in_vec, out_vec = packing.packs.IN_VEC.value, packing.packs.OUT_VEC.value
+    if windows:
+        rows, products, in_vec = 1, products + 2 * chunks, max(in_vec, windows.IN_VEC.value)
+    out_vec = max(
+        out_vec, windows.OUT_VEC.value if windows else strips.vector_width(problem.target)
+    )
+    row, factor = tile.width * tile.depth, tile.outs * tile.depth
+    shared = (rows * row + (length if weight_grad else taps * (not slides)) * factor) * tile.stages
+    shared += chunks * (taps * factor * slides + tile.width**2 * bool(windows))
+    held = (taps if weight_grad else length or taps + 1) * tile.outs * tile.width
+    held += rows * row // 2 if in_vec * item < 4 or problem.tf32 else 0  # through registers
+    if arch.platform != "interpreter" and (
+        shared * item + 4 * tile.outs * tile.width > arch.shared_bytes
+        or held > 168 * tile.warps * arch.warp_size
+    ):
+        return None
+    misalignment = rows * (problem.y.vector_width / in_vec - 1) / 7 / products
+    misalignment *= _PLANES if problem.groups > 1 and in_vec == 1 and not weight_grad else 1
+    slowdown, blocks = (products + 2 * rows) / 24 * item / 2, prod(packing.order)
+    if problem.tf32:  # rounded, and turned, in registers
+        slowdown *= 2.0 if weight_grad else 1.5
+    unpacked = held + rows * row // 2 * (in_vec * item < 4)  # a scalar takes a whole register
+    slowdown *= _SPILLING if unpacked * tile.blocks_per_sm > arch.registers else 1
+    narrowness = (problem.y.vector_width / out_vec - 1) / 7
+    if weight_grad:
+        misalignment += length * narrowness / products
+        straddles = problem.groups > 1 and packing.groups * problem.filter.shape[0] * item % 32
+        slowdown *= 1 + _STRADDLING * (chunks - 1) * bool(straddles)
+        split_bytes = 4 * prod(problem.w.shape)
+        return Work(
+            blocks * chunks,
+            packing.strip_tiles,
+            problem.nbytes,
+            misalignment,
+            slowdown,
+            split_bytes,
+        )
+    if blocks * chunks * taps * factor * item > WORKSPACE_LIMIT:
+        return None
+    stores = (0.1 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
+    stores *= _INTERLEAVED if strips.across.phases[0] > 1 else 1
+    steps = strips.strip.LENGTH + taps - 1 if slides else chunks
+    return Work(
+        blocks * packing.strip_tiles,
+        steps,
+        problem.nbytes,
+        misalignment,
+        slowdown,
+        0,
+        False,
+        stores,
+    )
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    if unsupported_reason := matrix_unsupported_reason(problem):
+        return unsupported_reason
+    if problem.groups == 1 and problem.filter.shape[1] > _FEW:
+        return "the source has too many channels"
+    found = []
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+        packing = packing_of(problem, tile, arch.num_sms)
+        if (work := packing and _work(problem, arch, tile, packing)) and work.blocks < 1 << 30:
+            found.append((tile, cost, work))
+    return found
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
+    if problem.direction == WEIGHT_GRAD:
+        _add_weight_grad(recipe, problem, arch, tile, num_splits)
+    else:
+        _add_gather(recipe, problem, arch, tile)
+
+
+def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+    packing, epilogue = packing_of(problem, tile, arch.num_sms), problem.epilogue
+    assert packing is not None
+    strips, packs, steps, order = packing.strips, packing.packs, packing.chunks, packing.order
+    across, slides = strips.across, tile.chunk <= SLIDING
+    count = strips.strip.TAPS.value * steps * prod(order)
+    tiles = make_view(PACKED_W, problem.w.dtype, (count * tile.outs * tile.depth,), (1,))
+    recipe.reserve(tiles)
+    flag = flag_of(recipe) if packing.groups > 1 or packing.windows else None
+    recipe.launch(
+        f"{_PACKAGE}.packs_kernel:stridewise_conv_narrow_pack_filter",
+        count,
+        {"num_warps": 4},
+        p_w=problem.w._replace(aligned=False),
+        p_tiles=tiles,
+        p_flag=flag,
+        order=tuple(map(divisor, (strips.strip.TAPS.value, steps, *order[:2]))),
+        axes=across.axes,
+        phasings=across.phasings,
+        packs=packs,
+        w=strips.filter(problem.filter, problem.group_stride, promises=False),
+        BO=Const(tile.outs),
+        BR=Const(tile.depth),
+    )
+    recipe.launch(
+        f"{_PACKAGE}.slide_kernel:stridewise_conv_narrow_sliding_fprop_dgrad"
+        if slides
+        else f"{_PACKAGE}.narrow_kernel:stridewise_conv_narrow_fprop_dgrad",
+        prod(order) * packing.strip_tiles,
+        launch_options(arch, tile),
+        p_source=problem.source,
+        p_tiles=tiles,
+        p_result=problem.result,
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        p_flag=flag,
+        order=tuple(map(divisor, order)),
+        frame=strips.frame(1 if packing.windows else strips.vector_width(problem.result)),
+        strip=strips.strip,
+        axes=across.axes,
+        phasings=across.phasings,
+        packs=packs,
+        source=strips.strides(problem.source),
+        result=strips.strides(problem.result),
+        fused=epilogue.fused,
+        steps=Const(steps) if slides else steps,
+        **({"windows": packing.windows} if slides else {}),
+        BP=Const(tile.width),
+        BO=Const(tile.outs),
+        BR=Const(tile.depth),
+        SWAP=tile.swap,
+        TF32=problem.tf32,
+        NUM_XCDS=Const(arch.num_xcds),
+    )
+    if flag:
+        add_nan_fixup(recipe, problem, arch, flag)
+
+
+def _add_weight_grad(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
+) -> None:
+    packing = packing_of(problem, tile, arch.num_sms)
+    assert packing is not None
+    inner, p_w, split_stride = into_splits(recipe, problem, num_splits)
+    strips, steps, order = packing.strips, packing.strip_tiles, (packing.chunks, *packing.order[:2])
+    recipe.launch(
+        f"{_PACKAGE}.narrow_kernel:stridewise_conv_narrow_wgrad",
+        prod(order) * num_splits,
+        launch_options(arch, tile),
+        p_x=problem.x,
+        p_y=problem.y,
+        p_w=p_w._replace(aligned=False),
+        order=tuple(map(divisor, order)),
+        frame=strips.frame(strips.vector_width(problem.y)),
+        strip=strips.strip,
+        axes=strips.across.axes,
+        packs=packing.packs,
+        x=strips.strides(problem.x),
+        y=strips.strides(problem.y),
+        w=strips.filter(inner.filter, inner.group_stride, promises=False),
+        steps=steps,
+        split_steps=cdiv(steps, num_splits),
+        split_stride=split_stride.value,
+        BP=Const(tile.depth),
+        BO=Const(tile.outs),
+        BR=Const(tile.width),
+        SWAP=tile.swap,
+        TF32=problem.tf32,
+        NUM_XCDS=Const(arch.num_xcds),
+    )
+    add_split_k_reduction(recipe, problem, arch, num_splits)
+    if strips.strip.TAPS.value > 1:  # `last_read` keeps a single tap's overhang off x
+        add_overhang_fixup(recipe, problem, arch, [(strips.along, strips.span)])

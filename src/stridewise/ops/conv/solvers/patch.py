@@ -1,0 +1,161 @@
+"""The patch solver: where windows tile the input, each direction is one matrix product.
+
+A gather's tile is `width` patches by `outs` columns of the result. A weight gradient's is `outs`
+channels of y by `width` terms of a patch.
+"""
+
+from __future__ import annotations
+
+import functools
+from math import prod
+
+from stridewise.core.recipe import Const, Recipe
+from stridewise.core.view import View, cdiv, make_view
+from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import Work
+from stridewise.ops.common.options import launch_options
+from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
+from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
+from stridewise.ops.gemm import product
+from stridewise.ops.gemm.product import Walks, walk_of, walks_of
+from stridewise.ops.layout.repack import add_repack
+
+NAME = "patch"
+
+_FEW = 16  # with more channels, a tap alone fills the dense solvers' tiles
+
+
+def suits(problem: ConvProblem) -> bool:
+    _, channels, *taps = problem.w.shape
+    if channels > _FEW or problem.groups > 1 or problem.taps == 1 or any(problem.padding):
+        return False
+    sizes = zip(problem.x.shape[2:], problem.y.shape[2:], taps, *problem[4:7:2], strict=True)
+    exact = problem.direction == INPUT_GRAD  # it must write every element
+    return all(
+        (k == 1 or dilation == 1)
+        and (n == 1 or stride == k)
+        and (n * k == size if exact else n * k <= size)
+        for size, n, k, stride, dilation in sizes
+    )
+
+
+def _term_dims(problem: ConvProblem) -> list[int]:
+    """The dimensions within a patch, in the order of x's memory."""
+    return sorted(range(1, len(problem.x.shape)), key=lambda dim: -problem.x.strides[dim])
+
+
+def _filter(problem: ConvProblem) -> View:
+    """The weights that a gather reads: a copy, if theirs is another order than x's."""
+    w, strides, stride = problem.w, [0] * len(problem.w.shape), 1
+    for dim in (*_term_dims(problem)[::-1], 0):
+        strides[dim], stride = stride, stride * w.shape[dim]
+    copy = make_view(PACKED_W, w.dtype, w.shape, strides)
+    return (
+        w if problem.direction == WEIGHT_GRAD or (w.aligned and w.strides == copy.strides) else copy
+    )
+
+
+@functools.lru_cache(64)
+def _operands(problem: ConvProblem) -> tuple[tuple[View, Walks], ...]:
+    """The left and right factors, and the result."""
+    x, w, y, dims = problem.x, _filter(problem), problem.y, _term_dims(problem)
+    counts, steps = (y.shape[0], *y.shape[2:]), (1, *problem.stride)
+    x_strides = [s * step for s, step in zip((x.strides[0], *x.strides[2:]), steps, strict=True)]
+    x_patches = list(zip(counts, x_strides, strict=True))
+    y_patches = list(zip(counts, (y.strides[0], *y.strides[2:]), strict=True))
+    x_terms, w_terms = ([(w.shape[dim], view.strides[dim]) for dim in dims] for view in (x, w))
+    y_outs, w_outs = [(y.shape[1], y.strides[1])], [(w.shape[0], w.strides[0])]
+    if problem.direction == FORWARD:
+        found = (x, x_patches, x_terms), (w, w_terms, w_outs), (y, y_patches, y_outs)
+    elif problem.direction == INPUT_GRAD:
+        found = (y, y_patches, y_outs), (w, w_outs, w_terms), (x, x_patches, x_terms)
+    else:
+        found = (y, y_outs, y_patches), (x, x_patches, x_terms), (w, w_outs, w_terms)
+    return tuple([(operand[0], walks_of(*operand)) for operand in found])
+
+
+def _extents(problem: ConvProblem, tile: Tile) -> tuple[tuple[int, int], ...]:
+    """The product's rows, columns and terms, each with the tile's."""
+    outs, terms = problem.w.shape[0], prod(problem.w.shape[1:])
+    patches = prod(problem.y.shape) // outs
+    if problem.direction == WEIGHT_GRAD:
+        return (outs, tile.outs), (terms, tile.width), (patches, tile.depth)
+    columns, depth = (outs, terms) if problem.direction == FORWARD else (terms, outs)
+    return (patches, tile.width), (columns, tile.outs), (depth, tile.depth)
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
+    if unsupported_reason := matrix_unsupported_reason(problem):
+        return unsupported_reason
+    if not suits(problem):
+        return "the windows do not tile the input"
+    weight_grad, item, found = problem.direction == WEIGHT_GRAD, problem.y.item_bytes, []
+    *loads, stores = [
+        (view.vector_width / walks.vector_width - 1) / 3 for view, walks in _operands(problem)
+    ]
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+        rows, columns, steps = (cdiv(*extent) for extent in _extents(problem, tile))
+        shared = (tile.outs + tile.width) * tile.depth * item * tile.stages
+        if shared <= arch.shared_bytes and rows * columns < 1 << 30:
+            split_bytes, slowdown = (
+                4 * prod(problem.w.shape) * weight_grad,
+                6.0 if problem.tf32 else 1.0,
+            )
+            stored = stores / 2 * problem.result.nbytes
+            work = Work(
+                rows * columns,
+                steps,
+                problem.nbytes,
+                sum(loads),
+                slowdown,
+                split_bytes,
+                False,
+                stored,
+            )
+            found.append((tile, cost, work))
+    return found
+
+
+def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
+    if (weights := _filter(problem)) is not problem.w:
+        recipe.reserve(weights)
+        add_repack(recipe, arch, problem.w, weights)
+    inner, p_result, split_stride = into_splits(recipe, problem, num_splits)
+    (p_left, left), (p_right, right), (_, result) = _operands(inner)
+    extents, epilogue = _extents(problem, tile), problem.epilogue
+    rows, columns, steps = (cdiv(*extent) for extent in extents)
+    bias = None
+    if epilogue.bias:
+        dims = _term_dims(problem) if problem.direction == INPUT_GRAD else [0]
+        channels = int(problem.direction == INPUT_GRAD)
+        index = [(weights.shape[dim], epilogue.bias.strides[0] * (dim == channels)) for dim in dims]
+        bias = walk_of(epilogue.bias, index)
+    recipe.launch(
+        product.KERNEL,
+        rows * columns * num_splits,
+        launch_options(arch, tile),
+        p_left=p_left,
+        p_right=p_right,
+        left=left,
+        right=right,
+        p_result=p_result,
+        p_bias=epilogue.bias,
+        p_residual=epilogue.residual,
+        order=product.order_of(rows, columns, num_splits),
+        batch=None,
+        result=result,
+        residual=epilogue.residual and result,
+        bias=bias,
+        fused=epilogue.fused,
+        steps=steps,
+        split_steps=cdiv(steps, num_splits),
+        split_stride=split_stride,
+        BM=Const(extents[0][1]),
+        BN=Const(extents[1][1]),
+        BK=Const(tile.depth),
+        TF32=problem.tf32,
+        NUM_XCDS=Const(arch.num_xcds),
+    )
+    add_split_k_reduction(recipe, problem, arch, num_splits)

@@ -1,0 +1,230 @@
+"""From a problem to a plan: preference, stored tuning, ranking, compilation, spot check."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from stridewise.core import notices
+from stridewise.core.family import Candidate, Family, NotNow, Unsupported
+from stridewise.core.recipe import Recipe
+from stridewise.runtime import identity
+from stridewise.runtime.handle import Handle, handle_for
+from stridewise.runtime.jit import workers
+from stridewise.runtime.jit.triton_api import KernelError
+from stridewise.runtime.launch.plan import Plan
+from stridewise.runtime.settings import Choice
+from stridewise.runtime.tuning import trials, tuner
+from stridewise.runtime.tuning.records import Record
+from stridewise.runtime.verify.spot_check import NoProxy, find_proxy, require_checked
+
+_UNTUNED = Choice("auto")
+_ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
+_MAX_PASSED_OVER = 12  # for want of a miniature; past that, the cause is the problem's own
+
+STOCK_TAKES_IT = "PyTorch's own kernel takes the call."
+
+
+@contextlib.contextmanager
+def declining_on_failure() -> Iterator[None]:
+    """Whatever goes wrong in this block comes out as `Unsupported`, since stock can still serve."""
+    try:
+        yield
+    except Unsupported:
+        raise
+    except (torch.OutOfMemoryError, MemoryError):
+        raise NotNow("there is no memory to plan a new kind of call in") from None
+    except Exception as error:
+        raise Unsupported(notices.warn_of(error, "planning", STOCK_TAKES_IT)) from error
+
+
+@declining_on_failure()
+def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Candidate:
+    """The candidate to try first. Raises `Unsupported` if the call is the vendor's."""
+    if choice.backend not in ("auto", "triton"):
+        raise Unsupported(f"the {family.NAME} backend is set to {choice.backend}")
+    auto = _is_auto(family, choice)
+    if tuned := _tuned(handle, family, problem, choice):
+        best, record = tuned
+        slower = record.vendor_microseconds and record.vendor_microseconds < record.microseconds
+        faulty = hasattr(family, "vendor_fault") and family.vendor_fault(problem, handle.arch)
+        if auto and slower and not faulty:
+            raise Unsupported("auto: the vendor was faster when this was tuned")
+        return best
+    best = family.candidates(problem, handle.arch, only_best=True)[0]
+    if auto and (reason := family.leave_to_vendor(problem, handle.arch, best.microseconds)):
+        raise Unsupported(reason)
+    return best
+
+
+def _is_auto(family: Family, choice: Choice) -> bool:
+    """Without the vendor's library, stock is far slower than anything that we compare."""
+    is_on = not hasattr(family, "vendor_is_on") or family.vendor_is_on()
+    return choice.backend == "auto" and is_on
+
+
+@declining_on_failure()
+def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
+    """Raises `Unsupported` if the call is the vendor's."""
+    if choice.solver and choice.backend in ("auto", "triton"):
+        ranked = family.candidates(problem, handle.arch)
+        return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
+    best, checks = choose(handle, family, problem, choice), handle.checks_run
+    auto = _is_auto(family, choice)
+
+    def objection(candidate: Candidate) -> str | None:
+        """Only the best has been judged against the vendor, and the others are slower."""
+        if not auto or candidate is best:
+            return None
+        return family.leave_to_vendor(problem, handle.arch, candidate.microseconds)
+
+    ranked_from_best = _starting_with(best, handle, family, problem)
+    plan = first_plan(handle, family, problem, ranked_from_best, objection=objection)
+    if handle.checks_run > checks and handle.arch.platform != "interpreter":
+        with notices.dispensable("compiling ahead"):  # a new kernel here means a cold cache
+            _compile_ahead(handle, family, problem, auto)
+    return plan
+
+
+def goes_by_rule(choice: Choice, device: int) -> bool:
+    """Whether `auto` has no timing on a GPU that could overrule a family's quick refusal."""
+    if choice != _UNTUNED or device < 0:
+        return False
+    try:
+        return not handle_for(device).store.names
+    except Exception:  # the call's planning meets it again, and reports it
+        return False
+
+
+def _compile_ahead(handle: Handle, family: Family, problem: Any, auto: bool) -> None:
+    if not hasattr(family, "likely_next") or workers.room_in_background() <= 0:
+        return
+    arch, variants = handle.arch, []
+    for other in family.likely_next(problem, torch.is_grad_enabled()):
+        with contextlib.suppress(Unsupported):
+            best = family.candidates(other, arch, only_best=True)
+            if not (auto and family.leave_to_vendor(other, arch, best[0].microseconds)):
+                variants += trials.variants_of(family, other, arch, best)
+    workers.compile_in_background([v for v in variants if v not in handle.kernels], arch)
+
+
+def _tuned(
+    handle: Handle, family: Family, problem: Any, choice: Choice
+) -> tuple[Candidate, Record] | None:
+    try:
+        if choice.tune or handle.store.names:
+            with handle.lock:
+                return _recorded_or_timed(handle, family, problem, choice.tune)
+    except Unsupported:
+        raise
+    except Exception as error:
+        notices.warn_of(error, "tuning", "The shipped tables decide.")
+    return None
+
+
+def _recorded_or_timed(
+    handle: Handle, family: Family, problem: Any, tune: bool
+) -> tuple[Candidate, Record] | None:
+    key = identity.record_key(family, problem, handle.arch)
+    record = handle.store.get(key, fresh=tune)
+    if found := record and _candidate_of(record, handle, family, problem):
+        return found, record
+    # Timing picks differently from run to run, a capture can time nothing, and anomaly mode slows
+    # the vendor's backward pass alone.
+    if not tune or _is_repeatable() or handle.capturing() or torch.is_anomaly_enabled():
+        return None
+    record = tuner.tune(handle, family, problem, key)
+    if record is None:
+        return None
+    handle.store.put(record)
+    found = _candidate_of(record, handle, family, problem)
+    return found and (found, record)
+
+
+def _is_repeatable() -> bool:
+    return bool(torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
+
+
+def _candidate_of(record: Record, handle: Handle, family: Family, problem: Any) -> Candidate | None:
+    for candidate in family.candidates(problem, handle.arch):
+        if candidate.solver == record.solver and identity.plain(candidate.config) == record.config:
+            return candidate
+    handle.store.distrust(handle.store.path_of(record.key), "its config is not one of the solver's")
+    return None
+
+
+def _starting_with(
+    best: Candidate, handle: Handle, family: Family, problem: Any
+) -> Iterator[Candidate]:
+    """The others follow with each solver's best first, in case a whole solver is broken."""
+    yield best
+    others = [c for c in family.candidates(problem, handle.arch) if c[1:] != best[1:]]
+    leaders = list({c.solver: c for c in reversed(others)}.values())
+    yield from sorted(others, key=lambda candidate: candidate not in leaders)
+
+
+@declining_on_failure()
+def first_plan(
+    handle: Handle,
+    family: Family,
+    problem: Any,
+    ranked: Iterable[Candidate],
+    no_workspace: bool = False,
+    objection: Callable[[Candidate], str | None] = lambda candidate: None,
+) -> Plan:
+    """The plan of the first candidate whose kernels work. Raises `Unsupported` if none's do.
+
+    With `no_workspace`, only candidates that need no workspace count. Nor does one count to which there
+    is an `objection`.
+    """
+    failures: list[str] = []
+    passed_over: list[str] = []
+    objections: list[str] = []
+    try:
+        for candidate in ranked:
+            if reason := objection(candidate):
+                objections.append(reason)
+                continue
+            recipe = family.build(problem, handle.arch, candidate)
+            if no_workspace and recipe.scratch:
+                continue
+            try:
+                return _checked_plan(handle, family, problem, candidate, recipe)
+            except NoProxy as error:
+                passed_over.append(str(error))
+            except KernelError as error:
+                failures.append(str(error))
+            if len(failures) == _ATTEMPTS or len(passed_over) == _MAX_PASSED_OVER:
+                break
+        reasons = [*failures[:1], *passed_over[:1], *objections[:1]]
+        raise Unsupported("; then ".join(reasons) or "no solver applies")
+    finally:
+        if failures:
+            kernel = failures[0].split()[0]
+            notices.warn_once(f"{failures[0]}. It is set aside, and results stay right.", kernel)
+
+
+def _checked_plan(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, recipe: Recipe
+) -> Plan:
+    launches = handle.lower(recipe)
+    variants = [launch.variant for launch in launches]
+    # Nothing is compiled that could not be checked. And in a repeatable run, the plan must not
+    # depend on which kernels other calls have had checked.
+    if not handle.checked.issuperset(variants) or _is_repeatable():
+        find_proxy(handle.arch, family, problem, candidate, variants)
+    fallback = functools.partial(_plan_without_workspace, handle, family, problem)
+    plan = handle.bind(candidate, recipe, launches, fallback)
+    require_checked(handle, family, problem, candidate, variants)
+    return plan
+
+
+@declining_on_failure()
+def _plan_without_workspace(handle: Handle, family: Family, problem: Any) -> Plan:
+    return first_plan(
+        handle, family, problem, family.candidates(problem, handle.arch), no_workspace=True
+    )

@@ -1,0 +1,143 @@
+"""Makes a checkpoint's recomputation run on the side that its forward pass ran on.
+
+Below autograd the side does not matter. Above it, we save other tensors than stock, keep other
+layouts and draw another dropout mask. So such a call notes that it was ours, and its recomputation
+follows that note, whatever has been switched on or off since.
+
+A reentrant checkpoint saves nothing in its forward pass, so there only the mask and the layout must
+be the same. The layout matters because any dropout that follows lays its mask in memory order.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.core import torch_api
+from stridewise.core.torch_api import CheckpointFrame
+from stridewise.runtime import settings
+from stridewise.runtime.settings import Snapshot
+
+Notes = dict[Hashable, Snapshot | None]
+
+_MAX_NOTES = 1 << 15  # far more calls than wait for their backward passes at one time
+
+# The notes of calls that no frame of `torch.utils.checkpoint` accounts for.
+_unframed: Notes = {}
+_lock = threading.Lock()
+
+
+def follow(
+    op: str,
+    arguments: Sequence[Any],
+    now: Snapshot | None,
+    ours: Callable[[], Any],
+    random: bool = False,
+    may_keep: bool = False,
+) -> Any:
+    """The result of `ours`, or NotImplemented if the call is stock's.
+
+    Args:
+        op: the call's name.
+        arguments: the call's own, which start with a tensor.
+        now: the settings that apply, or None if by them the call is stock's.
+        ours: makes the call. It may give NotImplemented too.
+        random: whether the call draws random numbers.
+        may_keep: whether `keep_channels_last` can change the layout of its result.
+    """
+    frame = torch_api.checkpoint_frame()
+    place = frame and _place_in(frame, op)
+    if not settings.is_users():
+        return NotImplemented
+    if frame is not None and frame.recomputation is not None:
+        return _replay(frame.notes.get(place), ours)
+    hooked, in_backward = torch_api.saved_tensor_hooks(False), torch_api.is_in_backward()
+    key = _key(op, arguments, random) if random or (hooked and frame is None) else None
+    recomputing = key is not None and in_backward
+    if may_keep and not in_backward:
+        _note_layout(op, arguments[0], now)
+    if recomputing:
+        now = _unframed.get(key)
+        result = _replay(now, ours)
+    elif may_keep and in_backward:  # in a reentrant or an outer checkpoint's recomputation
+        now = _with_noted_layout(op, arguments[0], now)
+        result = _replay(now, ours)
+    else:
+        result = NotImplemented if now is None else ours()
+    taken = None if result is NotImplemented else now
+    if frame is not None and taken is not None:
+        frame.notes[place] = taken
+    if key is not None and not recomputing and _may_be_recomputed(taken is not None):
+        _note(key, taken)
+    return result
+
+
+def _place_in(frame: CheckpointFrame, op: str) -> Hashable:
+    """The same in both passes. Calls that save nothing share a position, and so are counted."""
+    counter = ("calls", frame.recomputation, op, frame.position)
+    frame.notes[counter] = frame.notes.get(counter, 0) + 1
+    return op, frame.position, frame.notes[counter]
+
+
+def _key(op: str, arguments: Sequence[Any], random: bool) -> Hashable:
+    """A recomputation starts from the same generator state, which so identifies a random call.
+    Any other call follows the last one like it."""
+    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+    if not tensors or not all(map(torch_api.is_ordinary, tensors)):
+        return None
+    if random:
+        return op, tensors[0].shape, tensors[0].device, torch_api.generator_state(tensors[0].device)
+    traits = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
+    options = repr([argument for argument in arguments if not isinstance(argument, Tensor)])
+    return op, *traits, options, torch.is_grad_enabled(), torch_api.attention_is_restricted()
+
+
+def _layout_keys(op: str, x: Tensor) -> list[Hashable]:
+    """The exact one first. The other serves a checkpoint that does not restore the generator."""
+    if not torch_api.is_ordinary(x):
+        return []
+    like = ("layout", op, x.shape, x.stride(), x.device)
+    return [(*like, torch_api.generator_state(x.device)), like]
+
+
+def _note_layout(op: str, x: Tensor, now: Snapshot | None) -> None:
+    keeping = now if now is not None and now.keeping else None
+    if (keeping or _unframed) and _may_be_recomputed(False):
+        for key in _layout_keys(op, x):
+            _note(key, keeping)
+
+
+def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | None:
+    keys = _layout_keys(op, x) if _unframed else []
+    then = next((_unframed.get(key) for key in keys if key in _unframed), None)
+    return then or (now and now._replace(keeping=False))
+
+
+def _may_be_recomputed(taken: bool) -> bool:
+    """A checkpoint runs its forward pass under saved-tensor hooks, or inside an autograd function.
+    A call of ours with no gradient is noted as well, for programs that recompute by hand."""
+    if torch.is_inference_mode_enabled():
+        return False
+    if torch_api.saved_tensor_hooks(False) or torch_api.is_in_function_forward():
+        return True
+    return taken and not torch.is_grad_enabled()
+
+
+def _note(key: Hashable, taken: Snapshot | None) -> None:
+    with _lock:
+        _unframed.pop(key, None)  # so that it becomes the newest
+        if taken is not None or _unframed:
+            _unframed[key] = taken
+        if len(_unframed) > _MAX_NOTES:
+            del _unframed[next(iter(_unframed))]
+
+
+def _replay(then: Snapshot | None, ours: Callable[[], Any]) -> Any:
+    if then is None:
+        return NotImplemented
+    with settings.replaying(then), torch_api.without_dispatch_modes():
+        return ours()

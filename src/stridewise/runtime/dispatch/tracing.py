@@ -1,0 +1,136 @@
+"""Records which kernel took each call."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from stridewise.runtime.dispatch.copies import watching
+
+_LISTED = 20  # copies in a printed trace
+_LIBRARY_FOLDERS = (
+    str(Path(__file__).parents[2]) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    family: str
+    backend: str  # "triton" or "vendor"
+    solver: str | None  # ours, if it was ours
+    reason: str | None  # why it was not
+    copies: int  # activation-sized layout copies that we made
+    source: str  # "file:line" in the caller's code
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The layout copies that one line made, of tensors of one shape."""
+
+    bytes: int  # of them all
+    count: int
+    shape: tuple[int, ...]
+    source: str
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self._copied: dict[tuple[tuple[int, ...], str], tuple[int, int]] = {}
+        self._thread = threading.get_ident()
+
+    @property
+    def copies(self) -> list[Copy]:
+        """Those that PyTorch or the program made, the most bytes first. Needs `copies=True`."""
+        found = [Copy(*amounts, *key) for key, amounts in tuple(self._copied.items())]
+        return sorted(found, key=lambda copy: -copy.bytes)
+
+    def _source(self) -> str:
+        """Autograd's thread has no frames of the user's: take the line that waits for it."""
+        return _source(sys._getframe()) or _source(sys._current_frames().get(self._thread))
+
+    def _note_copy(self, tensor: torch.Tensor) -> None:
+        key = (tuple(tensor.shape), self._source())
+        nbytes, count = self._copied.get(key, (0, 0))
+        self._copied[key] = (nbytes + tensor.nbytes, count + 1)
+
+    def __str__(self) -> str:
+        found = self.copies
+        rows = [("bytes", "copies", "shape", "source")]
+        rows += [
+            (f"{c.bytes:,}", str(c.count), "x".join(map(str, c.shape)), c.source)
+            for c in found[:_LISTED]
+        ]
+        more = f"\nand {len(found) - _LISTED} smaller ones" * (len(found) > _LISTED)
+        listed = f"\n\nLayout copies by PyTorch or the program:\n{_table(rows)}{more}"
+        return self._summary() + listed * bool(found)
+
+    def _summary(self) -> str:
+        if not self.calls:
+            return (
+                "No calls were recorded. Is stridewise.enable() on, and are the tensors on a GPU?"
+            )
+        counts: Counter[tuple[str, ...]] = Counter()
+        copies: Counter[tuple[str, ...]] = Counter()
+        for call in self.calls:
+            key = (call.op, call.backend, call.solver or call.reason or "")
+            counts[key] += 1
+            copies[key] += call.copies
+        rows = [("calls", "copies", "op", "backend", "solver or reason")]
+        rows += [(str(count), str(copies[key]), *key) for key, count in counts.most_common()]  # type: ignore[misc]
+        return _table(rows)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+open_traces: list[Trace] = []
+
+
+@contextlib.contextmanager
+def trace(copies: bool = False) -> Iterator[Trace]:
+    """Record the calls of every thread, backward passes included, in the result's `calls`.
+
+    Args:
+        copies: also list, in the result's `copies`, the layout copies that PyTorch or the program
+            makes on this thread and in its backward passes.
+    """
+    opened = Trace()
+    open_traces.append(opened)
+    try:
+        with watching(opened._note_copy) if copies else contextlib.nullcontext():
+            yield opened
+    finally:
+        open_traces.remove(opened)
+
+
+def record(
+    op: str, family: str, solver: str | None, reason: str | None = None, copies: int = 0
+) -> None:
+    backend = "triton" if reason is None else "vendor"
+    for opened in tuple(open_traces):
+        opened.calls.append(Call(op, family, backend, solver, reason, copies, opened._source()))
+
+
+def decline(op: str, family: str, reason: str, copies: int = 0) -> None:
+    if open_traces and not torch.compiler.is_dynamo_compiling():
+        record(op, family, None, reason, copies)
+
+
+def _source(frame: FrameType | None) -> str:
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+        frame = frame.f_back
+    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,1 @@
+"""Compiles kernels, in this process or in others."""

@@ -1,0 +1,172 @@
+"""Compiling and launching through Triton. Only this, `triton_compat.py` and `interpreter.py` use
+its internals."""
+
+from __future__ import annotations
+
+import functools
+import json
+import operator
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from stridewise.core.notices import warn_once
+from stridewise.core.view import View
+from stridewise.device.arch import Arch
+from stridewise.runtime.jit.variant import Lowered, Variant, imported, nest, signature
+
+Launcher = Callable[[Sequence[int], int], None]  # (address of each slot, stream)
+
+_CACHE_ERRORS = (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, StopIteration)
+_PRIVATE_CACHE = threading.Lock()
+_MAX_HIP_THREADS = (1 << 32) - 1  # in a grid; CUDA limits only the blocks
+
+
+class KernelError(RuntimeError):
+    """A kernel that cannot be compiled for, loaded on or trusted on a device."""
+
+
+def kernel_of(variant: Variant) -> Any:
+    kernel = imported(variant.kernel)
+    if tuple(kernel.arg_names) != variant.names:
+        raise TypeError(f"{variant.kernel} takes {kernel.arg_names}, not {list(variant.names)}")
+    return kernel
+
+
+def compile_variant(variant: Variant, arch: Arch) -> Any:
+    """Compile for `arch`, or read the result from Triton's disk cache. Needs no device."""
+    try:
+        try:
+            compiled = _compile(variant, arch)
+        except SystemError:  # Python 3.11 and 3.12 can fail so when two threads parse at once
+            compiled = _compile(variant, arch)
+        except _CACHE_ERRORS as error:
+            compiled = _compile_privately(variant, arch, error)
+    except Exception as error:
+        raise KernelError(f"{variant.kernel} does not compile for {arch.name}: {error}") from error
+    if compiled.metadata.shared > arch.shared_bytes:
+        raise KernelError(
+            f"{variant.kernel} needs {compiled.metadata.shared} bytes of shared memory, "
+            f"and {arch.name} has {arch.shared_bytes}"
+        )
+    return compiled
+
+
+def _compile(variant: Variant, arch: Arch) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from stridewise.runtime.jit.triton_compat import with_constant_types
+
+    kernel, source_type = kernel_of(variant), ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
+    types, constants, attributes = signature(variant)
+    types = with_constant_types(types, constants)
+    source = source_type(
+        kernel, dict(zip(variant.names, types, strict=True)), constants, attributes
+    )
+    target = GPUTarget(arch.platform, arch.capability or arch.name, arch.warp_size)
+    options = {"enable_fp_fusion": True, **dict(variant.options)}  # Triton's default may change
+    compiled = triton.compile(source, target=target, options=options)
+    if not _is_whole(compiled.kernel):
+        raise OSError(f"its binary of {variant.kernel} is cut short")
+    if arch.platform == "cuda" and ")" not in compiled.asm.get("ptx", "").partition(".entry")[2]:
+        raise OSError("it lacks a kernel's PTX, as with TRITON_STORE_BINARY_ONLY=1")
+    return compiled
+
+
+def _is_whole(binary: bytes) -> bool:
+    """Whether an ELF file reaches the end of its tables. A driver would read on past a cut."""
+    if len(binary) < 64 or binary[:4] != b"\x7fELF":
+        return False
+    programs, sections, *sizes = struct.unpack_from("<QQ6x4H", binary, 32)
+    end: int = max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+    return len(binary) >= end
+
+
+def _compile_privately(variant: Variant, arch: Arch, error: Exception) -> Any:
+    """Triton's cache raises on a damaged entry, a full or read-only disk, and when ranks race on
+    a network file system. A folder of our own has none of those troubles."""
+    import triton
+
+    warn_once(f"cannot use Triton's cache, so kernels compile anew: {error}", "triton's cache")
+    with _PRIVATE_CACHE, triton.knobs.cache.scope(), triton.knobs.compilation.scope():
+        triton.knobs.cache.dir = _private_folder().name
+        triton.knobs.compilation.store_binary_only = False
+        return _compile(variant, arch)
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True)
+
+
+def resource_usage(compiled: Any) -> str:
+    """What cuobjdump says of an NVIDIA binary."""
+    import triton
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def launcher_unsupported_reason() -> str | None:
+    """Why Triton could not build the C code that it launches kernels with, if so."""
+    names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang", "cl"]
+    if sys.platform == "win32" or any(map(shutil.which, names)):  # there Triton brings its own
+        return None
+    return f"Triton needs a C compiler for its launchers, and none of {', '.join(names)} is found"
+
+
+class TritonKernel:
+    """A compiled kernel loaded on the current device by Triton, for any vendor."""
+
+    def __init__(self, compiled: Any) -> None:
+        try:
+            self._run = compiled.run  # loads the binary and builds the launcher
+        except Exception as error:
+            raise KernelError(f"{compiled.name} does not load: {error}") from error
+        self._compiled, self.fingerprint = compiled, compiled.hash
+
+    def bind(self, lowered: Lowered) -> Launcher:
+        target, warps = self._compiled.metadata.target, self._compiled.metadata.num_warps
+        if target.backend == "hip" and lowered.grid * warps * target.warp_size > _MAX_HIP_THREADS:
+            raise KernelError(f"{lowered.variant.kernel} needs more threads than a grid can hold")
+        fill = _filler(tuple(nest(lowered.variant, lowered.values)))
+        run, grid = self._run, lowered.grid
+        fixed = (self._compiled.function, self._compiled.packed_metadata, None, None, None)
+        assert fill is not None
+
+        def launch(addresses: Sequence[int], stream: int) -> None:
+            run(grid, 1, 1, stream, *fixed, *fill(addresses))
+
+        return launch
+
+
+def _filler(item: Any) -> Callable[[Sequence[int]], Any] | None:
+    """What gives the item with an address in place of each view; None if it holds no view."""
+    if type(item) is View:
+        return operator.itemgetter(item.slot)
+    inner = enumerate(map(_filler, item)) if isinstance(item, tuple) else ()
+    if not (fillers := [(index, filler) for index, filler in inner if filler]):
+        return None
+
+    def fill(addresses: Sequence[int]) -> Any:
+        filled = list(item)
+        for index, filler in fillers:
+            filled[index] = filler(addresses)
+        return tuple(filled)
+
+    return fill

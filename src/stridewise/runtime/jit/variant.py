@@ -1,0 +1,164 @@
+"""Splits a launch into what is compiled (a `Variant`) and what is passed at run time."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from stridewise.core.recipe import Const, Function, Int, Launch, TensorMap
+from stridewise.core.view import ITEM_BYTES, VECTOR_BYTES, View
+
+Path = tuple[int, ...]  # an argument's position, then its position within each tuple
+
+_I32, _I64, _FP32 = ("i32", 1), ("i64", 1), ("fp32", 1)
+_I32_LIMIT = 1 << 31
+_LEAVES = {Const, View, TensorMap, float, bool, str, type(None)}
+_constant = functools.cache(Const)
+
+
+class Variant(NamedTuple):
+    """One compiled form of a kernel. Hashable and picklable.
+
+    `form` lists the arguments depth first. A constant is a `Const`. A run-time value is (type,
+    multiple), and a pointer has a third entry that says whether it spans under 2 GiB. A tuple is
+    (its class, its length), and its items follow.
+    """
+
+    kernel: str
+    names: tuple[str, ...]
+    form: tuple[Any, ...]
+    options: tuple[tuple[str, int], ...]
+
+
+class Lowered(NamedTuple):
+    variant: Variant
+    grid: int
+    values: list[Any]  # the run-time ones, depth first: numbers, views and tensor maps
+
+
+class Signature(NamedTuple):
+    """A variant in Triton's terms."""
+
+    types: tuple[Any, ...]  # nested as the arguments are
+    constants: dict[Path, Any]
+    attributes: dict[Path, list[list[Any]]]
+
+
+def lower(launch: Launch, platform: str) -> Lowered:
+    if platform in launch.lowered:
+        return launch.lowered[platform]  # type: ignore[no-any-return]
+    form: list[Any] = []
+    values: list[Any] = []
+    _flatten(launch.arguments.values(), form, values, platform == "hip")
+    options = tuple(launch.options.items())
+    variant = Variant(launch.kernel, tuple(launch.arguments), tuple(form), options)
+    lowered = launch.lowered[platform] = Lowered(variant, launch.grid, values)
+    return lowered
+
+
+def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
+    """A fifth of planning is spent here, so the commonest kinds come first."""
+    for item in items:
+        kind = type(item)
+        if kind is int:
+            form.append(_I32 if abs(item) < _I32_LIMIT else _I64)
+            values.append(item)
+        elif kind is Int:
+            form.append(item[1:])
+            values.append(item[0])
+        elif kind not in _LEAVES:
+            form.append((kind, len(item)))
+            _flatten(item, form, values, hip)
+        elif kind is Const:
+            form.append(item)
+        elif kind is View:
+            small = hip and item.span * item.item_bytes < _I32_LIMIT  # AMD's buffer loads
+            form.append(("*" + item.dtype, VECTOR_BYTES if item.aligned else 1, small))
+            values.append(item)
+        elif kind is float:
+            form.append(_FP32)
+            values.append(item)
+        elif kind is TensorMap:
+            form.append(_descriptor(item.dtype, len(item.sizes), *item[6:9]))
+            values.append(item)
+        else:
+            form.append(_constant(item))
+
+
+def value_types(variant: Variant) -> list[str]:
+    """The type of each of `Lowered.values`."""
+    return [e[0] for e in variant.form if type(e) is not Const and isinstance(e[0], str)]
+
+
+def _nested(variant: Variant, leaf: Any) -> tuple[Any, ...]:
+    """The argument list, with `leaf(entry of the form, path)` for all but the tuples."""
+
+    def take(entries: Iterator[Any], path: Path) -> Any:
+        entry = next(entries)
+        if type(entry) is Const or isinstance(entry[0], str):
+            return leaf(entry, path)
+        return tuple.__new__(entry[0], [take(entries, (*path, i)) for i in range(entry[1])])
+
+    entries = iter(variant.form)
+    return tuple([take(entries, (i,)) for i in range(len(variant.names))])
+
+
+def constant(entry: Const) -> Any:
+    return imported(entry.value) if type(entry.value) is Function else entry.value
+
+
+def imported(path: str) -> Any:
+    module, name = path.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def nest(variant: Variant, values: list[Any]) -> list[Any]:
+    """Put the run-time values and the constants back into the kernel's argument list."""
+    left = iter(values)
+    return list(_nested(variant, lambda e, _: constant(e) if type(e) is Const else next(left)))
+
+
+def signature(variant: Variant) -> Signature:
+    constants: dict[Path, Any] = {}
+    attributes: dict[Path, list[list[Any]]] = {}
+
+    def leaf(entry: Any, path: Path) -> str:
+        if type(entry) is Const:
+            constants[path] = constant(entry)
+            return "constexpr"
+        if entry[1] > 1:
+            attributes.setdefault(path, []).append(["tt.divisibility", entry[1]])
+        if entry[2:] == (True,):
+            attributes.setdefault(path, []).append(["tt.pointer_range", 32])
+        return str(entry[0])
+
+    return Signature(_nested(variant, leaf), constants, attributes)
+
+
+def conform(lowered: Lowered, variant: Variant) -> Lowered | None:
+    """The same launch through `variant`, if its values keep every promise that variant makes."""
+    own = lowered.variant
+    if (own.kernel, own.options, len(own.form)) != (
+        variant.kernel,
+        variant.options,
+        len(variant.form),
+    ):
+        return None
+    for have, need in zip(own.form, variant.form, strict=True):
+        if have == need:
+            continue
+        if Const in (type(have), type(need)) or not isinstance(have[0], str):
+            return None
+        fits = have[0] == need[0] or (have[0], need[0]) == ("i32", "i64")
+        if not fits or have[1] % need[1] or have[2:] < need[2:]:
+            return None
+    return lowered._replace(variant=variant)
+
+
+@functools.cache
+def _descriptor(dtype: str, rank: int, rows: int, columns: int, swizzle: int) -> tuple[str, int]:
+    block = [1] * (rank - 2) + [rows, columns]
+    layout = f"NVMMASharedLayout({swizzle}, {8 * ITEM_BYTES[dtype]}, {rank})"
+    return f"tensordesc<{dtype}{block},{layout}>", 1

@@ -1,0 +1,1 @@
+"""Runs plans: through the CUDA driver, or in the interpreter."""

@@ -1,0 +1,110 @@
+"""Turns a plan's launches into one CUDA graph, once they keep coming back with the same addresses.
+
+In a loop, PyTorch's allocator hands out the same addresses step after step. A graph runs the very
+same kernels on the very same arguments, and costs the host what one launch does.
+
+Only the default stream is served, since the program can never be capturing that one.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from ctypes import byref, c_uint64, c_void_p
+from typing import Any
+
+from stridewise.runtime.isolation import relaxed_capture
+from stridewise.runtime.launch.cuda_driver import DriverKernel, check, driver
+
+Launches = Sequence[tuple[DriverKernel, Any]]  # each with the launcher that it has bound
+
+_SIGHTINGS = 3  # before a graph is made
+_MAX_GRAPHS = 512  # each holds 117 KB of an H100's memory, outside PyTorch's allocator
+# Making one takes up to 120 microseconds, so in the long run that adds at worst 8 to each call.
+_CALLS_A_GRAPH = 16
+_MAX_SIGHTED = 8192
+
+_discarded: list[c_void_p] = []
+
+
+class Graph:
+    """`launch()` gives the driver's status."""
+
+    used = 0  # when last, counted in calls
+
+    def __init__(self, launches: Launches, addresses: Sequence[int]) -> None:
+        cuda, graph, last, self._ready = driver(), c_void_p(), c_void_p(), c_void_p()
+        with relaxed_capture():
+            while _discarded:
+                cuda.cuGraphExecDestroy(_discarded.pop())
+            check(cuda.cuGraphCreate(byref(graph), 0), "making a graph")
+            try:
+                for kernel, launch in launches:
+                    launch(addresses, 0, functools.partial(kernel.add_node, graph, last))
+                status = cuda.cuGraphInstantiateWithFlags(byref(self._ready), graph, c_uint64(0))
+                check(status or cuda.cuGraphUpload(self._ready, None), "making a graph")
+            finally:
+                cuda.cuGraphDestroy(graph)
+        self.launch = functools.partial(cuda.cuGraphLaunch, self._ready, None)
+
+    def __del__(self, discard: Callable[[c_void_p], None] = _discarded.append) -> None:
+        if self._ready:  # this may run at any time, also when the driver must not be called
+            discard(self._ready)
+
+
+class Replays:
+    """Once there is no room, a new graph replaces one that has been idle since the newcomer was
+    first seen. So a new loop soon has its graphs, and a loop with too many keeps its first ones."""
+
+    def __init__(self) -> None:
+        self.graphs: dict[Hashable, Graph] = {}
+        self._sightings: dict[Hashable, list[int]] = {}  # when, counted in calls
+        self._calls = 0
+        self._paid_off = 0.0  # the call by which every attempt at a graph has been earned
+        self._lock = threading.Lock()
+
+    def replay(self, key: Hashable) -> bool:
+        """Whether it has started the launches that the key stands for."""
+        self._calls += 1
+        graph = self.graphs.get(key)
+        if graph is None or graph.launch():
+            return False
+        graph.used = self._calls
+        return True
+
+    def note(self, key: Hashable, launches: Launches, addresses: Sequence[int]) -> None:
+        """These have just been launched one by one."""
+        if len(self._sightings) > _MAX_SIGHTED:
+            self._sightings = {}
+        seen = self._sightings.setdefault(key, [])
+        seen.append(self._calls)
+        if len(seen) < _SIGHTINGS:
+            return
+        del seen[:-_SIGHTINGS]
+        with self._lock:
+            if key in self.graphs or not (self._may_try() and self._make_room(seen[0])):
+                return
+            try:
+                self.graphs[key] = graph = Graph(launches, addresses)
+                graph.used = self._calls
+            except Exception:  # for want of memory, say; single launches do just as well
+                self._paid_off = math.inf
+
+    def _may_try(self) -> bool:
+        if self._paid_off >= self._calls + _MAX_GRAPHS * _CALLS_A_GRAPH:
+            return False
+        self._paid_off = max(self._paid_off, self._calls) + _CALLS_A_GRAPH
+        return True
+
+    def _make_room(self, since: int) -> bool:
+        if len(self.graphs) >= _MAX_GRAPHS:
+            oldest, graph = min(self.graphs.items(), key=lambda item: item[1].used)
+            if graph.used >= since:
+                return False
+            del self.graphs[oldest]
+        return True
+
+
+replays = Replays()

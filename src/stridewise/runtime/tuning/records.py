@@ -1,0 +1,101 @@
+"""Tuning records, one file each. `docs/backends.md` describes the format."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stridewise.core.notices import warn_once
+from stridewise.runtime import cache_files
+
+FORMAT = 1
+
+
+class Key(NamedTuple):
+    arch: str  # with the count of compute units, as in "sm_90/132"
+    family: str
+    problem: dict[str, Any]
+    source: str  # a digest of the family's kernels
+    compiler: str
+
+
+class Record(NamedTuple):
+    key: Key
+    summary: str  # the problem in words
+    solver: str
+    config: dict[str, Any]  # only ever compared with the solver's own candidates
+    microseconds: float
+    vendor_microseconds: float | None
+
+    def to_json(self) -> dict[str, Any]:
+        fields = self._asdict()
+        return {"format": FORMAT, **fields.pop("key")._asdict(), **fields}
+
+
+_TEXTS = ("arch", "family", "source", "compiler", "summary", "solver")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold one, and nothing can print it
+
+
+def parse(value: Any) -> Record:
+    """Raises `ValueError` with what is wrong."""
+    if not isinstance(value, dict) or type(value.get("format")) is not int:
+        raise ValueError("it is not a tuning record")
+    if value["format"] != FORMAT:
+        raise ValueError(f"it has format {value['format']}, and this version reads format {FORMAT}")
+    kinds = dict.fromkeys(_TEXTS, str) | {"problem": dict, "config": dict}
+    for name, kind in kinds.items():
+        if not isinstance(value.get(name), kind):
+            raise ValueError(f"its {name} is missing or invalid")
+        if kind is str and _SURROGATE.search(value[name]):
+            raise ValueError(f"its {name} is not valid Unicode")
+    ours, theirs = value.get("microseconds", 0), value.get("vendor_microseconds")
+    for time in (ours,) if theirs is None else (ours, theirs):
+        if type(time) not in (int, float) or not 0 < time < sys.float_info.max:
+            raise ValueError("a time in it is not a positive number")
+    key = Key._make(value[name] for name in Key._fields)
+    return Record(key, value["summary"], value["solver"], value["config"], ours, theirs)  # type: ignore[arg-type]
+
+
+class Store:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder or cache_files.cache_folder() / "tuning"
+        # Listed once, so that planning a new size does not wait for the disk.
+        self.names = {path.name for path in cache_files.json_files(self.folder)}
+        self._own: dict[str, Record] = {}  # written here, whether or not the disk took them
+
+    def path_of(self, key: Key) -> Path:
+        return self.folder / f"{cache_files.digest(key)}.json"
+
+    def get(self, key: Key, fresh: bool = False) -> Record | None:
+        """With `fresh`, also a record that another process has written since this one started."""
+        path = self.path_of(key)
+        if path.name in self._own:
+            return self._own[path.name]
+        return self._read(path) if fresh or path.name in self.names else None
+
+    def put(self, record: Record) -> None:
+        path = self.path_of(record.key)
+        self._own[path.name] = record
+        self.names.add(path.name)
+        cache_files.write_or_warn(path, record.to_json())
+
+    def records(self) -> Iterator[Record]:
+        return filter(None, map(self._read, cache_files.json_files(self.folder)))
+
+    def _read(self, path: Path) -> Record | None:
+        try:
+            record = parse(cache_files.read(path))
+            if self.path_of(record.key) != path:
+                raise ValueError("its name does not match its contents")
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            self.distrust(path, str(error))
+            return None
+        return record
+
+    def distrust(self, path: Path, why: str) -> None:
+        warn_once(f"skipping the tuning record {path} and any like it: {why}", "bad record")

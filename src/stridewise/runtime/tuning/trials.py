@@ -1,0 +1,73 @@
+"""Compiles many candidates in parallel, then checks and times each."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from stridewise.core.family import Candidate, Family, Trial
+from stridewise.device.arch import Arch
+from stridewise.runtime.handle import Handle
+from stridewise.runtime.jit.triton_api import KernelError
+from stridewise.runtime.jit.variant import Variant, lower
+from stridewise.runtime.tuning.timing import Stopwatch
+from stridewise.runtime.verify.tolerance import poison, trial_error
+
+
+class Outcome(NamedTuple):
+    candidate: Candidate
+    microseconds: float | None  # a candidate that failed has no time
+    failure: str | None = None
+
+
+def shortlist(ranked: Sequence[Candidate], slack: float, alike: int = 2) -> list[Candidate]:
+    """Of each solver, what is predicted within `slack` times its best.
+
+    At most `alike` are kept of those whose configs differ in the last field alone.
+    """
+    best: dict[str, float] = {}
+    seen: Counter[Any] = Counter()
+    found = []
+    for candidate in ranked:
+        key = (candidate.solver, candidate.config[:-1])
+        seen[key] += 1
+        limit = slack * best.setdefault(candidate.solver, candidate.microseconds)
+        if candidate.microseconds <= limit and seen[key] <= alike:
+            found.append(candidate)
+    return found
+
+
+def variants_of(
+    family: Family, problem: Any, arch: Arch, candidates: Iterable[Candidate]
+) -> list[Variant]:
+    launches = [launch for c in candidates for launch in family.build(problem, arch, c).launches]
+    return list(dict.fromkeys(lower(launch, arch.platform).variant for launch in launches))
+
+
+def measure(
+    handle: Handle,
+    family: Family,
+    problem: Any,
+    trial: Trial,
+    candidates: Sequence[Candidate],
+    stopwatch: Stopwatch,
+    repeats: int = 5,
+) -> Iterator[Outcome]:
+    for candidate in candidates:
+        try:
+            plan = handle.bind(candidate, family.build(problem, handle.arch, candidate))
+            run = functools.partial(plan.run, trial.addresses)
+            results = [poison(result) for result in trial.results]
+            run()
+            excess = trial_error(trial, results)
+        except (KernelError, torch.OutOfMemoryError) as error:
+            yield Outcome(candidate, None, str(error))
+            continue
+        if excess > 1:
+            yield Outcome(candidate, None, f"wrong values: {excess:.3g} times the allowed error")
+        else:
+            yield Outcome(candidate, stopwatch.medians([run], repeats)[0])

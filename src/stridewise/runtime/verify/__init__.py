@@ -1,0 +1,1 @@
+"""Checks each compiled kernel before it is trusted."""

@@ -1,0 +1,184 @@
+"""Runs each compiled kernel once on synthetic operands before it sees a user's.
+
+The operands belong to a miniature of the user's problem: large enough for a main loop, many
+tiles and a ragged end, and small enough for a reference in float64 on the CPU. It is launched
+through the very variants that the real problem needs. Operands and answers are made on the host,
+so the GPU sees only two copies and our own launches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stridewise.core.family import Candidate, Family, NotNow, Unsupported
+from stridewise.core.notices import warn_once
+from stridewise.core.recipe import Recipe
+from stridewise.core.view import View
+from stridewise.device.arch import Arch
+from stridewise.runtime import cache_files, identity, isolation
+from stridewise.runtime.handle import Handle
+from stridewise.runtime.jit.triton_api import KernelError
+from stridewise.runtime.jit.variant import Lowered, Variant, conform, lower
+from stridewise.runtime.verify.tolerance import is_poison, poison, trial_error
+
+FORMAT = 1
+_NUM_SMS = 2  # the miniature is planned for a tiny card, so that a persistent block loops
+_GUARD = 1024  # elements on each side of the result that must stay as they were
+
+# The limits of a miniature.
+MAX_ELEMENTS = 24_000_000  # of its operands together; the reference expands what is expanded
+MAX_SPAN = 64_000_000  # of the operands' memory together, gaps included
+MAX_WORKSPACE_BYTES = 128 << 20
+MAX_FLOPS = 2e10
+MAX_TAPS = 1 << 14  # of a filter, which the reference takes one at a time
+
+
+class NoProxy(Unsupported):
+    """No problem within the limits runs on a candidate's kernels."""
+
+
+def require_checked(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> None:
+    """Raises `KernelError` unless every one of these loaded kernels is, or now proves, right."""
+    if handle.checked.issuperset(variants):
+        return
+    with handle.lock:
+        for variant in set(variants) - handle.checked:
+            if _stored(handle, family, [variant]) == "":
+                handle.checked.add(variant)
+        # A failure is laid on the new kernels together: each may yet pass in other company.
+        suspects = [v for v in dict.fromkeys(variants) if v not in handle.checked]
+        if not suspects:
+            return
+        fault = handle.faults.get(tuple(suspects)) or _stored(handle, family, suspects)
+        if not fault:
+            if handle.capturing():
+                raise NotNow("a kernel that is not yet checked cannot be used during graph capture")
+            try:
+                fault = run_check(handle, family, problem, candidate, variants)
+            except (torch.OutOfMemoryError, MemoryError):
+                raise NotNow("there is no memory to check a new kernel in") from None
+            handle.checks_run += 1
+            for group in [suspects] if fault else [[variant] for variant in suspects]:
+                verdict = {"format": FORMAT, "kernels": [v.kernel for v in group], "fault": fault}
+                cache_files.write_or_warn(_path(handle, family, group), verdict)
+        if fault:
+            handle.faults[tuple(suspects)] = fault
+            names = " or ".join(dict.fromkeys(variant.kernel for variant in suspects))
+            raise KernelError(f"{names} failed its check on {handle.arch.name}: {fault}")
+        handle.checked.update(suspects)
+
+
+def _path(handle: Handle, family: Family, variants: Sequence[Variant]) -> Path:
+    source = identity.source_digest(family.KERNEL_PACKAGES)
+    kernels = [handle.fingerprint(variant) for variant in variants]
+    key = [kernels, source, identity.compiler(), handle.driver]
+    return cache_files.verdict_folder() / f"{cache_files.digest(key)}.json"
+
+
+def _stored(handle: Handle, family: Family, variants: Sequence[Variant]) -> str | None:
+    """The fault, "" for a pass, or None if there is no verdict."""
+    path = _path(handle, family, variants)
+    try:
+        verdict = cache_files.read(path)
+        if verdict["format"] == FORMAT and isinstance(verdict["fault"], str):
+            return verdict["fault"]
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        pass
+    warn_once(f"cannot use the verdict {path}, so its kernel is checked again", "bad record")
+    return None
+
+
+def find_proxy(
+    arch: Arch, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> tuple[Any, Recipe, list[Lowered]]:
+    """The first miniature within the limits that can be launched through `variants`.
+
+    A small problem may be its own. Raises `NoProxy`.
+    """
+    tiny = arch._replace(num_sms=_NUM_SMS)
+    tries = ((*pair, tiny) for pair in family.proxies(problem, arch, candidate))
+    itself = [(problem, candidate, tiny), (problem, candidate, arch)]
+    for small, adapted, card in chain(tries, itself):
+        if not _is_within_limits(small):
+            continue
+        recipe = family.build(small, card, adapted)
+        fits = sum(recipe.scratch.values()) <= MAX_WORKSPACE_BYTES
+        if fits and len(recipe.launches) == len(variants):
+            pairs = zip(recipe.launches, variants, strict=True)
+            launches = [conform(lower(launch, arch.platform), variant) for launch, variant in pairs]
+            if None not in launches:
+                return small, recipe, [launch for launch in launches if launch]
+    raise NoProxy("its kernels cannot be checked on a problem of a modest size")
+
+
+def _is_within_limits(problem: Any) -> bool:
+    views = list(views_in(problem))
+    return (
+        sum([prod(view.shape) for view in views]) <= MAX_ELEMENTS
+        and sum([view.span for view in views]) <= MAX_SPAN
+        and getattr(problem, "flops", 0) <= MAX_FLOPS
+        and getattr(problem, "taps", 0) <= MAX_TAPS
+    )
+
+
+def views_in(item: Any) -> Iterator[View]:
+    if isinstance(item, View):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from views_in(part)
+
+
+@isolation.isolated()
+def run_check(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> str:
+    """What went wrong, or "" if nothing did."""
+    for branch in family.branches(candidate) if hasattr(family, "branches") else [candidate]:
+        if fault := _run_proxy(handle, family, problem, branch, variants):
+            return fault
+    return ""
+
+
+def _run_proxy(
+    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+) -> str:
+    small, recipe, launches = find_proxy(handle.arch, family, problem, candidate, variants)
+    trial = family.make_trial(small, torch.device("cpu"), on_host=True)
+    operands = [t if t is None else isolation.to_device(t, handle.device) for t in trial.operands]
+    memories = [isolation.to_device(_guarded(like), handle.device) for like in trial.results]
+    for answer, like, memory in zip(trial.answers, trial.results, memories, strict=True):
+        operands[answer.slot] = _within(memory, like)
+    addresses = trial._replace(operands=operands).addresses
+    try:
+        handle.bind(candidate, recipe, launches).run(addresses)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise KernelError(f"{variants[-1].kernel} does not launch: {error}") from error
+    memories = isolation.to_host(memories)
+    results = [_within(*pair) for pair in zip(memories, trial.results, strict=True)]
+    if (excess := trial_error(trial, results)) > 1:
+        return f"its error is {excess:.3g} times what is allowed"
+    for result in results:
+        poison(result)
+    return "" if all(map(is_poison, memories)) else "it wrote outside its result"
+
+
+def _guarded(like: Tensor) -> Tensor:
+    return poison(like.new_empty(like.untyped_storage().nbytes() // like.itemsize + 2 * _GUARD))
+
+
+def _within(memory: Tensor, like: Tensor) -> Tensor:
+    return memory.as_strided(like.shape, like.stride(), _GUARD + int(like.storage_offset()))

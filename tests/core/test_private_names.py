@@ -1,0 +1,172 @@
+"""Pins what `core/torch_api.py` takes from PyTorch's internals. Triton's are pinned by the
+cross-compilation and by every interpreted kernel."""
+
+import ctypes
+import itertools
+import struct
+import weakref
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from stridewise.core import torch_api
+from stridewise.core.tensors import looks_channels_last
+from stridewise.core.view import View
+from stridewise.runtime.jit.variant import Lowered
+from stridewise.runtime.launch import cuda_driver
+
+
+def test_plain_tensors():
+    x = torch.ones(2)
+    assert torch_api.are_plain(x, None, torch.nn.Parameter(x))
+    assert not torch_api.are_plain(x.to_sparse())
+    assert not torch_api.are_plain(torch._neg_view(x))
+    assert not torch_api.are_plain(FakeTensorMode().from_tensor(x))
+    for watcher in (forward_ad.dual_level(), FlopCounterMode(display=False)):
+        with watcher:
+            assert not torch_api.are_plain(x)
+
+
+def test_a_tensor_guard_tells_every_trait_apart_and_holds_no_tensor():
+    x = torch.ones(2, 1, 2)
+    fits, reference = torch_api.tensor_guard(x), weakref.ref(x)
+    assert fits(x + 1)
+    others = [None, x.half(), x.to("meta"), x[:1], x[0], x.transpose(0, 2)]
+    assert not any(map(fits, [*others, x.as_strided(x.shape, (2, 1, 1))]))
+    del x, others
+    assert reference() is None
+
+
+def test_a_guard_of_several_tensors_takes_the_same_one_twice_if_it_was_made_so():
+    x, y = torch.ones(2), torch.ones(3)
+    assert torch_api.tensor_guard(x, y)(x + 1, y + 1)
+    assert not torch_api.tensor_guard(x, y)(x, y.half())
+    twice = torch_api.tensor_guard(x, x)
+    assert [twice(x, x), twice(x, x + 1), twice(x, y)] == [True, True, False]
+
+
+def test_is_profiling():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True):
+        assert torch_api.is_profiling()
+    assert not torch_api.is_profiling()
+
+
+def test_a_checkpoints_frame_gives_both_passes_the_same_notes_and_positions():
+    def block(x):
+        for _ in range(2):
+            frames.append(torch_api.checkpoint_frame())
+            x = x.sin()
+        return x
+
+    frames, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(block, x, use_reentrant=False).sum().backward()
+    places = [(frame.position, frame.recomputation is not None) for frame in frames]
+    assert places == [(0, False), (1, False), (0, True), (1, True)]
+    assert all(frame.notes is frames[0].notes for frame in frames)
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_api.checkpoint_frame() is None
+
+
+def test_a_backward_pass_is_known_with_its_node():
+    seen, y = [], torch.ones(2, requires_grad=True).sin()
+    y.register_hook(
+        lambda _: seen.append((torch_api.is_in_backward(), torch_api.backward_node_name()))
+    )
+    y.sum().backward()
+    assert seen == [(True, "SinBackward0")]
+    assert not torch_api.is_in_backward()
+
+
+def test_a_functions_forward_pass_is_known_whatever_the_grad_mode():
+    def block(x):
+        with torch.enable_grad():
+            seen.append(torch_api.is_in_function_forward())
+        return x + 1
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(block, x, use_reentrant=True), block(x)
+    assert seen == [True, False]
+
+
+def test_nothing_is_recorded_in_inference_mode():
+    x = torch.ones(2, requires_grad=True)
+    assert torch_api.is_recording(None, x)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not torch_api.is_recording(x)
+
+
+def test_plain_keys():
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    assert torch_api.is_plain_call(keys)
+    assert torch_api.is_plain_call(keys.add(torch._C.DispatchKey.AutogradCUDA))
+    assert not torch_api.is_plain_call(keys.add(torch._C.DispatchKey.Python))
+
+
+def test_tf32_follows_both_of_pytorchs_switches():
+    for allowed in (True, False):
+        torch.backends.cudnn.allow_tf32 = allowed
+        assert torch_api.conv_may_use_tf32() == allowed
+    for precision in ("tf32", "ieee"):
+        torch.backends.cudnn.conv.fp32_precision = precision
+        assert torch_api.conv_may_use_tf32() == (precision == "tf32")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no JIT tracer")
+@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)))
+def test_convolution_flags_are_those_that_pytorch_passes(flags):
+    x = torch.ones(1, 1, 1)
+    enabled, benchmark, deterministic, tf32 = flags
+    with torch.backends.cudnn.flags(enabled, benchmark, None, deterministic, tf32):
+        graph = torch.jit.trace(lambda x: torch.conv1d(x, x), x, check_trace=False).graph
+        passed = [value.toIValue() for value in graph.findNode("aten::_convolution").inputs()]
+        assert tuple(passed[-4:]) == torch_api.convolution_flags()
+
+
+def test_tf32_follows_matmul_when_cudnn_is_off():
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
+        assert not torch_api.conv_may_use_tf32()
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a build for the CPU alone")
+def test_gpu_names_exist():
+    assert callable(torch_api.current_device)
+    assert callable(torch_api.current_stream)
+    assert callable(torch_api.empty)
+    assert callable(torch.cuda._sleep)
+    assert callable(torch._C._select_conv_backend)
+    assert callable(torch._C._conv_determine_backend_memory_format)
+
+
+def test_layout_is_judged_as_pytorch_judges_it():
+    for shape in itertools.product([1, 2], repeat=4):
+        for strides in itertools.product([0, 1, 2, 4, 8], repeat=4):
+            tensor = torch.empty_strided(shape, strides)
+            expected = torch.ops.aten.is_strides_like_format(tensor, torch.channels_last)
+            assert looks_channels_last(tensor) == expected
+
+
+@pytest.mark.parametrize(
+    "types", [["i32", "*fp16", "fp32", "u32", "i32", "*i32", "*bf16", "i64", "i32"], ["i32", "i32"]]
+)
+def test_the_driver_gets_parameters_laid_out_as_in_c(monkeypatch, types):
+    seen = []
+
+    class Driver:
+        def cuLaunchKernelEx(self, config, function, table, extra):
+            _, start, _, size, _ = extra._obj
+            seen.append(ctypes.string_at(start, ctypes.c_uint64.from_address(size).value))
+
+    monkeypatch.setattr(cuda_driver, "driver", Driver)
+    kernel = object.__new__(cuda_driver.DriverKernel)
+    kernel._shape = (1, 1, 32, 1, 1, 0)
+    kernel._lay_out(types, None)
+    slots = range(len(types))
+    values = [View(i, "fp16", (), ()) if types[i][0] == "*" else i + 1 for i in slots]
+    kernel.bind(Lowered(None, 1, values))([i + 1 for i in slots], 0)
+    codes = "".join({"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}.get(t, "Q") for t in types)
+    assert seen == [struct.pack(codes + "QQ", *[i + 1 for i in slots], 0, 0)]

@@ -1,0 +1,258 @@
+"""The default plan, `auto`, and tuning."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ROOT, assert_right, cli, exact, only_ours, python, randn
+
+import stridewise
+from stridewise.core.notices import StridewiseWarning
+from stridewise.device import arch as archs
+from stridewise.ops.conv import family, policy
+from stridewise.ops.conv.configs import table
+from stridewise.runtime import identity
+from stridewise.runtime.tuning import trials, tuner
+from stridewise.runtime.tuning.records import Store
+from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
+
+CASES = {case.name: case for case in load_cases()}
+H100, A100 = archs.TARGETS["sm_90"], archs.nvidia(80, 108, 163 << 10)
+
+
+def auto_takes(name, layout, which, arch, dtype="bf16"):
+    problem = CASES[name].problem(layout, which, dtype)
+    best = family.candidates(problem, arch, only_best=True)[0]
+    return family.leave_to_vendor(problem, arch, best.microseconds) is None
+
+
+@pytest.mark.parametrize("arch", archs.TARGETS.values(), ids=lambda arch: arch.name)
+def test_pruning_finds_the_best_candidate(arch):
+    for case, layout, which in itertools.product(CASES.values(), LAYOUTS, PASSES):
+        problem = case.problem(layout, which)
+        assert (
+            family.candidates(problem, arch, only_best=True) == family.candidates(problem, arch)[:1]
+        )
+
+
+def test_auto_on_a_timed_card():
+    assert auto_takes("vae.512", "first", "fwd", H100)
+    assert auto_takes("whisper.1d", "last", "wgrad", H100)
+    assert not auto_takes("resnet.3x3.28", "last", "wgrad", H100, "fp32")  # measured at 0.4 times
+
+
+def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
+    def takes(channels, dtype, excess, which="fwd"):
+        case = CASES["vae.512"]._replace(
+            input=(1, channels, 128, 128), weight=(channels, channels, 3, 3)
+        )
+        problem = case.problem("last", which, dtype)
+        rates = policy.Rates(*table(H100.generation)[policy.kind_of(problem)])
+        theirs = policy.vendor_time(problem, rates, H100.num_sms)
+        return family.leave_to_vendor(problem, H100, excess * theirs) is None
+
+    assert takes(512, "bf16", 1.1)
+    assert not takes(512, "bf16", 1.25)
+    assert takes(512, "bf16", 1.14)
+    assert not takes(512, "bf16", 1.14, "wgrad")
+    assert not takes(512, "fp32", 1.1)
+    assert takes(480, "bf16", 1.0)
+    assert not takes(480, "bf16", 1.1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ours_us", "taken"), [("bf16", 9.5, True), ("bf16", 11, False), ("fp32", 9.5, False)]
+)
+def test_auto_takes_a_call_that_is_mostly_its_launch(dtype, ours_us, taken):
+    squeeze = CASES["resnet.1x1.up"]._replace(input=(64, 960, 1, 1), weight=(40, 960, 1, 1))
+    problem = squeeze.problem("last", "fwd", dtype)
+    assert (family.leave_to_vendor(problem, H100, ours_us) is None) == taken
+
+
+def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
+    dense = CASES["unet3d.up"].problem("last", "wgrad")
+    sliced = dense._replace(
+        x=dense.x._replace(strides=tuple([2 * s - (s == 1) for s in dense.x.strides]))
+    )
+    reasons = [family.leave_to_vendor(problem, H100, 400.0) for problem in (dense, sliced)]
+    assert reasons == ["auto: the vendor is expected to be faster", None]
+
+
+def test_auto_takes_the_classes_that_the_vendor_neglects():
+    for name in ("convnext.dw7.56", "mamba.dw1d", "regnet.g9", "resnet.stem", "vit.patch"):
+        assert all(auto_takes(name, layout, "fwd", H100) for layout in LAYOUTS), name
+    assert not auto_takes("resnet.stem", "last", "wgrad", H100, "fp32")  # measured at 0.5 times
+    assert not auto_takes("vlm.patch3d", "last", "dgrad", H100)  # and at 0.9
+    assert auto_takes("mednext.dw3d", "first", "fwd", A100)
+    assert not auto_takes("mobilenet.dw3", "last", "fwd", A100)
+
+
+def test_auto_on_an_nvidia_card_never_timed_takes_only_clear_wins():
+    assert auto_takes("hifigan.1d", "last", "fwd", A100)
+    assert not auto_takes("vae.512", "last", "fwd", A100)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1030", "gfx1201"])
+def test_auto_on_amd_passes_no_convolution_to_miopen(target):
+    for name, layout, which in itertools.product(CASES, LAYOUTS, PASSES):
+        assert auto_takes(name, layout, which, archs.TARGETS[target])
+
+
+def test_auto_takes_ours_when_pytorch_has_the_vendor_switched_off(monkeypatch, new_process):
+    monkeypatch.setattr(family, "leave_to_vendor", lambda *a: "auto: slower")
+    with stridewise.enabled(), stridewise.trace() as trace:
+        for enabled in (True, False):
+            monkeypatch.setattr(torch.backends.cudnn, "enabled", enabled)
+            F.conv2d(randn(1, 4, 5, 5), randn(4, 4, 3, 3))
+    assert [call.reason for call in trace.calls] == ["auto: slower", None]
+
+
+def test_nothing_is_timed_by_default(monkeypatch, new_process):
+    monkeypatch.setattr(tuner, "tune", pytest.fail)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with only_ours():
+        F.conv2d(randn(1, 4, 5, 5), randn(4, 4, 3, 3))
+    assert not Store().names
+
+
+@pytest.fixture
+def tuned(new_process, capsys):
+    """Tunes one convolution. Gives the call, and the path of its record."""
+    x, w = randn(2, 16, 9, 9, layout="last"), randn(16, 16, 3, 3, layout="last")
+
+    def call(**settings):
+        new_process()
+        with stridewise.enabled(**settings), stridewise.trace() as trace:
+            y = F.conv2d(x, w)
+        assert_right(y, F.conv2d(exact(x), exact(w)))
+        return trace.calls[0]
+
+    assert call(backend="triton", tune=True).backend == "triton"
+    assert "tuned conv forward fp32 last x=2x16x9x9 w=16x16x3x3: pointer" in capsys.readouterr().err
+    (path,) = Store().folder.iterdir()
+    return call, path
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_users_record_beats_the_shipped_tables(tuned, monkeypatch):
+    call, path = tuned
+    monkeypatch.setattr(tuner, "tune", pytest.fail)
+    ranked, candidates = [], family.candidates
+    monkeypatch.setattr(
+        family, "candidates", lambda *a, **k: ranked.append(candidates(*a, **k)) or ranked[-1]
+    )
+    call(backend="triton", tune=True)
+    second = ranked[0][1]
+    edit(path, solver=second.solver, config=identity.plain(second.config), vendor_microseconds=1e9)
+    built, build = [], family.build
+    monkeypatch.setattr(family, "build", lambda *a: built.append(a[2]) or build(*a))
+    assert (call().backend, built[0]) == ("triton", second)
+    edit(path, vendor_microseconds=1e-3)
+    assert call().reason == "auto: the vendor was faster when this was tuned"
+    assert call(backend="triton").backend == "triton"
+
+
+def test_a_config_that_no_solver_offers_is_never_used(tuned):
+    call, path = tuned
+    edit(path, config={"route": "__import__('os').abort()", "tile": {"outs": 3}, "parts": -1})
+    with pytest.warns(StridewiseWarning, match="not one of the solver's"):
+        assert call(backend="triton").backend == "triton"
+
+
+def test_the_budget_stops_the_search(monkeypatch, new_process, capsys):
+    monkeypatch.setattr(tuner, "budget_seconds", 1e-6)
+    with only_ours(tune=True):
+        F.conv2d(randn(1, 16, 9, 9), randn(16, 16, 3, 3))
+    assert "(1 of " in capsys.readouterr().err
+
+
+def test_a_wrong_candidate_never_wins(monkeypatch, new_process):
+    errors = iter([2.0])
+    real = trials.trial_error
+    monkeypatch.setattr(trials, "trial_error", lambda *a: next(errors, None) or real(*a))
+    monkeypatch.setattr(tuner, "_SLACK", 100)
+    offered, shortlist = [], trials.shortlist
+    monkeypatch.setattr(
+        trials, "shortlist", lambda *a: offered.extend(shortlist(*a)[:2]) or offered
+    )
+    with only_ours(tune=True), pytest.warns(StridewiseWarning, match="wrong values"):
+        F.conv2d(randn(1, 16, 9, 9), randn(16, 16, 3, 3))
+    assert [record.config for record in Store().records()] == [identity.plain(offered[1].config)]
+
+
+def test_no_tuning_when_pytorch_asks_for_determinism(monkeypatch, new_process):
+    monkeypatch.setattr(tuner, "tune", pytest.fail)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with only_ours(tune=True):
+        F.conv2d(randn(1, 4, 5, 5), randn(4, 4, 3, 3))
+
+
+ENDLESS = """
+import itertools, torch
+device = "cuda" if torch.cuda.is_available() else "cpu"
+for size in itertools.count(5):
+    torch.conv1d(torch.ones(1, 4, size, device=device), torch.ones(4, 4, 3, device=device))
+    print(size, flush=True)
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+def test_tune_command_keeps_its_records_on_ctrl_c(tmp_path):
+    (tmp_path / "job.py").write_text(ENDLESS)
+    variables = {"STRIDEWISE_CACHE_DIR": str(tmp_path / "cache")}
+    process = subprocess.Popen(
+        [sys.executable, "-m", "stridewise", "tune", "--budget", "1", tmp_path / "job.py"],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "src"), **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        assert [process.stdout.readline() for _ in range(2)] == ["5\n", "6\n"]
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=120)[1]
+    finally:
+        process.kill()
+    assert (process.returncode, "Traceback" in errors, "is kept" in errors) == (130, False, True), (
+        errors
+    )
+    listed = cli("db", "list", **variables).stdout
+    assert ("x=1x4x5 " in listed, "x=1x4x6 " in listed, "stale" in listed) == (True, True, False)
+
+
+AHEAD = """
+import sys, triton
+from stridewise.ops.conv import family
+from stridewise.device import arch
+from stridewise.runtime.tuning import trials
+from stridewise.runtime.jit import triton_api, workers
+from stridewise.tools.cases import load_cases
+h100, problem = arch.TARGETS["sm_90"], load_cases()[0].problem("last", "fwd")
+gradients = list(family.likely_next(problem, True))[:2]
+assert [p.direction for p in gradients] == ["input_grad", "weight_grad"]
+best = [family.candidates(p, h100, True) for p in gradients]
+wanted = [v for p, c in zip(gradients, best) for v in trials.variants_of(family, p, h100, c)]
+workers._cores = lambda: 4
+workers.compile_in_background(wanted[:1], h100)
+assert workers.room_in_background() == 0
+assert len(list(workers.compile_on_every_core(wanted[1:], h100))) == len(wanted) - 1
+workers._running[0].wait()
+triton.knobs.compilation.listener = lambda cache_hit, **rest: print(cache_hit)
+for variant in reversed(wanted):
+    triton_api.compile_variant(variant, h100)
+"""
+
+
+def test_workers_fill_the_cache_for_this_process(tmp_path):
+    done = python("-c", AHEAD, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path))
+    assert set(done.stdout.split()) == {"True"}, done.stderr

@@ -1,0 +1,131 @@
+"""Compiles kernels for a card that need not be present: python cross_compile.py ARCH [--every-tile]
+
+It runs in its own process, since one that interprets Triton cannot also compile it.
+"""
+
+import json
+import re
+import sys
+
+from stridewise.core.view import make_view
+from stridewise.device.arch import TARGETS
+from stridewise.ops.common.epilogue import Epilogue
+from stridewise.ops.conv import family
+from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, W
+from stridewise.runtime.jit.triton_api import compile_variant
+from stridewise.runtime.jit.variant import lower
+from stridewise.runtime.launch.cuda_driver import check_interface
+from stridewise.tools.cases import PASSES, load_cases
+from stridewise.tools.layout_cases import LAYOUT_CASES
+from stridewise.tools.matrix_cases import MATRIX_CASES
+from stridewise.tools.reduction_cases import load_reduction_cases
+
+CASES = {case.name: case for case in load_cases()}
+
+
+def choices(arch):
+    """Each solver's best tile, and then the planner's pick for one problem of each kind."""
+    for which, dtype in (("fwd", "bf16"), ("wgrad", "fp16"), ("dgrad", "fp32"), ("wgrad", "fp32")):
+        problem = CASES["resnet.3x3.14"].problem("last", which, dtype)
+        problem = problem._replace(tf32=problem.tf32 and arch.has_tf32)
+        every_tile = "--every-tile" in sys.argv
+        ranked = family.candidates(problem, arch)[::-1]
+        tiles = {(c.solver, every_tile and c.config.tile): c for c in ranked}
+        yield from ((problem, candidate) for candidate in tiles.values())
+    problems = [CASES["gan.up"].problem("first", which) for which in PASSES]
+    problems += [CASES["resnet.1x1.up"].problem("first", "fwd")]
+    problems += [CASES["resnet.stem"].problem("last", "fwd", "fp32")._replace(tf32=False)]
+    problems += [CASES["vae.128"]._replace(input=(33, 128, 1024, 1024)).problem("first", "wgrad")]
+    mono = CASES["vae.out"]._replace(input=(1, 1, 46400, 46400), weight=(1, 1, 3, 3))
+    problems += [mono.problem("first", which) for which in PASSES]  # 64-bit indices
+    problems += [CASES["resnet.3x3.7"].problem("first", "fwd")]
+    fused = CASES["resnet.3x3.s2"].problem("last", "dgrad")
+    bias = make_view(BIAS, "bf16", (256,), (1,))
+    problems += [
+        fused._replace(epilogue=Epilogue(bias, fused.x._replace(slot=RESIDUAL), 1.0, "gelu"))
+    ]
+    problems += [fused._replace(direction=BIAS_GRAD, w=bias._replace(slot=W))]
+    yield from ((problem, family.candidates(problem, arch)[0]) for problem in problems)
+
+
+def specialists(arch):
+    """Each of their kernels once, and padding and upsampling."""
+    for name, layout, solver, passes in (
+        ("mobilenet.dw3.s2", "last", "depthwise", ("dgrad", "wgrad")),
+        ("conformer.dw1d", "first", "band", ("fwd", "wgrad")),
+        ("resnext.g32.56", "first", "narrow", ("fwd", "wgrad")),
+        ("resnet.stem", "last", "narrow", ("fwd",)),
+        ("vae.out", "last", "head", ("fwd",)),
+        ("vit.patch", "last", "patch", ("fwd",)),
+    ):
+        for problem in (CASES[name].problem(layout, which) for which in passes):
+            best = next(c for c in family.candidates(problem, arch) if c.solver == solver)
+            yield family.build(problem, arch, best)
+    for case, layout, which in ((0, "last", "dgrad"), (4, "first", "fwd"), (6, "first", "dgrad")):
+        on, problem, *_ = LAYOUT_CASES[case].calls(layout, which)[0]
+        yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
+
+
+def reductions(arch):
+    """The planner's pick for each kind of state, form, orientation and width of index."""
+    cases = {case.name: case for case in load_reduction_cases()}
+    names = ["argmax.32768x4096.dim1", "var_mean.32768x4096.dim0", "amax.128x256x4096.dim1"]
+    names += [
+        "log_softmax.4096x50257.dim1",
+        "layer_norm.96",
+        "var_mean.16x8388608.dim1",
+        "group_norm.unet",
+    ]
+    huge = cases["rms_norm.4096"]._replace(input=(2048 * 5247, 267))
+    for case in (*map(cases.get, names), huge):
+        for on, problem, *_ in case.calls(case.layouts[0], case.passes[-1]):
+            yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
+
+
+def matrices(arch):
+    """Each way out of a product, and each attention kernel with a narrow head and a wide one."""
+    cases = {case.name: case for case in MATRIX_CASES}
+    names = ["square", "vit.mlp.wgrad", "vocabulary", "masked", "decode", "vae.512"]
+    for case in map(cases.get, names):
+        for on, problem, *_ in case.calls("first", case.passes[-1]):
+            yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
+
+
+def is_serialised(compiled):
+    """Whether ptxas gave up on keeping several matrix products in flight."""
+    products = re.findall(r"HGMMA.*", compiled.asm["sass"])
+    return len(products) > 1 and all("gsb0" in line for line in products)
+
+
+def describe(launch, arch):
+    variant = lower(launch, arch.platform).variant
+    compiled = compile_variant(variant, arch)
+    if arch.platform == "cuda":
+        check_interface(compiled, variant)
+    code = compiled.asm["ptx" if arch.platform == "cuda" else "amdgcn"]
+    views = [a for a in launch.arguments.values() if hasattr(a, "span")]
+    return {
+        "kernel": launch.kernel,
+        "half": any(getattr(a, "dtype", "fp32") != "fp32" for a in launch.arguments.values()),
+        "matrix_units": bool(re.search(r"wgmma\.mma|mma\.sync|v_mfma|v_wmma", code)),
+        "tma": "cp.async.bulk.tensor" in code,
+        "serialised": "wgmma" in code and is_serialised(compiled),
+        "spills": sum(map(int, re.findall(r"vgpr_spill_count:\s+(\d+)", code)))
+        + (
+            compiled.asm["sass"].count("STL")
+            if ".engine." in launch.kernel and arch.capability
+            else 0
+        ),
+        "past_2_gib": any(view.span * view.item_bytes >= 2**31 for view in views),
+        "maximum": launch.arguments.get("KIND") in ("max", "argmax"),
+        "propagates_nan": "maximumf" in compiled.asm["ttgir"],
+        "options": launch.options,
+        "buffer_loads": "buffer_load" in code,
+    }
+
+
+if __name__ == "__main__":
+    arch = TARGETS[sys.argv[1]]
+    recipes = [family.build(problem, arch, candidate) for problem, candidate in choices(arch)]
+    recipes += [*reductions(arch), *specialists(arch), *matrices(arch)]
+    print(json.dumps([describe(launch, arch) for recipe in recipes for launch in recipe.launches]))

@@ -1,0 +1,158 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from hypothesis import strategies as st
+
+import stridewise
+from stridewise.core import torch_api
+from stridewise.core.view import dense_strides, make_view
+from stridewise.runtime.handle import CPU, handle_for, interpreting
+from stridewise.runtime.launch.plan import Plan
+from stridewise.runtime.verify.tolerance import excess_error, poison
+
+ROOT = Path(__file__).parents[2]
+ON_GPU = not interpreting()
+DEVICE = "cuda" if ON_GPU else "cpu"
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+GUARD = 512  # elements
+
+
+def handle():
+    return handle_for(0 if ON_GPU else CPU)
+
+
+def sized(interpreter, gpu):
+    return gpu if ON_GPU else interpreter
+
+
+def randn(*shape, dtype=torch.float32, layout="first"):
+    """Normal values. The layouts with gaps have NaN in them, so that a stray read shows."""
+    values = torch.randn(shape, device=DEVICE).to(dtype)
+    if layout == "expanded":
+        return values[:1, :, ..., :1].expand(shape)
+    last = "last" in layout
+    if layout.startswith("sliced"):
+        wider = (shape[0] + 1, shape[1] + 8, *[2 * n + 1 for n in shape[2:]])
+        where = (slice(1, None), slice(8, None), *[slice(1, None, 2)] * (len(shape) - 2))
+        target = torch.empty_strided(wider, dense_strides(wider, last), dtype=dtype, device=DEVICE)
+        return target.fill_(float("nan"))[where].copy_(values)
+    offset = int(layout.startswith("unaligned"))
+    memory = torch.full((values.numel() + offset,), float("nan"), dtype=dtype, device=DEVICE)
+    return memory.as_strided(shape, dense_strides(shape, last), offset).copy_(values)
+
+
+def any_view(data, shape, dtype):
+    """Normal values in a drawn order of dimensions, with drawn gaps and offset. The rest is NaN."""
+    strides, reach = [0] * len(shape), data.draw(st.sampled_from([1, 1, 2]))
+    for dim in reversed(data.draw(st.permutations(range(len(shape))))):
+        strides[dim] = reach
+        reach *= shape[dim] + data.draw(st.sampled_from([0, 0, 1, 8]))
+    offset = data.draw(st.sampled_from([0, 1, 8]))
+    memory = torch.full((offset + reach,), float("nan"), dtype=dtype, device=DEVICE)
+    return memory.as_strided(shape, strides, offset).copy_(torch.randn(shape, device=DEVICE))
+
+
+def exact(tensor):
+    """A float64 copy, whose convolutions are never ours."""
+    return None if tensor is None else tensor.detach().double().contiguous()
+
+
+def assert_right(result, expected, tf32=False):
+    assert result.shape == expected.shape
+    assert excess_error(result.detach(), expected.detach(), tf32) <= 1
+
+
+@contextlib.contextmanager
+def poisoned(pytorchs_too=True):
+    """Every new tensor starts as NaN, so that an element that no kernel writes shows. Each result
+    and workspace of ours lies between guard bands, which must stay as they were.
+
+    PyTorch's own are poisoned by its deterministic mode, which also changes some of its ops.
+    """
+    bands = []
+
+    def empty(shape, strides, dtype):
+        span = make_view(0, "u8", shape, strides).span
+        memory = poison(torch.empty(span + 2 * GUARD, dtype=dtype, device=DEVICE))
+        bands.extend((band, band.clone()) for band in (memory[:GUARD], memory[-GUARD:]))
+        return memory.new_empty(0).set_(memory.untyped_storage(), GUARD, shape, strides)
+
+    def workspace(plan):
+        return empty((plan.workspace_bytes,), (1,), torch.uint8)
+
+    torch.use_deterministic_algorithms(pytorchs_too, warn_only=True)
+    try:
+        with (
+            mock.patch.object(torch_api, "empty", empty),
+            mock.patch.object(Plan, "empty", staticmethod(empty)),
+            mock.patch.object(Plan, "_allocate_workspace", workspace),
+        ):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for band, before in bands:
+        assert torch.equal(band.view(torch.uint8), before.view(torch.uint8)), "a stray write"
+
+
+@contextlib.contextmanager
+def only_ours(**settings):
+    """Enables our kernels, and asserts that they took every call."""
+    with stridewise.enabled(backend="triton", **settings), stridewise.trace() as trace:
+        yield trace
+    assert trace.calls
+    assert {call.backend for call in trace.calls} == {"triton"}, str(trace)
+
+
+def with_gradients(function, tensors, grad):
+    """The output, and its gradient with respect to each tensor."""
+    leaves = [t.detach().requires_grad_() for t in tensors]
+    y = function(*leaves)
+    return y.detach(), *torch.autograd.grad(y, leaves, grad.to(y.dtype))
+
+
+def check_training(function, tensors, grad, reference=None, **settings):
+    """Runs both passes on our kernels and compares them with PyTorch in float64."""
+    answers = with_gradients(reference or function, map(exact, tensors), exact(grad))
+    with only_ours(**settings) as trace, poisoned():
+        results = with_gradients(function, tensors, grad)
+    assert [call.op.endswith("backward") for call in trace.calls] == [False, True]
+    for result, answer, like in zip(results, answers, [tensors[0], *tensors], strict=True):
+        assert result.dtype == like.dtype
+        assert_right(result, answer)
+    return results, trace
+
+
+def check_convolution(x, w, bias, geometry, grad_layout="first"):
+    """Runs all four directions on our kernels and compares them with PyTorch in float64."""
+    backward = torch.ops.aten.convolution_backward
+    expected = torch.convolution(exact(x), exact(w), exact(bias), *geometry)
+    grad = randn(*expected.shape, dtype=x.dtype, layout=grad_layout)
+    rest = (expected.shape[1:2], *geometry, [True, True, True])
+    with only_ours() as trace, poisoned():
+        results = (torch.convolution(x, w, bias, *geometry), *backward(grad, x, w, *rest))
+    answers = (expected, *backward(exact(grad), exact(x), exact(w), *rest))
+    for result, answer in zip(results, answers, strict=True):
+        assert result.dtype == x.dtype
+        assert_right(result, answer)
+    return results, trace
+
+
+def python(*arguments, cwd=None, **variables):
+    """Runs Python on this checkout. A variable set to None is removed."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "COLUMNS": "200", **variables}
+    environment = {name: value for name, value in environment.items() if value is not None}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)
+
+
+def cli(*arguments, **options):
+    return python("-m", "stridewise", *arguments, **options)
+
+
+# Tests that take long on each target run on these.
+MAIN_TARGETS = ("sm_90", "gfx942", "gfx1100")
