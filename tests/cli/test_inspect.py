@@ -28,7 +28,7 @@ SAMPLE += ["softmax.2048x131072.dim1"]
 FAMILIES = ["dense", "sequence", "thin", "grouped", "depthwise", "reduce", "norm", "gemm"]
 FAMILIES += ["attention"]
 
-MULTIPLIES = r"pointer|hopper|product|narrow_kernel|slide|head|band.*:[gw]|attend|(query|key)_grad"
+MULTIPLIES = r"gemm|hopper|(narrow|head|band)\w+grad$|attention_(forward|backward_d[qk])"
 STREAMS = MULTIPLIES + "|depthwise"  # the others repack, or add up partial results
 # docs/cards.md gives the reason for each exception.
 RAGGED = r"(1x1.down|dw5|batch_norm.14) first|x3x3$|stem .* (fwd|wgrad)|vae.out .* dgrad"

@@ -53,9 +53,14 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_public_names_are_those_in_the_manual():
+    def is_named(name):
+        """As code, and as a whole word. The transposed convolutions are named together."""
+        name = re.sub(r"(?<=transpose)\dd$", "", name)
+        return re.search(rf"(`|stridewise\.|functional\.|import ){name}\b", text)
+
     text = "".join(page.read_text("utf-8") for page in PAGES)
     for module in (stridewise, stridewise.backends, stridewise.functional):
-        assert [name for name in module.__all__ if re.sub(r"\dd$", "", name) not in text] == []
+        assert [name for name in module.__all__ if not is_named(name)] == []
     shown = [name for name in vars(stridewise.functional) if not name.startswith("_")]
     assert sorted(shown) == stridewise.functional.__all__
     assert list(inspect.signature(stridewise.enable).parameters) == [

@@ -13,7 +13,7 @@ from stridewise.core import torch_api
 from stridewise.core.view import dense_strides, make_view
 from stridewise.runtime.handle import CPU, handle_for, interpreting
 from stridewise.runtime.launch.plan import Plan
-from stridewise.runtime.verify.tolerance import excess_error, poison
+from stridewise.runtime.verify.tolerance import poison
 
 ROOT = Path(__file__).parents[2]
 ON_GPU = not interpreting()
@@ -63,8 +63,19 @@ def exact(tensor):
 
 
 def assert_right(result, expected, tf32=False):
+    """Element by element: the result's own rounding, and an fp32 or TF32 sum's error, which scales
+    with a typical element. The spot checks have a bound of their own, which cannot loosen this."""
     assert result.shape == expected.shape
-    assert excess_error(result.detach(), expected.detach(), tf32) <= 1
+    result, expected = result.detach(), expected.detach()
+    if not result.is_floating_point():
+        assert torch.equal(result, expected)
+        return
+    limits = torch.finfo(result.dtype)
+    typical = expected.masked_fill(expected.isinf(), 0).square().mean().sqrt()
+    allowed = (0.55 * limits.eps + 2e-4) * expected.abs() + (4e-3 if tf32 else 2e-4) * typical
+    error = (result - expected).abs() / (allowed + limits.tiny * limits.eps)
+    wrong = ~((error <= 1) | (result == expected.to(result.dtype)))
+    assert not wrong.any(), f"{int(wrong.sum())} elements, by up to {error[wrong].max():.3g} times"
 
 
 @contextlib.contextmanager
