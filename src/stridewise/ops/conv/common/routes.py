@@ -12,7 +12,7 @@ from stridewise.core.recipe import Recipe
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import MEMORY_BYTES
-from stridewise.ops.conv.common import fixup
+from stridewise.ops.conv.common import wgrad_nan_fixup
 from stridewise.ops.conv.problem import (
     FORWARD,
     INPUT_GRAD,
@@ -62,7 +62,7 @@ def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tup
         ):
             weights = "w"
         found = [weights + source, weights + source + result, weights, ""]
-    repack_times = {MIRROR: fixup.MICROSECONDS}
+    repack_times = {MIRROR: wgrad_nan_fixup.MICROSECONDS}
     for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
         if name:
             repack_times[name] = _repack_us(view, num_sms)
@@ -141,7 +141,7 @@ def add_inward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -
 
 def add_outward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
     if MIRROR in route:
-        fixup.add_fixup(recipe, routed(problem, route.rstrip(MIRROR)), arch)
+        wgrad_nan_fixup.add_fixup(recipe, routed(problem, route.rstrip(MIRROR)), arch)
     if _stages_result(problem, route):
         staged = packed(problem.result, PACKED_Y if problem.direction == FORWARD else PACKED_X)
         add_repack(recipe, arch, staged, problem.result)
