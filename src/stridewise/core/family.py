@@ -14,28 +14,30 @@ if TYPE_CHECKING:
 
 
 class Unsupported(Exception):
-    """The problem is left to the vendor. The message is the reason that a trace shows."""
+    """The call falls back to stock. The message is the reason that a trace shows."""
 
 
 class NotNow(Unsupported):
-    """As `Unsupported`, for this call only."""
+    """A fallback for this call only: it is not cached, so the next call is planned again."""
 
 
 class Candidate(NamedTuple):
     microseconds: float  # predicted
     solver: str
-    config: Any  # the family's own, hashable
+    config: Any  # hashable; each family defines its own type
 
 
 class Answer(NamedTuple):
-    slot: int  # of an operand that is written
+    """The reference value of one result."""
+
+    slot: int  # the result's
     exact: Tensor
-    typical: float = 0.0  # the size of a sum of these operands, had nothing cancelled by chance
-    slack: Tensor | float = 0.0  # the error that each element may have from rounding on the way
+    typical: float = 0.0  # a result's expected magnitude, in case the reference cancels by chance
+    slack: Tensor | float = 0.0  # extra error allowed to each element for intermediate rounding
 
 
 class Trial(NamedTuple):
-    """Seeded operands for a problem, and its answers."""
+    """Seeded test operands for a problem, and the reference's results."""
 
     operands: list[Tensor | None]  # by slot
     answers: list[Answer]
@@ -51,7 +53,7 @@ class Trial(NamedTuple):
 
 
 class Family(Protocol):
-    """A module with these names. All up to `proxies` touch no device. It may also have:
+    """A module with these names. Only `make_trial` and `vendor_call` touch a device. Optional:
 
     vendor_is_on()                  whether the library that we compare with is switched on, and
                                     can be trusted
@@ -66,7 +68,7 @@ class Family(Protocol):
     """
 
     NAME: str
-    KERNEL_PACKAGES: tuple[str, ...]  # where the device code that it launches stands
+    KERNEL_PACKAGES: tuple[str, ...]  # the packages that hold the kernels that it launches
 
     def candidates(self, problem: Any, arch: Arch, only_best: bool = False) -> list[Candidate]:
         """Every way to solve the problem, the fastest first. Raises `Unsupported` if none."""
@@ -74,17 +76,17 @@ class Family(Protocol):
     def build(self, problem: Any, arch: Arch, candidate: Candidate) -> Recipe: ...
 
     def leave_to_vendor(self, problem: Any, arch: Arch, microseconds: float) -> str | None:
-        """Why `auto` should not take a problem for which we predict that time, if so."""
+        """Why `auto` should fall back, given our predicted time; None if it should not."""
 
     def describe(self, problem: Any) -> str: ...
 
     def proxies(
         self, problem: Any, arch: Arch, candidate: Candidate
     ) -> Iterator[tuple[Any, Candidate]]:
-        """Problems of a modest size that may well run on the same kernels, most searching first."""
+        """Small problems that are likely to use the same kernels, the most thorough first."""
 
     def make_trial(self, problem: Any, device: torch.device, on_host: bool = False) -> Trial:
-        """With `on_host`, the answer is worked out on the CPU in float64."""
+        """With `on_host`, the reference is computed on the CPU in float64."""
 
     def vendor_call(self, problem: Any, trial: Trial) -> Callable[[], object] | None:
-        """What stock PyTorch would run."""
+        """A function that runs the trial on stock PyTorch, for timing; None if there is none."""

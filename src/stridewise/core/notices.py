@@ -1,4 +1,4 @@
-"""What we tell the user, on standard error. Telling never raises."""
+"""Warnings and messages for the user, on standard error. Writing one never raises."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def warn_once(message: str, key: object = None) -> None:
 
 
 def print_escalated(message: str) -> None:
-    """For a warning that `-W error` has made an exception, which must not fail the call."""
+    """Prints a warning that `-W error` made an exception, so that it does not fail the call."""
     tell(message)
 
 
 def warn_of(error: Exception, work: str, outcome: str) -> str:
-    """Warns once of each kind of unexpected error in our own `work`, and describes this one."""
+    """Warns once for each type of unexpected error in `work`, and returns its description."""
     failure = f"{work} failed with {type(error).__name__}: {error}"
     warn_once(f"{failure}. {outcome}", (work, type(error)))
     return failure
@@ -41,7 +41,7 @@ def warn_of(error: Exception, work: str, outcome: str) -> str:
 
 @contextlib.contextmanager
 def dispensable(work: str) -> Iterator[None]:
-    """For work that a call can do without: an error ends the block, and costs one warning."""
+    """Wraps optional work: an error ends the block, and costs one warning."""
     try:
         yield
     except Exception as error:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from stridewise.core.view import View
 
-WORKSPACE_LIMIT = 256_000_000  # bytes of partial sums that a recipe may ask for
+WORKSPACE_LIMIT = 256_000_000  # bytes of split-K partial sums that a recipe may ask for
 
 
 class Const(NamedTuple):
@@ -26,7 +26,7 @@ class Const(NamedTuple):
 
 
 class Function(str):
-    """As the value of a `Const`: the device function "module:name", for a kernel to call."""
+    """Names a device function as "module:name". In a `Const`, it is passed to the kernel."""
 
 
 class Int(NamedTuple):
@@ -47,20 +47,20 @@ class TensorMap(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]  # elements copied along each dimension
-    steps: tuple[int, ...]  # the distance between them
+    steps: tuple[int, ...]  # the element stride along each dimension
     rows: int
     columns: int
     swizzle_bytes: int
     tf32: bool = False  # round fp32 to nearest TF32 on the way in
-    fetch_bytes: int = 128  # what L2 reads from memory at once
+    fetch_bytes: int = 128  # the L2 promotion size: bytes read from memory at once
 
 
 class Launch(NamedTuple):
     kernel: str  # "module:function", imported only to compile it
-    grid: int  # with 0, the kernel is compiled and checked for other sizes, and not started
+    grid: int  # if 0, the kernel is not launched, but is compiled and checked for other sizes
     arguments: dict[str, Any]
     options: dict[str, int]
-    lowered: dict[str, Any]  # by platform; `variant.lower` keeps its result here
+    lowered: dict[str, Any]  # the cache of `variant.lower`, by platform
 
     @classmethod
     def of(cls, kernel: str, grid: int, options: dict[str, int], /, **arguments: Any) -> Launch:

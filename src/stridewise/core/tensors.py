@@ -1,4 +1,4 @@
-"""Between tensors and their descriptions."""
+"""Converts between tensors and views, and judges a tensor's layout."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def expanded_view(tensor: Tensor, slot: int, shape: Sequence[int]) -> View:
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
-    """With size 1 wherever it repeats itself."""
+    """The tensor with each broadcast (stride 0) dimension cut to size 1."""
     return tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
 
 
@@ -59,7 +59,7 @@ def random_tensor(view: View, generator: torch.Generator, scale: float = 1.0) ->
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """As `looks_channels_last`, at ranks 3 to 5, but a dimension of size 1 cannot spoil it."""
+    """As `looks_channels_last`, for ranks 3 to 5, ignoring the strides of size-1 dimensions."""
     shape, strides = tensor.shape, tensor.stride()
     if not 3 <= len(shape) <= 5:
         return False
@@ -72,8 +72,8 @@ def is_channels_last(tensor: Tensor) -> bool:
 def looks_channels_last(tensor: Tensor) -> bool:
     """PyTorch's judgement of [N, C, ...] strides, which reads those of size-1 dimensions too.
 
-    The strides must grow from the channels through the axes, innermost first, to the batch. If
-    they could as well be channels-first, they are.
+    The strides must grow from the channels through the axes, innermost first, to the batch.
+    Ambiguous strides count as channels-first.
     """
     shape, strides = tensor.shape, tensor.stride()
     reached = strides[1]

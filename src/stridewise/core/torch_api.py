@@ -21,18 +21,18 @@ _KEY = _C.DispatchKey
 
 is_jit_tracing = _C._is_tracing
 is_profiling = _C._autograd._profiler_enabled
-has_torch_function = _C._has_torch_function  # of a sequence of arguments, or by a mode
+has_torch_function = _C._has_torch_function  # takes a sequence; also true under a function mode
 without_torch_function = _C.DisableTorchFunction
 # A decorator that imports Dynamo only when its function is called.
 outside_dynamo = torch._disable_dynamo  # type: ignore[attr-defined]
 without_dispatch_modes = _python_dispatch._disable_current_modes
-# With False, this thread's (pack, unpack) hooks or None. Only a supported PyTorch has it.
+# Called with False, this gives the thread's (pack, unpack) hooks or None. Old PyTorch lacks it.
 saved_tensor_hooks: Any = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 cudnn_enabled = _C._get_cudnn_enabled
-# A build for the CPU alone has neither, and needs neither.
+# A CPU-only build lacks these two functions, and never calls them.
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
-# (shape, strides, dtype) on the current GPU, as Inductor allocates: it skips the dispatcher.
+# Inductor's allocator for (shape, strides, dtype) on the current GPU. It skips the dispatcher.
 empty = _C._dynamo.guards._empty_strided_cuda
 math_attention = torch._scaled_dot_product_attention_math
 # A `view` without autograd's limits on views, for a new tensor that nothing else holds.
@@ -43,10 +43,10 @@ BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA"
 
 
 def _key_bits(*keys: Any) -> int:
-    found = _C.DispatchKeySet(keys[0])
+    key_set = _C.DispatchKeySet(keys[0])
     for key in keys[1:]:
-        found = found.add(key)
-    return int(found.raw_repr())
+        key_set = key_set.add(key)
+    return int(key_set.raw_repr())
 
 
 # An absent optional tensor that C++ passes on adds AutogradOther.
@@ -64,8 +64,8 @@ def is_plain_call(keys: Any) -> bool:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor's memory is all there is to it. That holds for a subclass too once its
-    `__torch_function__` has had its turn, unless it has a `__torch_dispatch__`."""
+    """Whether a kernel may read the tensor's values straight from its memory. A subclass qualifies
+    once its `__torch_function__` has run, unless it has a `__torch_dispatch__`."""
     if type(tensor) not in (Tensor, torch.nn.Parameter) and (
         not isinstance(tensor, Tensor)
         or _C._is_torch_function_enabled()
@@ -78,7 +78,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
-    """Whether the tensors' memory is all there is to them, and nothing watches the call."""
+    """Whether every tensor `is_ordinary`, and no tracer, mode or transform is active."""
     watched = (
         torch.compiler.is_dynamo_compiling()
         or forward_ad._current_level >= 0
@@ -90,8 +90,8 @@ def are_plain(*tensors: Tensor | None) -> bool:
 
 
 def is_recording(*tensors: Tensor | None) -> bool:
-    """Whether autograd would record an op on these. In inference mode it is switched off below the
-    grad mode, which a program may still turn on."""
+    """Whether autograd would record an op on these. Grad mode alone does not tell: a program can
+    turn it on inside inference mode, where autograd's dispatch keys stay excluded."""
     if not torch.is_grad_enabled():
         return False
     for tensor in tensors:
@@ -110,7 +110,7 @@ def is_in_function_forward() -> bool:
 
 
 def may_be_checkpointed() -> bool:
-    """Whether a call could belong to either pass of a checkpoint of any kind. It is quick."""
+    """A cheap test of whether a call could be in a checkpoint's forward pass or recomputation."""
     return bool(
         saved_tensor_hooks(False)
         or _C._current_graph_task_id() != -1
@@ -119,7 +119,7 @@ def may_be_checkpointed() -> bool:
 
 
 def backward_node_name() -> str:
-    """Of the node that autograd is running on this thread, if any."""
+    """The name of the node that autograd is running on this thread; empty if there is none."""
     node = _C._current_autograd_node()
     return "" if node is None else str(node.name())
 
@@ -127,13 +127,13 @@ def backward_node_name() -> str:
 class CheckpointFrame(NamedTuple):
     """A call's place within a non-reentrant `torch.utils.checkpoint`."""
 
-    notes: dict[Any, Any]  # ours to fill; it lives as long as the checkpoint
+    notes: dict[Any, Any]  # our own storage, which lives as long as the checkpoint
     position: int  # how many tensors this pass has saved so far
     recomputation: object  # tells the recomputations apart; None in the forward pass
 
 
 def checkpoint_frame() -> CheckpointFrame | None:
-    """None unless the innermost saved-tensor hooks are such a checkpoint's."""
+    """None unless the innermost saved-tensor hooks belong to a non-reentrant checkpoint."""
     hooks = saved_tensor_hooks(False)
     pack = hooks and inspect.unwrap(hooks[0])
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
@@ -153,7 +153,7 @@ def checkpoint_frame() -> CheckpointFrame | None:
 
 
 def generator_state(device: torch.device) -> object:
-    """Tells the states of a device's default generator apart. None during graph capture."""
+    """A key for the state of a device's default generator. None during graph capture."""
     if device.type == "cpu":
         with without_dispatch_modes():
             return hash(torch.default_generator.get_state().numpy().tobytes())
@@ -164,7 +164,7 @@ def generator_state(device: torch.device) -> object:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """Through tuples, lists and dictionaries. If nothing changes, it is the same object."""
+    """Maps the tensors in nested containers. Returns `tree` itself if none changes."""
     leaves, shape = _pytree.tree_flatten(tree)
     mapped = [function(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     same = all(new is old for new, old in zip(mapped, leaves, strict=True))
@@ -183,7 +183,7 @@ def without_spare_key(keys: Any) -> Any:
 def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
     """A quick test that other tensors have these shapes, strides, dtypes and devices.
 
-    It holds no tensor. It may also fail for reasons of autograd's, or for a tensor given twice.
+    The test holds no tensor. It may also reject a change of autograd state, or a repeated tensor.
     """
     if len(set(map(id, tensors))) < len(tensors):
         each = [tensor_guard(tensor) for tensor in tensors]
@@ -224,8 +224,8 @@ def _allows_tf32(op: str) -> bool:
 
 
 def conv_may_use_tf32() -> bool:
-    """With the vendor's library off, stock's convolutions are matrix products and follow their
-    setting. The setting for convolutions is on by default on ROCm too, but never reaches MIOpen."""
+    """With the vendor's library off, stock's convolutions are GEMMs and follow matmul's setting.
+    The setting for convolutions is on by default on ROCm too, but never reaches MIOpen."""
     if not cudnn_enabled():
         return _allows_tf32("matmul")
     return not torch.version.hip and _allows_tf32("conv")
@@ -236,8 +236,8 @@ def matmul_may_use_tf32() -> bool:
 
 
 def attention_is_restricted() -> bool:
-    """Whether a backend is switched off. `sdpa_kernel` does that to each that it is not given,
-    among them the one for other vendors' devices, which nobody lists."""
+    """Whether any attention backend is switched off. This detects `sdpa_kernel` even if it lists
+    all the usual backends, since it then still switches off the "overrideable" one."""
     return not (
         _C._get_overrideable_sdp_enabled()
         and _C._get_cudnn_sdp_enabled()
@@ -257,12 +257,12 @@ def attention_backend(
     scale: float | None,
     grouped: bool,
 ) -> str:
-    """The one that stock would take: "MATH", "FLASH", "EFFICIENT" or "CUDNN"."""
+    """The backend that stock would pick: "MATH", "FLASH", "EFFICIENT" or "CUDNN"."""
     try:
         chosen = torch._fused_sdp_choice(
             q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped
         )
-    except RuntimeError:  # since the forward pass, the program has switched every one off
+    except RuntimeError:  # since the forward pass, the program has switched every backend off
         return "MATH"
     return str(_C._SDPBackend(chosen).name).removesuffix("_ATTENTION")
 
@@ -274,7 +274,7 @@ def convolution_flags() -> tuple[bool, bool, bool, bool]:
 
 
 def autocasts_to_fp32(op: str, device_type: str) -> bool:
-    """For an op that autocast either widens or leaves alone, depending on the version."""
+    """Whether autocast widens this op to fp32. Some PyTorch versions leave it alone."""
     if not torch.is_autocast_enabled(device_type):
         return False
     key = f"Autocast{device_type.upper()}"
@@ -329,7 +329,7 @@ def gpu_sleep(cycles: int) -> None:
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
-    """As `torch.compiler.disable` does, with no wrapper to pay for and no Dynamo to import."""
+    """Acts as `torch.compiler.disable`, but adds no wrapper and does not import Dynamo."""
     if versions.unsupported_reason():
         return
     frames = _C._dynamo.eval_frame

@@ -73,16 +73,16 @@ def cdiv(a: int, b: int) -> int:
 
 
 def next_power_of_2(n: int) -> int:
-    """The least that is no less than `n`."""
+    """The smallest power of two that is at least `n`."""
     return 1 << (n - 1).bit_length()
 
 
 def resized(view: View, shape: Sequence[int]) -> View:
     """A view of another shape that is laid out alike.
 
-    Strides keep their order. One that was dense stays dense, one after a gap keeps a gap and its
-    remainder by a vector, and an expanded dimension stays expanded. One of size 1 that grows goes
-    outermost.
+    The strides keep their order. A dense stride stays dense. A padded stride stays padded, with
+    the same remainder modulo the vector width. An expanded dimension stays expanded. A dimension
+    of size 1 that grows goes outermost.
     """
     strides, old_reach, reach = [0] * len(shape), 1, 1
     for dim in sorted(range(len(shape)), key=lambda d: (view.shape[d] == 1, view.strides[d], -d)):

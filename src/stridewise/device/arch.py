@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 PLAIN = "plain"  # the generation of a card that we do not know
 
-# The tables in which a generation's tiles are looked for, in order.
+# For each generation, the config tables that are searched for its tiles, in order.
 TABLE_SEARCH_ORDER = {
     "hopper": ("hopper",),
     "ampere": ("ampere", PLAIN),
@@ -22,8 +22,8 @@ TABLE_SEARCH_ORDER = {
 
 
 class Arch(NamedTuple):
-    """A unit is what runs a block: a multiprocessor, a CDNA compute unit, or an RDNA work-group
-    processor, which is two compute units. PyTorch counts these, and each has four SIMDs."""
+    """An SM is what runs a block. On AMD it is a CDNA compute unit, or an RDNA work-group
+    processor (two compute units). PyTorch counts the same things, and each has four SIMDs."""
 
     name: str  # "sm_90", "gfx942" or "interpreter"
     platform: str  # "cuda", "hip" or "interpreter"
@@ -31,8 +31,8 @@ class Arch(NamedTuple):
     num_sms: int
     warp_size: int  # threads in a warp
     shared_bytes: int  # shared memory (LDS) that one block may use
-    registers: int = 1 << 16  # of 32 bits, in one unit
-    num_xcds: int = 1  # each with an L2 cache of its own; blocks go to them in turn
+    registers: int = 1 << 16  # 32-bit registers in one SM
+    num_xcds: int = 1  # AMD's dies: each has its own L2, and blocks go to them round-robin
     matrix: tuple[int, int, int] | None = None  # the 16-bit matrix instruction's M, N and K
 
     @property
@@ -42,7 +42,7 @@ class Arch(NamedTuple):
 
     @property
     def is_supported(self) -> bool:
-        """By Triton: from Turing, CDNA 1 and RDNA 2 on."""
+        """Whether Triton supports the card: Turing, CDNA 1, RDNA 2 or later."""
         if self.platform == "hip":
             return not re.fullmatch(r"gfx(?:[678]..|90[02469c]|101.)", self.name)
         return self.platform != "cuda" or self.capability >= 75
@@ -58,7 +58,7 @@ class Arch(NamedTuple):
 
 class _Chip(NamedTuple):
     generation: str
-    num_sms: int  # of a typical card, to stand in for one that is not there
+    num_sms: int  # a typical card's count, for planning without the card
     shared_kib: int
     register_kib: int = 256
     matrix: tuple[int, int, int] | None = None
@@ -67,7 +67,7 @@ class _Chip(NamedTuple):
 
 _MMA, _MFMA, _WMMA = (16, 8, 16), (16, 16, 16), (16, 16, 16)
 _CHIPS = {
-    "sm_75": _Chip(PLAIN, 40, 64),  # Triton leaves its matrix units idle
+    "sm_75": _Chip(PLAIN, 40, 64),  # Triton leaves its tensor cores idle
     "sm_80": _Chip("ampere", 108, 163, matrix=_MMA),
     "sm_86": _Chip("ampere", 84, 99, matrix=_MMA),
     "sm_87": _Chip("ampere", 16, 163, matrix=_MMA),
@@ -98,7 +98,8 @@ INTERPRETER = Arch("interpreter", "interpreter", "interpreter", 1, 32, 1 << 30)
 
 def _card(name: str, num_sms: int) -> Arch:
     chip, platform = _CHIPS.get(name, _UNKNOWN), "cuda" if name[:3] == "sm_" else "hip"
-    # A partition has fewer dies. A card with other dies than ours only loses the tile order.
+    # A partitioned card has fewer XCDs. An SM count that fits no whole number of them is taken as
+    # one XCD, which only costs L2 locality.
     num_xcds = (
         num_sms // chip.sms_per_xcd if chip.sms_per_xcd and num_sms % chip.sms_per_xcd == 0 else 1
     )

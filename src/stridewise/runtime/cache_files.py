@@ -1,7 +1,7 @@
 """Small JSON files that many processes share with no lock, also on a network file system.
 
 A file is written whole under a name of its own and then renamed into place, so a reader sees all
-of it or none. Trouble with the disk costs one warning and never an operation.
+of it or none. A disk error costs one warning, and never fails an operator.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ def write_or_warn(path: Path, value: Any) -> None:
 
 
 def clear(folder: Path) -> int:
-    """Delete the files that we could have written, and count the finished ones."""
+    """Delete the files that are named like ours, drafts included. Returns the JSON files' count."""
     ours = [path for path in folder.glob("*") if _OURS.fullmatch(path.name)]
     for path in ours:
         path.unlink(missing_ok=True)

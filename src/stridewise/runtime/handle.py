@@ -52,11 +52,11 @@ class Cache(dict[Any, Any]):
 
 
 class Handle:
-    """Holds no tensor and no stream. Its kernels are few, since sizes are not compiled in."""
+    """A handle holds no tensor or stream, and few kernels, since sizes are not compiled in."""
 
     def __init__(self, device: torch.device, arch: archs.Arch) -> None:
         self.device, self.arch = device, arch
-        self.calls = Cache()  # for the families: a call's arguments -> what to launch
+        self.calls = Cache()  # a call's arguments -> what to launch
         self.kernels: dict[Variant, Any] = {}  # a loaded kernel, or why there is none
         self.checked: set[Variant] = set()
         self.faults: dict[tuple[Variant, ...], str] = {}
@@ -69,7 +69,7 @@ class Handle:
 
     @functools.cached_property
     def driver(self) -> str:
-        """The card and the software under our kernels."""
+        """The card's name and its driver's version, by which verdicts are stored."""
         if self.device.type != "cuda":
             return self.arch.name
         version = torch.version.hip or cuda_driver.version()
@@ -110,12 +110,12 @@ class Handle:
         return Plan(self.device, candidate, recipe, bound, no_workspace)
 
     def load(self, variants: Iterable[Variant]) -> None:
-        """Compile side by side those that are new."""
+        """Compile the new variants in parallel, and load them."""
         with self.lock:
             new = [variant for variant in dict.fromkeys(variants) if variant not in self.kernels]
             start = time.monotonic()
-            with warnings.catch_warnings():  # Triton edits the filters, which threads leave edited
-                jobs = _side_by_side([functools.partial(self._compile, v) for v in new])
+            with warnings.catch_warnings():  # Triton's edits to the filters leak from threads
+                jobs = _in_parallel([functools.partial(self._compile, v) for v in new])
             for variant, job in zip(new, jobs, strict=True):
                 try:
                     self.kernels[variant] = self._open(job(), variant)
@@ -141,12 +141,12 @@ class Handle:
             return triton_api.TritonKernel(compiled)
 
 
-def _side_by_side(jobs: Sequence[Callable[[], Any]]) -> Sequence[Callable[[], Any]]:
+def _in_parallel(jobs: Sequence[Callable[[], Any]]) -> Sequence[Callable[[], Any]]:
     """Runs the jobs in threads, and gives functions that return or raise as they did."""
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return [pool.submit(job).result for job in jobs]
-    except RuntimeError:  # no new threads once the main one has ended
+    except RuntimeError:  # Python starts no threads once the main one has ended
         return jobs
 
 
@@ -177,21 +177,21 @@ def unsupported_reason(index: int) -> str | None:
 
 
 _handles: dict[int, Handle | str] = {}
-known_calls: dict[int, Cache] = {}  # each handle's `calls`, by device, one lookup nearer
+known_calls: dict[int, Cache] = {}  # each handle's `calls`, by device, to save a lookup
 
 
 def handle_for(index: int | None = None) -> Handle:
-    """The handle of the device that PyTorch numbers so; by default, of its current device.
+    """The handle of the device with this PyTorch index; by default, of the current device.
 
     Raises `Unsupported` for a device on which our kernels cannot run.
     """
     if index is None:
         index = CPU if interpreting() else torch.cuda.current_device()
-    found = _handles.get(index) or _handles.setdefault(index, _make_handle(index))
-    if isinstance(found, str):
-        raise Unsupported(found)
-    known_calls[index] = found.calls
-    return found
+    handle = _handles.get(index) or _handles.setdefault(index, _make_handle(index))
+    if isinstance(handle, str):
+        raise Unsupported(handle)
+    known_calls[index] = handle.calls
+    return handle
 
 
 def forget_handles() -> None:

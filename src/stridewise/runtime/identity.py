@@ -15,8 +15,8 @@ from stridewise.runtime.tuning.records import Key
 
 @functools.cache
 def source_digest(packages: tuple[str, ...], mark: str = ".jit\n") -> str:
-    """Of the files in these packages that have the mark: by default, those with device code."""
-    found = hashlib.sha256()
+    """A digest of the packages' files that contain `mark`: by default, those with kernels."""
+    digest = hashlib.sha256()
     for package in packages:
         spec = importlib.util.find_spec(package)
         assert spec is not None
@@ -24,8 +24,8 @@ def source_digest(packages: tuple[str, ...], mark: str = ".jit\n") -> str:
         for path in sorted(Path(spec.origin).parent.rglob("*.py"), key=Path.as_posix):
             text = path.read_text(encoding="utf-8")
             if mark in text:
-                found.update(text.encode())
-    return found.hexdigest()[:16]
+                digest.update(text.encode())
+    return digest.hexdigest()[:16]
 
 
 @functools.cache

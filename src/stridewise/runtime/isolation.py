@@ -1,4 +1,4 @@
-"""Keeps the work of a first call out of the program's sight, and the program's modes out of it.
+"""Hides a first call's planning and checks from the program, and the program's modes from them.
 
 The private names here are pinned by `tests/runtime/test_first_call.py`.
 """
@@ -40,8 +40,8 @@ def isolated() -> Iterator[None]:
     """In this block, this thread's ops are stock's and run as they would in a new program.
 
     No dispatch mode, torch function mode, autocast, inference mode, transform or saved-tensor hook
-    applies, and what the driver is asked spoils no graph capture on another thread. Grad mode
-    stays, since stock's choice of a backend depends on it.
+    applies, and no driver call invalidates a graph capture on another thread. Grad mode is
+    kept, since stock's choice of a backend depends on it.
 
     Process-wide switches cannot be lifted for one thread, so the work inside has to suit them: it
     draws from generators of its own, names its dtypes, and reads the GPU through `to_host`.
@@ -64,7 +64,7 @@ def isolated() -> Iterator[None]:
 
 @contextlib.contextmanager
 def relaxed_capture() -> Iterator[None]:
-    """By default, a thread that allocates or waits ruins a capture on any other thread."""
+    """Lets this thread allocate or wait without invalidating another thread's graph capture."""
     exchange = _capture_mode_exchange() if torch.cuda.is_initialized() else None
     mode = ctypes.c_int(_RELAXED)
     exchanged = exchange is not None and exchange(ctypes.byref(mode)) == 0
@@ -77,7 +77,7 @@ def relaxed_capture() -> Iterator[None]:
 
 @functools.cache
 def _capture_mode_exchange() -> Any:
-    """None if the library cannot be reached, which is no reason to give up our kernels."""
+    """The driver's function that sets the capture mode, or None: our kernels run without it."""
     with contextlib.suppress(OSError, AttributeError):
         if not torch.version.hip:
             return cuda_driver.driver().cuThreadExchangeStreamCaptureMode
@@ -89,7 +89,7 @@ def _capture_mode_exchange() -> Any:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A host tensor with its strides, its offset and its gaps, in the order of the current stream.
+    """Uploads a host tensor on the current stream, keeping its strides, offset and gaps.
 
     The driver has read pageable memory by the time it returns, so there is nothing to wait for.
     """
@@ -99,7 +99,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Tensors of one device. Sync debug mode objects to a blocking copy, and not to an event."""
+    """Downloads tensors of one device. It waits on an event, since sync debug mode would report a
+    blocking copy."""
     if not tensors[0].is_cuda:
         return list(tensors)
     copies = [torch.empty_like(t, device="cpu").copy_(t, non_blocking=True) for t in tensors]

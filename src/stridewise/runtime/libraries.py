@@ -22,7 +22,7 @@ class Switch(NamedTuple):
 class Library(NamedTuple):
     platform: str  # "cuda", "hip", or "" for both
     switches: Mapping[Switch, Any]
-    is_built: Callable[[], bool] = lambda: True  # given the right platform
+    is_built: Callable[[], bool] = lambda: True  # asked only on the right platform
     build_flag: str = ""
     supports: Callable[[Arch], bool] = lambda arch: True
     needs: str = ""  # the architectures that it supports, in words
@@ -44,7 +44,7 @@ def visible_archs() -> list[Arch]:
 
 
 def unsupported_reason(library: Library) -> str | None:
-    """Every condition that fails. A switch is process-wide, so every visible device must pass."""
+    """Lists each unmet condition. Switches are process-wide, so every visible GPU must pass."""
     archs, failed = visible_archs(), []
     unfit = [f"device {i} is {a.name}" for i, a in enumerate(archs) if not library.supports(a)]
     flag = f" ({library.build_flag})" if library.build_flag else ""
@@ -61,7 +61,8 @@ def unsupported_reason(library: Library) -> str | None:
 
 
 def accepts(switch: Switch, value: Any, name: str) -> bool:
-    """Whether PyTorch takes `value`, and reads it back as `name`: the one test of some builds."""
+    """Whether PyTorch takes `value` and reads it back as `name`. Some builds show no other way
+    whether they have a library."""
     earlier = switch.get()
     try:
         switch.set(value)

@@ -16,7 +16,7 @@ class Settings(NamedTuple):
     backend: str | None = None
     keep_channels_last: bool = False
     tune: bool = False
-    solver: str | None = None  # the benchmark's way to time one solver alone
+    solver: str | None = None  # lets the benchmark force one solver
 
 
 class Choice(NamedTuple):
@@ -28,17 +28,17 @@ class Choice(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """What applied to a call, for its recomputation."""
+    """The settings that applied to a call, kept for a checkpoint's recomputation."""
 
     choices: dict[str, Choice]
-    keeping: bool
+    keeping: bool  # whether channels-last was kept
 
 
 active: Settings | None = None  # None while Stridewise is disabled
 choices: dict[str, Choice] = {}  # by family, while it is enabled
-passing_threads: set[int] = set()
+passing_threads: set[int] = set()  # threads whose calls all go straight to stock
 _excluded: dict[int, int] = {}  # by thread: how many excluded modules it is inside
-_replayed: dict[int, Snapshot] = {}  # by thread: what applies in place of all these
+_replayed: dict[int, Snapshot] = {}  # by thread: earlier settings that override the above
 
 
 def choice_here(family: str) -> Choice | None:
@@ -86,7 +86,7 @@ def replaying(then: Snapshot) -> Iterator[None]:
 
 
 def forget_exclusions() -> None:
-    """An interrupted module never says that it has ended."""
+    """Resets this thread's depth, which an interrupted excluded module leaves too high."""
     _excluded.pop(threading.get_ident(), None)
 
 

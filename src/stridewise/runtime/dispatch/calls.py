@@ -1,4 +1,4 @@
-"""Remembers what each kind of call launches. This is the path of every call, so it is kept short.
+"""Caches what each kind of call launches. Every call takes this path, so it is kept short.
 
 A device's entries are filed under their first tensor's size and strides, and tried in turn: for a
 few, that is quicker than hashing the whole call.
@@ -22,7 +22,7 @@ from stridewise.runtime.launch.plan import Result
 from stridewise.runtime.settings import Choice
 
 _NO_CALLS: dict[Any, Any] = {}
-_MAX_ALIKE = 255  # kinds of call kept beside the newest of the same size
+_MAX_ALIKE = 255  # older entries kept under one key, besides the newest
 
 
 class Call(NamedTuple):
@@ -41,19 +41,19 @@ def run(
     options: tuple[Any, ...],
     mark: int = 0,
 ) -> Any:
-    """The list of results, or the reason why the call is not ours.
+    """The list of results, or the reason why the call falls back.
 
     `prepare(*tensors, *options)` describes a new kind of call, as a `Call`, or as `Steps` that it
-    has planned. Anything else that it returns is remembered, and given for each such call. `mark`
-    files apart calls that would be many under one first tensor.
+    has planned. Any other value that it returns is cached, and returned for each such call. `mark`
+    is added to the cache key, to spread out the many calls that may share a first tensor's shape.
 
-    A failure of ours is a reason too. Only a lack of memory for the results is raised.
+    An error in our own code becomes a fallback too. Only a lack of memory for results is raised.
     """
     x, rest = tensors[0], (options, choice)
     key = (prepare, x.numel(), x.stride(), mark)
     for entry in known_calls.get(x.get_device(), _NO_CALLS).get(key, ()):
-        if (made := entry(op, tensors, rest)) is not None:
-            return made
+        if (results := entry(op, tensors, rest)) is not None:
+            return results
     return _first_call(op, key, prepare, tensors, rest)
 
 
@@ -63,18 +63,18 @@ def _first_call(
     try:
         handle = handle_for(tensors[0].get_device())
         with planner.declining_on_failure(), isolation.isolated():
-            found = _planned(handle, prepare, tensors, *rest)
+            answer = _planned(handle, prepare, tensors, *rest)
     except Unsupported as reason:
         return str(reason)
     # An entry's guards record this thread's modes, and its results belong to the program. So it is
     # made and run outside the isolation.
     try:
-        return _remembered(handle, key, tensors, rest, found)(op, tensors, rest)
+        return _remembered(handle, key, tensors, rest, answer)(op, tensors, rest)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         failure = notices.warn_of(error, "launching", planner.STOCK_TAKES_IT)
-    with contextlib.suppress(Exception):  # the entry may be the very thing that cannot be made
+    with contextlib.suppress(Exception):  # making the entry may be what failed
         _remembered(handle, key, tensors, rest, failure)
     return failure
 
@@ -92,13 +92,13 @@ def _planned(
     options: tuple[Any, ...],
     choice: Choice,
 ) -> Any:
-    """What to remember for this kind of call. Raises `NotNow` if nothing is to be."""
+    """What to cache for this kind of call. Raises `NotNow` if nothing should be cached."""
     try:
         with planner.declining_on_failure():
-            found = prepare(*tensors, *options)
-            if type(found) is not Call:
-                return found
-            family, problem, results, slots = found
+            prepared = prepare(*tensors, *options)
+            if type(prepared) is not Call:
+                return prepared
+            family, problem, results, slots = prepared
             plan = planner.plan_for(handle, family, problem, choice)
             slots = slots or in_order(len(tensors), len(problem.operands))
             return Steps(family.NAME, [Step(plan, results, slots)])

@@ -1,8 +1,8 @@
 """Notices the layout copies that PyTorch, or the program itself, makes.
 
-Each goes through `aten::copy_`, also from C++. A kernel for it stands under a dispatch key that
-nothing else uses, and that only the watching thread and its backward passes have switched on. So
-no other op changes its way, and a call outside a watch pays nothing.
+Every such copy goes through `aten::copy_`, also from C++. We hook that op under a dispatch key that
+nothing else uses, and that only the watching thread and its backward passes switch on. So no other
+op is dispatched differently, and a call outside a watch pays nothing.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ def _install() -> tuple[torch.library.Library, ...]:
 
 
 def _copy(keys: Any, target: Tensor, source: Any, *rest: Any) -> Any:
-    if not isinstance(source, Tensor):  # PyTorch hands a Python kernel a wrapped number bare
+    if not isinstance(source, Tensor):  # a wrapped number arrives as a Python scalar
         source = torch.tensor(source, dtype=_NUMBERS.get(type(source)), device="cpu")
     elif settings.is_users() and _changes_layout(target, source):
         for listener in tuple(_listeners):
@@ -56,7 +56,7 @@ def _copy(keys: Any, target: Tensor, source: Any, *rest: Any) -> Any:
 
 
 def _changes_layout(target: Tensor, source: Tensor) -> bool:
-    """It reorders the dimensions, or does nothing but close gaps."""
+    """Whether the copy reorders the dimensions, or does nothing but close gaps."""
     pair = (target, source)
     if not all(torch_api.is_ordinary(t) and t.layout == torch.strided for t in pair):
         return False

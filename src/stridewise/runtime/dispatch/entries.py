@@ -1,7 +1,7 @@
-"""The function that takes one kind of call: it tests the tensors, allocates and launches.
+"""An entry is the function for one kind of call: it tests the tensors, allocates and launches.
 
 Its source is generated, as a dataclass's `__init__` is, since on a small tensor the loops of a
-general one would cost a sixth of the call. For a norm with a weight it reads:
+general function would cost a sixth of the call. For a norm with a weight it reads:
 
     def entry(op, tensors, rest):
         t0, t1, t2, = tensors
@@ -42,15 +42,16 @@ class Step(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """A call that gives a list: each step's results, and in between anything else as it is."""
+    """A call that returns a list. Each `Step` in `items` is replaced by its results, and any
+    other item is returned as it is."""
 
     family: str
     items: Sequence[Any]
-    copies: int = 0  # made before the call, for the trace
+    copies: int = 0  # layout copies made before the call, which the trace counts
 
 
 def make(tensors: Tensors, rest: Any, answer: Any) -> Entry:
-    """An answer other than `Steps`, such as the reason why the call is not ours, is just given."""
+    """An entry that launches `Steps`, or returns any other answer, such as a fallback's reason."""
     with without_torch_function():
         names = {"known": rest, "fits": tensor_guard(*[t for t in tensors if t is not None])}
         remainders = tuple([None if t is None else t.data_ptr() & 15 for t in tensors])
@@ -62,7 +63,7 @@ def make(tensors: Tensors, rest: Any, answer: Any) -> Entry:
 
 
 def _launches(tensors: Tensors, steps: Steps, names: dict[str, Any]) -> list[str]:
-    """Lines of source. What they refer to is added to `names`."""
+    """The source lines that launch the steps. The objects that they use are added to `names`."""
     lines: list[str] = []
     given: list[str] = []
     plans: list[Plan] = []
@@ -79,7 +80,7 @@ def _launches(tensors: Tensors, steps: Steps, names: dict[str, Any]) -> list[str
         plan, i = item.plan, len(plans)
         names |= {"memory": plan.memory, "stream": plan.stream, f"start{i}": plan.start}
         start = f"ran{i} = start{i}(({', '.join(filled)},), stream(0))"
-        if plan.workspace_bytes:  # stock may well need less
+        if plan.workspace_bytes:  # out of memory: fall back, since stock may need less
             lines += [f"try: {start}", "except NoWorkspace as reason: return str(reason)"]
         else:
             lines.append(start)

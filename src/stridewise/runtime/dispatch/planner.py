@@ -24,14 +24,14 @@ from stridewise.runtime.verify.spot_check import NoProxy, find_proxy, require_ch
 
 _UNTUNED = Choice("auto")
 _ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
-_MAX_PASSED_OVER = 12  # for want of a miniature; past that, the cause is the problem's own
+_MAX_PASSED_OVER = 12  # after so many have no proxy problem, the problem itself is the cause
 
 STOCK_TAKES_IT = "PyTorch's own kernel takes the call."
 
 
 @contextlib.contextmanager
 def declining_on_failure() -> Iterator[None]:
-    """Whatever goes wrong in this block comes out as `Unsupported`, since stock can still serve."""
+    """Turns any error in the block into `Unsupported`, so that the call falls back to stock."""
     try:
         yield
     except Unsupported:
@@ -44,7 +44,7 @@ def declining_on_failure() -> Iterator[None]:
 
 @declining_on_failure()
 def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Candidate:
-    """The candidate to try first. Raises `Unsupported` if the call is the vendor's."""
+    """The candidate to try first. Raises `Unsupported` if the call falls back."""
     if choice.backend not in ("auto", "triton"):
         raise Unsupported(f"the {family.NAME} backend is set to {choice.backend}")
     auto = _is_auto(family, choice)
@@ -62,14 +62,14 @@ def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Cand
 
 
 def _is_auto(family: Family, choice: Choice) -> bool:
-    """Without the vendor's library, stock is far slower than anything that we compare."""
+    """Whether to compare with the vendor. With its library off, stock is far slower than we are."""
     is_on = not hasattr(family, "vendor_is_on") or family.vendor_is_on()
     return choice.backend == "auto" and is_on
 
 
 @declining_on_failure()
 def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
-    """Raises `Unsupported` if the call is the vendor's."""
+    """Raises `Unsupported` if the call falls back."""
     if choice.solver and choice.backend in ("auto", "triton"):
         ranked = family.candidates(problem, handle.arch)
         return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
@@ -77,7 +77,7 @@ def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Pl
     auto = _is_auto(family, choice)
 
     def objection(candidate: Candidate) -> str | None:
-        """Only the best has been judged against the vendor, and the others are slower."""
+        """Compares a runner-up with the vendor, since `choose` compared only the best."""
         if not auto or candidate is best:
             return None
         return family.leave_to_vendor(problem, handle.arch, candidate.microseconds)
@@ -91,12 +91,12 @@ def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Pl
 
 
 def goes_by_rule(choice: Choice, device: int) -> bool:
-    """Whether `auto` has no timing on a GPU that could overrule a family's quick refusal."""
+    """Whether `auto`'s heuristics are final on this GPU: no tuning could overrule a fallback."""
     if choice != _UNTUNED or device < 0:
         return False
     try:
         return not handle_for(device).store.names
-    except Exception:  # the call's planning meets it again, and reports it
+    except Exception:  # planning the call hits the same error, and reports it
         return False
 
 
@@ -131,18 +131,18 @@ def _recorded_or_timed(
 ) -> tuple[Candidate, Record] | None:
     key = identity.record_key(family, problem, handle.arch)
     record = handle.store.get(key, fresh=tune)
-    if found := record and _candidate_of(record, handle, family, problem):
-        return found, record
-    # Timing picks differently from run to run, a capture can time nothing, and anomaly mode slows
-    # the vendor's backward pass alone.
+    if winner := record and _candidate_of(record, handle, family, problem):
+        return winner, record
+    # Do not tune in a deterministic run, since timing can pick a different winner each time; during
+    # a capture, which can time nothing; or in anomaly mode, which slows only the vendor's backward.
     if not tune or _is_repeatable() or handle.capturing() or torch.is_anomaly_enabled():
         return None
     record = tuner.tune(handle, family, problem, key)
     if record is None:
         return None
     handle.store.put(record)
-    found = _candidate_of(record, handle, family, problem)
-    return found and (found, record)
+    winner = _candidate_of(record, handle, family, problem)
+    return winner and (winner, record)
 
 
 def _is_repeatable() -> bool:
@@ -160,7 +160,7 @@ def _candidate_of(record: Record, handle: Handle, family: Family, problem: Any) 
 def _starting_with(
     best: Candidate, handle: Handle, family: Family, problem: Any
 ) -> Iterator[Candidate]:
-    """The others follow with each solver's best first, in case a whole solver is broken."""
+    """`best`, then each solver's best in case a whole solver is broken, then the rest."""
     yield best
     others = [c for c in family.candidates(problem, handle.arch) if c[1:] != best[1:]]
     leaders = list({c.solver: c for c in reversed(others)}.values())
@@ -176,10 +176,10 @@ def first_plan(
     no_workspace: bool = False,
     objection: Callable[[Candidate], str | None] = lambda candidate: None,
 ) -> Plan:
-    """The plan of the first candidate whose kernels work. Raises `Unsupported` if none's do.
+    """The plan of the first candidate whose kernels work. Raises `Unsupported` if there is none.
 
-    With `no_workspace`, only candidates that need no workspace count. Nor does one count to which there
-    is an `objection`.
+    A candidate is skipped if `objection` gives a reason, or if it needs workspace and
+    `no_workspace` is set.
     """
     failures: list[str] = []
     passed_over: list[str] = []
@@ -213,8 +213,8 @@ def _checked_plan(
 ) -> Plan:
     launches = handle.lower(recipe)
     variants = [launch.variant for launch in launches]
-    # Nothing is compiled that could not be checked. And in a repeatable run, the plan must not
-    # depend on which kernels other calls have had checked.
+    # Find the proxy problem first, so as not to compile what cannot be checked. A deterministic run
+    # always does, since its plan must not depend on which kernels earlier calls have checked.
     if not handle.checked.issuperset(variants) or _is_repeatable():
         find_proxy(handle.arch, family, problem, candidate, variants)
     fallback = functools.partial(_plan_without_workspace, handle, family, problem)

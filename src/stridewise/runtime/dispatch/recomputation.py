@@ -1,11 +1,11 @@
-"""Makes a checkpoint's recomputation run on the side that its forward pass ran on.
+"""Makes a checkpoint's recomputation run on the side, ours or stock, of its forward pass.
 
 Below autograd the side does not matter. Above it, we save other tensors than stock, keep other
 layouts and draw another dropout mask. So such a call notes that it was ours, and its recomputation
 follows that note, whatever has been switched on or off since.
 
 A reentrant checkpoint saves nothing in its forward pass, so there only the mask and the layout must
-be the same. The layout matters because any dropout that follows lays its mask in memory order.
+be the same. The layout matters because any dropout that follows draws its mask in memory order.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def follow(
     Args:
         op: the call's name.
         arguments: the call's own, which start with a tensor.
-        now: the settings that apply, or None if by them the call is stock's.
+        now: the settings that apply, or None if they leave the call to stock.
         ours: makes the call. It may give NotImplemented too.
         random: whether the call draws random numbers.
         may_keep: whether `keep_channels_last` can change the layout of its result.
@@ -77,15 +77,15 @@ def follow(
 
 
 def _place_in(frame: CheckpointFrame, op: str) -> Hashable:
-    """The same in both passes. Calls that save nothing share a position, and so are counted."""
+    """A call's key in both passes. Calls that save nothing share a position, so each is counted."""
     counter = ("calls", frame.recomputation, op, frame.position)
     frame.notes[counter] = frame.notes.get(counter, 0) + 1
     return op, frame.position, frame.notes[counter]
 
 
 def _key(op: str, arguments: Sequence[Any], random: bool) -> Hashable:
-    """A recomputation starts from the same generator state, which so identifies a random call.
-    Any other call follows the last one like it."""
+    """The key of a call's note. A random call is identified by the generator's state, which a
+    recomputation restores. Any other call shares the note of the last call with like arguments."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     if not tensors or not all(map(torch_api.is_ordinary, tensors)):
         return None
@@ -97,7 +97,7 @@ def _key(op: str, arguments: Sequence[Any], random: bool) -> Hashable:
 
 
 def _layout_keys(op: str, x: Tensor) -> list[Hashable]:
-    """The exact one first. The other serves a checkpoint that does not restore the generator."""
+    """Keys with and without the generator's state, since a checkpoint may not restore it."""
     if not torch_api.is_ordinary(x):
         return []
     like = ("layout", op, x.shape, x.stride(), x.device)

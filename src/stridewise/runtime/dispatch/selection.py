@@ -33,7 +33,7 @@ class Selection:
         """`vendors` has every family's libraries by name."""
         self.vendors = vendors
         self._preferences: dict[str, str] = {}
-        self._changed: dict[str, dict[Switch, Any]] = {}  # by family: each switch's own value
+        self._changed: dict[str, dict[Switch, Any]] = {}  # by family: the values to restore
         self.lock = threading.RLock()
 
     def names(self, family: str) -> tuple[str, ...]:
@@ -48,10 +48,10 @@ class Selection:
         if index is not None:
             return handle.unsupported_reason(index)
         indices = [handle.CPU] if handle.interpreting() else range(torch.cuda.device_count())
-        found = [handle.unsupported_reason(index) for index in indices]
-        if not found:
+        reasons = [handle.unsupported_reason(index) for index in indices]
+        if not reasons:
             return "no GPU is visible, and TRITON_INTERPRET=1 is not set"
-        return None if None in found else found[0]
+        return None if None in reasons else reasons[0]
 
     def preferred(self, family: str) -> str:
         active = settings.active
@@ -84,7 +84,7 @@ class Selection:
         return Choice(self.preferred(family), active.tune, active.solver)
 
     def prefer(self, family: str, backend: str | None) -> None:
-        """Raises before it changes anything."""
+        """Raises `BackendUnavailable` before it changes anything."""
         with self.lock:
             if backend is None:
                 self._preferences.pop(family, None)
@@ -105,7 +105,7 @@ class Selection:
                 self._apply(family, None)
 
     def driven(self) -> list[str]:
-        """The families whose switches are ours just now."""
+        """The families for which we have currently changed PyTorch's switches."""
         return list(self._changed)
 
     def resume(self, families: list[str]) -> None:

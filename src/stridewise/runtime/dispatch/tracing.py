@@ -28,8 +28,8 @@ class Call:
     op: str
     family: str
     backend: str  # "triton" or "vendor"
-    solver: str | None  # ours, if it was ours
-    reason: str | None  # why it was not
+    solver: str | None  # our solver, if we took the call
+    reason: str | None  # why the call fell back, otherwise
     copies: int  # activation-sized layout copies that we made
     source: str  # "file:line" in the caller's code
 
@@ -38,7 +38,7 @@ class Call:
 class Copy:
     """The layout copies that one line made, of tensors of one shape."""
 
-    bytes: int  # of them all
+    bytes: int  # in total
     count: int
     shape: tuple[int, ...]
     source: str
@@ -52,12 +52,12 @@ class Trace:
 
     @property
     def copies(self) -> list[Copy]:
-        """Those that PyTorch or the program made, the most bytes first. Needs `copies=True`."""
-        found = [Copy(*amounts, *key) for key, amounts in tuple(self._copied.items())]
-        return sorted(found, key=lambda copy: -copy.bytes)
+        """Layout copies by PyTorch or the program, most bytes first. Needs `copies=True`."""
+        totals = [Copy(*amounts, *key) for key, amounts in tuple(self._copied.items())]
+        return sorted(totals, key=lambda copy: -copy.bytes)
 
     def _source(self) -> str:
-        """Autograd's thread has no frames of the user's: take the line that waits for it."""
+        """The user's line. Autograd's thread has none, so use the line that waits for it."""
         return _source(sys._getframe()) or _source(sys._current_frames().get(self._thread))
 
     def _note_copy(self, tensor: torch.Tensor) -> None:
@@ -66,15 +66,15 @@ class Trace:
         self._copied[key] = (nbytes + tensor.nbytes, count + 1)
 
     def __str__(self) -> str:
-        found = self.copies
+        totals = self.copies
         rows = [("bytes", "copies", "shape", "source")]
         rows += [
             (f"{c.bytes:,}", str(c.count), "x".join(map(str, c.shape)), c.source)
-            for c in found[:_LISTED]
+            for c in totals[:_LISTED]
         ]
-        more = f"\nand {len(found) - _LISTED} smaller ones" * (len(found) > _LISTED)
+        more = f"\nand {len(totals) - _LISTED} smaller ones" * (len(totals) > _LISTED)
         listed = f"\n\nLayout copies by PyTorch or the program:\n{_table(rows)}{more}"
-        return self._summary() + listed * bool(found)
+        return self._summary() + listed * bool(totals)
 
     def _summary(self) -> str:
         if not self.calls:

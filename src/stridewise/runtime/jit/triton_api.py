@@ -87,7 +87,7 @@ def _compile(variant: Variant, arch: Arch) -> Any:
 
 
 def _is_whole(binary: bytes) -> bool:
-    """Whether an ELF file reaches the end of its tables. A driver would read on past a cut."""
+    """Whether an ELF file reaches the end of its tables. A driver would read past a truncation."""
     if len(binary) < 64 or binary[:4] != b"\x7fELF":
         return False
     programs, sections, *sizes = struct.unpack_from("<QQ6x4H", binary, 32)
@@ -156,7 +156,7 @@ class TritonKernel:
 
 
 def _filler(item: Any) -> Callable[[Sequence[int]], Any] | None:
-    """What gives the item with an address in place of each view; None if it holds no view."""
+    """A function that replaces each view in `item` by its address; None if it holds no view."""
     if type(item) is View:
         return operator.itemgetter(item.slot)
     inner = enumerate(map(_filler, item)) if isinstance(item, tuple) else ()

@@ -26,7 +26,7 @@ tma_store = _first_of(tma, "async_store", "async_copy_shared_to_global")
 
 @builtin
 def _kernel_warps(_semantic: Any = None) -> Any:
-    """Right in the default partition, which is the only one that asks."""
+    """Stands in for `gl.num_warps`. It is right only in the default partition, its one caller."""
     return gl.constexpr(_semantic.builder.options.num_warps)
 
 
@@ -61,7 +61,7 @@ class _ConstantType(str):
     value: Any
 
     def __repr__(self) -> str:
-        return "known constexpr"  # The cache must not give a binary that was typed without it.
+        return "known constexpr"  # keeps binaries compiled without the repair out of cache hits
 
 
 def _parse_type(name: Any, constant: Any) -> Any:
@@ -74,8 +74,8 @@ def _parse_type(name: Any, constant: Any) -> Any:
 
 
 # Triton 3.5 gives all the constants in a tuple the type of one, and in a loop or a branch it
-# rebuilds a tuple from its type. Only a signature of ours is read differently after this repair.
-# A fault has no feature to test for, so here the version decides.
+# rebuilds a tuple from its type. The repair changes how our own signatures are read, and no
+# others. A bug offers no feature to test for, so here the version decides.
 _MISTYPES_CONSTANTS = triton.__version__.startswith("3.5.")
 _tritons_parse_type = code_generator.str_to_ty
 if _MISTYPES_CONSTANTS:

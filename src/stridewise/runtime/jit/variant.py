@@ -35,7 +35,7 @@ class Variant(NamedTuple):
 class Lowered(NamedTuple):
     variant: Variant
     grid: int
-    values: list[Any]  # the run-time ones, depth first: numbers, views and tensor maps
+    values: list[Any]  # the run-time arguments, depth first: numbers, views and tensor maps
 
 
 class Signature(NamedTuple):
@@ -138,7 +138,7 @@ def signature(variant: Variant) -> Signature:
 
 
 def conform(lowered: Lowered, variant: Variant) -> Lowered | None:
-    """The same launch through `variant`, if its values keep every promise that variant makes."""
+    """The same launch through `variant`, or None if its values break that variant's assumptions."""
     own = lowered.variant
     if (own.kernel, own.options, len(own.form)) != (
         variant.kernel,

@@ -1,6 +1,6 @@
 """Compiles kernels into Triton's disk cache in other processes.
 
-Threads would spend two fifths of their time waiting for Python's lock. The workers are plain
+Threads would spend two fifths of their time waiting for the GIL. The workers are plain
 subprocesses of this module, so they never import the user's program, or PyTorch.
 """
 
@@ -26,7 +26,7 @@ _requested: set[tuple[Variant, str]] = set()
 
 
 def _cores() -> int:
-    """This process's share, when `torchrun` has started several."""
+    """This process's share of the cores, since `torchrun` may have started several."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, (count or 1) // max(1, int(ranks) if ranks.isdecimal() else 1))
@@ -54,12 +54,12 @@ def room_in_background() -> int:
 
 
 def compile_in_background(variants: Iterable[Variant], arch: Arch) -> None:
-    """For kernels that may be needed soon. Nothing waits for them, and nothing relies on them."""
+    """Precompiles kernels that may be needed soon, on spare cores. Nothing waits for them."""
     _in_background(variants, arch, min(room_in_background(), 2))
 
 
 def compile_soon(variants: Iterable[Variant], arch: Arch) -> None:
-    """The same for kernels that will be needed, which need not wait for room."""
+    """Precompiles kernels that will be needed, however many workers are already running."""
     _in_background(variants, arch, min(_cores() // 2, _MAX_IN_BACKGROUND))
 
 
@@ -91,7 +91,7 @@ def compile_on_every_core(variants: Iterable[Variant], arch: Arch) -> Iterator[N
 
 
 def compiles(variant: Variant, arch: Arch) -> bool:
-    """Tried in another process, since LLVM aborts on an architecture that it does not know."""
+    """Whether it compiles. A subprocess tries, since LLVM aborts on an unknown architecture."""
     worker = _start([variant], arch, subprocess.DEVNULL)
     return worker is None or worker.wait() == 0
 

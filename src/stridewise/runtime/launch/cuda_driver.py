@@ -74,7 +74,7 @@ def parameter_sizes(compiled: Any) -> list[int]:
 def expected_sizes(variant: Variant) -> list[int]:
     """The parameters that `bind` passes.
 
-    Triton follows a descriptor with its sizes and strides, and ends with two scratch pointers.
+    Triton adds sizes and strides after each descriptor, and two scratch pointers at the end.
     Our kernels read none of those.
     """
 
@@ -129,7 +129,7 @@ class DriverKernel:
         self._lay_out(value_types(variant), function)
 
     def _lay_out(self, types: list[str], function: c_void_p) -> None:
-        """The block holds the launch's config, and then the parameters but for descriptors."""
+        """Lays out the argument block: the launch's config, then all parameters but descriptors."""
         codes = ["Q" if kind[0] == "*" else _FORMATS.get(kind, "") for kind in types]
         offsets = [
             struct.calcsize(_CONFIG + "".join(codes[:i]) + f"0{code or 'x'}")
@@ -186,7 +186,7 @@ class DriverKernel:
         return launch
 
     def add_node(self, graph: c_void_p, last: c_void_p) -> int:
-        """A launcher's other `submit`: adds a node after `last`, which then names the new one."""
+        """A `submit` that adds a graph node after `last`, and sets `last` to the new node."""
         table, before = ctypes.addressof(self._table), (c_void_p * 1)(last)
         node = _NODE.pack(self._function.value, bytes(self._bytes), table, 0)
         add = driver().cuGraphAddKernelNode
@@ -197,7 +197,7 @@ _MapMemory = ctypes.c_char * (2 * _MAP_BYTES)
 
 
 class _EncodedMap:
-    """A CUtensorMap, which follows its tensor's address."""
+    """A CUtensorMap, which is updated when its tensor's address changes."""
 
     def __init__(self, source: TensorMap, device: int) -> None:
         self._memory = _MapMemory()
@@ -207,7 +207,7 @@ class _EncodedMap:
         self._replace = _replace_address()
 
     def point_at(self, address: int) -> None:
-        """Layers of one shape share a plan, so in a model most calls come here."""
+        """This is a hot path: layers of one shape share a plan, so the address keeps changing."""
         if not self.address or self._replace(self.place, address):
             self._encode(address)
         self.address = address

@@ -3,7 +3,7 @@
 In a loop, PyTorch's allocator hands out the same addresses step after step. A graph runs the very
 same kernels on the very same arguments, and costs the host what one launch does.
 
-Only the default stream is served, since the program can never be capturing that one.
+Graphs are used only on the default stream, since a program can never capture that stream.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from typing import Any
 from stridewise.runtime.isolation import relaxed_capture
 from stridewise.runtime.launch.cuda_driver import DriverKernel, check, driver
 
-Launches = Sequence[tuple[DriverKernel, Any]]  # each with the launcher that it has bound
+Launches = Sequence[tuple[DriverKernel, Any]]  # each kernel, with its bound launcher
 
-_SIGHTINGS = 3  # before a graph is made
+_SIGHTINGS = 3  # launches with the same addresses before a graph is made
 _MAX_GRAPHS = 512  # each holds 117 KB of an H100's memory, outside PyTorch's allocator
-# Making one takes up to 120 microseconds, so in the long run that adds at worst 8 to each call.
+# On average, at most one graph is made in this many calls. Making one takes up to 120
+# microseconds, so that adds at worst 8 to each call.
 _CALLS_A_GRAPH = 16
 _MAX_SIGHTED = 8192
 
@@ -30,9 +31,9 @@ _discarded: list[c_void_p] = []
 
 
 class Graph:
-    """`launch()` gives the driver's status."""
+    """An instantiated CUDA graph. `launch()` returns the driver's status."""
 
-    used = 0  # when last, counted in calls
+    used = 0  # the call count at its last replay
 
     def __init__(self, launches: Launches, addresses: Sequence[int]) -> None:
         cuda, graph, last, self._ready = driver(), c_void_p(), c_void_p(), c_void_p()
@@ -50,23 +51,26 @@ class Graph:
         self.launch = functools.partial(cuda.cuGraphLaunch, self._ready, None)
 
     def __del__(self, discard: Callable[[c_void_p], None] = _discarded.append) -> None:
-        if self._ready:  # this may run at any time, also when the driver must not be called
+        if self._ready:  # destroyed later: `__del__` may run when the driver must not be called
             discard(self._ready)
 
 
 class Replays:
-    """Once there is no room, a new graph replaces one that has been idle since the newcomer was
-    first seen. So a new loop soon has its graphs, and a loop with too many keeps its first ones."""
+    """The cache of graphs. When it is full, a new graph evicts only one that has been idle since
+    the newcomer was first seen. So a new loop soon has its graphs, and a loop with too many keeps
+    its first ones."""
 
     def __init__(self) -> None:
         self.graphs: dict[Hashable, Graph] = {}
-        self._sightings: dict[Hashable, list[int]] = {}  # when, counted in calls
+        self._sightings: dict[Hashable, list[int]] = {}  # the call counts at recent launches
         self._calls = 0
-        self._paid_off = 0.0  # the call by which every attempt at a graph has been earned
+        # A rate limit: each attempt at a graph adds a debt of `_CALLS_A_GRAPH` calls, and this is
+        # the call count at which the debt will be paid off.
+        self._paid_off = 0.0
         self._lock = threading.Lock()
 
     def replay(self, key: Hashable) -> bool:
-        """Whether it has started the launches that the key stands for."""
+        """Launches the key's graph if there is one, and returns whether it did."""
         self._calls += 1
         graph = self.graphs.get(key)
         if graph is None or graph.launch():
@@ -75,7 +79,7 @@ class Replays:
         return True
 
     def note(self, key: Hashable, launches: Launches, addresses: Sequence[int]) -> None:
-        """These have just been launched one by one."""
+        """Counts a run of separate launches, and makes their graph once they recur enough."""
         if len(self._sightings) > _MAX_SIGHTED:
             self._sightings = {}
         seen = self._sightings.setdefault(key, [])
@@ -89,7 +93,7 @@ class Replays:
             try:
                 self.graphs[key] = graph = Graph(launches, addresses)
                 graph.used = self._calls
-            except Exception:  # for want of memory, say; single launches do just as well
+            except Exception:  # such as no memory: stop making graphs, which are optional
                 self._paid_off = math.inf
 
     def _may_try(self) -> bool:

@@ -1,9 +1,9 @@
 """Runs kernels on CPU tensors in Triton's interpreter, after repairing it.
 
 The interpreter keeps bf16 as raw 16-bit integers and computes on those, and under Triton 3.6 with
-NumPy 2.4 it cannot loop to a run-time bound. Our kernels widen bf16 before anything but a matrix
-product, so casts and products are all that need mending. It also gives a comparison of scalars the
-type of its operands, which Triton 3.9 refuses as a mask. The other changes are for speed.
+NumPy 2.4 it cannot loop to a run-time bound. Our kernels widen bf16 before anything but a `tl.dot`,
+so only casts and dots need patching. The interpreter also gives a comparison of scalars the type of
+its operands, which Triton 3.9 refuses as a mask. The other patches are for speed.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from stridewise.runtime.jit.variant import Lowered, Variant, nest, value_types
 
 _NUMPY_TYPES = {"i32": np.int32, "u32": np.uint32, "i64": np.int64, "fp32": np.float32}
 _LOCK = threading.Lock()  # the interpreter patches Triton's modules for the length of a launch
-_patched_modules: set[str] = set()  # whose functions this launch has called
+_patched_modules: set[str] = set()  # modules whose functions this launch has called
 
 
 def _renew_lock() -> None:
@@ -132,7 +132,7 @@ def _fields(dtype: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _with_shortcut(operation: Any, tritons: Any) -> Any:
-    """Checking the types of an operation takes twenty times as long as the operation."""
+    """Skips Triton's type checks, which take twenty times as long as the operation itself."""
 
     def method(self: Any, other: Any, **more: Any) -> Any:
         kind = self.dtype.name
@@ -180,8 +180,8 @@ def _repair() -> None:
     call = interpreter.InterpretedFunction.__call__
 
     def call_patching_once(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Each call of a device function would patch the whole language again."""
-        module = self.fn.__module__  # ours see the language as the kernel does, patched already
+        """Patches the language once for each module, where Triton would on every device call."""
+        module = self.fn.__module__  # for our own modules, the kernel's launch has patched it
         if _LOCK.locked() and (module in _patched_modules or module.startswith("stridewise.")):
             return self.rewrite()(*args, **kwargs)
         _patched_modules.add(module)

@@ -24,7 +24,7 @@ _serials = itertools.count(1)
 
 
 class NoWorkspace(torch.OutOfMemoryError):
-    """Nothing was launched, for want of memory that only our kernels need."""
+    """Nothing was launched, because the workspace could not be allocated."""
 
 
 class Result(NamedTuple):
@@ -45,8 +45,8 @@ class Plan:
         launches: Sequence[tuple[Any, Launcher]],
         no_workspace: Callable[[], Plan] | None = None,
     ) -> None:
-        """`launches` has each kernel with its launcher. `no_workspace` makes the plan to use when there
-        is no memory for this one's workspace."""
+        """`launches` has each kernel with its launcher. `no_workspace` makes the plan to use when
+        there is no memory for this one's workspace."""
         self.candidate, self.solver, self.copies = candidate, candidate.solver, recipe.copies
         self.workspace_bytes = 0
         self._offsets = []
@@ -58,9 +58,9 @@ class Plan:
         self._launches, self._make_without_workspace = launches, no_workspace
         self._without_workspace: Plan | None = None
         may_replay = len(launches) > 1 and type(launches[0][0]) is DriverKernel
-        self._serial = next(_serials) if may_replay else 0  # what tells its graphs from others'
-        # What an entry calls: `start(addresses, stream(0))` gives the plan that ran, or None for
-        # this one. A process's only GPU is always the current one, which saves asking.
+        self._serial = next(_serials) if may_replay else 0  # this plan's part of a graph's key
+        # An entry calls `start(addresses, stream(0))`, which returns the plan that ran, or None for
+        # this one. With a single GPU, `start` skips the test for the current device.
         self.memory: Any = self
         self.start: Any = lambda addresses, _: self.run(addresses)
         self.stream: Callable[[int], int] = int

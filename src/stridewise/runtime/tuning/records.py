@@ -15,7 +15,7 @@ FORMAT = 1
 
 
 class Key(NamedTuple):
-    arch: str  # with the count of compute units, as in "sm_90/132"
+    arch: str  # with the count of SMs, as in "sm_90/132"
     family: str
     problem: dict[str, Any]
     source: str  # a digest of the family's kernels
@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
 
 _TEXTS = ("arch", "family", "source", "compiler", "summary", "solver")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold one, and nothing can print it
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold a lone one, but printing fails
 
 
 def parse(value: Any) -> Record:
@@ -64,7 +64,7 @@ class Store:
         self.folder = folder or cache_files.cache_folder() / "tuning"
         # Listed once, so that planning a new size does not wait for the disk.
         self.names = {path.name for path in cache_files.json_files(self.folder)}
-        self._own: dict[str, Record] = {}  # written here, whether or not the disk took them
+        self._own: dict[str, Record] = {}  # this process's records, even if writing them failed
 
     def path_of(self, key: Key) -> Path:
         return self.folder / f"{cache_files.digest(key)}.json"

@@ -15,11 +15,11 @@ from stridewise.runtime import settings
 
 _FLUSH_BYTES = 256 << 20
 _CYCLES_PER_US = 2000  # at or above the clock of any current card
-_MAX_DOUBLINGS = 4  # of the sleep; none is long enough for a run that waits for the GPU
+_MAX_DOUBLINGS = 4  # of the sleep. A run that waits for the GPU outlasts any sleep.
 
 
 def wall_seconds(step: Callable[[], object]) -> float:
-    """From an idle GPU until it is idle again."""
+    """The wall time of a step, from an idle GPU until the GPU is idle again."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     step()

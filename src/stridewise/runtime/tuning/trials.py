@@ -25,20 +25,20 @@ class Outcome(NamedTuple):
 
 
 def shortlist(ranked: Sequence[Candidate], slack: float, alike: int = 2) -> list[Candidate]:
-    """Of each solver, what is predicted within `slack` times its best.
+    """The candidates that are predicted within `slack` times their own solver's best.
 
-    At most `alike` are kept of those whose configs differ in the last field alone.
+    Of those whose configs differ only in the last field, at most `alike` are kept.
     """
     best: dict[str, float] = {}
     seen: Counter[Any] = Counter()
-    found = []
+    likely = []
     for candidate in ranked:
         key = (candidate.solver, candidate.config[:-1])
         seen[key] += 1
         limit = slack * best.setdefault(candidate.solver, candidate.microseconds)
         if candidate.microseconds <= limit and seen[key] <= alike:
-            found.append(candidate)
-    return found
+            likely.append(candidate)
+    return likely
 
 
 def variants_of(

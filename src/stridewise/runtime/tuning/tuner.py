@@ -20,14 +20,14 @@ from stridewise.runtime.verify.spot_check import NoProxy, require_checked
 
 budget_seconds = 10.0  # for one problem; the default candidate is timed whatever it takes
 
-_SLACK = 2.0  # what is predicted to be this much slower than the best is not tried
-_BATCH = 12  # candidates compiled side by side
-_MOST = 24
+_SLACK = 2.0  # a candidate predicted this much slower than its solver's best is not timed
+_BATCH = 12  # candidates compiled in parallel
+_MOST = 24  # candidates timed for one problem
 
 
 @isolation.isolated()
 def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | None:
-    """None if nothing could be timed."""
+    """The record of the fastest candidate, or None if none could be timed."""
     start, summary = time.monotonic(), family.describe(problem)
     likely = trials.shortlist(family.candidates(problem, handle.arch), _SLACK)
     likely = likely[: 2 if handle.arch.platform == "interpreter" else _MOST]

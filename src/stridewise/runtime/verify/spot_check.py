@@ -1,8 +1,8 @@
 """Runs each compiled kernel once on synthetic operands before it sees a user's.
 
-The operands belong to a miniature of the user's problem: large enough for a main loop, many
-tiles and a ragged end, and small enough for a reference in float64 on the CPU. It is launched
-through the very variants that the real problem needs. Operands and answers are made on the host,
+The operands belong to a proxy problem: large enough for a main loop, many tiles and a ragged
+edge, and small enough for a reference in float64 on the CPU. The proxy is launched through the
+same variants that the user's problem needs. Operands and reference results are made on the host,
 so the GPU sees only two copies and our own launches.
 """
 
@@ -29,11 +29,11 @@ from stridewise.runtime.jit.variant import Lowered, Variant, conform, lower
 from stridewise.runtime.verify.tolerance import is_poison, poison, trial_error
 
 FORMAT = 1
-_NUM_SMS = 2  # the miniature is planned for a tiny card, so that a persistent block loops
+_NUM_SMS = 2  # a proxy is planned for a tiny card, so that a persistent block loops
 _GUARD = 1024  # elements on each side of the result that must stay as they were
 
-# The limits of a miniature.
-MAX_ELEMENTS = 24_000_000  # of its operands together; the reference expands what is expanded
+# The limits of a proxy problem.
+MAX_ELEMENTS = 24_000_000  # of its operands together; the reference materialises broadcasts
 MAX_SPAN = 64_000_000  # of the operands' memory together, gaps included
 MAX_WORKSPACE_BYTES = 128 << 20
 MAX_FLOPS = 2e10
@@ -47,14 +47,14 @@ class NoProxy(Unsupported):
 def require_checked(
     handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> None:
-    """Raises `KernelError` unless every one of these loaded kernels is, or now proves, right."""
+    """Raises `KernelError` unless each of these loaded kernels has passed, or now passes."""
     if handle.checked.issuperset(variants):
         return
     with handle.lock:
         for variant in set(variants) - handle.checked:
             if _stored(handle, family, [variant]) == "":
                 handle.checked.add(variant)
-        # A failure is laid on the new kernels together: each may yet pass in other company.
+        # A failure is recorded against the new kernels as a group: each may pass in another plan.
         suspects = [v for v in dict.fromkeys(variants) if v not in handle.checked]
         if not suspects:
             return
@@ -102,23 +102,23 @@ def _stored(handle: Handle, family: Family, variants: Sequence[Variant]) -> str 
 def find_proxy(
     arch: Arch, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> tuple[Any, Recipe, list[Lowered]]:
-    """The first miniature within the limits that can be launched through `variants`.
+    """The first proxy problem within the limits that can be launched through `variants`.
 
-    A small problem may be its own. Raises `NoProxy`.
+    A small problem may be its own proxy. Raises `NoProxy`.
     """
     tiny = arch._replace(num_sms=_NUM_SMS)
     tries = ((*pair, tiny) for pair in family.proxies(problem, arch, candidate))
     itself = [(problem, candidate, tiny), (problem, candidate, arch)]
-    for small, adapted, card in chain(tries, itself):
-        if not _is_within_limits(small):
+    for proxy, adapted, card in chain(tries, itself):
+        if not _is_within_limits(proxy):
             continue
-        recipe = family.build(small, card, adapted)
+        recipe = family.build(proxy, card, adapted)
         fits = sum(recipe.scratch.values()) <= MAX_WORKSPACE_BYTES
         if fits and len(recipe.launches) == len(variants):
             pairs = zip(recipe.launches, variants, strict=True)
             launches = [conform(lower(launch, arch.platform), variant) for launch, variant in pairs]
             if None not in launches:
-                return small, recipe, [launch for launch in launches if launch]
+                return proxy, recipe, [launch for launch in launches if launch]
     raise NoProxy("its kernels cannot be checked on a problem of a modest size")
 
 
@@ -154,8 +154,8 @@ def run_check(
 def _run_proxy(
     handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:
-    small, recipe, launches = find_proxy(handle.arch, family, problem, candidate, variants)
-    trial = family.make_trial(small, torch.device("cpu"), on_host=True)
+    proxy, recipe, launches = find_proxy(handle.arch, family, problem, candidate, variants)
+    trial = family.make_trial(proxy, torch.device("cpu"), on_host=True)
     operands = [t if t is None else isolation.to_device(t, handle.device) for t in trial.operands]
     memories = [isolation.to_device(_guarded(like), handle.device) for like in trial.results]
     for answer, like, memory in zip(trial.answers, trial.results, memories, strict=True):

@@ -17,7 +17,7 @@ _OF_A_TF32_SUM = 4e-3
 
 
 def poison(result: Tensor) -> Tensor:
-    """Fill with what no kernel writes, so that an element that is left out shows."""
+    """Fill with a value that no kernel writes, so that an unwritten element shows."""
     return result.fill_(torch.nan if result.is_floating_point() else -1)
 
 
