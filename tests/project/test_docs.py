@@ -56,7 +56,7 @@ def test_the_public_names_are_those_in_the_manual():
     def is_named(name):
         """As code, and as a whole word. The transposed convolutions are named together."""
         name = re.sub(r"(?<=transpose)\dd$", "", name)
-        return re.search(rf"(`|stridewise\.|functional\.|import ){name}\b", text)
+        return re.search(rf"(`|(stridewise|functional|backends)\.|import ){name}\b", text)
 
     text = "".join(page.read_text("utf-8") for page in PAGES)
     for module in (stridewise, stridewise.backends, stridewise.functional):
