@@ -30,7 +30,7 @@ _HOMES = {
     "disable": "eager.switch",
     "enable": "eager.switch",
     "enabled": "eager.switch",
-    "trace": "runtime.tracing",
+    "trace": "runtime.dispatch.tracing",
 }
 
 

@@ -394,7 +394,7 @@ def test_the_capture_mode_is_relaxed_and_restored(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tune", [False, True])
 def test_sync_debug_mode_sees_no_first_call(monkeypatch, tune):
-    monkeypatch.setattr(tuner, "_MOST", 1)
+    monkeypatch.setattr(tuner, "_MAX_TIMED", 1)
     x, w = randn(2, 16, 9, 9), randn(16, 16, 3, 3)
     with (
         switched(torch.cuda.set_sync_debug_mode, "error", "default"),

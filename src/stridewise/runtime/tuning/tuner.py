@@ -22,7 +22,7 @@ budget_seconds = 10.0  # for one problem; the default candidate is timed whateve
 
 _SLACK = 2.0  # a candidate predicted this much slower than its solver's best is not timed
 _BATCH = 12  # candidates compiled in parallel
-_MOST = 24  # candidates timed for one problem
+_MAX_TIMED = 24  # candidates timed for one problem
 
 
 @isolation.isolated()
@@ -30,7 +30,7 @@ def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | Non
     """The record of the fastest candidate, or None if none could be timed."""
     start, summary = time.monotonic(), family.describe(problem)
     likely = trials.shortlist(family.candidates(problem, handle.arch), _SLACK)
-    likely = likely[: 2 if handle.arch.platform == "interpreter" else _MOST]
+    likely = likely[: 2 if handle.arch.platform == "interpreter" else _MAX_TIMED]
     try:
         # The vendor's dropout must not draw from the program's random numbers.
         with torch.random.fork_rng([handle.device] * (handle.device.type == "cuda")):
