@@ -7,8 +7,11 @@ import json
 import re
 import sys
 
+import torch
+
 from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
+from stridewise.ops.attention import prepare as attention
 from stridewise.ops.common.epilogue import Epilogue
 from stridewise.ops.conv import family
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, W
@@ -89,6 +92,10 @@ def matrices(arch):
     for case in map(cases.get, names):
         for on, problem, *_ in case.calls("first", case.passes[-1]):
             yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
+    q, bias = (torch.empty(2, 4, 256, n, dtype=torch.half, device="meta") for n in (64, 256))
+    options, stats = (0.0, False, None, False, False), q.new_empty(2, 2048, dtype=torch.float32)
+    on, problem, *_ = attention.backward(q, q, q, bias, None, q, stats, q, True, *options)
+    yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 
 def is_serialised(compiled):

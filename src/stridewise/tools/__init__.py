@@ -1,1 +1,1 @@
-"""What the commands do: the benchmark, the sweep and the demo."""
+"""What the commands do: the benchmarks, log replay, the doctor and the demo."""
