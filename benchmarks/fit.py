@@ -40,7 +40,7 @@ class Swept(NamedTuple):
 
 
 def read(paths: Sequence[Path]) -> list[Swept]:
-    found = []
+    sweeps = []
     for line in (line for path in paths for line in path.read_text().splitlines()):
         record = json.loads(line)
         times = {
@@ -49,8 +49,8 @@ def read(paths: Sequence[Path]) -> list[Swept]:
             if time is not None
         }
         problem = ConvCase.from_json(record["case"]).problem(*record["setting"])
-        found.append(Swept(problem, record["setting"][0], record["stock"], times))
-    return found
+        sweeps.append(Swept(problem, record["setting"][0], record["stock"], times))
+    return sweeps
 
 
 def _least_squares(
@@ -91,44 +91,43 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
                 (repack_us + predict(cost, tile.blocks_per_sm, work, num_splits, num_sms)) / time
                 for work, num_splits, repack_us, time in samples[key, tile]
             ]
-            if key.endswith(configs.ANY):  # few sweeps leave a multiprocessor short of blocks
+            if key.endswith(configs.ANY):  # few sweeps leave an SM short of blocks
                 tie = cost.lone_step / (cost.step * configs.lone_share(tile))
                 ratios += [tie ** (0.05 * len(ratios) ** 0.5)] * 4
             return np.log(ratios)
 
         return _least_squares(errors, configs.estimate(tile, key), (1.0, 0.1, 0.02, 0.05, 0.03))
 
-    return {key: fitted(*key) for key, found in samples.items() if len(found) >= _MIN_SAMPLES}
+    return {key: fitted(*key) for key, timed in samples.items() if len(timed) >= _MIN_SAMPLES}
 
 
-def fit_vendor(sweeps: Sequence[Swept], arch: Arch) -> dict[str, list[float]]:
+def fit_vendor(sweeps: Sequence[Swept], arch: Arch) -> dict[str, dict[str, float]]:
     samples: dict[str, list[Swept]] = defaultdict(list)
     for swept in sweeps:
-        if (
-            swept.stock and swept.layout == "last" and len(swept.problem.stride) > 1
-        ):  # no copies in stock's time
+        # Only in these cases does stock's time include no layout copies.
+        if swept.stock and swept.layout == "last" and len(swept.problem.stride) > 1:
             samples[kind_of(swept.problem)].append(swept)
 
-    def fitted(found: list[Swept]) -> list[float]:
+    def fitted(timed: list[Swept]) -> list[float]:
         def errors(values: Any) -> Any:
             logs = np.log(
-                [vendor_time(s.problem, Rates(*values), arch.num_sms) / s.stock for s in found]
+                [vendor_time(s.problem, Rates(*values), arch.num_sms) / s.stock for s in timed]
             )
             return np.where(logs > 0, _OPTIMISM * logs, logs)
 
-        slower = 2 if found[0].problem.tf32 else 1
+        slower = 2 if timed[0].problem.tf32 else 1
         return _least_squares(
             errors,
             _VENDOR_GUESS._replace(flops=_VENDOR_GUESS.flops / slower),
             (0.3, 0.05, 0.1, 0.1),
         )
 
-    return {kind: fitted(found) for kind, found in sorted(samples.items())}
+    return {kind: Rates(*fitted(timed))._asdict() for kind, timed in sorted(samples.items())}
 
 
 def write(table: dict[str, Any], path: Path) -> None:
-    def text(rows: list[Any]) -> str:
-        if not isinstance(rows[0], dict):
+    def text(rows: list[Any] | dict[str, float]) -> str:
+        if isinstance(rows, dict):
             return json.dumps(rows)
         return "[\n" + ",\n".join(f"    {json.dumps(row)}" for row in rows) + "\n  ]"
 
@@ -137,12 +136,12 @@ def write(table: dict[str, Any], path: Path) -> None:
 
 def regrets(sweeps: Sequence[Swept], arch: Arch) -> list[float]:
     """For each problem, the time of the best-ranked candidate that was timed, over the least."""
-    found = []
+    ratios = []
     for problem, _, _, times in sweeps:
         ranked = [times[c[1:]] for c in ranking.candidates(problem, arch) if c[1:] in times]
         if ranked:
-            found.append(ranked[0] / min(times.values()))
-    return found
+            ratios.append(ranked[0] / min(times.values()))
+    return ratios
 
 
 def main(target: str, paths: list[Path], check: bool = False, specialists: bool = False) -> None:
@@ -152,16 +151,16 @@ def main(target: str, paths: list[Path], check: bool = False, specialists: bool 
         table = configs.table(arch.generation)
         for key, rows in table.items():
             for row in () if key.startswith("vendor") else rows:
-                if (key, Tile(*row["tile"])) in costs:
-                    row["cost"] = costs[key, Tile(*row["tile"])]
+                if cost := costs.get((key, configs.tile_of(row))):
+                    row["cost"] = Cost(*cost)._asdict()
         table.update({} if specialists else fit_vendor(sweeps, arch))
         write(table, configs.FOLDER / f"{arch.generation}.json")
         configs.tiles_for.cache_clear()
-    found = regrets(sweeps, arch)
+    ratios = regrets(sweeps, arch)
     print(
-        f"{len(found)} problems: the default plan takes {geometric_mean(found):.3f} times the best"
+        f"{len(ratios)} problems: the default plan takes {geometric_mean(ratios):.3f} times the best"
     )
-    print(f"90th percentile {np.percentile(found, 90):.2f}, worst {max(found):.2f}")
+    print(f"90th percentile {np.percentile(ratios, 90):.2f}, worst {max(ratios):.2f}")
 
 
 if __name__ == "__main__":

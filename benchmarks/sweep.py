@@ -60,15 +60,17 @@ def main(
             c for c in conv.candidates(problem, handle.arch) if c.solver in (solver or conv.SOLVERS)
         ]
         jobs.append((case, setting, problem, trials.shortlist(ranked, slack, per_tile)))
-    variants = [v for *_, p, found in jobs for v in trials.variants_of(conv, p, handle.arch, found)]
+    variants = [
+        v for *_, p, shortlist in jobs for v in trials.variants_of(conv, p, handle.arch, shortlist)
+    ]
     count = sum(1 for _ in workers.compile_on_every_core(variants, handle.arch))
     print(f"compiled {count} kernels in {time.monotonic() - began:.0f} s")
 
     stopwatch = Stopwatch(handle.device, sleep_us=200)
     with output.open("a") as lines:
-        for case, setting, problem, found in jobs:
+        for case, setting, problem, shortlist in jobs:
             trial = make_trial(problem, handle.device)
-            outcomes = list(trials.measure(handle, conv, problem, trial, found, stopwatch, 3))
+            outcomes = list(trials.measure(handle, conv, problem, trial, shortlist, stopwatch, 3))
             call = stock_call(case, setting[0], setting[1], trial.operands)
             record = {
                 "case": case,

@@ -158,7 +158,7 @@ def test_miniatures_are_small_and_reach_many_tiles(target):
         assert small.nbytes < 6e7, case
         pixels, tile = small.y.nbytes // small.y.shape[1] // 2, best.config.tile
         assert best.solver in SPECIALISTS or pixels > (
-            tile.stages * tile.depth if small.direction == WEIGHT_GRAD else tile.width
+            tile.stages * tile.block_k if small.direction == WEIGHT_GRAD else tile.block_m
         ), case
 
 

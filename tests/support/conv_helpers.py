@@ -49,7 +49,7 @@ def check(problem, candidates, on=None):
 
 
 def best_of_each(problem, key, arch=None):
-    found = {}
+    best = {}
     for candidate in family.candidates(problem, arch or handle().arch):
-        found.setdefault(key(candidate), candidate)
-    return list(found.values())
+        best.setdefault(key(candidate), candidate)
+    return list(best.values())

@@ -68,7 +68,7 @@ def test_every_route(name, layout, which):
 )
 def test_epilogue_of_every_solver(name, activation, layout, which):
     problem = with_epilogue(CASES[name].problem(layout, which), activation)
-    check(problem, best_of_each(problem, lambda c: (c.solver, c.config.tile.swap)))
+    check(problem, best_of_each(problem, lambda c: (c.solver, c.config.tile.swap_ab)))
 
 
 @pytest.mark.parametrize("num_splits", [2, 11])

@@ -138,7 +138,7 @@ def test_the_fixup_of_many_columns(spoilt, dtype):
     assert_same(best, result.cpu(), tap_by_tap(problem, trial))
 
 
-def test_a_drill_sums_one_column_again():
+def test_a_forced_fixup_sums_one_column_again():
     problem = CASES["multiplier"][0].problem("last", "wgrad", "fp16")._replace(force_fixup=True)
     trial, on = make_trial(problem, handle().device), handle()
     best = next(c for c in family.candidates(problem, on.arch) if c.solver == "depthwise")

@@ -53,7 +53,7 @@ def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
             input=(1, channels, 128, 128), weight=(channels, channels, 3, 3)
         )
         problem = case.problem("last", which, dtype)
-        rates = policy.Rates(*table(H100.generation)[policy.kind_of(problem)])
+        rates = policy.Rates(**table(H100.generation)[policy.kind_of(problem)])
         theirs = policy.vendor_time(problem, rates, H100.num_sms)
         return family.leave_to_vendor(problem, H100, excess * theirs) is None
 
@@ -69,7 +69,7 @@ def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
 @pytest.mark.parametrize(
     ("dtype", "ours_us", "taken"), [("bf16", 9.5, True), ("bf16", 11, False), ("fp32", 9.5, False)]
 )
-def test_auto_takes_a_call_that_is_mostly_its_launch(dtype, ours_us, taken):
+def test_auto_takes_a_launch_bound_call(dtype, ours_us, taken):
     squeeze = CASES["resnet.1x1.up"]._replace(input=(64, 960, 1, 1), weight=(40, 960, 1, 1))
     problem = squeeze.problem("last", "fwd", dtype)
     assert (family.leave_to_vendor(problem, H100, ours_us) is None) == taken
@@ -84,7 +84,7 @@ def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
     assert reasons == ["auto: the vendor is expected to be faster", None]
 
 
-def test_auto_takes_the_classes_that_the_vendor_neglects():
+def test_auto_takes_depthwise_narrow_and_thin_convolutions():
     for name in ("convnext.dw7.56", "mamba.dw1d", "regnet.g9", "resnet.stem", "vit.patch"):
         assert all(auto_takes(name, layout, "fwd", H100) for layout in LAYOUTS), name
     assert not auto_takes("resnet.stem", "last", "wgrad", H100, "fp32")  # measured at 0.5 times
@@ -163,7 +163,9 @@ def test_a_users_record_beats_the_shipped_tables(tuned, monkeypatch):
 
 def test_a_config_that_no_solver_offers_is_never_used(tuned):
     call, path = tuned
-    edit(path, config={"route": "__import__('os').abort()", "tile": {"outs": 3}, "parts": -1})
+    edit(
+        path, config={"route": "__import__('os').abort()", "tile": {"block_n": 3}, "num_splits": -1}
+    )
     with pytest.warns(StridewiseWarning, match="not one of the solver's"):
         assert call(backend="triton").backend == "triton"
 

@@ -57,7 +57,7 @@ THIN = {
 
 
 def of_solver(
-    problem, solver, key=lambda c: (c.config.route, min(c.config.tile.chunk, 1)), arch=None
+    problem, solver, key=lambda c: (c.config.route, min(c.config.tile.strip_length, 1)), arch=None
 ):
     found = best_of_each(problem, lambda c: (c.solver, key(c)), arch)
     return [c for c in found if c.solver == solver]
@@ -166,7 +166,7 @@ def test_an_epilogue_with_a_scale(solver, example):
     found = of_solver(problem, solver)
     if solver == "pointer":  # split-K applies it in another kernel, and Hopper has its own
         found += [found[0]._replace(config=found[0].config._replace(num_splits=2))]
-        found += of_solver(problem, "hopper", lambda c: c.config.tile.swap)
+        found += of_solver(problem, "hopper", lambda c: c.config.tile.swap_ab)
     check(problem._replace(force_fixup=True), found)
     if solver == "patch":
         problem = with_epilogue(example.problem("first", "dgrad"), None, scaled=True)

@@ -34,13 +34,13 @@ def convolution(
     """The output, or the reason why the call is not ours. `geometry` is as a `Geometry`."""
     tf32 = x.dtype is _FP32 and conv_may_use_tf32()
     options = (geometry, alpha, activation, keep, conv_switches(), tf32)
-    made = run(op, choice, prepare.forward, (x, w, bias, residual), options)
-    if type(made) is list:
-        return made[0]  # type: ignore[no-any-return]
-    if type(made) is str:
-        return made
+    outcome = run(op, choice, prepare.forward, (x, w, bias, residual), options)
+    if type(outcome) is list:
+        return outcome[0]  # type: ignore[no-any-return]
+    if type(outcome) is str:
+        return outcome
     tracing.record(op, "conv", "empty")
-    return x.new_empty_strided(made.shape, made.strides)
+    return x.new_empty_strided(outcome.shape, outcome.strides)
 
 
 def convolution_backward(
@@ -60,23 +60,23 @@ def convolution_backward(
     """
     tf32 = x.dtype is _FP32 and conv_may_use_tf32()
     options = (geometry, mask, keep, copies, choice, conv_switches(), tf32)
-    made = run(_BACKWARD, choice, prepare.backward, (grad, x, w), options)
-    if type(made) is list:
-        if len(made) == len(mask):
-            return made
-    elif type(made) is str:
-        tracing.decline(_BACKWARD, "conv", made)
+    outcome = run(_BACKWARD, choice, prepare.backward, (grad, x, w), options)
+    if type(outcome) is list:
+        if len(outcome) == len(mask):
+            return outcome
+    elif type(outcome) is str:
+        tracing.decline(_BACKWARD, "conv", outcome)
         return stock(mask)
     else:
         try:
-            copy, copies = made.plan.produce(made.results[0], [grad.data_ptr(), 0]), 1
+            copy, copies = outcome.plan.produce(outcome.results[0], [grad.data_ptr(), 0]), 1
         except torch.OutOfMemoryError:
             copy, copies = grad, 0  # each plan then finds its own way
         return convolution_backward(choice, copy, x, w, geometry, mask, stock, keep, copies)
 
-    *made, (reason, others) = made
+    *outcome, (reason, others) = outcome
     if not reason:
         tracing.record(_BACKWARD, "conv", "empty")
-        return [result and x.new_empty_strided(*result[:2]).zero_() for result in made]
+        return [result and x.new_empty_strided(*result[:2]).zero_() for result in outcome]
     tracing.decline(_BACKWARD, "conv", reason)
-    return [b if a is None else a for a, b in zip(made, stock(others), strict=True)]
+    return [b if a is None else a for a, b in zip(outcome, stock(others), strict=True)]

@@ -23,17 +23,35 @@ from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
 
 FOLDER = Path(__file__).with_name("config_tables")
 ANY = "any"  # a specialist's tiles serve every precision
+_EXTRA_NAMES = ("store_buffers", "load_channels", "strip_length")
 
 
 class Tile(NamedTuple):
-    outs: int  # channels of the result (of y, in a weight gradient)
-    width: int  # pixels; in a weight gradient, (tap, channel) columns
-    depth: int  # terms of the sum in one step
+    """One block of the implicit GEMM. A specialist's solver says what M, N and K are for it."""
+
+    block_n: int  # channels of the result; in wgrad, of y
+    block_m: int  # pixels; in wgrad, (tap, channel) pairs
+    block_k: int  # (tap, channel) pairs in one step; in wgrad, pixels
     warps: int
     stages: int
-    swap: bool = False  # which of `outs` and `width` are the product's rows
-    blocks_per_sm: int = 1  # blocks that share a multiprocessor
-    chunk: int = 0  # Hopper: output buffers of a gather; channels in a weight gradient's load
+    swap_ab: bool = False  # the kernel exchanges its operands and computes the transposed tile
+    blocks_per_sm: int = 1
+    extra: int = 0  # a kernel's own parameter: code and tables call it by one of the names below
+
+    @property
+    def store_buffers(self) -> int:
+        """Hopper fprop and dgrad: the shared-memory buffers for slices of the result."""
+        return self.extra
+
+    @property
+    def load_channels(self) -> int:
+        """Hopper wgrad: the channels of x in one TMA load."""
+        return self.extra
+
+    @property
+    def strip_length(self) -> int:
+        """Depthwise, narrow and head: the results in a strip. See also `narrow.packing.SLIDING`."""
+        return self.extra
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,48 +66,54 @@ class Tiles:
 
 @functools.cache
 def table(generation: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
     for path in (FOLDER / f"{name}.json" for name in TABLE_SEARCH_ORDER[generation][::-1]):
-        found |= json.loads(path.read_bytes()) if path.exists() else {}
-    return found
+        merged |= json.loads(path.read_bytes()) if path.exists() else {}
+    return merged
+
+
+def tile_of(row: dict[str, Any]) -> Tile:
+    fields: dict[str, Any] = {"block_m": 0, "block_k": 0}  # depthwise fprop and dgrad have neither
+    fields |= {"extra" if k in _EXTRA_NAMES else k: v for k, v in row.items() if k != "cost"}
+    return Tile(**fields)
 
 
 @functools.cache
 def tiles_for(generation: str, kernel: str, precision: str) -> Tiles:
-    found, key = [], f"{kernel}.{precision}"
+    entries, key = [], f"{kernel}.{precision}"
     for row in table(generation).get(key, ()):
-        tile = Tile(*row["tile"])
-        found.append((tile, Cost(*row["cost"]) if "cost" in row else estimate(tile, key)))
-    return Tiles(tuple(found))
+        tile = tile_of(row)
+        entries.append((tile, Cost(**row["cost"]) if "cost" in row else estimate(tile, key)))
+    return Tiles(tuple(entries))
 
 
-def least_time(problem: ConvProblem, arch: Arch, solver: str) -> tuple[float, float, float]:
+def min_times(problem: ConvProblem, arch: Arch, solver: str) -> tuple[float, float, float]:
     """The least that any of the solver's tiles spends, in any layout: on its launch, on its
     blocks' own costs and steps together, and on its steps alone."""
     outs, channels, *taps = problem.filter.shape
     terms: float = channels * prod(taps)
-    kernel, walked = "gather", problem.result.shape
+    kernel, walked = "fprop_dgrad", problem.result.shape
     if problem.direction == WEIGHT_GRAD:
-        kernel, walked = "weight_grad", problem.y.shape
+        kernel, walked = "wgrad", problem.y.shape
     elif problem.direction == INPUT_GRAD:
         terms /= prod(problem.stride)
     tiles = tiles_for(arch.generation, f"{solver}.{kernel}", problem.precision)
-    launch, whole, steps = _least(tiles, kernel, outs, terms)
+    launch, whole, steps = _min_times(tiles, kernel, outs, terms)
     share = prod(walked) // walked[1] * problem.groups / arch.num_sms
     return launch, whole * share, steps * share
 
 
 @functools.lru_cache(1024)
-def _least(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float]:
-    """As `least_time`, for one pixel on one multiprocessor."""
-    found = [(inf, 0.0, 0.0)] * (not tiles.entries)
+def _min_times(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float]:
+    """As `min_times`, for one pixel on one multiprocessor."""
+    times = [(inf, 0.0, 0.0)] * (not tiles.entries)
     for tile, cost in tiles:
-        blocks, block = cdiv(outs, tile.outs) / tile.width, cost.block
-        if kernel == "weight_grad":  # which may be mirrored, so either side may overhang
-            blocks, block = outs / tile.outs / tile.width, 0.0
-        steps = terms / tile.depth * cost.step
-        found.append((cost.launch, blocks * (block + steps), blocks * steps))
-    return [min(column) for column in zip(*found, strict=True)]
+        blocks, block = cdiv(outs, tile.block_n) / tile.block_m, cost.block
+        if kernel == "wgrad":  # which may be mirrored, so either side may overhang
+            blocks, block = outs / tile.block_n / tile.block_m, 0.0
+        steps = terms / tile.block_k * cost.step
+        times.append((cost.launch, blocks * (block + steps), blocks * steps))
+    return [min(column) for column in zip(*times, strict=True)]
 
 
 def lone_share(tile: Tile) -> float:

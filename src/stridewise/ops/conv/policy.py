@@ -17,7 +17,7 @@ from stridewise.ops.layout.repack import pixels_inner
 
 # Measured on an H100 with cuDNN 9.19.
 _COPY_US = 3.0  # each transposition around a channels-first convolution
-_COPY_DRAG = {2: 1.2, 4: 0.9}  # and its traffic, by the bytes of an element
+_COPY_SLOWDOWN = {2: 1.2, 4: 0.9}  # and its traffic, by the bytes of an element
 _ROW_COPY_BYTES = (
     10  # what PyTorch's own copies, as around a 1-D channels-last one, cost an element
 )
@@ -31,7 +31,7 @@ _CLOSE_CALL = 1.2
 # With whole tiles of channels our own times are overrated too, and most such calls are level.
 _WHOLE_CHANNELS, _WHOLE_MARGIN = 64, 1.15
 # In these kinds, calls beyond a narrower margin lost 8% to 20%.
-_NARROWER = {"vendor.gather_1x1.half": 1.12, "vendor.weight_grad.half": 1.10}
+_NARROWER = {"vendor.fprop_dgrad_1x1.half": 1.12, "vendor.wgrad.half": 1.10}
 
 _SLOWER = "auto: the vendor is expected to be faster"
 
@@ -46,7 +46,7 @@ class Rates(NamedTuple):
 
 
 def kind_of(problem: ConvProblem) -> str:
-    kernel = "weight_grad" if problem.direction == WEIGHT_GRAD else "gather"
+    kernel = "wgrad" if problem.direction == WEIGHT_GRAD else "fprop_dgrad"
     if problem.taps == 1 and max(problem.stride) == 1:
         kernel += "_1x1"
     elif problem.direction == INPUT_GRAD and max(problem.stride) > 1:
@@ -59,11 +59,11 @@ def kind_of(problem: ConvProblem) -> str:
 def vendor_time(problem: ConvProblem, rates: Rates, num_sms: int) -> float:
     """Channels-last, as the slowest of arithmetic, re-reading the input, and memory."""
     outs, channels = problem.filter.shape[:2]
-    gathered = prod(problem.y.shape) // problem.y.shape[1] * problem.taps * channels
-    gathered *= problem.y.item_bytes * cdiv(outs, 256)
+    im2col_bytes = prod(problem.y.shape) // problem.y.shape[1] * problem.taps * channels
+    im2col_bytes *= problem.y.item_bytes * cdiv(outs, 256)
     bounds = (
         problem.flops / rates.flops,
-        gathered / rates.cache_bytes,
+        im2col_bytes / rates.cache_bytes,
         problem.nbytes / rates.memory_bytes,
     )
     return float(rates.launch + sum([bound**4 for bound in bounds]) ** 0.25 / num_sms)
@@ -124,16 +124,16 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
         return _untimed(arch)
     if microseconds <= _LAUNCH_BOUND_US and problem.precision == "half":
         return None
-    theirs = vendor_time(problem, Rates(*rates), arch.num_sms)
+    vendor_us = vendor_time(problem, Rates(**rates), arch.num_sms)
     rate = MEMORY_BYTES * arch.num_sms
     if row_copies:
-        theirs += _ROW_COPY_BYTES * (x.nbytes + y.nbytes) / x.item_bytes / rate
+        vendor_us += _ROW_COPY_BYTES * (x.nbytes + y.nbytes) / x.item_bytes / rate
     elif problem.taps > 1 or max(problem.stride) > 1 or prod(x.shape[2:]) % x.vector_width:
         copied = [view.nbytes for view in (x, problem.w, y) if pixels_inner(view)]
-        theirs += _COPY_US * len(copied) + _COPY_DRAG[x.item_bytes] * 2 * sum(copied) / rate
+        vendor_us += _COPY_US * len(copied) + _COPY_SLOWDOWN[x.item_bytes] * 2 * sum(copied) / rate
     if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
-        theirs += _COPY_US + 2 * problem.result.nbytes / rate
-    return None if microseconds <= _margin(problem) * theirs + _ALLOWANCE_US else _SLOWER
+        vendor_us += _COPY_US + 2 * problem.result.nbytes / rate
+    return None if microseconds <= _margin(problem) * vendor_us + _ALLOWANCE_US else _SLOWER
 
 
 def _margin(problem: ConvProblem) -> float:

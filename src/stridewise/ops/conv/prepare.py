@@ -107,8 +107,8 @@ def forward(
     direction = INPUT_GRAD if geometry.transposed else FORWARD
     handle = handle_for(x.get_device())
     problem = _problem(handle, direction, view_of(x, 0), view_of(w, W), result, geometry, epilogue)
-    made = Result(shape, strides, x.dtype, problem.result.slot)
-    return Call(conv, problem, [made], _SLOTS)
+    output = Result(shape, strides, x.dtype, problem.result.slot)
+    return Call(conv, problem, [output], _SLOTS)
 
 
 def measured(*arguments: Any) -> Call:

@@ -11,7 +11,7 @@ from stridewise.ops.common.walks import merge_dimensions
 
 # The slots of the operands, then those of the workspace.
 X, W, Y, BIAS, RESIDUAL, MEAN, VARIANCE = range(7)
-PACKED_X, PACKED_W, PACKED_Y, PARTIALS, FLAG, TALLIES = range(7, 13)
+PACKED_X, PACKED_W, PACKED_Y, PARTIALS, FLAG, WELFORD_PARTIALS = range(7, 13)
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = "forward", "input_grad", "weight_grad", "bias_grad"
 
@@ -76,7 +76,7 @@ class ConvProblem(NamedTuple):
     @property
     def kernel(self) -> str:
         """Which of a solver's kernels it needs."""
-        return "weight_grad" if self.direction == WEIGHT_GRAD else "gather"
+        return "wgrad" if self.direction == WEIGHT_GRAD else "fprop_dgrad"
 
     @property
     def taps(self) -> int:

@@ -69,7 +69,7 @@ def proxies(
         return
     shrink: Any = _proxy
     if candidate.solver in SPECIALISTS:
-        fixed = candidate.solver == "depthwise" and tile.outs > 1
+        fixed = candidate.solver == "depthwise" and tile.block_n > 1
         shrink = functools.partial(_specialist_proxy, fixed_groups=fixed)
     for rule in _RULES:
         forms = [small := shrink(flattened(problem), tile, num_splits, rule)]
@@ -101,21 +101,21 @@ def _bias_proxy(problem: ConvProblem, rule: _Rule) -> ConvProblem:
 
 
 def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> ConvProblem:
-    loop = tile.depth * max(
+    loop = tile.block_k * max(
         tile.stages + 2, num_splits + 1
     )  # goes round the stages, and fills each part
     if problem.direction == WEIGHT_GRAD:
-        pixels, per_tap, period = loop + 1, cdiv(tile.width + 1, problem.taps), 64
+        pixels, per_tap, period = loop + 1, cdiv(tile.block_m + 1, problem.taps), 64
     else:
         phases = min(prod(problem.stride), problem.taps) if problem.direction == INPUT_GRAD else 1
         pixels, per_tap, period = (
-            2 * tile.width + 1,
+            2 * tile.block_m + 1,
             cdiv(loop * phases, problem.taps),
-            max(64, tile.depth),
+            max(64, tile.block_k),
         )
     outs, channels = problem.filter.shape[:2]
     groups = min(problem.groups, _near(problem.groups, 2, rule.outer_period))
-    wanted = _channels(outs, tile.outs + 1), _channels(channels, per_tap, period)
+    wanted = _channels(outs, tile.block_n + 1), _channels(channels, per_tap, period)
     outs, channels = wanted if groups == 1 and rule.grows else map(min, wanted, (outs, channels))
     k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
     batch, xs, ys = _pixels(problem, pixels, rule)
@@ -136,8 +136,8 @@ def _specialist_proxy(
     if fixed_groups:  # their count is compiled in
         groups = problem.groups
     if groups == 1:
-        k, c = (n if n <= 16 else min(n, _near(n, tile.outs + 1, 64)) for n in (k, c))
-    pixels = min(2 * tile.width + 1, 300) if groups == 1 else 1
+        k, c = (n if n <= 16 else min(n, _near(n, tile.block_n + 1, 64)) for n in (k, c))
+    pixels = min(2 * tile.block_m + 1, 300) if groups == 1 else 1
     batch, xs, ys = _pixels(problem, pixels, rule, cdiv(_STRIPS, cdiv(max(problem.stride), 2)))
     if batch * groups * c * prod(xs) > _LARGE:  # its own sizes suit the kernels as well
         owns = problem.x.shape[2:], problem.y.shape[2:]

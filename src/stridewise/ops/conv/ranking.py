@@ -10,7 +10,7 @@ from stridewise.core.recipe import Recipe
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import MEMORY_BYTES, predict, split_k_options
 from stridewise.ops.conv.common import moments, routes
-from stridewise.ops.conv.configs import Tile, least_time
+from stridewise.ops.conv.configs import Tile, min_times
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flattened
 from stridewise.ops.conv.solvers import patch
 from stridewise.ops.conv.solvers.band import solver as band
@@ -27,7 +27,7 @@ SPECIALISTS: dict[str, Specialist] = {s.NAME: s for s in (depthwise, band, narro
 SOLVERS: dict[str, Solver] = {**_GENERAL, **SPECIALISTS}
 
 _ORDINARY = 16  # no specialist takes one group with more channels than this on both sides
-_SCALAR_DRAG = 2.5  # loading element by element slows a step by at least this
+_SCALAR_SLOWDOWN = 2.5  # loading element by element slows a step by at least this
 
 
 class Config(NamedTuple):
@@ -45,8 +45,8 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
             Candidate(time, "channel_sum", Config("", None, num_splits)) for num_splits in counts
         ]
     problem = flattened(problem)
-    found: list[tuple[float, str, routes.Route, Tile, int]] = []
-    obstacles, ceiling, repack_us = {}, inf, 0.0
+    ranked: list[tuple[float, str, routes.Route, Tile, int]] = []
+    unsupported, ceiling, repack_us = {}, inf, 0.0
     streaming = problem.nbytes / (MEMORY_BYTES * num_sms)
 
     def may_win(microseconds: float) -> bool:
@@ -57,13 +57,13 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
         inner = routes.routed(problem, route)
         choices = moments.unsupported_reason(inner) or SOLVERS[name].choices(inner, arch, may_win)
         if isinstance(choices, str):
-            obstacles[name] = choices
+            unsupported[name] = choices
             return
         for tile, cost, work in choices:
             if problem.moments:
-                cost, work = moments.with_tally(name, tile, cost, work)
+                cost, work = moments.with_welford_cost(name, tile, cost, work)
             for num_splits, penalty in split_k_options(
-                work, tile.depth, num_sms * max(1, tile.blocks_per_sm // 4)
+                work, tile.block_k, num_sms * max(1, tile.blocks_per_sm // 4)
             ):
                 time = (
                     repack_us
@@ -71,24 +71,24 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
                     + predict(cost, tile.blocks_per_sm, work, num_splits, num_sms)
                 )
                 if time < ceiling:
-                    found.append((time, name, route, tile, num_splits))
+                    ranked.append((time, name, route, tile, num_splits))
                     ceiling = time if only_best else inf
 
     for name in specialists_for(problem):
         for route, repack_us in routes.routes(problem, num_sms, filters=False)[::-1]:  # noqa: B007
             if may_win(streaming):
                 rank(name, route)
-    least = {name: least_time(problem, arch, name) for name in _GENERAL}
+    bounds = {name: min_times(problem, arch, name) for name in _GENERAL}
     for route, repack_us in routes.routes(problem, num_sms):  # noqa: B007
-        slowdown = _SCALAR_DRAG if routes.reads_scalars(problem, route, arch) else 1
-        for name, (launch, whole, steps) in least.items():
-            if not found or may_win(launch + max(whole, slowdown * steps, streaming)):
+        slowdown = _SCALAR_SLOWDOWN if routes.reads_scalars(problem, route, arch) else 1
+        for name, (launch, whole, steps) in bounds.items():
+            if not ranked or may_win(launch + max(whole, slowdown * steps, streaming)):
                 rank(name, route)
-    if not found:
-        reasons = [f"{name}: {obstacles.get(name, 'no tile fits')}" for name in _GENERAL]
+    if not ranked:
+        reasons = [f"{name}: {unsupported.get(name, 'no tile fits')}" for name in _GENERAL]
         raise Unsupported("; ".join(reasons))
-    found = found[-1:] if only_best else sorted(found, key=lambda entry: entry[0])
-    return [Candidate(entry[0], entry[1], Config._make(entry[2:])) for entry in found]
+    ranked = ranked[-1:] if only_best else sorted(ranked, key=lambda entry: entry[0])
+    return [Candidate(entry[0], entry[1], Config._make(entry[2:])) for entry in ranked]
 
 
 def specialists_for(problem: ConvProblem) -> list[str]:
@@ -112,7 +112,7 @@ def build(problem: ConvProblem, arch: Arch, candidate: Candidate) -> Recipe:
         add_channel_sum(recipe, arch, problem.y, problem.w, num_splits, PARTIALS)
         return recipe
     problem = flattened(problem)
-    routes.add_inward(recipe, problem, route, arch)
+    routes.add_before(recipe, problem, route, arch)
     SOLVERS[candidate.solver].build(recipe, routes.routed(problem, route), arch, tile, num_splits)
-    routes.add_outward(recipe, problem, route, arch)
+    routes.add_after(recipe, problem, route, arch)
     return recipe

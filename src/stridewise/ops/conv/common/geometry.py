@@ -47,7 +47,7 @@ class Phasing(NamedTuple):
     size: int  # of the result
 
 
-class Gather(NamedTuple):
+class Im2col(NamedTuple):
     """A problem's axes, each tuple innermost first. The solver fills in their strides."""
 
     positions: tuple[int, ...]  # in one phase
@@ -77,16 +77,16 @@ class Across(NamedTuple):
 
 
 def across(problem: ConvProblem, dims: Iterable[int]) -> Across:
-    gather, last, found = gather_of(problem), len(problem.x.shape) - 1, []
+    im2col, last, entries = im2col_of(problem), len(problem.x.shape) - 1, []
     for dim in dims:
         i = last - dim
-        axis, phasing = gather.axes[i], gather.phasings[i] if gather.phasings else UNIT_PHASING
+        axis, phasing = im2col.axes[i], im2col.phasings[i] if im2col.phasings else UNIT_PHASING
         taps = axis.taps + (phasing.longer > 0)
-        found.append((dim, gather.positions[i], gather.phases[i], taps, axis, phasing))
+        entries.append((dim, im2col.positions[i], im2col.phases[i], taps, axis, phasing))
     unit = (None, 1, 1, 1, UNIT_AXIS, UNIT_PHASING)
-    *fields, phasings = zip(*found, *[unit] * (2 - len(found)), strict=True)
+    *fields, phasings = zip(*entries, *[unit] * (2 - len(entries)), strict=True)
     phases = prod(fields[2])
-    taps = prod([problem.w.shape[entry[0]] for entry in found])
+    taps = prod([problem.w.shape[entry[0]] for entry in entries])
     return Across(*fields, phasings if phases > 1 else None, taps / phases)  # type: ignore[call-arg, arg-type]
 
 
@@ -100,7 +100,7 @@ def last_read(size: int, results: int, step: int, origin: int, taps: int, reach:
 
 
 @functools.lru_cache(64)  # ranking and building both ask
-def gather_of(problem: ConvProblem) -> Gather:
+def im2col_of(problem: ConvProblem) -> Im2col:
     """Also describes how a weight gradient reads x, which is as the forward pass does."""
     backward = problem.direction == INPUT_GRAD
     phased = backward and max(problem.stride) > 1
@@ -123,4 +123,4 @@ def gather_of(problem: ConvProblem) -> Gather:
         phases.append(stride if backward else 1)
         positions.append(cdiv(size, phases[-1]))
         axes.append(Axis(source.shape[i + 2], 0, *motion, 0))
-    return Gather(tuple(positions), tuple(phases), tuple(axes), tuple(phasings) or None)
+    return Im2col(tuple(positions), tuple(phases), tuple(axes), tuple(phasings) or None)

@@ -15,19 +15,19 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import MEMORY_BYTES, Cost, Work
 from stridewise.ops.common.walks import Divisor, divisor
 from stridewise.ops.conv.configs import Tile
-from stridewise.ops.conv.problem import MEAN, TALLIES, VARIANCE, ConvProblem
+from stridewise.ops.conv.problem import MEAN, WELFORD_PARTIALS, VARIANCE, ConvProblem
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.launches import add_stage
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
 from stridewise.ops.reduce.numbers import Numbers
 
 # Microseconds on an H100: for each element of a solver's tile, and for a tile of ragged channels.
-_TALLY_US = {"hopper": 3e-5, "pointer": 1.7e-4}
+_WELFORD_US = {"hopper": 3e-5, "pointer": 1.7e-4}
 _RAGGED_US = 0.5
-_JOIN = Formula("moments", None, "stridewise.ops.reduce.formulas_kernel:finish")
+_MERGE = Formula("moments", None, "stridewise.ops.reduce.formulas_kernel:finish")
 
 
-class Tallies(NamedTuple):
+class WelfordPartials(NamedTuple):
     """As a kernel takes them. Tile `i` of a sample's belongs to part `i % parts`."""
 
     p_counts: View
@@ -47,9 +47,9 @@ def unsupported_reason(problem: ConvProblem) -> str | None:
     return None
 
 
-def with_tally(solver: str, tile: Tile, cost: Cost, work: Work) -> tuple[Cost, Work]:
+def with_welford_cost(solver: str, tile: Tile, cost: Cost, work: Work) -> tuple[Cost, Work]:
     """The sum cannot be split either."""
-    extra = _TALLY_US[solver] * tile.outs * tile.width + _RAGGED_US * work.misalignment
+    extra = _WELFORD_US[solver] * tile.block_n * tile.block_m + _RAGGED_US * work.misalignment
     return cost._replace(block=cost.block + extra), work._replace(split_bytes=0)
 
 
@@ -58,21 +58,27 @@ def reading_time(problem: ConvProblem, arch: Arch) -> float:
     return problem.result.nbytes / (MEMORY_BYTES * arch.num_sms)
 
 
-def reserve_tallies(recipe: Recipe, problem: ConvProblem, tiles: int, num_splits: int) -> Tallies:
+def reserve_partials(
+    recipe: Recipe, problem: ConvProblem, tiles: int, num_splits: int
+) -> WelfordPartials:
     assert problem.moments is not None
     samples, groups = problem.moments
     row = problem.result.shape[1] // groups * num_splits
-    planes = [make_view(TALLIES + i, "fp32", (samples * groups, row), (row, 1)) for i in range(3)]
+    planes = [
+        make_view(WELFORD_PARTIALS + i, "fp32", (samples * groups, row), (row, 1)) for i in range(3)
+    ]
     for plane in planes:
         recipe.reserve(plane)
-    return Tallies(planes[0], planes[1], planes[2], divisor(tiles), divisor(num_splits))
+    return WelfordPartials(planes[0], planes[1], planes[2], divisor(tiles), divisor(num_splits))
 
 
-def add_join(recipe: Recipe, problem: ConvProblem, arch: Arch, tallies: Tallies) -> None:
+def add_welford_merge(
+    recipe: Recipe, problem: ConvProblem, arch: Arch, partials: WelfordPartials
+) -> None:
     """It has one tile, so that every size shares its kernel."""
-    counts, means, squares = tallies[:3]
+    counts, means, squares = partials[:3]
     numbers = Numbers(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
     inputs = tuple([Input(plane, 0.0, True) for plane in (counts, means, None, squares)])
     stats = tuple([make_view(slot, "fp32", counts.shape, (1, 0)) for slot in (VARIANCE, MEAN)])
-    stage = Stage(counts.shape, (False, True), _JOIN, numbers, inputs, stats, given=4, minor=True)
+    stage = Stage(counts.shape, (False, True), _MERGE, numbers, inputs, stats, given=4, minor=True)
     add_stage(recipe, arch, stage, tiling.Tile(1, 128, 128 // arch.warp_size, 4, 1, 1))

@@ -1,4 +1,4 @@
-"""Tallies what a convolution stores. `moments.py` explains the terms.
+"""WelfordPartials what a convolution stores. `moments.py` explains the terms.
 
 A tally is a count, a mean, and the sum of the squared distances from that mean.
 """
@@ -10,7 +10,7 @@ import triton.language as tl
 
 if TYPE_CHECKING:
     from stridewise.ops.common.indexing_kernel import Tensors
-    from stridewise.ops.conv.common.moments import Tallies
+    from stridewise.ops.conv.common.moments import WelfordPartials
 
 
 @triton.jit
@@ -21,32 +21,32 @@ def sum_scale(TERMS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tally_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
+def welford_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
     """Of each column, over the rows that the mask has."""
     b_values = tl.where(m_tile, b_tile.to(tl.float32), 0.0)
     b_count = tl.sum(m_tile.to(tl.float32), 0, keep_dims=True)
     scale = sum_scale(b_tile.shape[0])
     b_mean = tl.sum(b_values * scale, 0, keep_dims=True) / (tl.maximum(b_count, 1.0) * scale)
-    b_gaps = tl.where(m_tile, b_values - b_mean, 0.0)
-    return b_count, b_mean, tl.sum(b_gaps * b_gaps, 0, keep_dims=True)
+    b_deviations = tl.where(m_tile, b_values - b_mean, 0.0)
+    return b_count, b_mean, tl.sum(b_deviations * b_deviations, 0, keep_dims=True)
 
 
 @triton.jit
 def merge(a: "Tensors", b: "Tensors") -> "Tensors":
-    b_count, b_gap = a[0] + b[0], b[1] - a[1]
-    b_shift = b_gap * (b[0] / tl.maximum(b_count, 1.0))
-    return b_count, a[1] + b_shift, a[2] + b[2] + b_shift * a[0] * b_gap
+    b_count, b_delta = a[0] + b[0], b[1] - a[1]
+    b_shift = b_delta * (b[0] / tl.maximum(b_count, 1.0))
+    return b_count, a[1] + b_shift, a[2] + b[2] + b_shift * a[0] * b_delta
 
 
 @triton.jit
-def store_tally(
-    tallies: "Tallies",
-    tally: "Tensors",
+def store_welford(
+    partials: "WelfordPartials",
+    welford: "Tensors",
     i_sample: tl.tensor,
     i_split: tl.tensor,
     o_outs: tl.tensor,
     outs: tl.tensor,
 ) -> None:
-    o_tally = (i_sample * outs + o_outs) * tallies.num_splits.value + i_split
+    o_partial = (i_sample * outs + o_outs) * partials.num_splits.value + i_split
     for i in tl.static_range(3):
-        tl.store(tallies[i] + o_tally, tally[i], o_outs < outs)
+        tl.store(partials[i] + o_partial, welford[i], o_outs < outs)

@@ -16,7 +16,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.conv.problem import FLAG, INPUT_GRAD, ConvProblem
 
 _BLOCK = 512
-_DRILLED = 61  # a drill works out every so many results again, NaN or not
+_FORCED_PERIOD = 61  # a drill works out every so many results again, NaN or not
 
 
 class Reach(NamedTuple):
@@ -78,6 +78,6 @@ def add_nan_fixup(recipe: Recipe, problem: ConvProblem, arch: Arch, flag: View) 
         weights=wide(problem.group_stride, *weights.strides[:2]),
         result=wide(*result.strides[:2]),
         fused=problem.epilogue.fused,
-        drilled=_DRILLED * problem.force_fixup,
+        forced_period=_FORCED_PERIOD * problem.force_fixup,
         BLOCK=Const(block),
     )

@@ -45,10 +45,10 @@ def stridewise_conv_nan_fixup(
     weights: "Tensors",  # of group, result channel and source channel
     result: "Tensors",
     fused: "Fused",
-    drilled: int,
+    forced_period: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    count = tl.where((tl.load(p_flag) != 0) | (drilled != 0), sizes[0], 0)
+    count = tl.where((tl.load(p_flag) != 0) | (forced_period != 0), sizes[0], 0)
     for i_block in range(tl.program_id(0), tl.cdiv(count, BLOCK), tl.num_programs(0)):
         o_flat = tl.cast(i_block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
         o_rest, o_result, at = o_flat, tl.zeros_like(o_flat), ()
@@ -60,8 +60,10 @@ def stridewise_conv_nan_fixup(
         o_group = o_out // sizes[2]
         o_result += o_sample * result[0] + o_out * result[1]
         b_old = tl.load(p_result + o_result, o_flat < count, 0.0).to(tl.float32)
-        m_drilled = (drilled != 0) & (o_flat % tl.maximum(drilled, 1) == 0) & (o_flat < count)
-        m_wanted = (b_old != b_old) | m_drilled
+        m_forced = (
+            (forced_period != 0) & (o_flat % tl.maximum(forced_period, 1) == 0) & (o_flat < count)
+        )
+        m_wanted = (b_old != b_old) | m_forced
         if tl.max(m_wanted.to(tl.int32), 0) > 0:
             p_own = p_source + (o_sample * source[0] + o_group * sizes[3] * source[1])
             p_taps = p_filter + (o_group * weights[0] + o_out % sizes[2] * weights[1])

@@ -34,7 +34,7 @@ MIRROR = "~"
 _FEW = 64
 
 # On an H100: the launch, and the time of the traffic over a plain copy's.
-_REPACK_US, _REPACK_DRAG = 2.0, 0.97
+_REPACK_US, _REPACK_SLOWDOWN = 2.0, 0.97
 
 
 def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tuple[Route, float]]:
@@ -45,12 +45,12 @@ def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tup
     x, y = "x" * _repackable(problem.x), "y" * _repackable(problem.y)
     w, weights = problem.w, ""
     if problem.direction == WEIGHT_GRAD:
-        found = [x + y, x, ""]
+        options = [x + y, x, ""]
         if problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
             if x:
-                found.insert(2, y + MIRROR)
+                options.insert(2, y + MIRROR)
             if w.shape[0] < w.shape[1] and w.shape[0] <= _FEW:
-                found.insert(2, MIRROR)
+                options.insert(2, MIRROR)
     else:
         source, result = (x, y) if problem.direction == FORWARD else (y, x)
         if problem.epilogue.residual:
@@ -61,18 +61,18 @@ def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tup
             and (w.strides != _packed_filter(problem).strides or not w.aligned)
         ):
             weights = "w"
-        found = [weights + source, weights + source + result, weights, ""]
+        options = [weights + source, weights + source + result, weights, ""]
     repack_times = {MIRROR: wgrad_nan_fixup.MICROSECONDS}
     for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
         if name:
             repack_times[name] = _repack_us(view, num_sms)
-    return [(route, sum(map(repack_times.__getitem__, route))) for route in dict.fromkeys(found)]
+    return [(route, sum(map(repack_times.__getitem__, route))) for route in dict.fromkeys(options)]
 
 
 @functools.lru_cache(256)
 def _repack_us(view: View, num_sms: int) -> float:
     padded = view.nbytes // view.shape[1] * max(view.shape[1], view.vector_width)
-    return _REPACK_US + _REPACK_DRAG * (view.nbytes + padded) / (MEMORY_BYTES * num_sms)
+    return _REPACK_US + _REPACK_SLOWDOWN * (view.nbytes + padded) / (MEMORY_BYTES * num_sms)
 
 
 def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
@@ -123,7 +123,7 @@ def routed(problem: ConvProblem, route: Route) -> ConvProblem:
     return simplified(problem)
 
 
-def add_inward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
+def add_before(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
     """Reserve the copies, and fill those that the solver reads."""
     for name in route.rstrip(MIRROR):
         view = getattr(problem, name)
@@ -139,7 +139,7 @@ def add_inward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -
             add_repack(recipe, arch, view, copy)
 
 
-def add_outward(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
+def add_after(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
     if MIRROR in route:
         wgrad_nan_fixup.add_fixup(recipe, routed(problem, route.rstrip(MIRROR)), arch)
     if _stages_result(problem, route):

@@ -18,11 +18,11 @@ def into_splits(
     """The problem of the first part, the memory that is written, and the stride between parts."""
     if num_splits == 1:
         return problem, problem.result, Int(0, "i32", 16)
-    part = partial_sums(problem.result, PARTIALS)
-    recipe.reserve(part, num_splits)
+    partial = partial_sums(problem.result, PARTIALS)
+    recipe.reserve(partial, num_splits)
     name = {WEIGHT_GRAD: "w", INPUT_GRAD: "x"}.get(problem.direction, "y")
-    inner = problem._replace(epilogue=PLAIN, **{name: part})  # type: ignore[arg-type]
-    return inner, stacked(part, num_splits), Int(part.span, "i32", gcd(part.span, 4))
+    inner = problem._replace(epilogue=PLAIN, **{name: partial})  # type: ignore[arg-type]
+    return inner, stacked(partial, num_splits), Int(partial.span, "i32", gcd(partial.span, 4))
 
 
 def add_split_k_reduction(

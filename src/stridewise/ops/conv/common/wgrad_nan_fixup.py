@@ -89,7 +89,7 @@ def add_fixup(recipe: Recipe, problem: ConvProblem, arch: Arch, needed: bool = T
         x=wide(*x.strides[:2]),
         y=wide(*y.strides[:2]),
         w=wide(problem.group_stride, *w.strides[:2]),
-        drilled=columns * 2 // 3 if problem.force_fixup else -1,
+        forced_column=columns * 2 // 3 if problem.force_fixup else -1,
         BLOCK=Const(4096 if interpreted else 256),
-        BO=Const(256 if interpreted else 16),
+        BLOCK_N=Const(256 if interpreted else 16),
     )

@@ -23,7 +23,7 @@ def _first_entry(axes: "tuple[Window, ...]", w: "Tensors", column: "Tensors") ->
 
 
 @triton.jit
-def _spoiling_sample(
+def _non_finite_sample(
     p_channel,
     axes: "tuple[Window, ...]",
     column: "Tensors",
@@ -32,7 +32,7 @@ def _spoiling_sample(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """A sample with a non-finite value before or past the tap's reach along some axis, or -1."""
-    i_found = tl.full((), -1, tl.int64)
+    i_sample = tl.full((), -1, tl.int64)
     for i in tl.static_range(3):
         axis, near, far = axes[i], axes[(i + 1) % 3], axes[(i + 2) % 3]
         start = axis.origin + column[i] * axis.reach
@@ -40,7 +40,7 @@ def _spoiling_sample(
         past = tl.minimum(tl.maximum(start + axis.positions * axis.step, 0), axis.size)
         edge = before + axis.size - past
         count, i_first = edge * near.size * far.size * samples, tl.zeros((), tl.int64)
-        while (i_first < count) & (i_found < 0):
+        while (i_first < count) & (i_sample < 0):
             o_flat = i_first + tl.arange(0, BLOCK)
             o_rest, o_edge = o_flat // edge, o_flat % edge
             o_x = tl.where(o_edge < before, o_edge, o_edge - before + past) * axis.x_stride
@@ -49,9 +49,9 @@ def _spoiling_sample(
             o_sample = o_rest // far.size
             o_x += o_rest % far.size * far.x_stride + o_sample * sample_stride
             b_x = tl.load(p_channel + o_x, o_flat < count, 0.0).to(tl.float32)
-            i_found = tl.max(tl.where(tl.abs(b_x) < float("inf"), -1, o_sample), 0)
+            i_sample = tl.max(tl.where(tl.abs(b_x) < float("inf"), -1, o_sample), 0)
             i_first += BLOCK
-    return i_found
+    return i_sample
 
 
 @triton.jit
@@ -104,25 +104,25 @@ def stridewise_conv_wgrad_nan_fixup(
     x: "Tensors",  # the strides of sample and channel
     y: "Tensors",
     w: "Tensors",  # of group, output channel and input channel
-    drilled: int,  # a column that a spot check has summed again in any case, or -1
+    forced_column: int,  # a column that a spot check has summed again in any case, or -1
     BLOCK: tl.constexpr,
-    BO: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     apart = tl.num_programs(0)
     for i_first in range(tl.program_id(0), columns, apart * BLOCK):
         o_column = i_first + apart * tl.arange(0, BLOCK)
         o_entry = _first_entry(axes, w, digits(o_column, column_order))
         b_first = tl.load(p_w + o_entry, o_column < columns, 0.0).to(tl.float32)
-        m_wanted = (b_first != b_first) | (o_column == drilled)
+        m_wanted = (b_first != b_first) | (o_column == forced_column)
         i_column = tl.min(tl.where(m_wanted, o_column, columns), 0)
         while i_column < columns:
             column = digits(i_column, column_order)
             p_channel = p_x + (column[4] * sizes[2] + column[3]) * x[1]
-            i_sample = _spoiling_sample(p_channel, axes, column, sizes[0], x[0], BLOCK)
-            if (i_sample >= 0) | (i_column == drilled):
+            i_sample = _non_finite_sample(p_channel, axes, column, sizes[0], x[0], BLOCK)
+            if (i_sample >= 0) | (i_column == forced_column):
                 p_column = p_w + _first_entry(axes, w, column)
-                for i_out in range(0, sizes[1], BO):
-                    o_out = i_out + line(BO, False)
+                for i_out in range(0, sizes[1], BLOCK_N):
+                    o_out = i_out + line(BLOCK_N, False)
                     b_sum = _column_sums(
                         p_channel, p_y + (column[4] * sizes[1] + o_out) * y[1], o_out < sizes[1],
                         axes, column, pixel_order, pixels, sizes[0], (x[0], y[0]),

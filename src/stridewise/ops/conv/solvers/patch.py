@@ -68,12 +68,12 @@ def _operands(problem: ConvProblem) -> tuple[tuple[View, Walks], ...]:
     x_terms, w_terms = ([(w.shape[dim], view.strides[dim]) for dim in dims] for view in (x, w))
     y_outs, w_outs = [(y.shape[1], y.strides[1])], [(w.shape[0], w.strides[0])]
     if problem.direction == FORWARD:
-        found = (x, x_patches, x_terms), (w, w_terms, w_outs), (y, y_patches, y_outs)
+        operands = (x, x_patches, x_terms), (w, w_terms, w_outs), (y, y_patches, y_outs)
     elif problem.direction == INPUT_GRAD:
-        found = (y, y_patches, y_outs), (w, w_outs, w_terms), (x, x_patches, x_terms)
+        operands = (y, y_patches, y_outs), (w, w_outs, w_terms), (x, x_patches, x_terms)
     else:
-        found = (y, y_outs, y_patches), (x, x_patches, x_terms), (w, w_outs, w_terms)
-    return tuple([(operand[0], walks_of(*operand)) for operand in found])
+        operands = (y, y_outs, y_patches), (x, x_patches, x_terms), (w, w_outs, w_terms)
+    return tuple([(operand[0], walks_of(*operand)) for operand in operands])
 
 
 def _extents(problem: ConvProblem, tile: Tile) -> tuple[tuple[int, int], ...]:
@@ -81,9 +81,9 @@ def _extents(problem: ConvProblem, tile: Tile) -> tuple[tuple[int, int], ...]:
     outs, terms = problem.w.shape[0], prod(problem.w.shape[1:])
     patches = prod(problem.y.shape) // outs
     if problem.direction == WEIGHT_GRAD:
-        return (outs, tile.outs), (terms, tile.width), (patches, tile.depth)
-    columns, depth = (outs, terms) if problem.direction == FORWARD else (terms, outs)
-    return (patches, tile.width), (columns, tile.outs), (depth, tile.depth)
+        return (outs, tile.block_n), (terms, tile.block_m), (patches, tile.block_k)
+    columns, gemm_k = (outs, terms) if problem.direction == FORWARD else (terms, outs)
+    return (patches, tile.block_m), (columns, tile.block_n), (gemm_k, tile.block_k)
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
@@ -91,16 +91,16 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         return unsupported_reason
     if not suits(problem):
         return "the windows do not tile the input"
-    weight_grad, item, found = problem.direction == WEIGHT_GRAD, problem.y.item_bytes, []
+    is_wgrad, item, options = problem.direction == WEIGHT_GRAD, problem.y.item_bytes, []
     *loads, stores = [
         (view.vector_width / walks.vector_width - 1) / 3 for view, walks in _operands(problem)
     ]
     for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
         rows, columns, steps = (cdiv(*extent) for extent in _extents(problem, tile))
-        shared = (tile.outs + tile.width) * tile.depth * item * tile.stages
+        shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.stages
         if shared <= arch.shared_bytes and rows * columns < 1 << 30:
             split_bytes, slowdown = (
-                4 * prod(problem.w.shape) * weight_grad,
+                4 * prod(problem.w.shape) * is_wgrad,
                 6.0 if problem.tf32 else 1.0,
             )
             stored = stores / 2 * problem.result.nbytes
@@ -114,8 +114,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
                 False,
                 stored,
             )
-            found.append((tile, cost, work))
-    return found
+            options.append((tile, cost, work))
+    return options
 
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
@@ -154,7 +154,7 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_spli
         split_stride=split_stride,
         BM=Const(extents[0][1]),
         BN=Const(extents[1][1]),
-        BK=Const(tile.depth),
+        BK=Const(tile.block_k),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )

@@ -66,10 +66,10 @@ class Cut(NamedTuple):
         return gcd(self.counts[0], target.vector_width)
 
     def strides(self, view: View, promises: bool = True) -> Strides:
-        found = [*self.across.of(view.strides), view.strides[self.along], *view.strides[:2]]
+        strides = [*self.across.of(view.strides), view.strides[self.along], *view.strides[:2]]
         if self.along == _BATCH:
-            found[3] = 0
-        return Strides._make(map(Addressing(view, promises).stride, found))
+            strides[3] = 0
+        return Strides._make(map(Addressing(view, promises).stride, strides))
 
     def filter(self, view: View, group_stride: int, promises: bool = True) -> Filter:
         """`view` is one group's weights, as [result channels, source channels, ...]."""

@@ -32,10 +32,10 @@ def locate(frame: "Frame", strip: "Strip", o_run: tl.tensor, o_lane: tl.tensor) 
 
 @triton.jit
 def zeros(COUNT: tl.constexpr, b_zero: tl.tensor) -> "Tensors":
-    found = ()
+    tiles = ()
     for _ in tl.static_range(COUNT):
-        found = found + (b_zero,)
-    return found
+        tiles = tiles + (b_zero,)
+    return tiles
 
 
 @triton.jit
@@ -66,10 +66,10 @@ def load_rows(
 
 @triton.jit
 def widened(tiles: "Tensors", PAIRS: tl.constexpr) -> "Tensors":
-    found = ()
+    wide = ()
     for i in tl.static_range(len(tiles)):
-        found = found + (widen(tiles[i], PAIRS),)
-    return found
+        wide = wide + (widen(tiles[i], PAIRS),)
+    return wide
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def accumulate(
     SUM: tl.constexpr = strip.REACH if SUMS_ARE_TAPS else strip.STEP
     FACTOR: tl.constexpr = strip.STEP if SUMS_ARE_TAPS else strip.REACH
     for i in tl.static_range(len(factors)):
-        found = ()
+        updated = ()
         for n in tl.static_range(len(sums)):
             b_sum = sums[n]
             if (n * SUM + i * FACTOR + strip.SHIFT) % strip.PHASES == 0:
@@ -97,8 +97,8 @@ def accumulate(
                     b_sum = multiply_add(b_row, factors[i], b_sum, TF32)
                 else:
                     b_sum = multiply_add(factors[i], b_row, b_sum, TF32)
-            found = found + (b_sum,)
-        sums = found
+            updated = updated + (b_sum,)
+        sums = updated
     return sums
 
 
@@ -135,11 +135,11 @@ def load_results(
     """The output's gradient along each strip."""
     o_strip, m_strip = locate_results(y, None, place, place, o_channel, m_channel)
     p_strip = p_y + o_strip
-    found = ()
+    grads = ()
     for i in tl.static_range(strip.LENGTH):
         m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
-        found = found + (tl.load(p_strip + i * strip.spacing * y.along, m_row, 0.0),)
-    return found
+        grads = grads + (tl.load(p_strip + i * strip.spacing * y.along, m_row, 0.0),)
+    return grads
 
 
 @triton.jit

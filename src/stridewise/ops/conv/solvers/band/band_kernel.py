@@ -1,5 +1,5 @@
-"""Depthwise convolution by banded matrices. A tile has BP pieces of rows, each of BO results, and
-takes BR columns of their windows at a step."""
+"""Depthwise convolution by banded matrices. A tile has BLOCK_M pieces of rows, each of BLOCK_N results, and
+takes BLOCK_K columns of their windows at a step."""
 
 from typing import TYPE_CHECKING
 
@@ -56,22 +56,22 @@ def _load_window(
 @triton.jit
 def stridewise_conv_band_pack_filter(
     p_w,
-    p_bands,  # [channel, second tap, first tap, chunk, BO, BR]
+    p_bands,  # [channel, second tap, first tap, chunk, BLOCK_N, BLOCK_K]
     p_flag,
     order: "tuple[Divisor, ...]",  # as those, innermost first
     band: "Band",
     w: "Tensors",  # the strides of the three axes' taps, and of the channels
-    BO: tl.constexpr,
-    BR: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     i_chunk, i, j, i_channel = digits(tl.program_id(0), order)
-    o_in, o_out = line(BR, True), line(BO, False)
-    o_landing = (i_chunk * BR + o_in) * band.phases - o_out * band.step + band.origin
+    o_in, o_out = line(BLOCK_K, True), line(BLOCK_N, False)
+    o_landing = (i_chunk * BLOCK_K + o_in) * band.phases - o_out * band.step + band.origin
     # A landing near enough to meet a tap is small, so fp32 divides it exactly.
     o_tap = tl.floor(o_landing.to(tl.float32) * (1.0 / band.reach) + 0.5).to(tl.int32)
     m_tap = (o_tap * band.reach == o_landing) & within(o_tap, band.taps)
     b_band = tl.load(p_w + (i * w[1] + j * w[2] + i_channel * w[3]) + o_tap * w[0], m_tap, 0.0)
-    tl.store(p_bands + (tl.program_id(0) * (BO * BR) + o_out * BR + o_in), b_band)
+    tl.store(p_bands + (tl.program_id(0) * (BLOCK_N * BLOCK_K) + o_out * BLOCK_K + o_in), b_band)
     tl.store(p_flag, 0)
 
 
@@ -92,25 +92,33 @@ def stridewise_conv_band_fprop_dgrad(
     result: "Plane",
     taps: "Tensors",  # of the filter, along each of the other two axes
     fused: "Fused",
-    BP: tl.constexpr,
-    BO: tl.constexpr,
-    BR: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
     i_phase, i_rows, i_channel = digits(block_index(NUM_XCDS), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
-    o_piece = i_rows * BP + line(BP, False)
+    o_piece = i_rows * BLOCK_M + line(BLOCK_M, False)
     at, m_rows = digits(o_piece, rows.order), o_piece < rows.count
-    o_band = line(BO, True) * BR + line(BR, False)
+    o_band = line(BLOCK_N, True) * BLOCK_K + line(BLOCK_K, False)
 
-    b_sum = tl.zeros((BP, BO), tl.float32)
+    b_sum = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for i_step in range(tl.maximum(steps[0].value * steps[1].value * counts[1], 1)):
         i_chunk, i, j = digits(tl.cast(i_step, tl.int32), steps)
         moves = (origins[0] + i * axes[0].reach, origins[1] + j * axes[1].reach)
         is_tap = (i < counts[0]) & (j < counts[1])
         b_window = _load_window(
-            p_source, source, axes, at, m_rows & is_tap, moves, i_channel, i_chunk, line(BR, True)
+            p_source,
+            source,
+            axes,
+            at,
+            m_rows & is_tap,
+            moves,
+            i_channel,
+            i_chunk,
+            line(BLOCK_K, True),
         )
         i_tap = (
             (i_channel * taps[1] + firsts[1] + j * periods[1]) * taps[0]
@@ -119,7 +127,7 @@ def stridewise_conv_band_fprop_dgrad(
         )
         i_band = tl.where(is_tap, i_tap, 0) * steps[0].value + i_chunk
         b_sum = multiply_add(
-            b_window, tl.load(p_bands + (i_band * (BO * BR) + o_band)), b_sum, TF32
+            b_window, tl.load(p_bands + (i_band * (BLOCK_N * BLOCK_K) + o_band)), b_sum, TF32
         )
 
     flag_any_nan(p_flag, (b_sum,))
@@ -129,7 +137,7 @@ def stridewise_conv_band_fprop_dgrad(
         o_second = o_second * phasings[1].phases.value + phases[1]
         m_rows = m_rows & (o_first < phasings[0].size) & (o_second < phasings[1].size)
     o_result, m_result = _locate(
-        result, (at[0], o_first, o_second, at[3]), i_channel, 0, line(BO, True)
+        result, (at[0], o_first, o_second, at[3]), i_channel, 0, line(BLOCK_N, True)
     )
     m_result &= m_rows
     if p_bias is not None:
@@ -159,9 +167,9 @@ def stridewise_conv_band_wgrad(
     steps: int,
     split_steps: int,
     split_stride: int,
-    BP: tl.constexpr,
-    BO: tl.constexpr,
-    BR: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     TAPS: tl.constexpr,  # no fewer than the band's
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
@@ -169,22 +177,27 @@ def stridewise_conv_band_wgrad(
     """Sums every column of the window times every result, and then each tap's diagonal."""
     i_chunk, i, j, i_channel, i_split = digits(block_index(NUM_XCDS), order)
     moves = (axes[0].origin + i * axes[0].reach, axes[1].origin + j * axes[1].reach)
-    b_sum = tl.zeros((BR, BO), tl.float32)
+    b_sum = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     i_first = i_split * split_steps
     for i_step in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):
-        o_x = (i_first + i_step) * BP + line(BP, True)
+        o_x = (i_first + i_step) * BLOCK_K + line(BLOCK_K, True)
         b_x = _load_window(
             p_x, x, axes, digits(o_x, rows.order), o_x < rows.count, moves,
-            i_channel, i_chunk, line(BR, False),
+            i_channel, i_chunk, line(BLOCK_M, False),
         )  # fmt: skip
-        o_y = (i_first + i_step) * BP + line(BP, False)
-        o_grad, m_grad = _locate(y, digits(o_y, rows.order), i_channel, 0, line(BO, True))
+        o_y = (i_first + i_step) * BLOCK_K + line(BLOCK_K, False)
+        o_grad, m_grad = _locate(y, digits(o_y, rows.order), i_channel, 0, line(BLOCK_N, True))
         b_sum = multiply_add(
             b_x, tl.load(p_y + o_grad, m_grad & (o_y < rows.count), 0.0), b_sum, TF32
         )
 
-    o_in = line(TAPS, False) * band.reach + line(BO, True) * band.step - band.origin - i_chunk * BR
-    m_in = within(o_in, BR) & (line(BO, True) < y.runs * y.VEC)
+    o_in = (
+        line(TAPS, False) * band.reach
+        + line(BLOCK_N, True) * band.step
+        - band.origin
+        - i_chunk * BLOCK_M
+    )
+    m_in = within(o_in, BLOCK_M) & (line(BLOCK_N, True) < y.runs * y.VEC)
     b_taps = tl.sum(tl.where(m_in, tl.gather(b_sum, tl.where(m_in, o_in, 0), 0), 0.0), 1)
     o_tap = tl.arange(0, TAPS)
     o_own = (

@@ -44,7 +44,7 @@ class _Pieces(NamedTuple):
     chunks: int  # of a window
 
 
-def _lanes(view: View) -> int:
+def _vector_width(view: View) -> int:
     return vector_width_of(view, view.strides[-1], view.shape[-1])
 
 
@@ -53,35 +53,37 @@ def _pieces(problem: ConvProblem, tile: Tile) -> _Pieces | None:
     step, phases, padding, reach = problem.stride[-1], 1, problem.padding[-1], problem.dilation[-1]
     if problem.direction == INPUT_GRAD:
         step, phases, padding, reach = 1, step, -padding, -reach
-    vector_width, pieces = _lanes(source), cdiv(target.shape[-1], tile.outs)
+    vector_width, pieces = _vector_width(source), cdiv(target.shape[-1], tile.block_n)
     ends = (-padding, (taps - 1) * reach - padding)
     start = cdiv(min(ends), phases)
-    stop = (max(ends) + (min(tile.outs, target.shape[-1]) - 1) * step) // phases + 1
+    stop = (max(ends) + (min(tile.block_n, target.shape[-1]) - 1) * step) // phases + 1
     if pieces == 1:  # the window needs no padding
         start, stop = max(start, 0), min(stop, source.shape[-1])
-    elif tile.outs * step % (phases * vector_width):
+    elif tile.block_n * step % (phases * vector_width):
         return None
     start = start // vector_width * vector_width
-    depth = tile.width if problem.direction == WEIGHT_GRAD else tile.depth
+    columns = tile.block_m if problem.direction == WEIGHT_GRAD else tile.block_k
     if not 0 < stop - start <= _WIDEST_WINDOW:
         return None
     others = across(problem, range(len(source.shape) - 2, 1, -1))
     band = Band(phases, step, start * phases + padding, reach, taps)
     rows = pieces * prod(others.positions) * source.shape[0]
-    advance = tile.outs * step // phases
-    return _Pieces(others, band, pieces, rows, start, advance, cdiv(stop - start, depth))
+    advance = tile.block_n * step // phases
+    return _Pieces(others, band, pieces, rows, start, advance, cdiv(stop - start, columns))
 
 
 def _band_elements(problem: ConvProblem, pieces: _Pieces, tile: Tile) -> int:
-    return prod(problem.w.shape[:-1]) * pieces.chunks * tile.outs * tile.depth
+    return prod(problem.w.shape[:-1]) * pieces.chunks * tile.block_n * tile.block_k
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     if unsupported_reason := matrix_unsupported_reason(problem):
         return unsupported_reason
-    source, target, found = problem.source, problem.target, []
-    weight_grad, item = problem.direction == WEIGHT_GRAD, source.item_bytes
-    narrowest = min(_lanes(source), _lanes(target) if weight_grad else source.vector_width)
+    source, target, options = problem.source, problem.target, []
+    is_wgrad, item = problem.direction == WEIGHT_GRAD, source.item_bytes
+    narrowest = min(
+        _vector_width(source), _vector_width(target) if is_wgrad else source.vector_width
+    )
     if narrowest * item < 4 or target.strides[-1] != 1:
         return "the rows are not contiguous, in vectors"
     if problem.w.shape[-1] > _MAX_TAPS or max(*problem.stride, *map(abs, problem.dilation)) > 1024:
@@ -92,29 +94,35 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     misalignment = (source.vector_width / narrowest - 1) / 3
     for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
         pieces = _pieces(problem, tile)
-        shared = (tile.outs + tile.width) * tile.depth * item * tile.stages
+        shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.stages
         if not pieces or pieces.rows >= 1 << 30 or shared > arch.shared_bytes:
             continue
-        if weight_grad:
+        if is_wgrad:
             workspace = 4 * prod(problem.w.shape) * pieces.chunks
             blocks = prod(problem.w.shape[:-1]) * pieces.chunks
-            steps, finished = cdiv(pieces.rows, tile.depth), pieces.chunks > 1
+            steps, finished = cdiv(pieces.rows, tile.block_k), pieces.chunks > 1
             work = Work(blocks, steps, problem.nbytes, misalignment, item / 2, workspace, finished)
         else:
-            blocks = problem.groups * prod(pieces.across.phases) * cdiv(pieces.rows, tile.width)
+            blocks = problem.groups * prod(pieces.across.phases) * cdiv(pieces.rows, tile.block_m)
             steps = pieces.chunks * prod(pieces.across.taps)
             workspace = _band_elements(problem, pieces, tile) * item
-            stores = 2 * workspace + (target.vector_width / _lanes(target) - 1) / 7 * target.nbytes
+            stores = (
+                2 * workspace
+                + (target.vector_width / _vector_width(target) - 1) / 7 * target.nbytes
+            )
             work = Work(
                 blocks, steps, problem.nbytes + workspace, misalignment, item / 2, 0, False, stores
             )
         if blocks < 1 << 30 and workspace <= WORKSPACE_LIMIT:
-            found.append((tile, cost, work))
-    return found
+            options.append((tile, cost, work))
+    return options
 
 
 def _plane(view: View, pieces: _Pieces, start: int, advance: int) -> Plane:
-    strides, vector_width = (*pieces.across.of(view.strides), *view.strides[:2]), _lanes(view)
+    strides, vector_width = (
+        (*pieces.across.of(view.strides), *view.strides[:2]),
+        _vector_width(view),
+    )
     first, second, sample, channel = map(Addressing(view).stride, strides)
     numbers = (view.shape[-1] // vector_width, start // vector_width, advance // vector_width)
     return Plane(first, second, sample, channel, *numbers, Const(vector_width))
@@ -132,18 +140,18 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_spli
     pieces = _pieces(problem, tile)
     assert pieces is not None
     if problem.direction == WEIGHT_GRAD:
-        _add_weight_grad(recipe, problem, arch, tile, pieces, num_splits)
+        _add_wgrad(recipe, problem, arch, tile, pieces, num_splits)
     else:
-        _add_gather(recipe, problem, arch, tile, pieces)
+        _add_fprop_dgrad(recipe, problem, arch, tile, pieces)
 
 
-def _add_gather(
+def _add_fprop_dgrad(
     recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces
 ) -> None:
     taps, epilogue = pieces.across.of(problem.w.shape, 1), problem.epilogue
     bands = make_view(PACKED_W, problem.w.dtype, (_band_elements(problem, pieces, tile),), (1,))
     recipe.reserve(bands)
-    flag, order = flag_of(recipe), (prod(pieces.across.phases), cdiv(pieces.rows, tile.width))
+    flag, order = flag_of(recipe), (prod(pieces.across.phases), cdiv(pieces.rows, tile.block_m))
     recipe.launch(
         f"{_KERNELS}:stridewise_conv_band_pack_filter",
         pieces.chunks * prod(taps) * problem.groups,
@@ -154,8 +162,8 @@ def _add_gather(
         order=tuple(map(divisor, (pieces.chunks, *taps))),
         band=pieces.band,
         w=_tap_strides(problem.w, pieces),
-        BO=Const(tile.outs),
-        BR=Const(tile.depth),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_K=Const(tile.block_k),
     )
     recipe.launch(
         f"{_KERNELS}:stridewise_conv_band_fprop_dgrad",
@@ -173,24 +181,24 @@ def _add_gather(
         axes=pieces.across.axes,
         phasings=pieces.across.phasings,
         source=_plane(problem.source, pieces, pieces.start, pieces.advance),
-        result=_plane(problem.target, pieces, 0, tile.outs),
+        result=_plane(problem.target, pieces, 0, tile.block_n),
         taps=taps,
         fused=epilogue.fused,
-        BP=Const(tile.width),
-        BO=Const(tile.outs),
-        BR=Const(tile.depth),
+        BLOCK_M=Const(tile.block_m),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_K=Const(tile.block_k),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )
     add_nan_fixup(recipe, problem, arch, flag)
 
 
-def _add_weight_grad(
+def _add_wgrad(
     recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces, num_splits: int
 ) -> None:
     inner, p_w, split_stride = into_splits(recipe, problem, num_splits * pieces.chunks)
     order = (pieces.chunks, *pieces.across.of(problem.w.shape, 1), problem.groups)
-    steps = cdiv(pieces.rows, tile.depth)
+    steps = cdiv(pieces.rows, tile.block_k)
     recipe.launch(
         f"{_KERNELS}:stridewise_conv_band_wgrad",
         prod(order) * num_splits,
@@ -203,19 +211,19 @@ def _add_weight_grad(
         axes=pieces.across.axes,
         band=pieces.band,
         x=_plane(problem.source, pieces, pieces.start, pieces.advance),
-        y=_plane(problem.target, pieces, 0, tile.outs),
+        y=_plane(problem.target, pieces, 0, tile.block_n),
         w=_tap_strides(inner.w, pieces),
         steps=steps,
         split_steps=cdiv(steps, num_splits),
         split_stride=split_stride.value,
-        BP=Const(tile.depth),
-        BO=Const(tile.outs),
-        BR=Const(tile.width),
+        BLOCK_K=Const(tile.block_k),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_M=Const(tile.block_m),
         TAPS=Const(max(8, next_power_of_2(pieces.band.taps))),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )
     add_split_k_reduction(recipe, problem, arch, num_splits * pieces.chunks)
     # The kernel itself leaves out the overhang of a row that is one piece.
-    sides = [(len(problem.y.shape) - 1, tile.outs)] * (pieces.pieces > 1)
+    sides = [(len(problem.y.shape) - 1, tile.block_n)] * (pieces.pieces > 1)
     add_overhang_fixup(recipe, problem, arch, sides)

@@ -107,17 +107,17 @@ def stridewise_conv_depthwise_wgrad(
     steps: int,
     split_steps: int,
     split_stride: int,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     VEC: tl.constexpr,
     PAIRS: tl.constexpr,
-    PLANAR: tl.constexpr,  # tiles are [BP, BC], and otherwise [BC, BP]
+    PLANAR: tl.constexpr,  # tiles are [BLOCK_K, BLOCK_M], and otherwise [BLOCK_M, BLOCK_K]
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    """A column is one group under one tap across. It sums the strip's taps over BP strips."""
+    """A column is one group under one tap across. It sums the strip's taps over BLOCK_K strips."""
     i_columns, i_in, i_out, i_split = digits(block_index(NUM_XCDS), order)
-    o_lane, o_strips = line(BC, PLANAR), line(BP, not PLANAR)
-    o_low, o_i, o_j, o_high = digits(i_columns * (BC // VEC) + o_lane // VEC, columns)
+    o_lane, o_strips = line(BLOCK_M, PLANAR), line(BLOCK_K, not PLANAR)
+    o_low, o_i, o_j, o_high = digits(i_columns * (BLOCK_M // VEC) + o_lane // VEC, columns)
     if pieces is not None:
         o_high, o_piece = divide(o_high, pieces)
         o_tap = tl.minimum(o_piece * strip.TAPS, last_piece)
@@ -132,7 +132,7 @@ def stridewise_conv_depthwise_wgrad(
     sums = zeros(strip.TAPS, tl.zeros((o_lane + o_strips).shape, tl.float32))
     i_first = i_split * split_steps
     for i_step in range(i_first, tl.minimum(i_first + split_steps, steps)):
-        place = locate(frame, strip, i_step * BP + o_strips, o_strips)
+        place = locate(frame, strip, i_step * BLOCK_K + o_strips, o_strips)
         if pieces is not None:
             o_row = place[4] + o_tap * (strip.REACH * strip.spacing)
             place = (place[0], place[1], place[2], place[3], o_row, place[5])

@@ -48,25 +48,25 @@ def _planar(problem: ConvProblem) -> bool:
 
 
 def _cut(problem: ConvProblem, tile: Tile) -> Cut | None:
-    return cut(problem, tile.chunk, INNERMOST)
+    return cut(problem, tile.strip_length, INNERMOST)
 
 
 def _in_pieces(strips: Cut, tile: Tile) -> tuple[Cut, int]:
     """The strips for the taps that a thread holds at once, and how many such pieces there are.
     A weight gradient has a column for each; in a gather the compiler takes them in turn."""
     taps = strips.strip.TAPS.value
-    if tile.outs < _WHOLE_VECTOR or taps <= _HELD_TAPS or strips.strip.PHASES.value > 1:
+    if tile.block_n < _WHOLE_VECTOR or taps <= _HELD_TAPS or strips.strip.PHASES.value > 1:
         return strips, 1
     pieces = cdiv(taps, _HELD_TAPS)
     return strips.piece(cdiv(taps, pieces)), pieces
 
 
-def _lanes(problem: ConvProblem, tile: Tile) -> int:
+def _vector_width(problem: ConvProblem, tile: Tile) -> int:
     source, groups = problem.source, problem.groups
     if source.shape[1] > groups:
         return 1
     return gcd(
-        tile.outs, vector_width_of(source if source.strides[1] else problem.target, 1, groups)
+        tile.block_n, vector_width_of(source if source.strides[1] else problem.target, 1, groups)
     )
 
 
@@ -77,75 +77,75 @@ def _near_runs(runs: int, vector_width: int, item_bytes: int) -> int:
     return min(fitting, key=lambda n: (line % n != 0, abs(n - line)), default=runs)
 
 
-def _registers(strips: Cut, vector_width: int, item_bytes: int, weight_grad: bool) -> float:
+def _registers(strips: Cut, vector_width: int, item_bytes: int, is_wgrad: bool) -> float:
     length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
-    loaded = (strips.rows + length * weight_grad) * max(1, vector_width * item_bytes / 4)
-    return float(
-        24 + loaded + vector_width * (taps + (min(taps, length) if weight_grad else length))
-    )
+    loaded = (strips.rows + length * is_wgrad) * max(1, vector_width * item_bytes / 4)
+    return float(24 + loaded + vector_width * (taps + (min(taps, length) if is_wgrad else length)))
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     if unsupported_reason := specialist_unsupported_reason(problem):
         return unsupported_reason
-    weight_grad, planar, found = problem.direction == WEIGHT_GRAD, _planar(problem), []
+    is_wgrad, planar, options = problem.direction == WEIGHT_GRAD, _planar(problem), []
     (outs, ins), groups, item = problem.filter.shape[:2], problem.groups, problem.y.item_bytes
     target = problem.target
     crossed = planar != pixels_inner(target) and target.strides[1] > 0 and groups > 1
     for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
-        if (tile.outs == 1) != planar or not (strips := _cut(problem, tile)):
+        if (tile.block_n == 1) != planar or not (strips := _cut(problem, tile)):
             continue
-        vector_width, across = _lanes(problem, tile), strips.across
+        vector_width, across = _vector_width(problem, tile), strips.across
         held, pieces = _in_pieces(strips, tile)
-        too_many = _registers(held, vector_width, item, weight_grad) > 216
+        too_many = _registers(held, vector_width, item, is_wgrad) > 216
         if too_many or strips.strips * groups >= INDEX_LIMIT:
             continue
-        strips = held if weight_grad else strips
+        strips = held if is_wgrad else strips
         length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
-        others = length * (vector_width + 5) if weight_grad else taps * 4
+        others = length * (vector_width + 5) if is_wgrad else taps * 4
         slowdown = (
             strips.rows * (vector_width + 5) + others + strips.products * vector_width + 30
         ) / _STEP
         slowdown *= _CROSSED if crossed else min(outs, 4) ** 0.5 if not planar else 1
-        slowdown *= _SHORT_LOADS if tile.outs < _WHOLE_VECTOR and arch.platform == "hip" else 1
+        slowdown *= _SHORT_LOADS if tile.block_n < _WHOLE_VECTOR and arch.platform == "hip" else 1
         registers = 2 * strips.rows + max(30, 2.5 * length)
-        if planar and not weight_grad and registers * tile.blocks_per_sm * tile.warps > 2048:
+        if planar and not is_wgrad and registers * tile.blocks_per_sm * tile.warps > 2048:
             slowdown *= _SPILLING
         steps: float
-        if weight_grad:
+        if is_wgrad:
             blocks = (
-                cdiv(groups * prod(across.taps) * pieces, _width(tile, vector_width)) * ins * outs
+                cdiv(groups * prod(across.taps) * pieces, _block_columns(tile, vector_width))
+                * ins
+                * outs
             )
-            steps, split_bytes = cdiv(strips.strips, tile.depth), 4 * prod(problem.w.shape)
+            steps, split_bytes = cdiv(strips.strips, tile.block_k), 4 * prod(problem.w.shape)
         else:
             blocks = cdiv(strips.strips * groups // vector_width, _threads(tile, arch)) * outs
             blocks, split_bytes = blocks * prod(across.phases), 0
             steps = ins * across.mean_taps
         if blocks < 1 << 30:
             misalignment = strips.rows / strips.products
-            found.append(
+            options.append(
                 (
                     tile,
                     cost,
                     Work(blocks, steps, problem.nbytes, misalignment, slowdown, split_bytes),
                 )
             )
-    return found
+    return options
 
 
 def _threads(tile: Tile, arch: Arch) -> int:
     return tile.warps * arch.warp_size
 
 
-def _width(tile: Tile, vector_width: int) -> int:
-    return tile.width * vector_width // tile.outs
+def _block_columns(tile: Tile, vector_width: int) -> int:
+    return tile.block_m * vector_width // tile.block_n
 
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
     if problem.direction == WEIGHT_GRAD:
-        _add_weight_grad(recipe, problem, arch, tile, num_splits)
+        _add_wgrad(recipe, problem, arch, tile, num_splits)
     else:
-        _add_gather(recipe, problem, arch, tile)
+        _add_fprop_dgrad(recipe, problem, arch, tile)
 
 
 def _packed_filter(recipe: Recipe, problem: ConvProblem, arch: Arch) -> tuple[View, View, int]:
@@ -173,8 +173,12 @@ def _strides(strips: Cut, view: View, vector_width: int) -> Strides:
     return _fixed(strips.strides(view, promises=vector_width > 1), vector_width > 1 and dense)
 
 
-def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
-    strips, vector_width, epilogue = _cut(problem, tile), _lanes(problem, tile), problem.epilogue
+def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+    strips, vector_width, epilogue = (
+        _cut(problem, tile),
+        _vector_width(problem, tile),
+        problem.epilogue,
+    )
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // vector_width
     p_filter, own, group_stride = problem.w, problem.filter, problem.group_stride
@@ -214,18 +218,22 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
     )
 
 
-def _add_weight_grad(
+def _add_wgrad(
     recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
 ) -> None:
     inner, p_w, split_stride = into_splits(recipe, problem, num_splits)
-    strips, vector_width, planar = _cut(problem, tile), _lanes(problem, tile), _planar(problem)
+    strips, vector_width, planar = (
+        _cut(problem, tile),
+        _vector_width(problem, tile),
+        _planar(problem),
+    )
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // vector_width
     near_runs = 1 if planar else _near_runs(runs, vector_width, problem.x.item_bytes)
     held, pieces = _in_pieces(strips, tile)
     columns = problem.groups * prod(strips.across.taps) * pieces
-    order = (cdiv(columns, _width(tile, vector_width)), ins, outs)
-    steps = cdiv(strips.strips, tile.depth)
+    order = (cdiv(columns, _block_columns(tile, vector_width)), ins, outs)
+    steps = cdiv(strips.strips, tile.block_k)
     recipe.launch(
         f"{_KERNELS}:stridewise_conv_depthwise_wgrad",
         prod(order) * num_splits,
@@ -249,8 +257,8 @@ def _add_weight_grad(
         steps=steps,
         split_steps=cdiv(steps, num_splits),
         split_stride=split_stride.value,
-        BP=Const(tile.depth),
-        BC=Const(_width(tile, vector_width)),
+        BLOCK_K=Const(tile.block_k),
+        BLOCK_M=Const(_block_columns(tile, vector_width)),
         VEC=Const(vector_width),
         PAIRS=vector_width > 1 and arch.platform == "cuda",
         PLANAR=planar,

@@ -1,4 +1,4 @@
-"""Convolution to few channels. A tile has BP strips in a row, whose last `halo` give no result."""
+"""Convolution to few channels. A tile has BLOCK_M strips in a row, whose last `halo` give no result."""
 
 from typing import TYPE_CHECKING
 
@@ -52,8 +52,8 @@ def stridewise_conv_head_fprop_dgrad(
     fused: "Fused",
     chunks: "Divisor",  # steps in one tap of the second axis
     runs: int,  # of VEC source channels
-    BP: tl.constexpr,
-    BR: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     VEC: tl.constexpr,
     PIXELS_INNER: tl.constexpr,  # of the result
     TF32: tl.constexpr,
@@ -62,22 +62,22 @@ def stridewise_conv_head_fprop_dgrad(
     COLUMNS: tl.constexpr = fold.SHIFTS * fold.SLOTS
     i_phase, i_block = digits(block_index(NUM_XCDS), order)
     origins, counts, firsts, periods, phases = resolve_phase(axes, phasings, i_phase)
-    i_strip = i_block * (BP - fold.halo)
-    place = locate(frame, strip, i_strip + line(BP, False), i_strip)
+    i_strip = i_block * (BLOCK_M - fold.halo)
+    place = locate(frame, strip, i_strip + line(BLOCK_M, False), i_strip)
     o_column = line(COLUMNS, True)
     o_phase, o_out = divide(o_column % fold.SLOTS, fold.outs)
     o_tap, m_column = _tap_of(fold, o_column // fold.SLOTS, o_phase)
     p_column = p_filter + (o_out * weights.result + o_tap * weights.first + weights.start)
 
-    sums = zeros(strip.LENGTH, tl.zeros((BP, COLUMNS), tl.float32))
-    o_term, o_term_t = line(BR, True), line(BR, False)
+    sums = zeros(strip.LENGTH, tl.zeros((BLOCK_M, COLUMNS), tl.float32))
+    o_term, o_term_t = line(BLOCK_K, True), line(BLOCK_K, False)
     for i_step in range(tl.maximum(counts[1] * chunks.value, 1)):
         j, i_chunk = divide(tl.cast(i_step, tl.int32), chunks)
-        left = tl.where(j < counts[1], runs - i_chunk * (BR // VEC), 0)
+        left = tl.where(j < counts[1], runs - i_chunk * (BLOCK_K // VEC), 0)
         moves = (fold.lowest, origins[1] + j * axes[1].reach)
-        o_in, m_in = i_chunk * BR + o_term, o_term // VEC < left
+        o_in, m_in = i_chunk * BLOCK_K + o_term, o_term // VEC < left
         rows = load_rows(p_source, source, axes, strip, place, moves, o_in, m_in)
-        o_weight = (i_chunk * BR + o_term_t) * weights.source
+        o_weight = (i_chunk * BLOCK_K + o_term_t) * weights.source
         p_tap = p_column + (o_weight + (firsts[1] + j * periods[1]) * weights.second)
         taps = ()
         for k in tl.static_range(strip.TAPS):
@@ -85,23 +85,23 @@ def stridewise_conv_head_fprop_dgrad(
             taps = taps + (tl.load(p_tap + k * weights.along, m_weight, 0.0),)
         sums = accumulate(sums, rows, taps, strip, False, "rows by factors", TF32)
 
-    RESULTS: tl.constexpr = BP * fold.SLOTS
+    RESULTS: tl.constexpr = BLOCK_M * fold.SLOTS
     o_flat = tl.arange(0, fold.SHIFTS * RESULTS)
-    o_lane, o_slot = _lane_and_slot(o_flat % RESULTS, BP, fold.SLOTS, PIXELS_INNER)
+    o_lane, o_slot = _lane_and_slot(o_flat % RESULTS, BLOCK_M, fold.SLOTS, PIXELS_INNER)
     o_shift = o_flat // RESULTS
     m_term = _tap_of(fold, o_shift, divide(o_slot, fold.outs)[0])[1]
-    o_from = (o_shift * fold.SLOTS + o_slot) * BP + tl.minimum(o_lane + o_shift, BP - 1)
+    o_from = (o_shift * fold.SLOTS + o_slot) * BLOCK_M + tl.minimum(o_lane + o_shift, BLOCK_M - 1)
     totals = ()
     for i in tl.static_range(strip.LENGTH):
-        b_terms = tl.gather(tl.reshape(tl.trans(sums[i]), (COLUMNS * BP,)), o_from, 0)
+        b_terms = tl.gather(tl.reshape(tl.trans(sums[i]), (COLUMNS * BLOCK_M,)), o_from, 0)
         b_terms = tl.reshape(tl.where(m_term, b_terms, 0.0), (fold.SHIFTS, RESULTS))
         totals = totals + (tl.sum(b_terms, 0),)
 
-    o_own, o_own_slot = _lane_and_slot(tl.arange(0, RESULTS), BP, fold.SLOTS, PIXELS_INNER)
+    o_own, o_own_slot = _lane_and_slot(tl.arange(0, RESULTS), BLOCK_M, fold.SLOTS, PIXELS_INNER)
     o_own_phase, o_channel = divide(o_own_slot, fold.outs)
     o_at, o_second, o_sample, o_start, o_row, m_own = locate(frame, strip, i_strip + o_own, o_own)
     o_at = o_at * fold.phases + o_own_phase
-    m_own &= (o_own < BP - fold.halo) & (o_own_phase < fold.phases) & (o_at < fold.result_size)
+    m_own &= (o_own < BLOCK_M - fold.halo) & (o_own_phase < fold.phases) & (o_at < fold.result_size)
     store_results(
         p_result, p_bias, p_residual, result, frame, strip, phasings, phases, fused,
         (o_at, o_second, o_sample, o_start, o_row, m_own), o_channel, m_own, totals,
@@ -110,10 +110,10 @@ def stridewise_conv_head_fprop_dgrad(
 
 @triton.jit
 def _lane_and_slot(
-    o_flat: tl.tensor, BP: tl.constexpr, SLOTS: tl.constexpr, PIXELS_INNER: tl.constexpr
+    o_flat: tl.tensor, BLOCK_M: tl.constexpr, SLOTS: tl.constexpr, PIXELS_INNER: tl.constexpr
 ) -> "Tensors":
     if PIXELS_INNER:
-        found = (o_flat % BP, o_flat // BP)
+        pair = (o_flat % BLOCK_M, o_flat // BLOCK_M)
     else:
-        found = (o_flat // SLOTS, o_flat % SLOTS)
-    return found
+        pair = (o_flat // SLOTS, o_flat % SLOTS)
+    return pair

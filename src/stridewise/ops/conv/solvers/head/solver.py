@@ -30,8 +30,8 @@ _SPILLING = 1.2
 
 
 def suits(problem: ConvProblem) -> bool:
-    gathers = problem.groups == 1 and problem.direction != WEIGHT_GRAD
-    return gathers and problem.filter.shape[0] <= _FEW and problem.taps > 1
+    applies = problem.groups == 1 and problem.direction != WEIGHT_GRAD
+    return applies and problem.filter.shape[0] <= _FEW and problem.taps > 1
 
 
 @functools.lru_cache(64)
@@ -54,7 +54,7 @@ def _fold(problem: ConvProblem) -> Fold | None:
 
 def _folded(problem: ConvProblem, fold: Fold, tile: Tile) -> Cut | None:
     """Rows of strips are longer by the halo, and have no phases."""
-    strips = cut(problem, tile.chunk, NEVER)
+    strips = cut(problem, tile.strip_length, NEVER)
     if strips is None:
         return None
     across = strips.across
@@ -67,7 +67,7 @@ def _folded(problem: ConvProblem, fold: Fold, tile: Tile) -> Cut | None:
 
 
 def _blocks(strips: Cut, fold: Fold, tile: Tile) -> int:
-    return cdiv(strips.strips, tile.width - fold.halo) * prod(strips.across.phases)
+    return cdiv(strips.strips, tile.block_m - fold.halo) * prod(strips.across.phases)
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
@@ -75,37 +75,37 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         return unsupported_reason
     if not (fold := _fold(problem)):
         return "the innermost axis has a stride, or too many taps"
-    source, found, columns = problem.source, [], fold.SHIFTS.value * fold.SLOTS.value
+    source, options, columns = problem.source, [], fold.SHIFTS.value * fold.SLOTS.value
     vector_width, item = (
         vector_width_of(source, source.strides[1], source.shape[1]),
         source.item_bytes,
     )
-    for tile, cost in tiles_for(arch.generation, f"{NAME}.gather", ANY):
+    for tile, cost in tiles_for(arch.generation, f"{NAME}.fprop_dgrad", ANY):
         strips = _folded(problem, fold, tile)
         if not strips or strips.products > _MAX_PRODUCTS or strips.strips >= 1 << 30:
             continue
-        row, taps = tile.width * tile.depth, strips.strip.TAPS.value
-        loaded = (strips.rows * row + taps * columns * tile.depth) * item
-        held = strips.strip.LENGTH.value * tile.width * columns
+        row, taps = tile.block_m * tile.block_k, strips.strip.TAPS.value
+        loaded = (strips.rows * row + taps * columns * tile.block_k) * item
+        held = strips.strip.LENGTH.value * tile.block_m * columns
         held += strips.rows * row // 2 if vector_width * item < 4 or problem.tf32 else 0
         if arch.platform != "interpreter" and (
             loaded * tile.stages > arch.shared_bytes or held > 168 * tile.warps * arch.warp_size
         ):
             continue
-        steps: float = cdiv(source.shape[1], tile.depth) * strips.across.taps[1]
+        steps: float = cdiv(source.shape[1], tile.block_k) * strips.across.taps[1]
         slowdown = (strips.products * (1 + columns / 64) + 2 * strips.rows) / 24 * item / 2
         registers = min(255 * tile.warps * arch.warp_size, arch.registers // tile.blocks_per_sm)
         slowdown *= _SPILLING if 2 * held > registers else 1
         misalignment = strips.rows * (source.vector_width / vector_width - 1) / 7 / strips.products
         steps += (columns / _MIN_COLUMNS - 1) / 2  # adding them up
-        found.append(
+        options.append(
             (
                 tile,
                 cost,
                 Work(_blocks(strips, fold, tile), steps, problem.nbytes, misalignment, slowdown),
             )
         )
-    return found
+    return options
 
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
@@ -138,10 +138,10 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_spli
         weights=strips.filter(weights, 0),
         result=strips.strides(problem.result, promises=False),
         fused=epilogue.fused,
-        chunks=divisor(cdiv(channels, tile.depth)),
+        chunks=divisor(cdiv(channels, tile.block_k)),
         runs=channels // vector_width,
-        BP=Const(tile.width),
-        BR=Const(tile.depth),
+        BLOCK_M=Const(tile.block_m),
+        BLOCK_K=Const(tile.block_k),
         VEC=Const(vector_width),
         PIXELS_INNER=pixels_inner(problem.result),
         TF32=problem.tf32,

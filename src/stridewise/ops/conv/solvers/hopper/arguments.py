@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
     chunks: int  # steps in one tap
 
 
-class Parts(NamedTuple):
+class SplitSchedule(NamedTuple):
     """The order of a weight gradient's tiles: out tiles, then column tiles and parts."""
 
     tiles: int

@@ -2,7 +2,7 @@
 
     result[pixel, out] = sum over (tap, c) of source[pixel + tap, c] * filter[out, tap, c]
 
-A tile is a box of BP positions, which may span several images, by BO result channels. For each
+A tile is a box of BLOCK_M positions, which may span several images, by BLOCK_N result channels. For each
 tap, TMA reads the box moved by that tap and fills what lies outside the tensor with zeros: that
 is the padding. One warp loads ahead, also across tiles, while the others multiply and then send
 the tile out through shared memory in slices of up to 64 columns.
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from stridewise.ops.common.indexing_kernel import Tensors
     from stridewise.ops.common.pipeline_kernel import Shared
     from stridewise.ops.conv.common.geometry import Axis, Phasing
-    from stridewise.ops.conv.common.moments import Tallies
+    from stridewise.ops.conv.common.moments import WelfordPartials
     from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Schedule
 
 Map = Any  # a TMA descriptor
@@ -62,7 +62,7 @@ def _find_tile(
 
 
 @gluon.jit
-def _load(
+def _producer(
     t_source: "Map",
     t_filter: "Map",
     s_source: "Shared",
@@ -73,10 +73,10 @@ def _load(
     boxes: "Boxes",
     axes: "tuple[Axis, ...]",
     phasings: "tuple[Phasing, ...]",
-    BO: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     OUTS_INNER: gl.constexpr,
 ) -> None:
-    BR: gl.constexpr = s_source.shape[5]
+    BLOCK_K: gl.constexpr = s_source.shape[5]
     NBYTES: gl.constexpr = t_source.block_type.nbytes + t_filter.block_type.nbytes
     i_stage, parity = gl.to_tensor(0), gl.to_tensor(1)
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
@@ -91,13 +91,15 @@ def _load(
                 for j_w in range(counts[0]):
                     w = corner[0] * axes[0].step + origins[0] + j_w * axes[0].reach
                     tap = tap_h + firsts[0] + j_w * periods[0]
-                    for c in range(0, schedule.chunks * BR, BR):
+                    for c in range(0, schedule.chunks * BLOCK_K, BLOCK_K):
                         s_ready = s_full.index(i_stage)
                         mbarrier.wait(s_empty.index(i_stage), parity)
                         mbarrier.expect(s_ready, NBYTES)
                         at = [corner[3], d, h, w, c]
                         tma_load(t_source, at, s_ready, s_source.index(i_stage))
-                        entry = [tap, c, i_outs * BO] if OUTS_INNER else [tap, i_outs * BO, c]
+                        entry = (
+                            [tap, c, i_outs * BLOCK_N] if OUTS_INNER else [tap, i_outs * BLOCK_N, c]
+                        )
                         tma_load(t_filter, entry, s_ready, s_filter.index(i_stage))
                         i_stage, parity = advance(i_stage, parity, s_full.shape[0])
 
@@ -110,24 +112,24 @@ def _slice_corner(
     phasings: "tuple[Phasing, ...]",
     phases: "Tensors",
     COLUMN: gl.constexpr,
-    SWAP: gl.constexpr,
+    SWAP_AB: gl.constexpr,
     PIXELS_INNER: gl.constexpr,
 ) -> "Tensors":
     """The result's coordinates for the slice that starts at a column of the tile."""
     at = ()
-    rest = gl.to_tensor(COLUMN if SWAP else 0)
+    rest = gl.to_tensor(COLUMN if SWAP_AB else 0)
     for i in gl.static_range(3):
         position = corner[i] + (rest & ((1 << boxes.shifts[i]) - 1))
         rest = rest >> boxes.shifts[i]
         if phasings is not None:
             position = position * phasings[i].phases.value + phases[i]
         at = at + (position,)
-    n, out = corner[3] + rest, i_out + (0 if SWAP else COLUMN)
+    n, out = corner[3] + rest, i_out + (0 if SWAP_AB else COLUMN)
     return (n, at[2], at[1], out, at[0]) if PIXELS_INNER else (n, at[2], at[1], at[0], out)
 
 
 @gluon.jit
-def _multiply(
+def _consumer(
     t_result: "Map",
     t_residual: "Map",
     p_bias,
@@ -143,16 +145,16 @@ def _multiply(
     phasings: "tuple[Phasing, ...]",
     fused: "Fused",
     outs: int,
-    tallies: "Tallies",
+    partials: "WelfordPartials",
     sizes: "tuple[int, ...]",
-    BO: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     OUTS_INNER: gl.constexpr,
-    SWAP: gl.constexpr,
+    SWAP_AB: gl.constexpr,
     PIXELS_INNER: gl.constexpr,
 ) -> None:
-    BP: gl.constexpr = s_source.shape[1]
-    ROWS: gl.constexpr = BO if SWAP else BP
-    COLUMNS: gl.constexpr = BP if SWAP else BO
+    BLOCK_M: gl.constexpr = s_source.shape[1]
+    ROWS: gl.constexpr = BLOCK_N if SWAP_AB else BLOCK_M
+    COLUMNS: gl.constexpr = BLOCK_M if SWAP_AB else BLOCK_N
     SLICE: gl.constexpr = COLUMNS if COLUMNS < 64 else 64  # in Triton 3.5, `min` gives a tensor
     SLICES: gl.constexpr = COLUMNS // SLICE
     BUFFERS: gl.constexpr = s_result.shape[0]
@@ -165,18 +167,20 @@ def _multiply(
         flat_layout(t_result.layout),
     )
     i_stage, parity, fetch_parity = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    if tallies is not None:
+    if partials is not None:
         SLICED: gl.constexpr = sum_layout(SLICE, num_warps(), DTYPE.primitive_bitwidth)
-        b_zero = gl.zeros([BO], gl.float32, gl.SliceLayout(1 if SWAP else 0, SLICED))
-        tally = (b_zero, b_zero, b_zero)
+        b_zero = gl.zeros([BLOCK_N], gl.float32, gl.SliceLayout(1 if SWAP_AB else 0, SLICED))
+        welford = (b_zero, b_zero, b_zero)
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
         i_outs, i_phase, corner = _find_tile(i_tile, schedule, boxes)
         _, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
         steps = counts[0] * counts[1] * counts[2] * schedule.chunks
-        if tallies is not None:
+        if partials is not None:
             steps = gl.maximum(steps, 1)  # it is, but unless ptxas knows, it serialises products
         if p_bias is not None:
-            o_bias = i_outs * BO + gl.arange(0, BO, gl.SliceLayout(1 if SWAP else 0, LAYOUT))
+            o_bias = i_outs * BLOCK_N + gl.arange(
+                0, BLOCK_N, gl.SliceLayout(1 if SWAP_AB else 0, LAYOUT)
+            )
             b_bias = gl.load(p_bias + o_bias * fused.bias_stride, o_bias < outs, 0.0)
             if fused.SCALED:
                 b_scale = gl.load(p_bias + o_bias * fused.bias_stride + 1, o_bias < outs, 0.0)
@@ -184,9 +188,9 @@ def _multiply(
         b_sum = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         for i_step in range(steps):
             mbarrier.wait(s_full.index(i_stage), parity)
-            s_pixels = operand(s_source, i_stage, SWAP)
-            s_weights = operand(s_filter, i_stage, SWAP == OUTS_INNER)
-            if SWAP:
+            s_pixels = operand(s_source, i_stage, SWAP_AB)
+            s_weights = operand(s_filter, i_stage, SWAP_AB == OUTS_INNER)
+            if SWAP_AB:
                 pending = hopper.warpgroup_mma(s_weights, s_pixels, b_sum, is_async=True)
             else:
                 pending = hopper.warpgroup_mma(s_pixels, s_weights, b_sum, is_async=True)
@@ -201,12 +205,12 @@ def _multiply(
                     for i in gl.static_range(SLICES):
                         at = _slice_corner(
                             corner,
-                            i_outs * BO,
+                            i_outs * BLOCK_N,
                             boxes,
                             phasings,
                             phases,
                             i * SLICE,
-                            SWAP,
+                            SWAP_AB,
                             PIXELS_INNER,
                         )
                         tma_load(t_residual, at, s_fetched.index(0), s_result.index(i))
@@ -214,16 +218,16 @@ def _multiply(
         release_previous(s_empty, i_stage, steps > 0)
 
         if fused.SCALED:
-            b_sum *= gl.expand_dims(b_scale, 1 if SWAP else 0)
+            b_sum *= gl.expand_dims(b_scale, 1 if SWAP_AB else 0)
         if p_bias is not None:
-            b_sum += gl.expand_dims(b_bias.to(gl.float32), 1 if SWAP else 0)
+            b_sum += gl.expand_dims(b_bias.to(gl.float32), 1 if SWAP_AB else 0)
         if t_residual is not None:
             mbarrier.wait(s_fetched.index(0), fetch_parity)
             fetch_parity ^= 1
         slices = sliced(b_sum, SLICES)
         for i in gl.static_range(SLICES):
             s_slice = s_staged.index(i % BUFFERS)
-            b_slice = slices[i].permute(1, 0) if SWAP != PIXELS_INNER else slices[i]
+            b_slice = slices[i].permute(1, 0) if SWAP_AB != PIXELS_INNER else slices[i]
             if t_residual is not None:
                 b_slice += fused.alpha * s_slice.load(b_slice.type.layout).to(gl.float32)
             else:
@@ -234,18 +238,18 @@ def _multiply(
             hopper.fence_async_shared()
             barrier()
             at = _slice_corner(
-                corner, i_outs * BO, boxes, phasings, phases, i * SLICE, SWAP, PIXELS_INNER
+                corner, i_outs * BLOCK_N, boxes, phasings, phases, i * SLICE, SWAP_AB, PIXELS_INNER
             )
             tma_store(t_result, at, s_result.index(i % BUFFERS))
-            if tallies is not None:
+            if partials is not None:
                 b_slice = gl.convert_layout(
-                    b_slice.permute(1, 0) if SWAP else b_slice, SLICED, True
+                    b_slice.permute(1, 0) if SWAP_AB else b_slice, SLICED, True
                 )
                 room = room_in_box(corner, sizes, phasings, phases)
                 b_values = b_slice.to(gl.float32)
-                tally = add_slice(tally, b_values, room, boxes, i * SLICE, 1 if SWAP else 0)
-        if tallies is not None:
-            tally = end_tile(tally, tallies, i_tile, schedule, outs)
+                welford = add_slice(welford, b_values, room, boxes, i * SLICE, 1 if SWAP_AB else 0)
+        if partials is not None:
+            welford = end_tile(welford, partials, i_tile, schedule, outs)
     tma.store_wait(0)
 
 
@@ -262,13 +266,13 @@ def stridewise_conv_hopper_fprop_dgrad(
     phasings: "tuple[Phasing, ...]",
     fused: "Fused",
     outs: int,
-    tallies: "Tallies",
+    partials: "WelfordPartials",
     sizes: "tuple[int, ...]",  # of the result, if it is tallied
-    BO: gl.constexpr,
+    BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
     BUFFERS: gl.constexpr,  # for slices of the result; all of them when there is a residual
     OUTS_INNER: gl.constexpr,  # of the filter
-    SWAP: gl.constexpr,  # pixels are the product's columns
+    SWAP_AB: gl.constexpr,  # pixels are the product's columns
     PIXELS_INNER: gl.constexpr,  # of the result
 ) -> None:
     DTYPE: gl.constexpr = t_source.dtype
@@ -298,7 +302,7 @@ def stridewise_conv_hopper_fprop_dgrad(
     warp_specialize(
         [
             (
-                _multiply,
+                _consumer,
                 (
                     t_result,
                     t_residual,
@@ -315,16 +319,16 @@ def stridewise_conv_hopper_fprop_dgrad(
                     phasings,
                     fused,
                     outs,
-                    tallies,
+                    partials,
                     sizes,
-                    BO,
+                    BLOCK_N,
                     OUTS_INNER,
-                    SWAP,
+                    SWAP_AB,
                     PIXELS_INNER,
                 ),
             ),
             (
-                _load,
+                _producer,
                 (
                     t_source,
                     t_filter,
@@ -336,7 +340,7 @@ def stridewise_conv_hopper_fprop_dgrad(
                     boxes,
                     axes,
                     phasings,
-                    BO,
+                    BLOCK_N,
                     OUTS_INNER,
                 ),
             ),

@@ -35,20 +35,20 @@ def _longest_side(step: int) -> int:
 
 
 @functools.lru_cache(4096)
-def best_box(positions: Four, steps: Four, rows: int, least_width: int = 1) -> tuple[int, Four]:
+def best_box(positions: Four, steps: Four, rows: int, min_width: int = 1) -> tuple[int, Four]:
     """The fewest boxes of `rows` positions that cover all, and their sides; wide ones win a tie."""
     exact, left = [], rows  # most often, sides that divide the sizes make up a box
     for size, step in zip(positions, steps, strict=True):
         exact.append(min(size & -size, left, _longest_side(step)))
         left //= exact[-1]
-    if left == 1 and exact[0] >= least_width:
+    if left == 1 and exact[0] >= min_width:
         return prod(positions) // rows, tuple(exact)
     best: dict[int, tuple[int, Four]] = {1: (1, ())}  # by the rows that the axes so far take
     for axis, (size, step) in enumerate(zip(positions, steps, strict=True)):
         grown: dict[int, tuple[int, Four]] = {}
         for used, (count, sides) in best.items():
             side = min(rows // used, _longest_side(step))
-            least = rows // used if axis == 3 else least_width if axis == 0 else 1
+            least = rows // used if axis == 3 else min_width if axis == 0 else 1
             if axis < 3:  # a side past the size only adds overhang, and the batch can take that
                 side = min(side, max(least, 1 << (size - 1).bit_length()))
             while side >= least:

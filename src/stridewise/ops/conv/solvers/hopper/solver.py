@@ -17,15 +17,15 @@ from stridewise.ops.conv.common.geometry import (
     UNIT_AXIS,
     UNIT_PHASING,
     Axis,
-    Gather,
-    gather_of,
+    Im2col,
+    im2col_of,
     last_read,
 )
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, Tiles, tiles_for
 from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.hopper import maps
-from stridewise.ops.conv.solvers.hopper.arguments import Columns, Parts, Schedule
+from stridewise.ops.conv.solvers.hopper.arguments import Columns, SplitSchedule, Schedule
 from stridewise.ops.conv.solvers.hopper.maps import Four, best_box, four
 from stridewise.ops.conv.solvers.interface import Choices, MayWin
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
@@ -39,7 +39,7 @@ _FAR_ROWS = 0.2  # of a channels-first gradient
 _ONES = (1, 1, 1, 1)
 
 
-def _unsupported_reason(problem: ConvProblem, gather: Gather, arch: Arch) -> str | None:
+def _unsupported_reason(problem: ConvProblem, im2col: Im2col, arch: Arch) -> str | None:
     if arch.generation != "hopper":
         return "it needs a Hopper GPU"
     if problem.groups > 1:
@@ -65,56 +65,60 @@ def _unsupported_reason(problem: ConvProblem, gather: Gather, arch: Arch) -> str
     inner = 1 if problem.result.strides[1] == 1 else -1
     padded = inner == 1 and problem.result.slot in (PACKED_X, PACKED_Y)  # to whole vectors
     reaches = addressable if padded else writable
-    if not reaches(problem.result, inner) or (inner == -1 and gather.phasings):
+    if not reaches(problem.result, inner) or (inner == -1 and im2col.phasings):
         return "TMA cannot write this output"
     if residual and not addressable(residual, inner):
         return "the residual's layout is not the output's"
     if residual and any(
         axis.taps == 0 or p.period != p.phases
-        for axis, p in zip(gather.axes, gather.phasings or (), strict=False)
+        for axis, p in zip(im2col.axes, im2col.phasings or (), strict=False)
     ):
         return "a phase with no taps cannot fetch its residual"
-    if problem.moments and not _has_even_phases(gather):
+    if problem.moments and not _has_even_phases(im2col):
         return "phases of unequal length cannot be tallied"
     return None
 
 
-def _grid(problem: ConvProblem, gather: Gather) -> tuple[Four, Four]:
+def _grid(problem: ConvProblem, im2col: Im2col) -> tuple[Four, Four]:
     """The positions along each axis, and the stride that limits a box's side."""
-    return four(gather.positions, problem.x.shape[0]), four(problem.stride[::-1], 1)
+    return four(im2col.positions, problem.x.shape[0]), four(problem.stride[::-1], 1)
 
 
-def _has_even_phases(gather: Gather) -> bool:
-    return all(p.longer == 0 and p.period == p.phases for p in gather.phasings or ())
+def _has_even_phases(im2col: Im2col) -> bool:
+    return all(p.longer == 0 and p.period == p.phases for p in im2col.phasings or ())
 
 
-def _gather_box(problem: ConvProblem, positions: Four, steps: Four, tile: Tile) -> tuple[int, Four]:
+def _fprop_dgrad_box(
+    problem: ConvProblem, positions: Four, steps: Four, tile: Tile
+) -> tuple[int, Four]:
     """As `best_box`. Where each sample has a tally of its own, a box must stay within one."""
     if problem.moments and problem.moments.samples > 1:
-        boxes, box = best_box((*positions[:3], 1), steps, tile.width)
+        boxes, box = best_box((*positions[:3], 1), steps, tile.block_m)
         return boxes * positions[3] * (box[3:] == (1,)), box
-    return best_box(positions, steps, tile.width, 1 if problem.result.strides[1] == 1 else _SLICE)
+    return best_box(positions, steps, tile.block_m, 1 if problem.result.strides[1] == 1 else _SLICE)
 
 
 def _slices(tile: Tile) -> int:
-    return cdiv(tile.width if tile.swap else tile.outs, _SLICE)
+    return cdiv(tile.block_m if tile.swap_ab else tile.block_n, _SLICE)
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-    gather = gather_of(problem)
-    if unsupported_reason := _unsupported_reason(problem, gather, arch):
+    im2col = im2col_of(problem)
+    if unsupported_reason := _unsupported_reason(problem, im2col, arch):
         return unsupported_reason
     if problem.direction == WEIGHT_GRAD:
-        return _weight_grad_choices(problem, gather, arch, may_win)
-    return _gather_choices(problem, gather, arch, may_win)
+        return _wgrad_choices(problem, im2col, arch, may_win)
+    return _fprop_dgrad_choices(problem, im2col, arch, may_win)
 
 
-def _gather_choices(problem: ConvProblem, gather: Gather, arch: Arch, may_win: MayWin) -> Choices:
-    (positions, steps), phases = _grid(problem, gather), prod(gather.phases)
+def _fprop_dgrad_choices(
+    problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: MayWin
+) -> Choices:
+    (positions, steps), phases = _grid(problem, im2col), prod(im2col.phases)
     rows_out, nbytes = problem.result.strides[1] != 1, problem.nbytes
     share = prod(positions) * phases / arch.num_sms
-    for rate, tile, cost, out_tiles, tile_steps, misalignment in _gather_tiles(
-        tiles_for(arch.generation, "hopper.gather", problem.precision),
+    for rate, tile, cost, out_tiles, tile_steps, misalignment in _fprop_dgrad_tiles(
+        tiles_for(arch.generation, "hopper.fprop_dgrad", problem.precision),
         *problem.filter.shape[:2],
         problem.taps / phases,
         _aligned_run(problem.source),
@@ -123,15 +127,15 @@ def _gather_choices(problem: ConvProblem, gather: Gather, arch: Arch, may_win: M
     ):
         if not may_win(rate * share + cost.launch):
             continue
-        if problem.moments and not tile.swap and _slices(tile) > 1:  # a tally takes all channels
+        if problem.moments and not tile.swap_ab and _slices(tile) > 1:  # a tally takes all channels
             continue
-        boxes = _gather_box(problem, positions, steps, tile)[0]
+        boxes = _fprop_dgrad_box(problem, positions, steps, tile)[0]
         if 0 < (blocks := boxes * phases * out_tiles) < 1 << 30:
             yield tile, cost, Work(blocks, tile_steps, nbytes, misalignment)
 
 
 @functools.lru_cache(1024)
-def _gather_tiles(
+def _fprop_dgrad_tiles(
     tiles: Tiles,
     outs: int,
     channels: int,
@@ -141,36 +145,36 @@ def _gather_tiles(
     residual: bool,
 ) -> list[tuple[float, Tile, Cost, int, float, float]]:
     """What holds at every image size: the tiles that apply, by their least time for a pixel."""
-    found = []
+    options = []
     for tile, cost in tiles:
-        if (rows_out and not tile.swap) or (residual and tile.chunk < _slices(tile)):
+        if (rows_out and not tile.swap_ab) or (residual and tile.store_buffers < _slices(tile)):
             continue
-        steps, out_tiles = taps * cdiv(channels, tile.depth), cdiv(outs, tile.outs)
+        steps, out_tiles = taps * cdiv(channels, tile.block_k), cdiv(outs, tile.block_n)
         misalignment = (
-            _misalignment(channels, tile.depth, aligned_run)
-            + _misalignment(outs, tile.outs, 1024) / 4
+            _misalignment(channels, tile.block_k, aligned_run)
+            + _misalignment(outs, tile.block_n, 1024) / 4
         )
         block = cost.block + steps * (1 + cost.misalignment_cost * misalignment) * cost.step
-        found.append((out_tiles * block / tile.width, tile, cost, out_tiles, steps, misalignment))
-    return sorted(found)
+        options.append(
+            (out_tiles * block / tile.block_m, tile, cost, out_tiles, steps, misalignment)
+        )
+    return sorted(options)
 
 
-def _weight_grad_choices(
-    problem: ConvProblem, gather: Gather, arch: Arch, may_win: MayWin
-) -> Choices:
-    (outs, channels), (positions, steps) = problem.w.shape[:2], _grid(problem, gather)
+def _wgrad_choices(problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: MayWin) -> Choices:
+    (outs, channels), (positions, steps) = problem.w.shape[:2], _grid(problem, im2col)
     staged, split_bytes = not _writes_directly(problem.w), 4 * prod(problem.w.shape)
     if staged and split_bytes > WORKSPACE_LIMIT:
         return
     rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
     aligned_run = _aligned_run(problem.x)
-    for tile, cost in tiles_for(arch.generation, "hopper.weight_grad", problem.precision):
-        columns = taps * cdiv(channels, tile.chunk) * tile.chunk
-        blocks = cdiv(outs, tile.outs) * cdiv(columns, tile.width)
-        boxes = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)[0]
+    for tile, cost in tiles_for(arch.generation, "hopper.wgrad", problem.precision):
+        columns = taps * cdiv(channels, tile.load_channels) * tile.load_channels
+        blocks = cdiv(outs, tile.block_n) * cdiv(columns, tile.block_m)
+        boxes = best_box(positions, steps, tile.block_k, tile.block_k if rows_in else 1)[0]
         misalignment = (
-            _misalignment(channels, tile.chunk, aligned_run)
-            + _misalignment(outs, tile.outs, 1024) / 2
+            _misalignment(channels, tile.load_channels, aligned_run)
+            + _misalignment(outs, tile.block_n, 1024) / 2
         )
         misalignment += _FAR_ROWS * rows_in
         if 0 < boxes < 1 << 30 and may_win(lower_bound(cost, blocks, boxes, arch.num_sms)):
@@ -194,105 +198,108 @@ def _writes_directly(w: View) -> bool:
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
     if problem.direction == WEIGHT_GRAD:
-        _add_weight_grad(recipe, problem, arch, tile, num_splits)
+        _add_wgrad(recipe, problem, arch, tile, num_splits)
     else:
-        _add_gather(recipe, problem, arch, tile)
+        _add_fprop_dgrad(recipe, problem, arch, tile)
 
 
-def _three_axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
+def _three_axes(problem: ConvProblem, im2col: Im2col) -> tuple[Axis, ...]:
     """TMA knows the source's sizes and strides, and taps go by one flat index."""
     axes, pitch = [], 1
-    for axis, taps in zip(gather.axes, problem.w.shape[:1:-1], strict=True):
+    for axis, taps in zip(im2col.axes, problem.w.shape[:1:-1], strict=True):
         axes.append(Axis(0, 0, *axis[2:6], pitch))
         pitch *= taps
     return (*axes, *(UNIT_AXIS,) * (3 - len(axes)))
 
 
-def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
-    gather, weights, epilogue = gather_of(problem), problem.filter, problem.epilogue
-    (outs, channels), (positions, steps) = weights.shape[:2], _grid(problem, gather)
+def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+    im2col, weights, epilogue = im2col_of(problem), problem.filter, problem.epilogue
+    (outs, channels), (positions, steps) = weights.shape[:2], _grid(problem, im2col)
     rows_out, outs_inner = problem.result.strides[1] != 1, not addressable(weights, 1)
-    boxes, box = _gather_box(problem, positions, steps, tile)
-    phases, phasings = prod(gather.phases), gather.phasings
-    order = (cdiv(outs, tile.outs), phases if _has_even_phases(gather) else 1, boxes)
+    boxes, box = _fprop_dgrad_box(problem, positions, steps, tile)
+    phases, phasings = prod(im2col.phases), im2col.phasings
+    order = (cdiv(outs, tile.block_n), phases if _has_even_phases(im2col) else 1, boxes)
     tiles = order[0] * phases * boxes
-    blocks, tallies = min(tiles, arch.num_sms * tile.blocks_per_sm), None
+    blocks, partials = min(tiles, arch.num_sms * tile.blocks_per_sm), None
     if problem.moments:
         num_splits = each = phases * boxes // problem.moments.samples
         if order[0] <= blocks and (blocks % order[0] == 0 or each > blocks):
             blocks -= blocks % order[0]  # so each keeps to its channels, and adds up its tiles
             num_splits = min(each, blocks // order[0])
-        tallies = moments.reserve_tallies(recipe, problem, each, num_splits)
+        partials = moments.reserve_partials(recipe, problem, each, num_splits)
 
     def result_map(view: View) -> TensorMap:
-        spacing = four(gather.phases, 1)
+        spacing = four(im2col.phases, 1)
         if rows_out:
-            return maps.rows_map(view, _SLICE, tile.outs)
-        if tile.swap:
-            return maps.channels_map(view, maps.leading(box, _SLICE), spacing, tile.outs)
-        return maps.channels_map(view, box, spacing, min(tile.outs, _SLICE))
+            return maps.rows_map(view, _SLICE, tile.block_n)
+        if tile.swap_ab:
+            return maps.channels_map(view, maps.leading(box, _SLICE), spacing, tile.block_n)
+        return maps.channels_map(view, box, spacing, min(tile.block_n, _SLICE))
 
     if outs_inner:
-        t_filter = maps.filter_map(weights.swapped(), tile.depth, tile.outs, problem.tf32)
+        t_filter = maps.filter_map(weights.swapped(), tile.block_k, tile.block_n, problem.tf32)
     else:
-        t_filter = maps.filter_map(weights, tile.outs, tile.depth, problem.tf32)
-    source_steps = four(tuple([axis.step for axis in gather.axes]), 1)
+        t_filter = maps.filter_map(weights, tile.block_n, tile.block_k, problem.tf32)
+    source_steps = four(tuple([axis.step for axis in im2col.axes]), 1)
     recipe.launch(
         "stridewise.ops.conv.solvers.hopper.fprop_dgrad_kernel:stridewise_conv_hopper_fprop_dgrad",
         blocks,
         pipeline_options(tile),
-        t_source=maps.channels_map(problem.source, box, source_steps, tile.depth, problem.tf32),
+        t_source=maps.channels_map(problem.source, box, source_steps, tile.block_k, problem.tf32),
         t_filter=t_filter,
         t_result=result_map(problem.result),
         t_residual=epilogue.residual and result_map(epilogue.residual),
         p_bias=epilogue.bias,
-        schedule=Schedule(tiles, tuple(map(divisor, order)), cdiv(channels, tile.depth)),
+        schedule=Schedule(tiles, tuple(map(divisor, order)), cdiv(channels, tile.block_k)),
         boxes=maps.boxes_of(positions, box),
-        axes=_three_axes(problem, gather),
+        axes=_three_axes(problem, im2col),
         phasings=phasings and (*phasings, *(UNIT_PHASING,) * (3 - len(phasings))),
         fused=epilogue.fused,
         outs=outs,
-        tallies=tallies,
-        sizes=tallies and four(problem.result.shape[:1:-1], problem.result.shape[0]),
-        BO=Const(tile.outs),
+        partials=partials,
+        sizes=partials and four(problem.result.shape[:1:-1], problem.result.shape[0]),
+        BLOCK_N=Const(tile.block_n),
         STAGES=Const(tile.stages),
-        BUFFERS=Const(tile.chunk),
+        BUFFERS=Const(tile.store_buffers),
         OUTS_INNER=outs_inner,
-        SWAP=tile.swap,
+        SWAP_AB=tile.swap_ab,
         PIXELS_INNER=rows_out,
     )
-    if tallies:
-        moments.add_join(recipe, problem, arch, tallies)
+    if partials:
+        moments.add_welford_merge(recipe, problem, arch, partials)
 
 
-def _add_weight_grad(
+def _add_wgrad(
     recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
 ) -> None:
-    gather, w = gather_of(problem), problem.w
-    (outs, channels), (positions, steps) = w.shape[:2], _grid(problem, gather)
+    im2col, w = im2col_of(problem), problem.w
+    (outs, channels), (positions, steps) = w.shape[:2], _grid(problem, im2col)
     rows_in = problem.y.strides[1] != 1
-    boxes, box = best_box(positions, steps, tile.depth, tile.depth if rows_in else 1)
-    axes, chunks = _three_axes(problem, gather), cdiv(channels, tile.chunk)
-    order = (cdiv(outs, tile.outs), cdiv(problem.taps * chunks * tile.chunk, tile.width))
+    boxes, box = best_box(positions, steps, tile.block_k, tile.block_k if rows_in else 1)
+    axes, chunks = _three_axes(problem, im2col), cdiv(channels, tile.load_channels)
+    order = (
+        cdiv(outs, tile.block_n),
+        cdiv(problem.taps * chunks * tile.load_channels, tile.block_m),
+    )
     tiles, vector_width = prod(order) * num_splits, gcd(channels, 2)
     direct, part = num_splits == 1 and _writes_directly(w), partial_sums(w, PARTIALS)
     read = [
         last_read(a.size, n, a.step, a.origin, a.taps, a.reach)
-        for n, a in zip(gather.positions, gather.axes, strict=True)
+        for n, a in zip(im2col.positions, im2col.axes, strict=True)
     ]
     x = problem.x._replace(shape=(*problem.x.shape[:2], *read[::-1]))
     if rows_in:
-        t_y = maps.rows_map(problem.y, tile.depth, tile.outs)
+        t_y = maps.rows_map(problem.y, tile.block_k, tile.block_n)
     else:
-        t_y = maps.channels_map(problem.y, box, _ONES, tile.outs)
+        t_y = maps.channels_map(problem.y, box, _ONES, tile.block_n)
     recipe.launch(
         "stridewise.ops.conv.solvers.hopper.wgrad_kernel:stridewise_conv_hopper_wgrad",
         min(tiles, arch.num_sms * tile.blocks_per_sm),
         pipeline_options(tile),
-        t_x=maps.channels_map(x, box, steps, tile.chunk),
+        t_x=maps.channels_map(x, box, steps, tile.load_channels),
         t_y=t_y,
         p_w=w if direct else stacked(part, num_splits),
-        num_splits=Parts(tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes),
+        schedule=SplitSchedule(tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes),
         boxes=maps.boxes_of(positions, box),
         axes=axes,
         columns=Columns(
@@ -302,8 +309,8 @@ def _add_weight_grad(
             Const(vector_width),
         ),
         outs=outs,
-        BC=Const(tile.width),
-        TAIL=Const(tile.width - (1 << (tile.width.bit_length() - 1))),
+        BLOCK_M=Const(tile.block_m),
+        TAIL=Const(tile.block_m - (1 << (tile.block_m.bit_length() - 1))),
         STAGES=Const(tile.stages),
         PIXELS_INNER=rows_in,
     )

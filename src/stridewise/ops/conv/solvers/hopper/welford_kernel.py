@@ -1,4 +1,4 @@
-"""Tallies the slices of a gather's tiles, while they are on their way out.
+"""WelfordPartials the slices of a gather's tiles, while they are on their way out.
 
 A block keeps one tally until it has no further tile of that sample and those channels.
 """
@@ -9,12 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from stridewise.ops.common.indexing_kernel import divide
-from stridewise.ops.conv.common.moments_kernel import merge, store_tally, sum_scale
+from stridewise.ops.conv.common.moments_kernel import merge, store_welford, sum_scale
 
 if TYPE_CHECKING:
     from stridewise.ops.common.indexing_kernel import Tensors
     from stridewise.ops.conv.common.geometry import Phasing
-    from stridewise.ops.conv.common.moments import Tallies
+    from stridewise.ops.conv.common.moments import WelfordPartials
     from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Schedule
 
 
@@ -26,18 +26,18 @@ def room_in_box(
     phases: "Tensors",
 ) -> "Tensors":
     """Along each axis, the positions from a box's corner to the end of the result."""
-    found = ()
+    room = ()
     for i in gl.static_range(3):
         size = sizes[i]
         if phasings is not None:
             size, _ = divide(size - phases[i] + phasings[i].phases.value - 1, phasings[i].phases)
-        found = found + (size - corner[i],)
-    return found + (sizes[3] - corner[3],)
+        room = room + (size - corner[i],)
+    return room + (sizes[3] - corner[3],)
 
 
 @gluon.jit
 def add_slice(
-    tally: "Tensors",
+    welford: "Tensors",
     b_slice: gl.tensor,
     room: "Tensors",
     boxes: "Boxes",
@@ -50,8 +50,8 @@ def add_slice(
         whole &= room[i] >= 1 << boxes.shifts[i]
     if whole:
         b_mean = gl.sum(b_slice * (1 / PIXELS), AXIS)
-        b_gaps = b_slice - gl.expand_dims(b_mean, AXIS)
-        b_squares = gl.sum(b_gaps * b_gaps, AXIS)
+        b_deviations = b_slice - gl.expand_dims(b_mean, AXIS)
+        b_squares = gl.sum(b_deviations * b_deviations, AXIS)
         b_count = gl.zeros_like(b_mean) + PIXELS
     else:
         o_pixels = FIRST + gl.arange(0, PIXELS, gl.SliceLayout(1 - AXIS, b_slice.type.layout))
@@ -67,25 +67,27 @@ def add_slice(
         scale = sum_scale(PIXELS)
         b_scaled = gl.where(m_slice, b_values, 0.0) * scale
         b_mean = gl.sum(b_scaled, AXIS) / (gl.maximum(b_count, 1.0) * scale)
-        b_gaps = gl.where(m_slice, b_values - gl.expand_dims(b_mean, AXIS), 0.0)
-        b_squares = gl.sum(b_gaps * b_gaps, AXIS)
-    return merge(tally, (b_count, b_mean, b_squares))
+        b_deviations = gl.where(m_slice, b_values - gl.expand_dims(b_mean, AXIS), 0.0)
+        b_squares = gl.sum(b_deviations * b_deviations, AXIS)
+    return merge(welford, (b_count, b_mean, b_squares))
 
 
 @gluon.jit
 def end_tile(
-    tally: "Tensors",
-    tallies: "Tallies",
+    welford: "Tensors",
+    partials: "WelfordPartials",
     i_tile: gl.tensor,
     schedule: "Schedule",
     outs: gl.tensor,
 ) -> "Tensors":
     i_rest, i_outs = divide(i_tile, schedule.order[0])
-    i_sample, i_own = divide(i_rest, tallies.tiles)
-    if i_own + tallies.num_splits.value >= tallies.tiles.value:
-        BO: gl.constexpr = tally[0].shape[0]
-        o_outs = i_outs * BO + gl.arange(0, BO, tally[0].type.layout)
-        store_tally(tallies, tally, i_sample, divide(i_own, tallies.num_splits)[1], o_outs, outs)
-        b_zero = gl.zeros_like(tally[0])
-        tally = (b_zero, b_zero, b_zero)
-    return tally
+    i_sample, i_own = divide(i_rest, partials.tiles)
+    if i_own + partials.num_splits.value >= partials.tiles.value:
+        BLOCK_N: gl.constexpr = welford[0].shape[0]
+        o_outs = i_outs * BLOCK_N + gl.arange(0, BLOCK_N, welford[0].type.layout)
+        store_welford(
+            partials, welford, i_sample, divide(i_own, partials.num_splits)[1], o_outs, outs
+        )
+        b_zero = gl.zeros_like(welford[0])
+        welford = (b_zero, b_zero, b_zero)
+    return welford

@@ -2,7 +2,7 @@
 
     w[out, tap, channel] = sum over pixels of y[pixel, out] * x[pixel + tap, channel]
 
-A tile is BO output channels by BC columns, summed over one part of the boxes of positions. Its
+A tile is BLOCK_N output channels by BLOCK_M columns, summed over one part of the boxes of positions. Its
 columns come in chunks, each some channels of one tap and so one TMA read of the moved box.
 They fill one or two panels, since a product's width must be a power of two and three taps are not.
 """
@@ -29,13 +29,13 @@ from stridewise.runtime.jit.triton_compat import num_warps, reinterpret, tma_loa
 if TYPE_CHECKING:
     from stridewise.ops.common.pipeline_kernel import Shared
     from stridewise.ops.conv.common.geometry import Axis
-    from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Columns, Parts
+    from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Columns, SplitSchedule
 
 Map = Any  # a TMA descriptor
 
 
 @gluon.jit
-def _load(
+def _producer(
     t_x: "Map",
     t_y: "Map",
     s_x: "Shared",
@@ -43,7 +43,7 @@ def _load(
     s_y: "Shared",
     s_full: "Shared",
     s_empty: "Shared",
-    num_splits: "Parts",
+    schedule: "SplitSchedule",
     boxes: "Boxes",
     axes: "tuple[Axis, ...]",
     columns: "Columns",
@@ -54,8 +54,8 @@ def _load(
     CHUNKS: gl.constexpr = MAIN if s_tail is None else MAIN + s_tail.shape[0] // STAGES
     NBYTES: gl.constexpr = CHUNKS * t_x.block_type.nbytes + t_y.block_type.nbytes
     i_stage, parity = gl.to_tensor(0), gl.to_tensor(1)
-    for i_tile in range(gl.program_id(0), num_splits.tiles, gl.num_programs(0)):
-        i_outs, i_columns, i_split = digits(i_tile, num_splits.order)
+    for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
+        i_outs, i_columns, i_split = digits(i_tile, schedule.order)
         moves = ()
         for j in gl.static_range(CHUNKS):
             # A chunk past the end wraps around and is never stored: zero fill would be slower.
@@ -64,8 +64,8 @@ def _load(
             moves = moves + (
                 (channel, j_w * axes[0].reach, j_h * axes[1].reach, j_d * axes[2].reach),
             )
-        i_first = i_split * num_splits.steps
-        for i_box in range(i_first, gl.minimum(i_first + num_splits.steps, num_splits.boxes)):
+        i_first = i_split * schedule.steps
+        for i_box in range(i_first, gl.minimum(i_first + schedule.steps, schedule.boxes)):
             i_w, i_h, i_d, i_n = digits(i_box, boxes.counts)
             shifts = boxes.shifts
             w, h, d, n = i_w << shifts[0], i_h << shifts[1], i_d << shifts[2], i_n << shifts[3]
@@ -123,36 +123,36 @@ def _zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _multiply(
+def _consumer(
     p_w,
     s_x: "Shared",
     s_tail: "Shared",
     s_y: "Shared",
     s_full: "Shared",
     s_empty: "Shared",
-    num_splits: "Parts",
+    schedule: "SplitSchedule",
     columns: "Columns",
     outs: int,
-    BC: gl.constexpr,
+    BLOCK_M: gl.constexpr,
     CHUNK: gl.constexpr,
     PIXELS_INNER: gl.constexpr,
 ) -> None:
-    BO: gl.constexpr = s_y.shape[1 if PIXELS_INNER else 2]
+    BLOCK_N: gl.constexpr = s_y.shape[1 if PIXELS_INNER else 2]
     i_stage, parity = gl.to_tensor(0), gl.to_tensor(0)
-    for i_tile in range(gl.program_id(0), num_splits.tiles, gl.num_programs(0)):
-        i_outs, i_columns, i_split = digits(i_tile, num_splits.order)
-        steps = gl.minimum(num_splits.steps, num_splits.boxes - i_split * num_splits.steps)
-        b_sum = _zeros(BO, s_x.shape[2])
+    for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
+        i_outs, i_columns, i_split = digits(i_tile, schedule.order)
+        steps = gl.minimum(schedule.steps, schedule.boxes - i_split * schedule.steps)
+        b_sum = _zeros(BLOCK_N, s_x.shape[2])
         if s_tail is not None:
-            b_tail = _zeros(BO, s_tail.shape[2])
+            b_tail = _zeros(BLOCK_N, s_tail.shape[2])
         for i_step in range(steps):
             mbarrier.wait(s_full.index(i_stage), parity)
-            s_left = operand(s_y, i_stage, not PIXELS_INNER)
-            pending = hopper.warpgroup_mma(s_left, s_x.index(i_stage), b_sum, is_async=True)
+            s_grad = operand(s_y, i_stage, not PIXELS_INNER)
+            pending = hopper.warpgroup_mma(s_grad, s_x.index(i_stage), b_sum, is_async=True)
             if s_tail is None:
                 b_sum = hopper.warpgroup_mma_wait(1, deps=(pending,))
             else:
-                second = hopper.warpgroup_mma(s_left, s_tail.index(i_stage), b_tail, is_async=True)
+                second = hopper.warpgroup_mma(s_grad, s_tail.index(i_stage), b_tail, is_async=True)
                 b_sum, b_tail = hopper.warpgroup_mma_wait(2, deps=(pending, second))
             release_previous(s_empty, i_stage, i_step > 0)
             i_stage, parity = advance(i_stage, parity, s_full.shape[0])
@@ -162,16 +162,16 @@ def _multiply(
             b_sum, b_tail = hopper.warpgroup_mma_wait(0, deps=(b_sum, b_tail))
         release_previous(s_empty, i_stage, steps > 0)
 
-        i_chunk = i_columns * (BC // CHUNK)
-        _store(p_w, b_sum, i_chunk, i_outs * BO, i_split, columns, outs, CHUNK)
+        i_chunk = i_columns * (BLOCK_M // CHUNK)
+        _store(p_w, b_sum, i_chunk, i_outs * BLOCK_N, i_split, columns, outs, CHUNK)
         if s_tail is not None:
             i_chunk += s_x.shape[2] // CHUNK
-            _store(p_w, b_tail, i_chunk, i_outs * BO, i_split, columns, outs, CHUNK)
+            _store(p_w, b_tail, i_chunk, i_outs * BLOCK_N, i_split, columns, outs, CHUNK)
 
 
 @gluon.jit
 def _panel(t_map: "Map", STAGES: gl.constexpr, WIDTH: gl.constexpr) -> "tuple[Shared, Shared]":
-    """A ring of TMA blocks, and the same memory as one [BP, WIDTH] matrix a stage.
+    """A ring of TMA blocks, and the same memory as one [BLOCK_K, WIDTH] matrix a stage.
 
     A swizzled matrix is stored as blocks of columns, so chunks in a row are one wide matrix.
     """
@@ -189,18 +189,18 @@ def stridewise_conv_hopper_wgrad(
     t_x: "Map",
     t_y: "Map",
     p_w,
-    num_splits: "Parts",
+    schedule: "SplitSchedule",
     boxes: "Boxes",
     axes: "tuple[Axis, ...]",
     columns: "Columns",
     outs: int,
-    BC: gl.constexpr,
+    BLOCK_M: gl.constexpr,
     TAIL: gl.constexpr,  # columns in the second panel
     STAGES: gl.constexpr,
     PIXELS_INNER: gl.constexpr,  # of y
 ) -> None:
     CHUNK: gl.constexpr = t_x.block_shape[4]
-    s_x, s_x_flat = _panel(t_x, STAGES, BC - TAIL)
+    s_x, s_x_flat = _panel(t_x, STAGES, BLOCK_M - TAIL)
     s_y, s_y_flat = _panel(t_y, STAGES, t_y.block_shape[4])
     if TAIL > 0:
         s_tail, s_tail_flat = _panel(t_x, STAGES, TAIL)
@@ -212,7 +212,7 @@ def stridewise_conv_hopper_wgrad(
     warp_specialize(
         [
             (
-                _multiply,
+                _consumer,
                 (
                     p_w,
                     s_x_flat,
@@ -220,16 +220,16 @@ def stridewise_conv_hopper_wgrad(
                     s_y_flat,
                     s_full,
                     s_empty,
-                    num_splits,
+                    schedule,
                     columns,
                     outs,
-                    BC,
+                    BLOCK_M,
                     CHUNK,
                     PIXELS_INNER,
                 ),
             ),
             (
-                _load,
+                _producer,
                 (
                     t_x,
                     t_y,
@@ -238,7 +238,7 @@ def stridewise_conv_hopper_wgrad(
                     s_y,
                     s_full,
                     s_empty,
-                    num_splits,
+                    schedule,
                     boxes,
                     axes,
                     columns,

@@ -1,4 +1,4 @@
-"""Convolution of packs of narrow groups. A tile has BP strips, BO result channels and BR terms."""
+"""Convolution of packs of narrow groups. A tile has BLOCK_M strips, BLOCK_N result channels and BLOCK_K terms."""
 
 from typing import TYPE_CHECKING
 
@@ -44,35 +44,49 @@ def stridewise_conv_narrow_fprop_dgrad(
     result: "Strides",
     fused: "Fused",
     steps: int,
-    BP: tl.constexpr,
-    BO: tl.constexpr,
-    BR: tl.constexpr,
-    SWAP: tl.constexpr,  # the strips are the product's columns
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP_AB: tl.constexpr,  # the strips are the product's columns
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
     i_outs, i_pack, i_phase, i_strips = digits(block_index(NUM_XCDS), order)
     origins, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
-    o_lane = line(BP, SWAP)
-    place = locate(frame, strip, i_strips * (BP // frame.VEC) + o_lane // frame.VEC, o_lane)
+    o_lane = line(BLOCK_M, SWAP_AB)
+    place = locate(frame, strip, i_strips * (BLOCK_M // frame.VEC) + o_lane // frame.VEC, o_lane)
     i_tiles = (i_phase * order[1].value + i_pack) * order[0].value + i_outs
-    o_tile = line(BO, not SWAP) * BR + line(BR, SWAP) + i_tiles * steps * (strip.TAPS * BO * BR)
+    o_tile = (
+        line(BLOCK_N, not SWAP_AB) * BLOCK_K
+        + line(BLOCK_K, SWAP_AB)
+        + i_tiles * steps * (strip.TAPS * BLOCK_N * BLOCK_K)
+    )
 
-    sums = zeros(strip.LENGTH, tl.zeros((BO, BP) if SWAP else (BP, BO), tl.float32))
+    sums = zeros(
+        strip.LENGTH, tl.zeros((BLOCK_N, BLOCK_M) if SWAP_AB else (BLOCK_M, BLOCK_N), tl.float32)
+    )
     for i_step in range(tl.maximum(steps, 1)):  # a loop that may not run would be serialised
-        o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_step, line(BR, not SWAP))
+        o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_step, line(BLOCK_K, not SWAP_AB))
         moves = (origins[0] + o_i * axes[0].reach, origins[1] + o_j * axes[1].reach)
         rows = load_rows(p_source, source, axes, strip, place, moves, o_in, m_term)
         taps = ()
         for k in tl.static_range(strip.TAPS):
-            taps = taps + (tl.load(p_tiles + (o_tile + (i_step * strip.TAPS + k) * (BO * BR))),)
+            taps = taps + (
+                tl.load(p_tiles + (o_tile + (i_step * strip.TAPS + k) * (BLOCK_N * BLOCK_K))),
+            )
         sums = accumulate(
-            sums, rows, taps, strip, False, "factors by rows" if SWAP else "rows by factors", TF32
+            sums,
+            rows,
+            taps,
+            strip,
+            False,
+            "factors by rows" if SWAP_AB else "rows by factors",
+            TF32,
         )
 
     if p_flag is not None:
         flag_any_nan(p_flag, sums)
-    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BO, not SWAP))
+    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BLOCK_N, not SWAP_AB))
     store_results(
         p_result, p_bias, p_residual, result, frame, strip, phasings, phases, fused,
         place, o_out, m_out, sums,
@@ -95,31 +109,39 @@ def stridewise_conv_narrow_wgrad(
     steps: int,
     split_steps: int,
     split_stride: int,
-    BP: tl.constexpr,
-    BO: tl.constexpr,
-    BR: tl.constexpr,
-    SWAP: tl.constexpr,  # the terms are the product's columns
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    SWAP_AB: tl.constexpr,  # the terms are the product's columns
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
     """Sums between channels of different groups are formed too, and never stored."""
     i_terms, i_outs, i_pack, i_split = digits(block_index(NUM_XCDS), order)
     counts = (axes[0].taps, axes[1].taps)
-    o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_terms, line(BR, SWAP))
-    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BO, not SWAP))
+    o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_terms, line(BLOCK_M, SWAP_AB))
+    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BLOCK_N, not SWAP_AB))
     moves = (axes[0].origin + o_i * axes[0].reach, axes[1].origin + o_j * axes[1].reach)
-    o_x, o_y = line(BP, not SWAP), line(BP, SWAP)
+    o_x, o_y = line(BLOCK_K, not SWAP_AB), line(BLOCK_K, SWAP_AB)
 
-    sums = zeros(strip.TAPS, tl.zeros((BO, BR) if SWAP else (BR, BO), tl.float32))
+    sums = zeros(
+        strip.TAPS, tl.zeros((BLOCK_N, BLOCK_M) if SWAP_AB else (BLOCK_M, BLOCK_N), tl.float32)
+    )
     i_first = i_split * split_steps
     for i in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):
-        i_run = (i_first + i) * (BP // frame.VEC)
+        i_run = (i_first + i) * (BLOCK_K // frame.VEC)
         place = locate(frame, strip, i_run + o_x // frame.VEC, o_x)
         rows = load_rows(p_x, x, axes, strip, place, moves, o_in, m_term)
         place_t = locate(frame, strip, i_run + o_y // frame.VEC, o_y)
         grads = load_results(p_y, y, frame, strip, place_t, o_out, m_out)
         sums = accumulate(
-            sums, rows, grads, strip, True, "factors by rows" if SWAP else "rows by factors", TF32
+            sums,
+            rows,
+            grads,
+            strip,
+            True,
+            "factors by rows" if SWAP_AB else "rows by factors",
+            TF32,
         )
 
     o_entry, m_joined = entries_of(packs, w, o_in, o_out, o_i, o_j)

@@ -41,32 +41,34 @@ class Packing(NamedTuple):
 @functools.lru_cache(256)
 def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None:
     """As many groups as fill the tile; fewer if that makes a pack whole vectors."""
-    strips = cut(problem, max(tile.chunk, 1), NEVER if tile.chunk == SHIFTING else OUTER)
+    strips = cut(
+        problem, max(tile.strip_length, 1), NEVER if tile.strip_length == SHIFTING else OUTER
+    )
     if strips is None or strips.products > _MAX_PRODUCTS:
         return None
     (outs, ins), vector_width = problem.filter.shape[:2], problem.y.vector_width
-    most = max(1, min(tile.outs // max(outs, ins), problem.groups))
+    most = max(1, min(tile.block_n // max(outs, ins), problem.groups))
     whole = vector_width // gcd(vector_width, ins, outs)
     groups = most // whole * whole or most
-    per_tile, depth = tile.width, tile.depth
+    per_tile, terms = tile.block_m, tile.block_k
     if problem.direction == WEIGHT_GRAD:
-        per_tile, depth = depth, per_tile
-    per_tap = depth if tile.chunk == SHIFTING else groups * ins
-    found = Packing(
+        per_tile, terms = terms, per_tile
+    per_tap = terms if tile.strip_length == SHIFTING else groups * ins
+    packing = Packing(
         strips,
         _packs(problem, strips, groups, per_tap),
         groups,
         cdiv(problem.groups, groups),
-        cdiv(groups * outs, tile.outs),
-        cdiv(per_tap * prod(strips.across.taps), depth),
+        cdiv(groups * outs, tile.block_n),
+        cdiv(per_tap * prod(strips.across.taps), terms),
         per_tile,
     )
-    if tile.chunk > SLIDING:
-        return found
+    if tile.strip_length > SLIDING:
+        return packing
     taps, strided = strips.strip.TAPS.value, strips.strip.STEP.value * strips.strip.PHASES.value > 1
-    if strided or taps == 1 or taps * found.chunks > _MAX_HELD or per_tap < groups * ins:
+    if strided or taps == 1 or taps * packing.chunks > _MAX_HELD or per_tap < groups * ins:
         return None
-    shifted = _in_windows(problem, found) if tile.chunk == SHIFTING else found
+    shifted = _in_windows(problem, packing) if tile.strip_length == SHIFTING else packing
     return shifted and _lengthened(shifted, num_sms * tile.blocks_per_sm, taps + tile.stages)
 
 

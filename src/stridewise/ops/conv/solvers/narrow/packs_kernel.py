@@ -57,25 +57,29 @@ def entries_of(
 @triton.jit
 def stridewise_conv_narrow_pack_filter(
     p_w,
-    p_tiles,  # [phase, pack, out tile, step, tap along, BO, BR]
+    p_tiles,  # [phase, pack, out tile, step, tap along, BLOCK_N, BLOCK_K]
     p_flag,
     order: "tuple[Divisor, ...]",  # as those, innermost first
     axes: "tuple[Axis, ...]",
     phasings: "tuple[Phasing, ...]",
     packs: "Packs",
     w: "Filter",
-    BO: tl.constexpr,
-    BR: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """Lays the filter out as the tiles that `gather` multiplies by, zeros included."""
     i_tap, i_step, i_outs, i_pack, i_phase = digits(tl.program_id(0), order)
     _, counts, firsts, periods, _ = resolve_phase(axes, phasings, i_phase)
-    o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_step, line(BR, True))
-    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BO, False))
+    o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_step, line(BLOCK_K, True))
+    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BLOCK_N, False))
     o_i, o_j = firsts[0] + o_i * periods[0], firsts[1] + o_j * periods[1]
     o_entry, m_joined = entries_of(packs, w, o_in, o_out, o_i, o_j)
     b_tile = tl.load(p_w + (o_entry + i_tap * w.along), m_joined & m_term & m_out, 0.0)
-    o_tile = tl.program_id(0) * (BO * BR) + line(BO, False) * BR + line(BR, True)
+    o_tile = (
+        tl.program_id(0) * (BLOCK_N * BLOCK_K)
+        + line(BLOCK_N, False) * BLOCK_K
+        + line(BLOCK_K, True)
+    )
     tl.store(p_tiles + o_tile, b_tile)
     if p_flag is not None:
         tl.store(p_flag, 0)

@@ -36,14 +36,18 @@ def _in_window(
 
 @triton.jit
 def _shifts(
-    windows: "Windows", reach: tl.tensor, COUNT: tl.constexpr, BP: tl.constexpr, DTYPE: tl.constexpr
+    windows: "Windows",
+    reach: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> "Tensors":
-    o_to, o_from, found = line(BP, False), line(BP, True), ()
+    o_to, o_from, shifts = line(BLOCK_M, False), line(BLOCK_M, True), ()
     m_same = o_to // windows.SIZE == o_from // windows.SIZE
     for i in tl.static_range(COUNT):
         m_taken = m_same & (o_from == o_to + (windows.origin + i * reach))
-        found = found + (tl.where(m_taken, 1.0, 0.0).to(DTYPE),)
-    return found
+        shifts = shifts + (tl.where(m_taken, 1.0, 0.0).to(DTYPE),)
+    return shifts
 
 
 @triton.jit
@@ -65,10 +69,10 @@ def stridewise_conv_narrow_sliding_fprop_dgrad(
     fused: "Fused",
     steps: tl.constexpr,
     windows: "Windows",  # or None, and then each tap across loads its own row
-    BP: tl.constexpr,
-    BO: tl.constexpr,
-    BR: tl.constexpr,
-    SWAP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
@@ -78,14 +82,14 @@ def stridewise_conv_narrow_sliding_fprop_dgrad(
     """
     i_outs, i_pack, i_phase, i_strips = digits(block_index(NUM_XCDS), order)
     origins, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
-    o_lane = line(BP, SWAP)
+    o_lane = line(BLOCK_M, SWAP_AB)
     EACH: tl.constexpr = frame.VEC if windows is None else windows.SIZE
-    o_run = i_strips * (BP // EACH) + o_lane // EACH
+    o_run = i_strips * (BLOCK_M // EACH) + o_lane // EACH
     o_first, o_second, o_sample, o_start, o_row, m_strip = locate(frame, strip, o_run, o_lane)
     if windows is not None:
         DTYPE: tl.constexpr = p_source.dtype.element_ty
-        shifts = _shifts(windows, axes[0].reach, steps, BP, DTYPE)
-        o_in, _, _, m_in = terms_of(packs, counts, i_pack, 0, line(BR, True))
+        shifts = _shifts(windows, axes[0].reach, steps, BLOCK_M, DTYPE)
+        o_in, _, _, m_in = terms_of(packs, counts, i_pack, 0, line(BLOCK_K, True))
         o_read = _in_window(windows, o_first, o_lane, windows.start, windows.IN_VEC)
         m_read = m_strip & within(o_read, windows.in_runs) & m_in
         o_read = (o_read * windows.IN_VEC + o_lane % windows.IN_VEC) * source.first
@@ -94,14 +98,18 @@ def stridewise_conv_narrow_sliding_fprop_dgrad(
         o_own = _in_window(windows, 0, o_lane, 0, windows.OUT_VEC) * windows.OUT_VEC
         m_strip &= (o_written < windows.out_runs) & (o_own < windows.advance)
         o_first = o_written * windows.OUT_VEC + o_lane % windows.OUT_VEC
-    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BO, not SWAP))
+    o_out, m_out = outs_of(packs, i_pack, i_outs, line(BLOCK_N, not SWAP_AB))
     i_tiles = (i_phase * order[1].value + i_pack) * order[0].value + i_outs
-    o_tile = line(BO, not SWAP) * BR + line(BR, SWAP) + i_tiles * (steps * strip.TAPS * BO * BR)
+    o_tile = (
+        line(BLOCK_N, not SWAP_AB) * BLOCK_K
+        + line(BLOCK_K, SWAP_AB)
+        + i_tiles * (steps * strip.TAPS * BLOCK_N * BLOCK_K)
+    )
     taps = ()
     for k in tl.static_range(steps * strip.TAPS):
-        taps = taps + (tl.load(p_tiles + (o_tile + k * (BO * BR))),)
+        taps = taps + (tl.load(p_tiles + (o_tile + k * (BLOCK_N * BLOCK_K))),)
 
-    b_zero = tl.zeros((BO, BP) if SWAP else (BP, BO), tl.float32)
+    b_zero = tl.zeros((BLOCK_N, BLOCK_M) if SWAP_AB else (BLOCK_M, BLOCK_N), tl.float32)
     sums, b_all = zeros(strip.TAPS, b_zero), b_zero
     for i_row in range(tl.maximum(strip.LENGTH + (strip.TAPS - 1), 1)):
         o_ended = o_start + strip.spacing * (i_row - (strip.TAPS - 1))
@@ -109,7 +117,9 @@ def stridewise_conv_narrow_sliding_fprop_dgrad(
         rows = ()
         if windows is None:
             for j in tl.static_range(steps):
-                o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, j, line(BR, not SWAP))
+                o_in, o_i, o_j, m_term = terms_of(
+                    packs, counts, i_pack, j, line(BLOCK_K, not SWAP_AB)
+                )
                 moves = (origins[0] + o_i * axes[0].reach, origins[1] + o_j * axes[1].reach)
                 rows = rows + load_rows(p_source, source, axes, strip, place, moves, o_in, m_term)
         else:
@@ -121,7 +131,7 @@ def stridewise_conv_narrow_sliding_fprop_dgrad(
         for k in tl.static_range(strip.TAPS):
             b_sum = sums[k]
             for j in tl.static_range(steps):
-                if SWAP:
+                if SWAP_AB:
                     b_sum = multiply_add(taps[j * strip.TAPS + k], rows[j], b_sum, TF32)
                 else:
                     b_sum = multiply_add(rows[j], taps[j * strip.TAPS + k], b_sum, TF32)

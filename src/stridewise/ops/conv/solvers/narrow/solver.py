@@ -44,9 +44,9 @@ def suits(problem: ConvProblem) -> bool:
 
 def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Work | None:
     """None if the tile does not fit."""
-    weight_grad, item = problem.direction == WEIGHT_GRAD, problem.y.item_bytes
+    is_wgrad, item = problem.direction == WEIGHT_GRAD, problem.y.item_bytes
     strips, chunks, windows = packing.strips, packing.chunks, packing.windows
-    slides = tile.chunk <= SLIDING
+    slides = tile.strip_length <= SLIDING
     taps, length = strips.strip.TAPS.value, 0 if slides else strips.strip.LENGTH.value
     rows, products = (chunks, chunks * taps) if slides else (strips.rows, strips.products)
     in_vec, out_vec = packing.packs.IN_VEC.value, packing.packs.OUT_VEC.value
@@ -55,25 +55,25 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     out_vec = max(
         out_vec, windows.OUT_VEC.value if windows else strips.vector_width(problem.target)
     )
-    row, factor = tile.width * tile.depth, tile.outs * tile.depth
-    shared = (rows * row + (length if weight_grad else taps * (not slides)) * factor) * tile.stages
-    shared += chunks * (taps * factor * slides + tile.width**2 * bool(windows))
-    held = (taps if weight_grad else length or taps + 1) * tile.outs * tile.width
+    row, factor = tile.block_m * tile.block_k, tile.block_n * tile.block_k
+    shared = (rows * row + (length if is_wgrad else taps * (not slides)) * factor) * tile.stages
+    shared += chunks * (taps * factor * slides + tile.block_m**2 * bool(windows))
+    held = (taps if is_wgrad else length or taps + 1) * tile.block_n * tile.block_m
     held += rows * row // 2 if in_vec * item < 4 or problem.tf32 else 0  # through registers
     if arch.platform != "interpreter" and (
-        shared * item + 4 * tile.outs * tile.width > arch.shared_bytes
+        shared * item + 4 * tile.block_n * tile.block_m > arch.shared_bytes
         or held > 168 * tile.warps * arch.warp_size
     ):
         return None
     misalignment = rows * (problem.y.vector_width / in_vec - 1) / 7 / products
-    misalignment *= _PLANES if problem.groups > 1 and in_vec == 1 and not weight_grad else 1
+    misalignment *= _PLANES if problem.groups > 1 and in_vec == 1 and not is_wgrad else 1
     slowdown, blocks = (products + 2 * rows) / 24 * item / 2, prod(packing.order)
     if problem.tf32:  # rounded, and turned, in registers
-        slowdown *= 2.0 if weight_grad else 1.5
+        slowdown *= 2.0 if is_wgrad else 1.5
     unpacked = held + rows * row // 2 * (in_vec * item < 4)  # a scalar takes a whole register
     slowdown *= _SPILLING if unpacked * tile.blocks_per_sm > arch.registers else 1
     narrowness = (problem.y.vector_width / out_vec - 1) / 7
-    if weight_grad:
+    if is_wgrad:
         misalignment += length * narrowness / products
         straddles = problem.groups > 1 and packing.groups * problem.filter.shape[0] * item % 32
         slowdown *= 1 + _STRADDLING * (chunks - 1) * bool(straddles)
@@ -108,28 +108,28 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         return unsupported_reason
     if problem.groups == 1 and problem.filter.shape[1] > _FEW:
         return "the source has too many channels"
-    found = []
+    options = []
     for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
         packing = packing_of(problem, tile, arch.num_sms)
         if (work := packing and _work(problem, arch, tile, packing)) and work.blocks < 1 << 30:
-            found.append((tile, cost, work))
-    return found
+            options.append((tile, cost, work))
+    return options
 
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
     if problem.direction == WEIGHT_GRAD:
-        _add_weight_grad(recipe, problem, arch, tile, num_splits)
+        _add_wgrad(recipe, problem, arch, tile, num_splits)
     else:
-        _add_gather(recipe, problem, arch, tile)
+        _add_fprop_dgrad(recipe, problem, arch, tile)
 
 
-def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
     packing, epilogue = packing_of(problem, tile, arch.num_sms), problem.epilogue
     assert packing is not None
     strips, packs, steps, order = packing.strips, packing.packs, packing.chunks, packing.order
-    across, slides = strips.across, tile.chunk <= SLIDING
+    across, slides = strips.across, tile.strip_length <= SLIDING
     count = strips.strip.TAPS.value * steps * prod(order)
-    tiles = make_view(PACKED_W, problem.w.dtype, (count * tile.outs * tile.depth,), (1,))
+    tiles = make_view(PACKED_W, problem.w.dtype, (count * tile.block_n * tile.block_k,), (1,))
     recipe.reserve(tiles)
     flag = flag_of(recipe) if packing.groups > 1 or packing.windows else None
     recipe.launch(
@@ -144,8 +144,8 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         phasings=across.phasings,
         packs=packs,
         w=strips.filter(problem.filter, problem.group_stride, promises=False),
-        BO=Const(tile.outs),
-        BR=Const(tile.depth),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_K=Const(tile.block_k),
     )
     recipe.launch(
         f"{_PACKAGE}.slide_kernel:stridewise_conv_narrow_sliding_fprop_dgrad"
@@ -170,10 +170,10 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         fused=epilogue.fused,
         steps=Const(steps) if slides else steps,
         **({"windows": packing.windows} if slides else {}),
-        BP=Const(tile.width),
-        BO=Const(tile.outs),
-        BR=Const(tile.depth),
-        SWAP=tile.swap,
+        BLOCK_M=Const(tile.block_m),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_K=Const(tile.block_k),
+        SWAP_AB=tile.swap_ab,
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )
@@ -181,7 +181,7 @@ def _add_gather(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) ->
         add_nan_fixup(recipe, problem, arch, flag)
 
 
-def _add_weight_grad(
+def _add_wgrad(
     recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
 ) -> None:
     packing = packing_of(problem, tile, arch.num_sms)
@@ -206,10 +206,10 @@ def _add_weight_grad(
         steps=steps,
         split_steps=cdiv(steps, num_splits),
         split_stride=split_stride.value,
-        BP=Const(tile.depth),
-        BO=Const(tile.outs),
-        BR=Const(tile.width),
-        SWAP=tile.swap,
+        BLOCK_K=Const(tile.block_k),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_M=Const(tile.block_m),
+        SWAP_AB=tile.swap_ab,
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )

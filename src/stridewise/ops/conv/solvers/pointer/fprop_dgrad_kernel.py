@@ -2,8 +2,8 @@
 
     result[pixel, out] = sum over (tap, c) of source[pixel + tap, c] * filter[out, tap, c]
 
-One program computes BP pixels of one phase by BO result channels of one group, over one part of
-the sum, BR terms at a step. With SWAP the tiles are transposed, which makes the pixels the
+One program computes BLOCK_M pixels of one phase by BLOCK_N result channels of one group, over one part of
+the sum, BLOCK_K terms at a step. With SWAP_AB the tiles are transposed, which makes the pixels the
 product's columns.
 """
 
@@ -21,7 +21,7 @@ from stridewise.ops.common.indexing_kernel import (
     line,
     walk,
 )
-from stridewise.ops.conv.common.moments_kernel import store_tally, tally_of
+from stridewise.ops.conv.common.moments_kernel import store_welford, welford_of
 from stridewise.ops.conv.common.phases_kernel import resolve_phase
 from stridewise.ops.conv.solvers.pointer.source_tile_kernel import load_source, locate_pixels
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from stridewise.ops.common.indexing_kernel import Tensors
     from stridewise.ops.common.walks import Divisor
     from stridewise.ops.conv.common.geometry import Axis, Phasing
-    from stridewise.ops.conv.common.moments import Tallies
+    from stridewise.ops.conv.common.moments import WelfordPartials
     from stridewise.ops.conv.solvers.pointer.arguments import Filter, Source, Target
 
 
@@ -38,12 +38,12 @@ if TYPE_CHECKING:
 def _tap_digits(i_tap: tl.tensor, counts: "Tensors", inverses: "Tensors") -> "Tensors":
     """A flat tap's index along each axis. The counts depend on the phase, so the host cannot
     prepare their divisors; `inverses` holds 2**31 / count, rounded up."""
-    found = ()
+    indices = ()
     for i in tl.static_range(len(counts) - 1):
         i_rest = ((i_tap.to(tl.uint32).to(tl.uint64) * inverses[i]) >> 31).to(tl.int32)
-        found = found + (i_tap - i_rest * counts[i],)
+        indices = indices + (i_tap - i_rest * counts[i],)
         i_tap = i_rest
-    return found + (i_tap,)
+    return indices + (i_tap,)
 
 
 @triton.jit
@@ -80,14 +80,14 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
     result: "Target",
     residual: "Target",
     fused: "Fused",
-    tallies: "Tallies",
+    partials: "WelfordPartials",
     split_steps: int,
     split_stride: int,
-    BP: tl.constexpr,
-    BO: tl.constexpr,
-    BR: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     ONE_TAP: tl.constexpr,  # a step never crosses from one tap to the next
-    SWAP: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     PIXELS_INNER: tl.constexpr,  # of the result
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
@@ -97,10 +97,10 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
     VEC: tl.constexpr = source.CHANNEL_VEC
 
     corners, o_pixel, m_pixel = locate_pixels(
-        source, axes, origins, i_pixels, line(BP, SWAP), False
+        source, axes, origins, i_pixels, line(BLOCK_M, SWAP_AB), False
     )
     o_pixel = o_pixel + i_group * source.group_stride
-    o_out, m_out = walk(weights.outs, i_outs, line(BO, not SWAP))
+    o_out, m_out = walk(weights.outs, i_outs, line(BLOCK_N, not SWAP_AB))
     o_out = o_out + i_group * weights.group_stride
     runs = source.channel_runs.value
     inverses = ()
@@ -110,13 +110,15 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
         inverse = 0x7FFFFFFF // tl.maximum(counts[i], 1).to(tl.uint32) + 1
         inverses = inverses + (inverse.to(tl.uint64),)
 
-    o_terms = line(BR, not SWAP)  # shaped for the source; the filter takes its transpose
-    o_terms_t = line(BR, SWAP)
-    b_sum = tl.zeros((BO, BP) if SWAP else (BP, BO), tl.float32)
+    o_terms = line(BLOCK_K, not SWAP_AB)  # shaped for the source; the filter takes its transpose
+    o_terms_t = line(BLOCK_K, SWAP_AB)
+    b_sum = tl.zeros((BLOCK_N, BLOCK_M) if SWAP_AB else (BLOCK_M, BLOCK_N), tl.float32)
     i_first = i_split * split_steps
     # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
-    for i_step in range(tl.maximum(tl.minimum(split_steps, tl.cdiv(runs, BR // VEC) - i_first), 1)):
-        i_run = (i_first + i_step) * (BR // VEC)
+    for i_step in range(
+        tl.maximum(tl.minimum(split_steps, tl.cdiv(runs, BLOCK_K // VEC) - i_first), 1)
+    ):
+        i_run = (i_first + i_step) * (BLOCK_K // VEC)
         if ONE_TAP:
             i_tap, i_channel = divide(i_run, source.channel_runs)
             taps = _tap_digits(i_tap, counts, inverses)
@@ -134,30 +136,32 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
             o_channel_t = o_channel_t * VEC + o_terms_t % VEC
             m_source, m_filter = m_pixel & (o_run < runs), m_out & (o_run_t < runs)
         o_source = o_pixel + o_channel * source.channel_stride
-        b_source = load_source(p_source, axes, corners, taps, o_source, m_source)  # [BP, BR]
+        b_source = load_source(
+            p_source, axes, corners, taps, o_source, m_source
+        )  # [BLOCK_M, BLOCK_K]
         o_term = o_channel_t * weights.channel_stride
         for i in tl.static_range(len(axes)):
             o_term = o_term + taps_t[i] * periods[i] * axes[i].tap_stride
-        b_filter = tl.load(p_filter + (o_out + o_term), m_filter, 0.0)  # [BR, BO]
-        if SWAP:
+        b_filter = tl.load(p_filter + (o_out + o_term), m_filter, 0.0)  # [BLOCK_K, BLOCK_N]
+        if SWAP_AB:
             b_sum = multiply_add(b_filter, b_source, b_sum, TF32)
         else:
             b_sum = multiply_add(b_source, b_filter, b_sum, TF32)
 
     if p_bias is not None:
         outs = weights.outs.runs * weights.outs.VEC
-        o_bias = i_outs * BO + line(BO, not SWAP)
+        o_bias = i_outs * BLOCK_N + line(BLOCK_N, not SWAP_AB)
         p_own = p_bias + (i_group * outs + o_bias) * fused.bias_stride
         if fused.SCALED:
             b_sum *= tl.load(p_own + 1, o_bias < outs)
         b_sum += tl.load(p_own, o_bias < outs).to(tl.float32)
-    if SWAP != PIXELS_INNER:
+    if SWAP_AB != PIXELS_INNER:
         b_sum = tl.trans(b_sum)
-    o_pixels, o_outs = line(BP, PIXELS_INNER), line(BO, not PIXELS_INNER)
+    o_pixels, o_outs = line(BLOCK_M, PIXELS_INNER), line(BLOCK_N, not PIXELS_INNER)
     o_result, m_result = _locate(result, i_pixels, i_outs, i_group, phases, o_pixels, o_outs)
     m_pixels = walk(result.pixels, i_pixels, o_pixels)[1]
     if phasings is not None:  # the last position of a phase may lie past the end
-        o_at = digits(i_pixels.to(source.pixel_runs.dtype) * BP + o_pixels, source.positions)
+        o_at = digits(i_pixels.to(source.pixel_runs.dtype) * BLOCK_M + o_pixels, source.positions)
         for i in tl.static_range(len(axes)):
             m_pixels &= o_at[i] * phasings[i].phases.value + phases[i] < phasings[i].size
         m_result &= m_pixels
@@ -170,7 +174,7 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
     SCALAR: tl.constexpr = result.pixels.VEC * result.outs.VEC == 1
     o_result = along_rows(o_result + i_split * split_stride, SCALAR)
     tl.store(p_result + o_result, along_rows(b_result, SCALAR), along_rows(m_result, SCALAR))
-    if tallies is not None:
-        i_sample, i_own = divide(i_pixels * order[2].value + i_phase, tallies.tiles)
-        tally, outs = tally_of(b_result, m_pixels), weights.outs.runs * weights.outs.VEC
-        store_tally(tallies, tally, i_sample, i_own, i_outs * BO + o_outs, outs)
+    if partials is not None:
+        i_sample, i_own = divide(i_pixels * order[2].value + i_phase, partials.tiles)
+        welford, outs = welford_of(b_result, m_pixels), weights.outs.runs * weights.outs.VEC
+        store_welford(partials, welford, i_sample, i_own, i_outs * BLOCK_N + o_outs, outs)

@@ -12,7 +12,7 @@ from stridewise.ops.common.costs import Work, lower_bound
 from stridewise.ops.common.options import launch_options
 from stridewise.ops.common.walks import Addressing, divisor, vector_width_of
 from stridewise.ops.conv.common import moments
-from stridewise.ops.conv.common.geometry import Axis, Gather, gather_of
+from stridewise.ops.conv.common.geometry import Axis, Im2col, im2col_of
 from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
 from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
@@ -24,55 +24,55 @@ NAME = "pointer"
 
 # By the bytes in one load, on an H100. Narrower than 4, it cannot be made asynchronously.
 _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
-_STORE_DRAG = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
+_STORE_SLOWDOWN = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
 _PARTIAL_LINES = 1.7  # for groups narrower than a cache line
 _STRIDED_ROWS = 1.5  # for a weight gradient that reads every n-th fp32 value of a row
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-    weight_grad, taps, gather = problem.direction == WEIGHT_GRAD, problem.taps, gather_of(problem)
-    kernel = "pointer.weight_grad" if weight_grad else "pointer.gather"
-    slowdown = _slowdown(problem, gather, arch)
-    inner_taps, most_channels = max(problem.w.shape[3:], default=1), max(problem.w.shape[:2])
-    if taps * inner_taps >= 1 << 31 or taps * most_channels >= 1 << 30:
+    is_wgrad, taps, im2col = problem.direction == WEIGHT_GRAD, problem.taps, im2col_of(problem)
+    kernel = "pointer.wgrad" if is_wgrad else "pointer.fprop_dgrad"
+    slowdown = _slowdown(problem, im2col, arch)
+    inner_taps, max_channels = max(problem.w.shape[3:], default=1), max(problem.w.shape[:2])
+    if taps * inner_taps >= 1 << 31 or taps * max_channels >= 1 << 30:
         return "the filter is too large"
     farthest = max(map(abs, problem.dilation + problem.padding)) * max(problem.w.shape[2:])
     if farthest >= 1 << 28 or prod(problem.stride) >= 1 << 24:
         return "the stride, padding or dilation is too large"
     (outs, channels), nbytes = problem.filter.shape[:2], problem.nbytes
-    pixels, terms = problem.x.shape[0] * prod(gather.positions), taps * channels
+    pixels, terms = problem.x.shape[0] * prod(im2col.positions), taps * channels
     if slowdown > 1 + _SLOWDOWN[4]:  # scalar loads also keep memory from its full rate
         nbytes += 2 * problem.source.nbytes
     if problem.groups > 1 and channels * problem.y.item_bytes < 128:
         slowdown *= _PARTIAL_LINES
     stores = 0.0
     # A step is cheaper while it stays within one `run`: a row of pixels, or a tap's channels.
-    if weight_grad:
-        width, depth, run, copies = terms, pixels, gather.positions[0], problem.groups
+    if is_wgrad:
+        gemm_m, gemm_k, run, copies = terms, pixels, im2col.positions[0], problem.groups
         if taps > 1 and pixels_inner(problem.y):  # every column tile gathers its far-apart rows
             slowdown *= 1.15
         if problem.x.item_bytes == 4 and problem.stride[-1] > 1 and pixels_inner(problem.x):
             slowdown *= _STRIDED_ROWS
     else:
-        phases = prod(gather.phases)
-        width, depth, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
+        phases = prod(im2col.phases)
+        gemm_m, gemm_k, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
         if pixels_inner(result := problem.result):  # each phase writes a part of every sector
             vector_width = (
-                1 if gather.phasings else vector_width_of(result, 1, prod(result.shape[2:]))
+                1 if im2col.phasings else vector_width_of(result, 1, prod(result.shape[2:]))
             )
-            store_slowdown = _STORE_DRAG[vector_width * result.item_bytes]
-            stores = store_slowdown * min(gather.phases[0], 16) * result.nbytes
+            store_slowdown = _STORE_SLOWDOWN[vector_width * result.item_bytes]
+            stores = store_slowdown * min(im2col.phases[0], 16) * result.nbytes
     split_bytes = 4 * prod(problem.result.shape)
     apart = problem.moments and problem.moments.samples > 1
 
     def each() -> Choices:
         for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
-            if apart and prod(gather.positions) % tile.width:  # a tally would mix two samples
+            if apart and prod(im2col.positions) % tile.block_m:  # a tally would mix two samples
                 continue
-            blocks = copies * -(-outs // tile.outs) * -(-width // tile.width)
+            blocks = copies * -(-outs // tile.block_n) * -(-gemm_m // tile.block_m)
             steps, misalignment = (
-                -(-depth // tile.depth),
-                len(gather.axes) if run % tile.depth else 0,
+                -(-gemm_k // tile.block_k),
+                len(im2col.axes) if run % tile.block_k else 0,
             )
             if blocks < 1 << 31 and may_win(
                 lower_bound(cost, blocks, steps * slowdown, arch.num_sms)
@@ -85,12 +85,12 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     return each()
 
 
-def _slowdown(problem: ConvProblem, gather: Gather, arch: Arch) -> float:
+def _slowdown(problem: ConvProblem, im2col: Im2col, arch: Arch) -> float:
     if arch.platform == "interpreter":
         return 1.0
     source, weights = problem.source, problem.filter
     vector_width = max(
-        _pixel_vec(source, gather), vector_width_of(source, source.strides[1], weights.shape[1])
+        _pixel_vec(source, im2col), vector_width_of(source, source.strides[1], weights.shape[1])
     )
     if problem.direction == WEIGHT_GRAD:
         y = problem.y
@@ -101,22 +101,22 @@ def _slowdown(problem: ConvProblem, gather: Gather, arch: Arch) -> float:
     return 1 + _SLOWDOWN[vector_width * source.item_bytes] + _SLOWDOWN[other * source.item_bytes]
 
 
-def _pixel_vec(source: View, gather: Gather) -> int:
-    inner = gather.axes[0]
+def _pixel_vec(source: View, im2col: Im2col) -> int:
+    inner = im2col.axes[0]
     untouched = (inner.step, inner.origin, inner.taps) == (1, 0, 1)
-    if not untouched or gather.phasings or inner.size != gather.positions[0]:
+    if not untouched or im2col.phasings or inner.size != im2col.positions[0]:
         return 1
     return vector_width_of(source, source.strides[-1], inner.size)
 
 
 def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
     inner, whole, split_stride = into_splits(recipe, problem, num_splits)
-    add = _add_weight_grad if problem.direction == WEIGHT_GRAD else _add_gather
+    add = _add_wgrad if problem.direction == WEIGHT_GRAD else _add_fprop_dgrad
     add(recipe, inner, arch, tile, num_splits, whole, split_stride)
     add_split_k_reduction(recipe, problem, arch, num_splits)
 
 
-def _add_gather(
+def _add_fprop_dgrad(
     recipe: Recipe,
     problem: ConvProblem,
     arch: Arch,
@@ -125,19 +125,19 @@ def _add_gather(
     p_result: View,
     split_stride: Int,
 ) -> None:
-    gather, epilogue, groups = gather_of(problem), problem.epilogue, problem.groups
+    im2col, epilogue, groups = im2col_of(problem), problem.epilogue, problem.groups
     outs, channels = problem.filter.shape[:2]
-    pixel_tiles = cdiv(problem.x.shape[0] * prod(gather.positions), tile.width)
-    order = (cdiv(outs, tile.outs), groups, prod(gather.phases), pixel_tiles)
-    most_taps = problem.taps
-    if gather.phasings:
-        most_taps = prod(
-            [a.taps + (p.longer > 0) for a, p in zip(gather.axes, gather.phasings, strict=True)]
+    pixel_tiles = cdiv(problem.x.shape[0] * prod(im2col.positions), tile.block_m)
+    order = (cdiv(outs, tile.block_n), groups, prod(im2col.phases), pixel_tiles)
+    max_taps = problem.taps
+    if im2col.phasings:
+        max_taps = prod(
+            [a.taps + (p.longer > 0) for a, p in zip(im2col.axes, im2col.phasings, strict=True)]
         )
-    tallies = None
+    partials = None
     if problem.moments:
         each = order[2] * pixel_tiles // problem.moments.samples
-        tallies = moments.reserve_tallies(recipe, problem, each, each)
+        partials = moments.reserve_partials(recipe, problem, each, each)
     recipe.launch(
         "stridewise.ops.conv.solvers.pointer.fprop_dgrad_kernel:stridewise_conv_implicit_gemm_fprop_dgrad",
         prod(order) * num_splits,
@@ -148,30 +148,30 @@ def _add_gather(
         p_bias=epilogue.bias,
         p_residual=epilogue.residual,
         order=tuple(map(divisor, order)),
-        axes=_axes(problem, gather),
-        phasings=gather.phasings,
-        source=_source(problem, gather),
+        axes=_axes(problem, im2col),
+        phasings=im2col.phasings,
+        source=_source(problem, im2col),
         weights=_filter(problem),
-        result=_target(problem.result, gather, groups),
-        residual=epilogue.residual and _target(epilogue.residual, gather, groups),
+        result=_target(problem.result, im2col, groups),
+        residual=epilogue.residual and _target(epilogue.residual, im2col, groups),
         fused=epilogue.fused,
-        tallies=tallies,
-        split_steps=cdiv(cdiv(most_taps * channels, tile.depth), num_splits),
+        partials=partials,
+        split_steps=cdiv(cdiv(max_taps * channels, tile.block_k), num_splits),
         split_stride=split_stride,
-        BP=Const(tile.width),
-        BO=Const(tile.outs),
-        BR=Const(tile.depth),
-        ONE_TAP=channels % tile.depth == 0,
-        SWAP=tile.swap,
+        BLOCK_M=Const(tile.block_m),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_K=Const(tile.block_k),
+        ONE_TAP=channels % tile.block_k == 0,
+        SWAP_AB=tile.swap_ab,
         PIXELS_INNER=pixels_inner(problem.result),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )
-    if tallies:
-        moments.add_join(recipe, problem, arch, tallies)
+    if partials:
+        moments.add_welford_merge(recipe, problem, arch, partials)
 
 
-def _add_weight_grad(
+def _add_wgrad(
     recipe: Recipe,
     problem: ConvProblem,
     arch: Arch,
@@ -180,9 +180,9 @@ def _add_weight_grad(
     p_w: View,
     split_stride: Int,
 ) -> None:
-    gather, (outs, channels) = gather_of(problem), problem.filter.shape[:2]
-    steps = cdiv(problem.x.shape[0] * prod(gather.positions), tile.depth)
-    order = (cdiv(problem.taps * channels, tile.width), cdiv(outs, tile.outs), problem.groups)
+    im2col, (outs, channels) = im2col_of(problem), problem.filter.shape[:2]
+    steps = cdiv(problem.x.shape[0] * prod(im2col.positions), tile.block_k)
+    order = (cdiv(problem.taps * channels, tile.block_m), cdiv(outs, tile.block_n), problem.groups)
     recipe.launch(
         "stridewise.ops.conv.solvers.pointer.wgrad_kernel:stridewise_conv_implicit_gemm_wgrad",
         prod(order) * num_splits,
@@ -191,43 +191,43 @@ def _add_weight_grad(
         p_y=problem.y,
         p_w=p_w,
         order=tuple(map(divisor, order)),
-        axes=_axes(problem, gather),
-        tap_counts=tuple([divisor(axis.taps) for axis in gather.axes]),
-        x=_source(problem, gather),
-        y=_target(problem.y, gather, problem.groups),
+        axes=_axes(problem, im2col),
+        tap_counts=tuple([divisor(axis.taps) for axis in im2col.axes]),
+        x=_source(problem, im2col),
+        y=_target(problem.y, im2col, problem.groups),
         w=_filter(problem),
         steps=steps,
         split_steps=cdiv(steps, num_splits),
         split_stride=split_stride,
-        BP=Const(tile.depth),
-        BO=Const(tile.outs),
-        BC=Const(tile.width),
-        ONE_ROW=gather.positions[0] % tile.depth == 0,
-        SWAP=tile.swap,
+        BLOCK_K=Const(tile.block_k),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_M=Const(tile.block_m),
+        ONE_ROW=im2col.positions[0] % tile.block_k == 0,
+        SWAP_AB=tile.swap_ab,
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )
 
 
-def _axes(problem: ConvProblem, gather: Gather) -> tuple[Axis, ...]:
+def _axes(problem: ConvProblem, im2col: Im2col) -> tuple[Axis, ...]:
     source, weights = Addressing(problem.source), Addressing(problem.w)
     strides = zip(problem.source.strides[:1:-1], problem.w.strides[:1:-1], strict=True)
     axes = [
         Axis(axis.size, source.stride(stride), *axis[2:6], weights.stride(tap_stride))
-        for axis, (stride, tap_stride) in zip(gather.axes, strides, strict=True)
+        for axis, (stride, tap_stride) in zip(im2col.axes, strides, strict=True)
     ]
-    if _pixel_vec(problem.source, gather) > 1:  # show the compiler that no tap shifts a vector
+    if _pixel_vec(problem.source, im2col) > 1:  # show the compiler that no tap shifts a vector
         axes[0] = axes[0]._replace(reach=Const(0))  # type: ignore[arg-type]
     return tuple(axes)
 
 
-def _source(problem: ConvProblem, gather: Gather) -> Source:
+def _source(problem: ConvProblem, im2col: Im2col) -> Source:
     view, channels = problem.source, problem.filter.shape[1]
-    addressing, pixels = Addressing(view), view.shape[0] * prod(gather.positions)
-    farthest = max([n * a.step for n, a in zip(gather.positions, gather.axes, strict=True)])
-    wide = max(pixels * max(gather.phases), 2 * farthest) >= walks.INDEX_LIMIT
-    pixel_vec, channel_vec = _pixel_vec(view, gather), gcd(channels, view.vector_width)
-    positions = (gather.positions[0] // pixel_vec, *gather.positions[1:])
+    addressing, pixels = Addressing(view), view.shape[0] * prod(im2col.positions)
+    farthest = max([n * a.step for n, a in zip(im2col.positions, im2col.axes, strict=True)])
+    wide = max(pixels * max(im2col.phases), 2 * farthest) >= walks.INDEX_LIMIT
+    pixel_vec, channel_vec = _pixel_vec(view, im2col), gcd(channels, view.vector_width)
+    positions = (im2col.positions[0] // pixel_vec, *im2col.positions[1:])
     return Source(
         walks.index(pixels // pixel_vec, wide),
         tuple([divisor(n, wide) for n in positions]),
@@ -249,13 +249,13 @@ def _filter(problem: ConvProblem) -> Filter:
     )
 
 
-def _target(view: View, gather: Gather, groups: int) -> Target:
+def _target(view: View, im2col: Im2col, groups: int) -> Target:
     addressing, outs = Addressing(view), view.shape[1] // groups
-    strides = [s * n for s, n in zip(view.strides[2:], gather.phases[::-1], strict=True)]
+    strides = [s * n for s, n in zip(view.strides[2:], im2col.phases[::-1], strict=True)]
     phase_strides = tuple([addressing.stride(s) for s in view.strides[:1:-1]])
     return Target(
-        addressing.walk((view.shape[0], *gather.positions[::-1]), (view.strides[0], *strides)),
+        addressing.walk((view.shape[0], *im2col.positions[::-1]), (view.strides[0], *strides)),
         addressing.walk((outs,), view.strides[1:2]),
         addressing.stride(outs * view.strides[1] if groups > 1 else 0),
-        phase_strides if gather.phasings else None,
+        phase_strides if im2col.phasings else None,
     )

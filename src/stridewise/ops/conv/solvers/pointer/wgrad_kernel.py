@@ -2,8 +2,8 @@
 
     w[out, tap, channel] = sum over pixels of y[pixel, out] * x[pixel + tap, channel]
 
-One program computes BO output channels of one group by BC (tap, channel) columns, over one part
-of the pixels, BP at a step. With SWAP the tiles are transposed.
+One program computes BLOCK_N output channels of one group by BLOCK_M (tap, channel) columns, over one part
+of the pixels, BLOCK_K at a step. With SWAP_AB the tiles are transposed.
 """
 
 from typing import TYPE_CHECKING
@@ -36,11 +36,11 @@ def stridewise_conv_implicit_gemm_wgrad(
     steps: int,
     split_steps: int,
     split_stride: int,
-    BP: tl.constexpr,
-    BO: tl.constexpr,
-    BC: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     ONE_ROW: tl.constexpr,  # a step never leaves its row of pixels
-    SWAP: tl.constexpr,
+    SWAP_AB: tl.constexpr,
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
@@ -48,31 +48,31 @@ def stridewise_conv_implicit_gemm_wgrad(
     origins, _, _, _, _ = resolve_phase(axes, None, i_split)
     VEC: tl.constexpr = x.CHANNEL_VEC
 
-    o_columns = line(BC, not SWAP)
-    o_tap, o_channel = divide(i_columns * (BC // VEC) + o_columns // VEC, x.channel_runs)
+    o_columns = line(BLOCK_M, not SWAP_AB)
+    o_tap, o_channel = divide(i_columns * (BLOCK_M // VEC) + o_columns // VEC, x.channel_runs)
     o_channel = o_channel * VEC + o_columns % VEC
     taps = digits(o_tap, tap_counts)
     m_column = taps[len(axes)] == 0
     o_column = o_channel * x.channel_stride + i_group * x.group_stride
-    o_out, m_out = walk(y.outs, i_outs, line(BO, SWAP))
+    o_out, m_out = walk(y.outs, i_outs, line(BLOCK_N, SWAP_AB))
     o_out = o_out + i_group * y.group_stride
 
-    b_sum = tl.zeros((BC, BO) if SWAP else (BO, BC), tl.float32)
+    b_sum = tl.zeros((BLOCK_M, BLOCK_N) if SWAP_AB else (BLOCK_N, BLOCK_M), tl.float32)
     i_first = i_split * split_steps
     for i in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):  # as in the gather
         i_step = i_first + i
-        o_pixel, m_pixel = walk(y.pixels, i_step, line(BP, not SWAP))
-        b_y = tl.load(p_y + (o_pixel + o_out), m_pixel & m_out, 0.0)  # [BO, BP]
+        o_pixel, m_pixel = walk(y.pixels, i_step, line(BLOCK_K, not SWAP_AB))
+        b_y = tl.load(p_y + (o_pixel + o_out), m_pixel & m_out, 0.0)  # [BLOCK_N, BLOCK_K]
         corners, o_corner, m_corner = locate_pixels(
-            x, axes, origins, i_step, line(BP, SWAP), ONE_ROW
+            x, axes, origins, i_step, line(BLOCK_K, SWAP_AB), ONE_ROW
         )
         b_x = load_source(p_x, axes, corners, taps, o_corner + o_column, m_corner & m_column)
-        if SWAP:  # b_x is [BP, BC]
+        if SWAP_AB:  # b_x is [BLOCK_K, BLOCK_M]
             b_sum = multiply_add(b_x, b_y, b_sum, TF32)
         else:
             b_sum = multiply_add(b_y, b_x, b_sum, TF32)
 
-    o_row, m_row = walk(w.outs, i_outs, line(BO, SWAP))
+    o_row, m_row = walk(w.outs, i_outs, line(BLOCK_N, SWAP_AB))
     o_row = o_row + i_group * w.group_stride + i_split * split_stride
     o_entry = o_channel * w.channel_stride
     for i_axis in tl.static_range(len(axes)):
