@@ -157,9 +157,8 @@ def main(target: str, paths: list[Path], check: bool = False, specialists: bool 
         write(table, configs.FOLDER / f"{arch.generation}.json")
         configs.tiles_for.cache_clear()
     ratios = regrets(sweeps, arch)
-    print(
-        f"{len(ratios)} problems: the default plan takes {geometric_mean(ratios):.3f} times the best"
-    )
+    mean = geometric_mean(ratios)
+    print(f"{len(ratios)} problems: the default plan takes {mean:.3f} times the best")
     print(f"90th percentile {np.percentile(ratios, 90):.2f}, worst {max(ratios):.2f}")
 
 

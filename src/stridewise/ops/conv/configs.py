@@ -1,9 +1,10 @@
 """The tiles that each kernel may be compiled with, and what each costs.
 
-Each table in `config_tables/` maps "solver.kernel.precision" to a list of tiles, and a card takes the first
-list in its generation's lineage. A tile that was timed carries its `cost`. For any other the cost
-follows from its arithmetic and traffic, but a specialist's is that of its like on an H100. A
-generation that was timed also has the vendor's rates, under "vendor.kind.precision".
+Each table in `config_tables/` maps "solver.kernel.precision" to a list of tiles. A card takes the
+first such list in its generation's `TABLE_SEARCH_ORDER`. A tile that was timed carries its `cost`.
+For an untimed tile the cost follows from its arithmetic and traffic, except that a specialist's is
+copied from a similar tile on an H100. A generation that was timed also has the vendor's rates,
+under "vendor.kind.precision".
 """
 
 from __future__ import annotations
@@ -88,8 +89,8 @@ def tiles_for(generation: str, kernel: str, precision: str) -> Tiles:
 
 
 def min_times(problem: ConvProblem, arch: Arch, solver: str) -> tuple[float, float, float]:
-    """The least that any of the solver's tiles spends, in any layout: on its launch, on its
-    blocks' own costs and steps together, and on its steps alone."""
+    """Lower bounds over all the solver's tiles, in any layout: for the launch, for the blocks'
+    fixed costs and steps together, and for the steps alone."""
     outs, channels, *taps = problem.filter.shape
     terms: float = channels * prod(taps)
     kernel, walked = "fprop_dgrad", problem.result.shape
@@ -105,11 +106,11 @@ def min_times(problem: ConvProblem, arch: Arch, solver: str) -> tuple[float, flo
 
 @functools.lru_cache(1024)
 def _min_times(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float]:
-    """As `min_times`, for one pixel on one multiprocessor."""
+    """`min_times` for one pixel on one SM."""
     times = [(inf, 0.0, 0.0)] * (not tiles.entries)
     for tile, cost in tiles:
         blocks, block = cdiv(outs, tile.block_n) / tile.block_m, cost.block
-        if kernel == "wgrad":  # which may be mirrored, so either side may overhang
+        if kernel == "wgrad":  # x and y may be exchanged (`MIRROR`), so count no overhang
             blocks, block = outs / tile.block_n / tile.block_m, 0.0
         steps = terms / tile.block_k * cost.step
         times.append((cost.launch, blocks * (block + steps), blocks * steps))
@@ -117,7 +118,7 @@ def _min_times(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float
 
 
 def lone_share(tile: Tile) -> float:
-    """How much longer a specialist's step takes alone than in a full multiprocessor."""
+    """How many times longer a specialist's step takes for a lone block than on a full SM."""
     return max(1.0, 0.7 * tile.blocks_per_sm)
 
 

@@ -1,7 +1,7 @@
-"""When `auto` takes a depthwise, narrow or thin convolution.
+"""The cuDNN time that `auto` must beat, for depthwise, narrow-group and few-channel convolutions.
 
-The vendor's times for these vary tenfold between like problems, so no model is fitted to them.
-Ours is compared with about the least that cuDNN 9.19 took on an H100 for anything in the class.
+cuDNN's times for these vary tenfold between similar problems, so no model is fitted to them. Our
+time is compared with about the least that cuDNN 9.19 took on an H100 for anything in the class.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvPr
 from stridewise.ops.layout.repack import pixels_inner
 
 _LAUNCH_US = 12.5
-_DEPTHWISE_FLOPS, _THIN_FLOPS = 0.145e6, 1.3e6  # for one multiprocessor and microsecond
-_CHANNELS_FIRST = 2.2  # times its time for channels-last
-_CLEARLY = 2.0  # ours must be predicted so many times as fast where our own costs were not fitted
+_DEPTHWISE_FLOPS, _THIN_FLOPS = 0.145e6, 1.3e6  # per SM and microsecond
+_CHANNELS_FIRST = 2.2  # cuDNN's channels-first time over its channels-last time
+_CLEARLY = 2.0  # the predicted speed-up that we require where our own costs were not fitted
 
 
 def time_to_beat(problem: ConvProblem, arch: Arch) -> float | None:
-    """None for a problem of no such class."""
+    """The bound in microseconds, or None for a problem in none of these classes."""
     fewest, most = sorted(problem.filter.shape[:2])
     streaming, depthwise = problem.nbytes / MEMORY_BYTES, problem.groups > 1 and fewest == 1
     if depthwise:
@@ -37,13 +37,14 @@ def time_to_beat(problem: ConvProblem, arch: Arch) -> float | None:
 
 
 def _is_padded(problem: ConvProblem) -> bool:
-    """A 1x1 filter's gradients, which cuBLAS takes if the few channels are not the closest."""
+    """Whether cuDNN pads the channels for a 1x1 filter. It does so for the gradients; cuBLAS takes
+    them instead if the few channels are not the innermost dimension."""
     last = problem.x.strides[1] == problem.y.strides[1] == 1
     return last and problem.precision == "half" and problem.direction != FORWARD
 
 
 def _depthwise(problem: ConvProblem, streaming: float) -> float:
-    """It has good kernels for channels-last 2-D filters up to 7x7, and for nothing else."""
+    """cuDNN has good kernels for channels-last 2-D filters up to 7x7, and for nothing else."""
     time = max(1.3 * streaming, problem.flops / _DEPTHWISE_FLOPS)
     if pixels_inner(problem.x):
         return _CHANNELS_FIRST * time
@@ -59,7 +60,7 @@ def _depthwise(problem: ConvProblem, streaming: float) -> float:
 
 
 def _thin(problem: ConvProblem, streaming: float) -> float:
-    """It pads each side's channels to a vector, and transposes a wide channels-first operand."""
+    """cuDNN pads each side's channels to a vector, and transposes a wide channels-first operand."""
     padded = problem.flops * prod([max(1, 8 / channels) for channels in problem.w.shape[:2]])
     time = max(3.2 * streaming, padded / _THIN_FLOPS)
     overlaps = problem.stride[-1] < problem.w.shape[-1]

@@ -1,4 +1,4 @@
-"""When `auto` leaves a convolution to the vendor's library."""
+"""The heuristic by which `auto` falls back to the vendor's library for a convolution."""
 
 from __future__ import annotations
 
@@ -18,26 +18,27 @@ from stridewise.ops.layout.repack import pixels_inner
 # Measured on an H100 with cuDNN 9.19.
 _COPY_US = 3.0  # each transposition around a channels-first convolution
 _COPY_SLOWDOWN = {2: 1.2, 4: 0.9}  # and its traffic, by the bytes of an element
-_ROW_COPY_BYTES = (
-    10  # what PyTorch's own copies, as around a 1-D channels-last one, cost an element
-)
-_ALLOWANCE_US = 1.5  # passing a call on costs the host ten times this, which shows on small ones
-# Up to here a call is mostly its launch, so the two sides are level on the GPU, while in a model
-# the vendor's takes the host 60 microseconds or more. Taking longer ones costs some a third.
+# The cost of an element in PyTorch's own copies, such as those around a 1-D channels-last call.
+_ROW_COPY_BYTES = 10
+_ALLOWANCE_US = 1.5  # a fallback costs the host ten times this, which shows on small calls
+# Up to this time a call is launch-bound: our kernel and cuDNN's are at parity on the GPU, but in a
+# model cuDNN's call takes the host 60 microseconds or more. A higher limit would take some calls
+# that we run a third slower.
 _LAUNCH_BOUND_US = 10.0
-# The rates are those of the vendor's better cases. For TF32 both sides' rest on fewer timings.
+# We take a call if our time is within this factor of the vendor's. The vendor's rates are those of
+# its better cases. For TF32, both predictions rest on fewer timings.
 _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
 _CLOSE_CALL = 1.2
-# With whole tiles of channels our own times are overrated too, and most such calls are level.
+# With channels in whole tiles the model overestimates our time too, and most calls are at parity.
 _WHOLE_CHANNELS, _WHOLE_MARGIN = 64, 1.15
-# In these kinds, calls beyond a narrower margin lost 8% to 20%.
+# These kinds need a narrower margin: beyond it, our kernels were 8% to 20% slower.
 _NARROWER = {"vendor.fprop_dgrad_1x1.half": 1.12, "vendor.wgrad.half": 1.10}
 
 _SLOWER = "auto: the vendor is expected to be faster"
 
 
 class Rates(NamedTuple):
-    """For one multiprocessor and microsecond."""
+    """The vendor's launch time in microseconds, and its rates per SM and microsecond."""
 
     launch: float
     flops: float
@@ -57,7 +58,8 @@ def kind_of(problem: ConvProblem) -> str:
 
 
 def vendor_time(problem: ConvProblem, rates: Rates, num_sms: int) -> float:
-    """Channels-last, as the slowest of arithmetic, re-reading the input, and memory."""
+    """The vendor's channels-last time: a smooth maximum of the times for arithmetic, for re-reading
+    the input from cache, and for memory traffic."""
     outs, channels = problem.filter.shape[:2]
     im2col_bytes = prod(problem.y.shape) // problem.y.shape[1] * problem.taps * channels
     im2col_bytes *= problem.y.item_bytes * cdiv(outs, 256)
@@ -95,14 +97,14 @@ def vendor_fault(problem: ConvProblem, arch: Arch) -> str | None:
 
 
 def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> str | None:
-    """Why the vendor should take a problem for which we predict that time, if it should."""
+    """The reason to fall back, if there is one, given our predicted time."""
     if problem.direction == BIAS_GRAD or arch.platform != "cuda":
         return None  # any call that MIOpen gets can start its search
     microseconds -= _pytorchs_copies(problem) / (MEMORY_BYTES * arch.num_sms)
     if problem.moments:
         microseconds -= reading_time(problem, arch)
     x, y, flat = problem.x, problem.y, flattened(problem)
-    if flat is not problem:  # the vendor sees the matrix product in just one case
+    if flat is not problem:  # the vendor runs this as a plain GEMM only for channels-last dgrad
         if problem.direction != INPUT_GRAD or pixels_inner(x):
             return None
         return leave_to_vendor(flat, arch, microseconds * _CLOSE_CALL)
@@ -114,7 +116,7 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
         return "auto: the vendor is expected to be faster on wide groups"
     row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1
     rates = table(arch.generation).get(kind_of(problem))
-    if rates is None:  # never timed: only where the portable solver won severalfold
+    if rates is None:  # on an untimed card, take only what the portable solver won severalfold
         if (
             row_copies
             and problem.precision == "half"

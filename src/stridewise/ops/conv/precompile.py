@@ -10,7 +10,8 @@ from stridewise.ops.conv.proxy import with_shapes
 
 
 def likely_next(problem: ConvProblem, training: bool) -> Iterator[ConvProblem]:
-    """Its gradients, and then itself on other images: smaller, larger, and less well aligned."""
+    """Yields the problem's gradients, then the problem on smaller, larger and less aligned
+    images."""
     if problem.direction in (BIAS_GRAD, WEIGHT_GRAD):
         return
     if training:

@@ -66,7 +66,8 @@ class Geometry(NamedTuple):
 
 
 class Unfinished(NamedTuple):
-    """Follows the gradients if some are stock's; or with no reason, if they are all zeros."""
+    """Comes after the gradients when the caller has work left. With a reason, stock must compute
+    the gradients in `mask`. With none, the batch is empty and every gradient is zero."""
 
     reason: str | None
     mask: list[bool]
@@ -81,7 +82,7 @@ def forward(
     alpha: float,
     activation: str | None,
     keep: int,
-    *switches: object,  # PyTorch's, which only tell kinds of call apart
+    *switches: object,  # PyTorch's settings, which serve only as part of the cache key
 ) -> Call | Result:
     """With `keep`, a channels-last input gives a channels-last output whatever stock would do.
 
@@ -112,8 +113,8 @@ def forward(
 
 
 def measured(*arguments: Any) -> Call:
-    """`forward`, and then the result's mean and variance. The first option says over what: each
-    sample's so many groups, or with None each channel of the batch."""
+    """`forward` with fused norm statistics: the result's mean and variance. The argument after the
+    tensors is the number of groups in each sample, or None for each channel over the batch."""
     tensors, groups, options = arguments[:4], arguments[4], arguments[5:]
     call = forward(*tensors, *options)
     if not isinstance(call, Call):
@@ -130,7 +131,8 @@ def measured(*arguments: Any) -> Call:
 def gradients(
     grad: Tensor, x: Tensor, w: Tensor, settings: Sequence[Any], mask: Sequence[bool], keep: int
 ) -> list[Call | Result | None]:
-    """Of the input, weight and bias, if the mask has them. An empty batch gives just results."""
+    """The calls for the gradients of input, weight and bias that the mask asks for. An empty batch
+    gives just the results to allocate."""
     geometry, shape = _validated(Geometry(*settings), x, w, grad)
     handle = handle_for(x.get_device())
     if grad.shape != shape:
@@ -172,8 +174,8 @@ def backward(
     choice: Choice,
     *switches: object,
 ) -> Steps | Step:
-    """The three gradients. Or else, first, a copy of the output's gradient, which is made for one
-    plan and read by all."""
+    """Plans the three gradients. If they would repack the output's gradient, returns that copy's
+    step instead: the caller runs it once and calls again, so that every plan reads one copy."""
     calls, handle = gradients(grad, x, w, settings, mask, keep), handle_for(x.get_device())
     if not len(x):
         return Steps(conv.NAME, [*calls, Unfinished(None, [])])

@@ -41,9 +41,9 @@ class ConvProblem(NamedTuple):
     groups: int = 1
     epilogue: Epilogue = PLAIN
     tf32: bool = False
-    force_fixup: bool = False  # for a spot check: also do what only a NaN would call for
+    force_fixup: bool = False  # for spot checks: run the NaN fix-up even without a NaN
     moments: Moments | None = None
-    tf32_allowed: bool = False  # so the vendor may use it, also where we do not
+    tf32_allowed: bool = False  # the vendor may then use TF32, even where we do not
 
     @property
     def result(self) -> View:
@@ -57,12 +57,12 @@ class ConvProblem(NamedTuple):
 
     @property
     def target(self) -> View:
-        """The other activation."""
+        """The activation that is not the source."""
         return self.x if self.direction == INPUT_GRAD else self.y
 
     @property
     def group_stride(self) -> int:
-        """Of the weights."""
+        """The stride from one group's weights to the next."""
         return self.w.shape[0] // self.groups * self.w.strides[0] if self.groups > 1 else 0
 
     @property
@@ -75,7 +75,7 @@ class ConvProblem(NamedTuple):
 
     @property
     def kernel(self) -> str:
-        """Which of a solver's kernels it needs."""
+        """The kernel of a solver that computes this problem, as the config tables name it."""
         return "wgrad" if self.direction == WEIGHT_GRAD else "fprop_dgrad"
 
     @property
@@ -97,7 +97,8 @@ class ConvProblem(NamedTuple):
 
 
 def flattened(problem: ConvProblem) -> ConvProblem:
-    """A filter as large as its input, and laid out alike, is one tap of many channels."""
+    """Restates a filter that is as large as its input, and laid out alike, as one tap of many
+    channels, which is a plain GEMM. Other problems are returned unchanged."""
     _, x, w, y, _, padding, dilation, groups, epilogue = problem[:9]
     if (
         x.shape[1:] != w.shape[1:]
@@ -130,7 +131,7 @@ def simplified(problem: ConvProblem) -> ConvProblem:
     # An axis is its settings (taps, tap stride, stride, padding, dilation) and, for each view, its
     # (size, stride). The batch is the first.
     plain = (1, 0, 1, 0, 1)
-    apart = problem.moments and problem.moments.samples > 1  # nothing then joins the batch
+    apart = problem.moments and problem.moments.samples > 1  # no axis may merge with the batch
     axes: list[Any] = [(None if apart else plain, [(v.shape[0], v.strides[0]) for v in views])]
     for i, settings in enumerate(
         zip(problem.stride, problem.padding, problem.dilation, strict=True)

@@ -1,4 +1,4 @@
-"""Shrinks, or grows, a convolution to the size that a spot check needs.
+"""Proxy problems: a convolution shrunk, or grown, to the size that a spot check needs.
 
 A kernel is specialised on which dimensions are contiguous and on what their sizes divide by, so
 sizes change by whole periods and strides keep their order and their gaps.
@@ -26,14 +26,14 @@ from stridewise.ops.conv.problem import (
 )
 from stridewise.ops.conv.ranking import SPECIALISTS, accepts
 
-_MAX_SPLITS = 17  # past every unrolling of the kernel that adds them up
+_MAX_SPLITS = 17  # more than any unrolling of the split-K reduction
 _STRIPS = 17  # results along an axis: two strips and a bit
-_LARGE = 2_000_000  # elements, past which no axis of a specialist's miniature grows
-_SUM_PIXELS = 20_000  # for a bias gradient: more tiles than parts
+_LARGE = 2_000_000  # elements, past which no axis of a specialist's proxy grows
+_SUM_PIXELS = 20_000  # for a bias gradient: more tiles than splits
 
 
 class _Rule(NamedTuple):
-    """What a miniature keeps of its problem."""
+    """What a proxy keeps of its problem."""
 
     ones: bool  # dimensions of size 1
     row_period: int  # the innermost axis's remainder by this
@@ -52,7 +52,7 @@ _RULES = (
     _Rule(True, 64, 8),
     _Rule(True, 64, 64),
     _Rule(True, 256, 1, whole=True),
-    # For large filters and odd shapes, whose miniatures above are too large or on other kernels.
+    # For large filters and odd shapes, whose proxies above are too large or on other kernels.
     *[_Rule(True, row, outer, grows=False) for row in (8, 64) for outer in (1, 2, 4, 8)],
     _Rule(True, 256, 8, whole=True, grows=False),
 )
@@ -101,18 +101,14 @@ def _bias_proxy(problem: ConvProblem, rule: _Rule) -> ConvProblem:
 
 
 def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> ConvProblem:
-    loop = tile.block_k * max(
-        tile.stages + 2, num_splits + 1
-    )  # goes round the stages, and fills each part
+    # K is long enough to wrap around the pipeline's stages, and to give every split some work.
+    loop = tile.block_k * max(tile.stages + 2, num_splits + 1)
     if problem.direction == WEIGHT_GRAD:
         pixels, per_tap, period = loop + 1, cdiv(tile.block_m + 1, problem.taps), 64
     else:
         phases = min(prod(problem.stride), problem.taps) if problem.direction == INPUT_GRAD else 1
-        pixels, per_tap, period = (
-            2 * tile.block_m + 1,
-            cdiv(loop * phases, problem.taps),
-            max(64, tile.block_k),
-        )
+        pixels, per_tap = 2 * tile.block_m + 1, cdiv(loop * phases, problem.taps)
+        period = max(64, tile.block_k)
     outs, channels = problem.filter.shape[:2]
     groups = min(problem.groups, _near(problem.groups, 2, rule.outer_period))
     wanted = _channels(outs, tile.block_n + 1), _channels(channels, per_tap, period)
@@ -130,7 +126,8 @@ def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> Co
 def _specialist_proxy(
     problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule, fixed_groups: bool
 ) -> ConvProblem:
-    """Keeps the filter and whatever channels are few. Has several strips, packs and tiles."""
+    """The proxy keeps the filter and any small channel count, and has several strips, packs and
+    tiles."""
     groups = min(problem.groups, _near(problem.groups, 9, max(rule.outer_period, 8)))
     k, c = problem.w.shape[0] // problem.groups, problem.w.shape[1]
     if fixed_groups:  # their count is compiled in
@@ -154,7 +151,8 @@ def _specialist_proxy(
 
 
 def _gapped(view: View, own: View) -> View:
-    """A pixel's stride is compiled in unless it takes 64 bits, or there is a gap after each."""
+    """Adds a gap after each pixel if `own` needs 64-bit indices. Only a gap or 64 bits keeps the
+    pixel stride from being compiled in, so the proxy then gets the same kernel."""
     if own.span < INDEX_LIMIT or view.strides[1] != 1:
         return view
     batch, channels, *sizes = view.shape
@@ -175,7 +173,7 @@ def with_shapes(
 
 
 def _moments(problem: ConvProblem, shape: Sequence[int]) -> Moments | None:
-    """Groups get several channels, so that there is something to join however few the parts."""
+    """Groups get several channels, so that the merge has work however few the splits are."""
     if problem.moments is None:
         return None
     samples, groups = problem.moments

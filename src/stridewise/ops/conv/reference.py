@@ -79,7 +79,8 @@ def _overlap(problem: ConvProblem, axis: int, tap: int) -> tuple[slice, slice]:
 
 
 def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False) -> Trial:
-    """One factor is scaled so that a sum is near 1, as the bias and the residual are."""
+    """Random operands and their reference result. One factor is scaled so that each sum is near 1,
+    as the bias and the residual are."""
     generator = torch.Generator(device).manual_seed(0)
     views = (problem.x, problem.w, problem.y, problem.epilogue.bias, problem.epilogue.residual)
     if problem.direction in (WEIGHT_GRAD, BIAS_GRAD):

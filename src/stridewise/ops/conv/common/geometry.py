@@ -1,11 +1,11 @@
-"""The forward pass and the input gradient as one gather.
+"""The im2col addressing that fprop and dgrad share.
 
 Along each axis, position `o` of a phase sums its taps `j`:
 
     result[o * phases + phase] = sum of source[o * step + origin + j * reach] * weight[tap j]
 
-The forward pass has one phase. The input gradient has `stride` of them, each a stride-1 gather
-over just those taps that land on it, so no product with an inserted zero is ever formed.
+Fprop has one phase. Dgrad has `stride` phases. Each is a stride-1 convolution over just the taps
+that land on it, so no product with an inserted zero is ever formed.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ class Axis(NamedTuple):
     step: int
     origin: int
     reach: int
-    taps: int  # in a phase, or one fewer than that in its `Phasing.longer` first phases
+    taps: int  # in a phase; the first `Phasing.longer` phases have one more
     tap_stride: Stride | int  # between the filter's neighbouring taps
 
 
 class Phasing(NamedTuple):
-    """How an input gradient's axis falls into phases. `phases.py` is the device side.
+    """How a dgrad's axis falls into phases. `phases_kernel.py` is the device side.
 
     Phase number `i` starts at tap `i % period` and takes every `period`-th. Numbers past `period`
     are the positions that no tap reaches, where stride and dilation share a factor.
@@ -61,7 +61,8 @@ UNIT_PHASING = Phasing(divisor(1), divisor(1), 1, 0, 0, 1)
 
 
 class Across(NamedTuple):
-    """Two of a gather's axes, innermost first. A missing one has size 1."""
+    """The (at most) two axes that a kernel loops over, innermost first. A missing one has size
+    1."""
 
     dims: tuple[int | None, ...]  # of the tensors
     positions: tuple[int, ...]
@@ -72,7 +73,7 @@ class Across(NamedTuple):
     mean_taps: float  # of both together, in a phase
 
     def of(self, values: Sequence[int], missing: int = 0) -> tuple[int, ...]:
-        """Their entries in a shape or in strides."""
+        """The entries for these axes in a shape or in strides."""
         return tuple([missing if dim is None else values[dim] for dim in self.dims])
 
 
@@ -91,17 +92,17 @@ def across(problem: ConvProblem, dims: Iterable[int]) -> Across:
 
 
 def last_read(size: int, results: int, step: int, origin: int, taps: int, reach: int) -> int:
-    """How much of the source's axis a weight gradient may load.
+    """The length of the source's axis that wgrad may load.
 
-    A tile's overhang multiplies x by zeros. Were it to load elements that no output reads, a NaN
-    among them would show.
+    Where a tile overhangs y, it multiplies x by zeros. If it loaded elements of x that no output
+    reads, a NaN among them would reach the gradient.
     """
     return min(size, max(1, (results - 1) * step + origin + max((taps - 1) * reach, 0) + 1))
 
 
 @functools.lru_cache(64)  # ranking and building both ask
 def im2col_of(problem: ConvProblem) -> Im2col:
-    """Also describes how a weight gradient reads x, which is as the forward pass does."""
+    """For wgrad, this describes how x is read, which is the same as in fprop."""
     backward = problem.direction == INPUT_GRAD
     phased = backward and max(problem.stride) > 1
     source, target = (problem.y, problem.x) if backward else (problem.x, problem.y)

@@ -1,7 +1,7 @@
-"""A convolution that also gives its result's mean and variance, for the norm after it.
+"""Fused norm statistics: a convolution also gives its result's mean and variance.
 
-Each block tallies the count, mean and squared distances of what it stores, for each channel. The
-tallies lie as [sample, channel, part], so a group's are one row, which a second launch joins.
+Each block keeps Welford statistics (count, mean and M2) of what it stores, for each channel. These
+partials lie as [sample, channel, split], so a group's are one row, which a second launch merges.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import MEMORY_BYTES, Cost, Work
 from stridewise.ops.common.walks import Divisor, divisor
 from stridewise.ops.conv.configs import Tile
-from stridewise.ops.conv.problem import MEAN, WELFORD_PARTIALS, VARIANCE, ConvProblem
+from stridewise.ops.conv.problem import MEAN, VARIANCE, WELFORD_PARTIALS, ConvProblem
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.launches import add_stage
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
@@ -28,7 +28,7 @@ _MERGE = Formula("moments", None, "stridewise.ops.reduce.formulas_kernel:finish"
 
 
 class WelfordPartials(NamedTuple):
-    """As a kernel takes them. Tile `i` of a sample's belongs to part `i % parts`."""
+    """The kernel's argument. Tile `i` of a sample belongs to split `i % num_splits`."""
 
     p_counts: View
     p_means: View
@@ -38,23 +38,23 @@ class WelfordPartials(NamedTuple):
 
 
 def unsupported_reason(problem: ConvProblem) -> str | None:
-    """For any solver."""
+    """Why no solver can compute this problem's statistics, if none can."""
     result, moments = problem.result, problem.moments
     if moments and (problem.groups > 1 or result.strides[1] != 1):
-        return "moments are tallied for one group, channels-last"
+        return "fused statistics need one group and a channels-last output"
     if moments and (moments.samples not in (1, result.shape[0]) or prod(result.shape) >= 1 << 33):
-        return "the samples are too small or too large to tally"
+        return "the samples are too small or too large for fused statistics"
     return None
 
 
 def with_welford_cost(solver: str, tile: Tile, cost: Cost, work: Work) -> tuple[Cost, Work]:
-    """The sum cannot be split either."""
+    """Adds the statistics' time to each block, and forbids split-K: they need finished sums."""
     extra = _WELFORD_US[solver] * tile.block_n * tile.block_m + _RAGGED_US * work.misalignment
     return cost._replace(block=cost.block + extra), work._replace(split_bytes=0)
 
 
 def reading_time(problem: ConvProblem, arch: Arch) -> float:
-    """What the norm would otherwise spend on its first pass."""
+    """The time that the norm would otherwise spend on reading the result for its statistics."""
     return problem.result.nbytes / (MEMORY_BYTES * arch.num_sms)
 
 
@@ -75,7 +75,7 @@ def reserve_partials(
 def add_welford_merge(
     recipe: Recipe, problem: ConvProblem, arch: Arch, partials: WelfordPartials
 ) -> None:
-    """It has one tile, so that every size shares its kernel."""
+    """Merges the partials. The tile is fixed, so that every size shares one compiled kernel."""
     counts, means, squares = partials[:3]
     numbers = Numbers(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
     inputs = tuple([Input(plane, 0.0, True) for plane in (counts, means, None, squares)])

@@ -1,6 +1,6 @@
-"""WelfordPartials what a convolution stores. `moments.py` explains the terms.
+"""Welford statistics of what a convolution stores. `moments.py` is the host side.
 
-A tally is a count, a mean, and the sum of the squared distances from that mean.
+The statistics are a count, a mean, and M2: the sum of the squared deviations from that mean.
 """
 
 from typing import TYPE_CHECKING
@@ -15,14 +15,17 @@ if TYPE_CHECKING:
 
 @triton.jit
 def sum_scale(TERMS: tl.constexpr) -> tl.tensor:
-    """1 / TERMS, an exact scale with which their sum cannot overflow. It is hidden from the
-    compiler, which would move a constant in front of a mask and not fuse it with the addition."""
+    """Returns 1 / TERMS, an exact scale that keeps a sum of TERMS values from overflowing.
+
+    The value is hidden from the compiler, which would move a constant in front of the mask and then
+    not fuse the multiplication with the addition.
+    """
     return tl.minimum(tl.num_programs(0).to(tl.float32), 1 / TERMS)
 
 
 @triton.jit
 def welford_of(b_tile: tl.tensor, m_tile: tl.tensor) -> "Tensors":
-    """Of each column, over the rows that the mask has."""
+    """The statistics of each column, over the rows within the mask."""
     b_values = tl.where(m_tile, b_tile.to(tl.float32), 0.0)
     b_count = tl.sum(m_tile.to(tl.float32), 0, keep_dims=True)
     scale = sum_scale(b_tile.shape[0])

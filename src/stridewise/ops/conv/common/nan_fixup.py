@@ -1,8 +1,9 @@
-"""Undoes what a filter's padding zeros do to infinities.
+"""The NaN fix-up of fprop and dgrad.
 
-A block-diagonal or banded filter multiplies by zero elements that a result must not read, which
-gives NaN if one of them is not finite. So such a kernel raises a flag on any NaN, and this launch
-then works out every NaN of the result again, term by term. With the flag down it ends at once.
+A block-diagonal or banded filter holds zeros, which multiply source elements that a result must not
+read. If such an element is not finite, the result is a false NaN. So these kernels set a flag on
+any NaN, and this launch then recomputes every NaN of the result, term by term. If the flag is
+clear, it returns at once.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.conv.problem import FLAG, INPUT_GRAD, ConvProblem
 
 _BLOCK = 512
-_FORCED_PERIOD = 61  # a drill works out every so many results again, NaN or not
+_FORCED_PERIOD = 61  # with `force_fixup`, every 61st result is recomputed, NaN or not
 
 
 class Reach(NamedTuple):
@@ -35,7 +36,7 @@ class Reach(NamedTuple):
 
 
 def flag_of(recipe: Recipe) -> View:
-    """The launch that lays out the filter must lower it."""
+    """Reserves the NaN flag. The launch that packs the filter must clear it."""
     flag = View(FLAG, "i32", (1,), (0,))
     recipe.reserve(flag)
     return flag

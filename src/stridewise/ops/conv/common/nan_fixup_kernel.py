@@ -1,4 +1,4 @@
-"""The device side of `nan_fixup.py`. It is rarely needed, and so is plain rather than fast."""
+"""The device side of `nan_fixup.py`. It rarely has work, so it is simple rather than fast."""
 
 from typing import TYPE_CHECKING
 

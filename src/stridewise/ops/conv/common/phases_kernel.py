@@ -1,4 +1,4 @@
-"""The taps and offsets of one phase of a gather. `geometry.py` explains the terms."""
+"""The taps and offsets of one phase of fprop or dgrad. `geometry.py` explains the terms."""
 
 from typing import TYPE_CHECKING
 

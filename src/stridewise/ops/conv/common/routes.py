@@ -1,7 +1,7 @@
-"""Which operands pass through a channels-last copy on their way to or from a solver.
+"""Routes: which operands pass through a channels-last copy on their way to or from a solver.
 
-The matrix units want the channels contiguous, so a channels-first activation is usually faster
-repacked. One that is channels-last or expanded is always read in place.
+Tensor cores want the channels contiguous, so a channels-first activation is usually faster if it is
+repacked. A channels-last or expanded activation is always read in place.
 """
 
 from __future__ import annotations
@@ -25,22 +25,25 @@ from stridewise.ops.conv.problem import (
 )
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
 
-Route = str  # the letters of the repacked operands, such as "wx", and perhaps MIRROR
+# A route has a letter for each operand of y = conv(x, w) that is repacked, and may end in MIRROR.
+# "" uses every operand in place, and "wx" repacks the weight and x.
+Route = str
 
-# A stride-1 weight gradient can slide y under x just as well as x under y. Only the operand that
-# slides needs its channels contiguous, so this lets x stay channels-first. And since each tap reads
-# that operand again, it is best the one with fewer channels.
+# The mirrored route exchanges the roles of x and y: a stride-1 wgrad can slide y under x just as
+# well as x under y. Only the operand that slides needs contiguous channels, so x can stay
+# channels-first. Each tap reads the sliding operand again, so the one with fewer channels should
+# slide.
 MIRROR = "~"
 _FEW = 64
 
-# On an H100: the launch, and the time of the traffic over a plain copy's.
+# Measured on an H100: a repack's launch, and the time of its traffic relative to a plain copy's.
 _REPACK_US, _REPACK_SLOWDOWN = 2.0, 0.97
 
 
 def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tuple[Route, float]]:
     """Each route with the microseconds that its copies take, the likeliest to win first.
 
-    Without `filters`, none repacks the weights.
+    Without `filters`, no route repacks the weights.
     """
     x, y = "x" * _repackable(problem.x), "y" * _repackable(problem.y)
     w, weights = problem.w, ""
@@ -76,7 +79,8 @@ def _repack_us(view: View, num_sms: int) -> float:
 
 
 def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
-    """Whether the route leaves taps to slide along the rows of a channels-first tensor."""
+    """Whether taps still slide along the rows of a channels-first tensor, which needs scalar
+    loads."""
     if problem.w.shape[-1] == 1 or MIRROR in route or arch.platform == "interpreter":
         return False
     return (
@@ -124,7 +128,7 @@ def routed(problem: ConvProblem, route: Route) -> ConvProblem:
 
 
 def add_before(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
-    """Reserve the copies, and fill those that the solver reads."""
+    """Adds what precedes the solver: reserves the copies, and fills those that it reads."""
     for name in route.rstrip(MIRROR):
         view = getattr(problem, name)
         if name == "w":
@@ -140,6 +144,7 @@ def add_before(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -
 
 
 def add_after(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -> None:
+    """Adds what follows the solver: a mirrored route's NaN fix-up, and the result's repack."""
     if MIRROR in route:
         wgrad_nan_fixup.add_fixup(recipe, routed(problem, route.rstrip(MIRROR)), arch)
     if _stages_result(problem, route):

@@ -1,4 +1,4 @@
-"""A sum that is cut into parts: each is written in fp32, and a second launch adds them up."""
+"""Split-K: each split writes its partial sum in fp32, and a second launch reduces them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
 def into_splits(
     recipe: Recipe, problem: ConvProblem, num_splits: int
 ) -> tuple[ConvProblem, View, Int]:
-    """The problem of the first part, the memory that is written, and the stride between parts."""
+    """Returns the first split's problem, the memory of all splits, and the stride between them."""
     if num_splits == 1:
         return problem, problem.result, Int(0, "i32", 16)
     partial = partial_sums(problem.result, PARTIALS)

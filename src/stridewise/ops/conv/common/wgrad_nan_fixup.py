@@ -1,9 +1,10 @@
-"""The NaN fix-up of a weight gradient.
+"""The NaN fix-up of wgrad.
 
 A tile that overhangs y, and the mirrored route, multiply x by zeros that are no part of y. Where
-such an element of x is not finite, a tap that never reads it gets NaN. That NaN is in every output
-channel of its column, a (tap, channel) pair, so this launch reads one output channel of each group
-and ends if it finds none. It sums a column again only if its tap skips a non-finite element.
+such an element of x is not finite, a tap that never reads it gets a false NaN. That NaN appears in
+every output channel of its column, a (tap, channel) pair. So this launch reads one output channel
+of each group, and returns if it finds no NaN. It recomputes a column only if the column's tap skips
+a non-finite element.
 """
 
 from __future__ import annotations
@@ -37,11 +38,12 @@ class Window(NamedTuple):
 def add_overhang_fixup(
     recipe: Recipe, problem: ConvProblem, arch: Arch, sides: Iterable[tuple[int, int]]
 ) -> None:
-    """For a solver whose tiles cut some dimensions of y into runs: (dimension, length) of each.
+    """Adds the fix-up for tiles that cut y into runs. `sides` has each (dimension, run length).
 
-    The launch is listed at every size, so that a spot check's miniature has it too.
+    The launch is listed at every size, if need be with an empty grid, so that the proxy problem of
+    a spot check has it too.
     """
-    if min(problem.dilation) < 0:  # the mirrored route has its own
+    if min(problem.dilation) < 0:  # a mirrored route adds its own fix-up
         return
     needed = any(_overhang_meets_x(problem, *side) for side in sides)
     add_fixup(recipe, problem, arch, needed)

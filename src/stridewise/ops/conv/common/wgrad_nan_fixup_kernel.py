@@ -1,4 +1,4 @@
-"""The device side of `wgrad_nan_fixup.py`. One program owns a column, from finding its NaN to storing."""
+"""The device side of `wgrad_nan_fixup.py`. One program checks, recomputes and stores a column."""
 
 from typing import TYPE_CHECKING
 
@@ -68,7 +68,8 @@ def _column_sums(
     i_start: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """It stops once every sum is NaN, and so goes round the samples from the spoiling one."""
+    """Recomputes a column. The loop stops once every sum is NaN, so it starts at `i_start`, the
+    sample with a non-finite value, and wraps around."""
     b_sum = tl.zeros(m_outs.shape, tl.float32)
     i_first = tl.zeros((), pixels.dtype)
     while i_first < pixels:
@@ -104,7 +105,7 @@ def stridewise_conv_wgrad_nan_fixup(
     x: "Tensors",  # the strides of sample and channel
     y: "Tensors",
     w: "Tensors",  # of group, output channel and input channel
-    forced_column: int,  # a column that a spot check has summed again in any case, or -1
+    forced_column: int,  # a column to recompute even without a NaN (`force_fixup`), or -1
     BLOCK: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:

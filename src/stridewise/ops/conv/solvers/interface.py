@@ -13,7 +13,7 @@ from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.problem import ConvProblem
 
 Choices = Iterable[tuple[Tile, Cost, Work]]
-MayWin = Callable[[float], bool]  # whether something that takes at least so long is still wanted
+MayWin = Callable[[float], bool]  # given a lower bound in microseconds: can such a choice win?
 
 
 def everything(microseconds: float) -> bool:
@@ -32,9 +32,9 @@ def specialist_unsupported_reason(problem: ConvProblem) -> str | None:
 
 
 def matrix_unsupported_reason(problem: ConvProblem) -> str | None:
-    """For a specialist that works on the matrix units."""
+    """The same, for a specialist that uses tensor cores."""
     if problem.precision == "fp32":
-        return "the matrix units cannot read these fp32 operands"
+        return "the tensor cores cannot read these fp32 operands"
     return specialist_unsupported_reason(problem)
 
 
@@ -59,4 +59,4 @@ class Specialist(Solver, Protocol):
     """A solver for one class of problems, which lays out the filter by itself."""
 
     def suits(self, problem: ConvProblem) -> bool:
-        """Whether the problem is of that class. Asked of every problem, so it must be quick."""
+        """Whether the problem is of that class. Every problem is tested, so keep it quick."""

@@ -1,7 +1,7 @@
-"""The patch solver: where windows tile the input, each direction is one matrix product.
+"""The patch solver: where windows tile the input, each direction is one plain GEMM.
 
-A gather's tile is `width` patches by `outs` columns of the result. A weight gradient's is `outs`
-channels of y by `width` terms of a patch.
+In fprop and dgrad a tile is `block_m` patches by `block_n` columns of the result. In wgrad it is
+`block_n` channels of y by `block_m` elements of a patch.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def suits(problem: ConvProblem) -> bool:
     if channels > _FEW or problem.groups > 1 or problem.taps == 1 or any(problem.padding):
         return False
     sizes = zip(problem.x.shape[2:], problem.y.shape[2:], taps, *problem[4:7:2], strict=True)
-    exact = problem.direction == INPUT_GRAD  # it must write every element
+    exact = problem.direction == INPUT_GRAD  # dgrad must write every element of x
     return all(
         (k == 1 or dilation == 1)
         and (n == 1 or stride == k)
@@ -47,7 +47,7 @@ def _term_dims(problem: ConvProblem) -> list[int]:
 
 
 def _filter(problem: ConvProblem) -> View:
-    """The weights that a gather reads: a copy, if theirs is another order than x's."""
+    """The weights that fprop or dgrad reads: a copy, if their memory order is not that of x."""
     w, strides, stride = problem.w, [0] * len(problem.w.shape), 1
     for dim in (*_term_dims(problem)[::-1], 0):
         strides[dim], stride = stride, stride * w.shape[dim]
@@ -59,7 +59,7 @@ def _filter(problem: ConvProblem) -> View:
 
 @functools.lru_cache(64)
 def _operands(problem: ConvProblem) -> tuple[tuple[View, Walks], ...]:
-    """The left and right factors, and the result."""
+    """The GEMM's A, B and result."""
     x, w, y, dims = problem.x, _filter(problem), problem.y, _term_dims(problem)
     counts, steps = (y.shape[0], *y.shape[2:]), (1, *problem.stride)
     x_strides = [s * step for s, step in zip((x.strides[0], *x.strides[2:]), steps, strict=True)]
@@ -77,7 +77,7 @@ def _operands(problem: ConvProblem) -> tuple[tuple[View, Walks], ...]:
 
 
 def _extents(problem: ConvProblem, tile: Tile) -> tuple[tuple[int, int], ...]:
-    """The product's rows, columns and terms, each with the tile's."""
+    """The GEMM's M, N and K, each with the tile's size along it."""
     outs, terms = problem.w.shape[0], prod(problem.w.shape[1:])
     patches = prod(problem.y.shape) // outs
     if problem.direction == WEIGHT_GRAD:
@@ -99,10 +99,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         rows, columns, steps = (cdiv(*extent) for extent in _extents(problem, tile))
         shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.stages
         if shared <= arch.shared_bytes and rows * columns < 1 << 30:
-            split_bytes, slowdown = (
-                4 * prod(problem.w.shape) * is_wgrad,
-                6.0 if problem.tf32 else 1.0,
-            )
+            split_bytes = 4 * prod(problem.w.shape) * is_wgrad
+            slowdown = 6.0 if problem.tf32 else 1.0
             stored = stores / 2 * problem.result.nbytes
             work = Work(
                 rows * columns,

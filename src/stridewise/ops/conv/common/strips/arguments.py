@@ -34,7 +34,7 @@ class Frame(NamedTuple):
 
 
 class Strides(NamedTuple):
-    """Of an activation."""
+    """The strides of an activation."""
 
     first: Stride  # the axes across
     second: Stride

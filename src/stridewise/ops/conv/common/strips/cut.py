@@ -28,8 +28,8 @@ class Cut(NamedTuple):
     counts: tuple[int, ...]  # as `Frame.order`, and then the samples
     result_size: int
     flipped: bool  # a strip takes the taps backwards
-    rows: int  # that a strip loads,
-    products: int  # and multiplies by a tap
+    rows: int  # source rows that a strip loads
+    products: int  # products of a row and a tap, in a strip
 
     @property
     def strips(self) -> int:
@@ -41,13 +41,13 @@ class Cut(NamedTuple):
         return int(self.strip.LENGTH.value) * self.counts[1]
 
     def sliding(self, segments: int) -> Cut:
-        """From strips of 1 with no stride: so many long ones, which a kernel takes row by row."""
+        """Joins stride-1 strips of length 1 into `segments` long ones, for the sliding kernel."""
         length = cdiv(self.counts[2], segments)
         counts = (*self.counts[:2], cdiv(self.counts[2], length), *self.counts[3:])
         return self._replace(strip=self.strip._replace(LENGTH=length, ROWS=Const(1)), counts=counts)  # type: ignore[arg-type]
 
     def piece(self, taps: int) -> Cut:
-        """From strips with no phases: those for a run of fewer taps."""
+        """The same strips over only `taps` of their taps. The strips must have no phases."""
         rows = self.strip.ROWS.value - (self.strip.TAPS.value - taps) * self.strip.REACH.value
         strip = self.strip._replace(TAPS=Const(taps), ROWS=Const(rows))
         products = strip.LENGTH.value * taps
@@ -91,7 +91,8 @@ def _along(problem: ConvProblem, innermost: str) -> int:
 
 @functools.lru_cache(256)
 def cut(problem: ConvProblem, length: int, innermost: str = OUTER) -> Cut | None:
-    """Into strips of about `length`; None if that takes too much code, or 64-bit indices."""
+    """Cuts into strips of about `length`. Returns None if they need too much unrolled code, or
+    64-bit indices."""
     along, target = _along(problem, innermost), problem.target
     taps, stride, padding, dilation = 1, 1, 0, 1
     if along != _BATCH:

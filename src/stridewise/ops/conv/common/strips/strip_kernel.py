@@ -78,7 +78,7 @@ def accumulate(
     rows: "Tensors",
     factors: "Tensors",
     strip: "Strip",
-    SUMS_ARE_TAPS: tl.constexpr,  # and the factors results; or else the other way round
+    SUMS_ARE_TAPS: tl.constexpr,  # the factors are then y's rows; otherwise they are the taps
     PRODUCT: tl.constexpr,  # "elements", "rows by factors" or "factors by rows"
     TF32: tl.constexpr,
 ) -> "Tensors":

@@ -1,5 +1,5 @@
-"""The band solver: channels-first depthwise convolution on the matrix units.
+"""The band solver: channels-first depthwise convolution on tensor cores.
 
-Along the innermost axis, a row of one channel's filter is a banded matrix, by which many rows of
-that channel are multiplied at once. The longer the filter, the fuller the band.
+Along the innermost axis, a row of one channel's filter is a banded (Toeplitz) matrix, by which many
+rows of that channel are multiplied at once. The longer the filter, the fuller the band.
 """

@@ -1,5 +1,8 @@
-"""Depthwise convolution by banded matrices. A tile has BLOCK_M pieces of rows, each of BLOCK_N results, and
-takes BLOCK_K columns of their windows at a step."""
+"""Depthwise convolution by banded matrices.
+
+A row is cut into pieces of BLOCK_N results, and a piece's window is the source columns that it
+reads. In fprop and dgrad M is the pieces and K a window's columns. In wgrad they change places.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -58,7 +61,7 @@ def stridewise_conv_band_pack_filter(
     p_w,
     p_bands,  # [channel, second tap, first tap, chunk, BLOCK_N, BLOCK_K]
     p_flag,
-    order: "tuple[Divisor, ...]",  # as those, innermost first
+    order: "tuple[Divisor, ...]",  # the leading dimensions of `p_bands`, innermost first
     band: "Band",
     w: "Tensors",  # the strides of the three axes' taps, and of the channels
     BLOCK_N: tl.constexpr,
@@ -156,8 +159,8 @@ def stridewise_conv_band_fprop_dgrad(
 def stridewise_conv_band_wgrad(
     p_x,
     p_y,
-    p_w,  # [part, chunk] partial sums
-    order: "tuple[Divisor, ...]",  # programs go by chunks, the taps of each axis, channels, parts
+    p_w,  # [split, chunk] partial sums
+    order: "tuple[Divisor, ...]",  # programs go by chunks, the taps of each axis, channels, splits
     rows: "Rows",
     axes: "tuple[Axis, ...]",
     band: "Band",
@@ -174,7 +177,7 @@ def stridewise_conv_band_wgrad(
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    """Sums every column of the window times every result, and then each tap's diagonal."""
+    """Sums the product of every window column with every result, then each tap's diagonal."""
     i_chunk, i, j, i_channel, i_split = digits(block_index(NUM_XCDS), order)
     moves = (axes[0].origin + i * axes[0].reach, axes[1].origin + j * axes[1].reach)
     b_sum = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

@@ -1,8 +1,4 @@
-"""Ranks and launches the band kernels.
-
-A piece of a row has `outs` results. A gather's tile is `width` pieces, `depth` columns of their
-windows at a step. A weight gradient's is `width` columns, `depth` pieces at a step.
-"""
+"""Ranks and launches the band kernels. `band_kernel.py` says what M, N and K are."""
 
 from __future__ import annotations
 
@@ -119,10 +115,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
 
 
 def _plane(view: View, pieces: _Pieces, start: int, advance: int) -> Plane:
-    strides, vector_width = (
-        (*pieces.across.of(view.strides), *view.strides[:2]),
-        _vector_width(view),
-    )
+    strides = (*pieces.across.of(view.strides), *view.strides[:2])
+    vector_width = _vector_width(view)
     first, second, sample, channel = map(Addressing(view).stride, strides)
     numbers = (view.shape[-1] // vector_width, start // vector_width, advance // vector_width)
     return Plane(first, second, sample, channel, *numbers, Const(vector_width))

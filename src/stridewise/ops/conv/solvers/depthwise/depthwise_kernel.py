@@ -91,7 +91,7 @@ def stridewise_conv_depthwise_wgrad(
     p_x,
     p_y,
     p_w,
-    order: "tuple[Divisor, ...]",  # programs go by column tiles, a group's ins and outs, parts
+    order: "tuple[Divisor, ...]",  # programs go by column tiles, a group's ins and outs, splits
     columns: "tuple[Divisor, ...]",  # by near groups, the taps of each axis across, far groups
     pieces: "Divisor",  # of the taps along a strip; None for one
     last_piece: int,  # its first tap: it may overlap the one before
@@ -102,7 +102,7 @@ def stridewise_conv_depthwise_wgrad(
     y: "Strides",
     w: "Filter",
     far_groups: int,
-    ins: int,  # None for 1, as is the next
+    ins: int,  # None for 1, as is `outs`
     outs: int,
     steps: int,
     split_steps: int,
@@ -114,7 +114,8 @@ def stridewise_conv_depthwise_wgrad(
     PLANAR: tl.constexpr,  # tiles are [BLOCK_K, BLOCK_M], and otherwise [BLOCK_M, BLOCK_K]
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    """A column is one group under one tap across. It sums the strip's taps over BLOCK_K strips."""
+    """A column is one group under one tap across. Each column sums the taps along the strip, over
+    BLOCK_K strips at a step."""
     i_columns, i_in, i_out, i_split = digits(block_index(NUM_XCDS), order)
     o_lane, o_strips = line(BLOCK_M, PLANAR), line(BLOCK_K, not PLANAR)
     o_low, o_i, o_j, o_high = digits(i_columns * (BLOCK_M // VEC) + o_lane // VEC, columns)

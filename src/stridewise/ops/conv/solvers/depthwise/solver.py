@@ -1,7 +1,7 @@
 """Ranks and launches the depthwise kernels.
 
-In a tile, `outs` is the groups that a thread holds (1 for channels-first), `chunk` a strip's
-length, and for a weight gradient `width` and `depth` are a block's columns and strips.
+In a tile, `block_n` is the groups that a thread holds (1 for channels-first). Only wgrad has
+`block_m` and `block_k`: a block's columns, and its strips in one step.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ NAME = "depthwise"
 
 _KERNELS = "stridewise.ops.conv.solvers.depthwise.depthwise_kernel"
 _STEP = 400  # instructions in the step that a tile's costs are for
-_SPILLING = 1.4  # the drag of more rows than a thread's share of registers holds
-_CROSSED = 6.0  # the drag of an operand whose neighbouring lanes lie far apart
+_SPILLING = 1.4  # the slowdown when a thread's rows exceed its share of registers
+_CROSSED = 6.0  # the slowdown when neighbouring threads' elements of an operand lie far apart
 _SHORT_LOADS = 1.75  # on AMD, which was never timed, so that whole vectors win a near tie
 _WHOLE_VECTOR, _HELD_TAPS = 8, 7  # a thread with so many groups has registers for so many taps
 
@@ -53,7 +53,7 @@ def _cut(problem: ConvProblem, tile: Tile) -> Cut | None:
 
 def _in_pieces(strips: Cut, tile: Tile) -> tuple[Cut, int]:
     """The strips for the taps that a thread holds at once, and how many such pieces there are.
-    A weight gradient has a column for each; in a gather the compiler takes them in turn."""
+    Wgrad has a column for each piece; in fprop and dgrad the compiler takes them in turn."""
     taps = strips.strip.TAPS.value
     if tile.block_n < _WHOLE_VECTOR or taps <= _HELD_TAPS or strips.strip.PHASES.value > 1:
         return strips, 1
@@ -149,7 +149,8 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_spli
 
 
 def _packed_filter(recipe: Recipe, problem: ConvProblem, arch: Arch) -> tuple[View, View, int]:
-    """The weights in fp32 with the groups contiguous: all, one group's, and the groups' stride."""
+    """Copies the weights to fp32 with the groups contiguous. Returns the whole copy, one group's
+    view of it, and the stride between groups."""
     own, groups = problem.filter, problem.groups
     shape = (own.shape[0], groups, *own.shape[1:])
     strides = (own.strides[0], problem.group_stride, *own.strides[1:])
@@ -174,11 +175,8 @@ def _strides(strips: Cut, view: View, vector_width: int) -> Strides:
 
 
 def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
-    strips, vector_width, epilogue = (
-        _cut(problem, tile),
-        _vector_width(problem, tile),
-        problem.epilogue,
-    )
+    strips, vector_width = _cut(problem, tile), _vector_width(problem, tile)
+    epilogue = problem.epilogue
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // vector_width
     p_filter, own, group_stride = problem.w, problem.filter, problem.group_stride
@@ -222,11 +220,8 @@ def _add_wgrad(
     recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
 ) -> None:
     inner, p_w, split_stride = into_splits(recipe, problem, num_splits)
-    strips, vector_width, planar = (
-        _cut(problem, tile),
-        _vector_width(problem, tile),
-        _planar(problem),
-    )
+    strips, vector_width = _cut(problem, tile), _vector_width(problem, tile)
+    planar = _planar(problem)
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // vector_width
     near_runs = 1 if planar else _near_runs(runs, vector_width, problem.x.item_bytes)

@@ -1,5 +1,5 @@
-"""The head solver, for few result channels: RGB heads, and the input gradient of stems.
+"""The head solver, for few result channels: RGB heads, and the dgrad of stems.
 
-The innermost axis's taps become columns of the product, which they fill, and are added up
-afterwards. So the wide source is read about once.
+So few channels cannot fill the GEMM's N. The taps of the innermost axis therefore become further
+columns, which are added up afterwards. The wide source is then read about once.
 """

@@ -1,4 +1,5 @@
-"""Convolution to few channels. A tile has BLOCK_M strips in a row, whose last `halo` give no result."""
+"""Convolution to few channels. A tile is a row of BLOCK_M strips; the last `halo` give no
+result."""
 
 from typing import TYPE_CHECKING
 

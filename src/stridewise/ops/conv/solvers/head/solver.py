@@ -1,6 +1,6 @@
 """Ranks and launches the head kernel.
 
-A tile is `width` strips of length `chunk`, and takes `depth` source channels at a step.
+A tile is `block_m` strips of `strip_length` results, and takes `block_k` source channels at a step.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _fold(problem: ConvProblem) -> Fold | None:
 
 
 def _folded(problem: ConvProblem, fold: Fold, tile: Tile) -> Cut | None:
-    """Rows of strips are longer by the halo, and have no phases."""
+    """The strips with the innermost axis folded: a row is longer by the halo, and has no phases."""
     strips = cut(problem, tile.strip_length, NEVER)
     if strips is None:
         return None
@@ -76,10 +76,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     if not (fold := _fold(problem)):
         return "the innermost axis has a stride, or too many taps"
     source, options, columns = problem.source, [], fold.SHIFTS.value * fold.SLOTS.value
-    vector_width, item = (
-        vector_width_of(source, source.strides[1], source.shape[1]),
-        source.item_bytes,
-    )
+    vector_width = vector_width_of(source, source.strides[1], source.shape[1])
+    item = source.item_bytes
     for tile, cost in tiles_for(arch.generation, f"{NAME}.fprop_dgrad", ANY):
         strips = _folded(problem, fold, tile)
         if not strips or strips.products > _MAX_PRODUCTS or strips.strips >= 1 << 30:
@@ -97,7 +95,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         registers = min(255 * tile.warps * arch.warp_size, arch.registers // tile.blocks_per_sm)
         slowdown *= _SPILLING if 2 * held > registers else 1
         misalignment = strips.rows * (source.vector_width / vector_width - 1) / 7 / strips.products
-        steps += (columns / _MIN_COLUMNS - 1) / 2  # adding them up
+        steps += (columns / _MIN_COLUMNS - 1) / 2  # the final sum over the shifts
         options.append(
             (
                 tile,

@@ -1,1 +1,2 @@
-"""The Hopper solver: persistent Gluon kernels fed by TMA, for dense channels-last operands."""
+"""The Hopper implicit GEMM: persistent, warp-specialised Gluon kernels fed by TMA, for dense
+channels-last operands."""

@@ -16,7 +16,7 @@ class Boxes(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The order of a gather's tiles: out tiles, then phases, boxes, and phases again.
+    """The order of fprop's and dgrad's tiles: N tiles, then phases, boxes, and phases again.
 
     Phases of equal length go inside, where they share their reads. Unequal ones go outside,
     longest first, so that every block gets its share of each.
@@ -28,16 +28,16 @@ class Schedule(NamedTuple):
 
 
 class SplitSchedule(NamedTuple):
-    """The order of a weight gradient's tiles: out tiles, then column tiles and parts."""
+    """The order of wgrad's tiles: N tiles, then M tiles, then the splits of K."""
 
     tiles: int
     order: tuple[Divisor, ...]
-    steps: int  # boxes in one part
+    steps: int  # boxes in one split
     boxes: int
 
 
 class Columns(NamedTuple):
-    """A weight gradient's (tap, channel) columns."""
+    """Wgrad's M dimension: the (tap, channel) columns."""
 
     order: tuple[Divisor, ...]  # chunks in a tap, then taps along W, H and D
     taps: int

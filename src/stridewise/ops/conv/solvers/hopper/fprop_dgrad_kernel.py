@@ -1,11 +1,11 @@
-"""The forward pass and the input gradient on Hopper.
+"""Fprop and dgrad as an implicit GEMM on Hopper.
 
     result[pixel, out] = sum over (tap, c) of source[pixel + tap, c] * filter[out, tap, c]
 
-A tile is a box of BLOCK_M positions, which may span several images, by BLOCK_N result channels. For each
-tap, TMA reads the box moved by that tap and fills what lies outside the tensor with zeros: that
-is the padding. One warp loads ahead, also across tiles, while the others multiply and then send
-the tile out through shared memory in slices of up to 64 columns.
+A tile is a box of BLOCK_M positions, which may span several images, by BLOCK_N result channels. For
+each tap, TMA reads the box moved by that tap and fills what lies outside the tensor with zeros:
+that is the padding. One producer warp loads ahead, also across tiles. The consumer warps multiply,
+and then store the tile through shared memory in slices of up to 64 columns.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -176,7 +176,8 @@ def _consumer(
         _, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)
         steps = counts[0] * counts[1] * counts[2] * schedule.chunks
         if partials is not None:
-            steps = gl.maximum(steps, 1)  # it is, but unless ptxas knows, it serialises products
+            # `steps` is at least 1. Without this hint, ptxas serialises the wgmma instructions.
+            steps = gl.maximum(steps, 1)
         if p_bias is not None:
             o_bias = i_outs * BLOCK_N + gl.arange(
                 0, BLOCK_N, gl.SliceLayout(1 if SWAP_AB else 0, LAYOUT)
@@ -198,7 +199,7 @@ def _consumer(
             release_previous(s_empty, i_stage, i_step > 0)
             i_stage, parity = advance(i_stage, parity, s_full.shape[0])
             if t_residual is not None:
-                if i_step == steps // 2:  # by now the tile before has left the buffers
+                if i_step == steps // 2:  # by now the previous tile has left the buffers
                     tma.store_wait(0)
                     barrier()
                     mbarrier.expect(s_fetched.index(0), SLICES * t_residual.block_type.nbytes)
@@ -267,7 +268,7 @@ def stridewise_conv_hopper_fprop_dgrad(
     fused: "Fused",
     outs: int,
     partials: "WelfordPartials",
-    sizes: "tuple[int, ...]",  # of the result, if it is tallied
+    sizes: "tuple[int, ...]",  # of the result; only with `partials`
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
     BUFFERS: gl.constexpr,  # for slices of the result; all of them when there is a residual

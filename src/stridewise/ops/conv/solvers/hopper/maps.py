@@ -18,7 +18,7 @@ _MAX_EXTENT = 256  # and the length that a box covers
 
 
 def four(spatial: tuple[int, ...], batch: int, filler: int = 1) -> Four:
-    """`spatial` is innermost first."""
+    """Pads `spatial`, which is innermost first, to three axes, and appends the batch."""
     return (*spatial, *(filler,) * (3 - len(spatial)), batch)
 
 
@@ -79,7 +79,7 @@ def leading(box: Four, rows: int) -> Four:
 def channels_map(
     view: View, box: Four, steps: Four, channels: int, tf32: bool = False
 ) -> TensorMap:
-    """Moves [pixels of the box, channels] of a channels-last activation."""
+    """A descriptor for [pixels of the box, channels] of a channels-last activation."""
     swizzle = min(WIDEST_SWIZZLE, channels * view.item_bytes)
     return TensorMap(
         view.slot,
@@ -97,7 +97,7 @@ def channels_map(
 
 @functools.lru_cache(256)
 def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
-    """Moves [channels, pixels of one row] of a channels-first activation."""
+    """A descriptor for [channels, pixels of one row] of a channels-first activation."""
     width, *sizes = four(view.shape[:1:-1], view.shape[0])
     _, *strides = four(view.strides[:1:-1], view.strides[0], 0)
     return TensorMap(
@@ -116,7 +116,7 @@ def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
 
 @functools.lru_cache(1024)
 def filter_map(weights: View, rows: int, columns: int, tf32: bool) -> TensorMap:
-    """Moves [rows, columns] of one tap of `weights`, whose second dimension is contiguous."""
+    """A descriptor for [rows, columns] of a tap of `weights`, whose dimension 1 is contiguous."""
     taps, tap_stride = merge_dimensions(weights.shape[2:], weights.strides[2:])[0]
     swizzle = min(WIDEST_SWIZZLE, columns * weights.item_bytes)
     return TensorMap(

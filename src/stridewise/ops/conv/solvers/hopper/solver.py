@@ -25,7 +25,7 @@ from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, Tiles, tiles_for
 from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.hopper import maps
-from stridewise.ops.conv.solvers.hopper.arguments import Columns, SplitSchedule, Schedule
+from stridewise.ops.conv.solvers.hopper.arguments import Columns, Schedule, SplitSchedule
 from stridewise.ops.conv.solvers.hopper.maps import Four, best_box, four
 from stridewise.ops.conv.solvers.interface import Choices, MayWin
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
@@ -33,7 +33,8 @@ from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
 NAME = "hopper"
 
 _SLICE = 64  # columns of the accumulator that leave at once
-# Stress, where a row that TMA finishes with zeros counts 1. Measured on an H100.
+# Values of `Work.misalignment`, where a row that TMA finishes with zeros counts 1. Measured on an
+# H100.
 _STRADDLING = 0.35
 _FAR_ROWS = 0.2  # of a channels-first gradient
 _ONES = (1, 1, 1, 1)
@@ -45,7 +46,7 @@ def _unsupported_reason(problem: ConvProblem, im2col: Im2col, arch: Arch) -> str
     if problem.groups > 1:
         return "it takes one group"
     if problem.precision == "fp32" or (problem.tf32 and problem.direction == WEIGHT_GRAD):
-        return "the matrix units cannot read these fp32 operands"
+        return "the tensor cores cannot read these fp32 operands"
     if max(problem.stride) > maps.MAX_STEP:
         return f"TMA takes strides up to {maps.MAX_STEP}"
     if max(map(abs, problem.padding + problem.dilation)) * max(problem.w.shape[2:]) >= 1 << 28:
@@ -75,7 +76,7 @@ def _unsupported_reason(problem: ConvProblem, im2col: Im2col, arch: Arch) -> str
     ):
         return "a phase with no taps cannot fetch its residual"
     if problem.moments and not _has_even_phases(im2col):
-        return "phases of unequal length cannot be tallied"
+        return "fused statistics need phases of equal length"
     return None
 
 
@@ -91,7 +92,7 @@ def _has_even_phases(im2col: Im2col) -> bool:
 def _fprop_dgrad_box(
     problem: ConvProblem, positions: Four, steps: Four, tile: Tile
 ) -> tuple[int, Four]:
-    """As `best_box`. Where each sample has a tally of its own, a box must stay within one."""
+    """Calls `best_box`. With statistics for each sample, a box must stay within one sample."""
     if problem.moments and problem.moments.samples > 1:
         boxes, box = best_box((*positions[:3], 1), steps, tile.block_m)
         return boxes * positions[3] * (box[3:] == (1,)), box
@@ -127,7 +128,8 @@ def _fprop_dgrad_choices(
     ):
         if not may_win(rate * share + cost.launch):
             continue
-        if problem.moments and not tile.swap_ab and _slices(tile) > 1:  # a tally takes all channels
+        # For statistics, each slice must hold all the tile's channels.
+        if problem.moments and not tile.swap_ab and _slices(tile) > 1:
             continue
         boxes = _fprop_dgrad_box(problem, positions, steps, tile)[0]
         if 0 < (blocks := boxes * phases * out_tiles) < 1 << 30:
@@ -144,7 +146,8 @@ def _fprop_dgrad_tiles(
     rows_out: bool,
     residual: bool,
 ) -> list[tuple[float, Tile, Cost, int, float, float]]:
-    """What holds at every image size: the tiles that apply, by their least time for a pixel."""
+    """The tiles that apply, sorted by their least time for a pixel. This holds at every image
+    size."""
     options = []
     for tile, cost in tiles:
         if (rows_out and not tile.swap_ab) or (residual and tile.store_buffers < _slices(tile)):
@@ -182,7 +185,7 @@ def _wgrad_choices(problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: Ma
 
 
 def _aligned_run(view: View) -> int:
-    """The longest run of channels that every pixel starts in step with."""
+    """The pixels' alignment in channels: the largest power of two, to 1024, in their stride."""
     return gcd(view.strides[-1], 1024)
 
 
@@ -224,7 +227,8 @@ def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Til
     if problem.moments:
         num_splits = each = phases * boxes // problem.moments.samples
         if order[0] <= blocks and (blocks % order[0] == 0 or each > blocks):
-            blocks -= blocks % order[0]  # so each keeps to its channels, and adds up its tiles
+            # Each block then keeps its channels, and merges its tiles' statistics.
+            blocks -= blocks % order[0]
             num_splits = min(each, blocks // order[0])
         partials = moments.reserve_partials(recipe, problem, each, num_splits)
 
@@ -282,7 +286,7 @@ def _add_wgrad(
         cdiv(problem.taps * chunks * tile.load_channels, tile.block_m),
     )
     tiles, vector_width = prod(order) * num_splits, gcd(channels, 2)
-    direct, part = num_splits == 1 and _writes_directly(w), partial_sums(w, PARTIALS)
+    direct, partial = num_splits == 1 and _writes_directly(w), partial_sums(w, PARTIALS)
     read = [
         last_read(a.size, n, a.step, a.origin, a.taps, a.reach)
         for n, a in zip(im2col.positions, im2col.axes, strict=True)
@@ -298,7 +302,7 @@ def _add_wgrad(
         pipeline_options(tile),
         t_x=maps.channels_map(x, box, steps, tile.load_channels),
         t_y=t_y,
-        p_w=w if direct else stacked(part, num_splits),
+        p_w=w if direct else stacked(partial, num_splits),
         schedule=SplitSchedule(tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes),
         boxes=maps.boxes_of(positions, box),
         axes=axes,
@@ -315,8 +319,8 @@ def _add_wgrad(
         PIXELS_INNER=rows_in,
     )
     if not direct:
-        recipe.reserve(part, num_splits)
-        add_repack(recipe, arch, part, w, num_splits=num_splits)
+        recipe.reserve(partial, num_splits)
+        add_repack(recipe, arch, partial, w, num_splits=num_splits)
     if problem.taps > 1:  # `last_read` keeps a single tap's overhang off x
         sides = zip(range(len(w.shape) - 1, 1, -1), box, strict=False)
         add_overhang_fixup(recipe, problem, arch, sides)

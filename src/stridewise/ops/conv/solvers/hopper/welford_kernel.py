@@ -1,6 +1,6 @@
-"""WelfordPartials the slices of a gather's tiles, while they are on their way out.
+"""Welford statistics of the slices of a result tile, taken while the slices are stored.
 
-A block keeps one tally until it has no further tile of that sample and those channels.
+A block accumulates them until it has no further tile of that sample and those channels.
 """
 
 from typing import TYPE_CHECKING
@@ -41,8 +41,8 @@ def add_slice(
     b_slice: gl.tensor,
     room: "Tensors",
     boxes: "Boxes",
-    FIRST: gl.constexpr,  # of its pixels, in the box
-    AXIS: gl.constexpr,  # along which they go
+    FIRST: gl.constexpr,  # the slice's first pixel, within the box
+    AXIS: gl.constexpr,  # the slice's axis of pixels
 ) -> "Tensors":
     PIXELS: gl.constexpr = b_slice.shape[AXIS]
     whole = gl.to_tensor(True)
@@ -57,7 +57,7 @@ def add_slice(
         o_pixels = FIRST + gl.arange(0, PIXELS, gl.SliceLayout(1 - AXIS, b_slice.type.layout))
         m_pixels, shift = o_pixels >= 0, 0
         for i in gl.static_range(4):
-            # Were `bits` the same for every tile, its uses would be hoisted, and spill.
+            # `bits` varies by tile on purpose: otherwise its uses are hoisted, and registers spill.
             side = 1 << boxes.shifts[i]
             bits = gl.where(room[i] < side, side - 1, 0) << shift
             m_pixels &= (o_pixels & bits) < gl.minimum(room[i], side) << shift

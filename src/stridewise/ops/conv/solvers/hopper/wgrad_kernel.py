@@ -1,10 +1,11 @@
-"""The weight gradient on Hopper.
+"""Wgrad as an implicit GEMM on Hopper.
 
     w[out, tap, channel] = sum over pixels of y[pixel, out] * x[pixel + tap, channel]
 
-A tile is BLOCK_N output channels by BLOCK_M columns, summed over one part of the boxes of positions. Its
-columns come in chunks, each some channels of one tap and so one TMA read of the moved box.
-They fill one or two panels, since a product's width must be a power of two and three taps are not.
+A tile is BLOCK_N output channels by BLOCK_M (tap, channel) columns, summed over one split of the
+boxes of positions. The columns come in chunks. A chunk is some channels of one tap, and so one TMA
+load of the moved box. The chunks fill one or two panels, since a wgmma's width must be a power of
+two and three taps are not. One producer warp loads, and the consumer warps multiply.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -101,7 +102,7 @@ def _store(
     outs: int,
     CHUNK: gl.constexpr,
 ) -> None:
-    """The result is dense, [part, out, tap, channel]. Offsets count runs of VEC channels."""
+    """The result is dense, [split, out, tap, channel]. Offsets count runs of VEC channels."""
     VEC: gl.constexpr = columns.VEC
     o_column = gl.arange(0, b_sum.shape[1], gl.SliceLayout(0, b_sum.type.layout))
     o_tap, o_chunk = divide(i_chunk + o_column // CHUNK, columns.order[0])

@@ -1,4 +1,8 @@
-"""Convolution of packs of narrow groups. A tile has BLOCK_M strips, BLOCK_N result channels and BLOCK_K terms."""
+"""Convolution of packs of narrow groups.
+
+N is the result's channels. In fprop and dgrad M is the strips and K a pack's terms. In wgrad they
+change places.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -34,7 +38,7 @@ def stridewise_conv_narrow_fprop_dgrad(
     p_bias,
     p_residual,
     p_flag,
-    order: "tuple[Divisor, ...]",  # programs go by out tiles, packs, phases, strips
+    order: "tuple[Divisor, ...]",  # programs go by N tiles, packs, phases, strips
     frame: "Frame",
     strip: "Strip",
     axes: "tuple[Axis, ...]",
@@ -65,7 +69,8 @@ def stridewise_conv_narrow_fprop_dgrad(
     sums = zeros(
         strip.LENGTH, tl.zeros((BLOCK_N, BLOCK_M) if SWAP_AB else (BLOCK_M, BLOCK_N), tl.float32)
     )
-    for i_step in range(tl.maximum(steps, 1)):  # a loop that may not run would be serialised
+    # If the loop might not run, ptxas would serialise the wgmma instructions.
+    for i_step in range(tl.maximum(steps, 1)):
         o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_step, line(BLOCK_K, not SWAP_AB))
         moves = (origins[0] + o_i * axes[0].reach, origins[1] + o_j * axes[1].reach)
         rows = load_rows(p_source, source, axes, strip, place, moves, o_in, m_term)
@@ -98,7 +103,7 @@ def stridewise_conv_narrow_wgrad(
     p_x,
     p_y,
     p_w,
-    order: "tuple[Divisor, ...]",  # programs go by term tiles, out tiles, packs, parts
+    order: "tuple[Divisor, ...]",  # programs go by M tiles, N tiles, packs, splits
     frame: "Frame",
     strip: "Strip",
     axes: "tuple[Axis, ...]",

@@ -14,9 +14,10 @@ from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.narrow.arguments import Packs, Windows
 
-SLIDING, SHIFTING = 0, -1  # as a tile's `chunk`: the sliding kernel, without and with windows
+# Values of `Tile.strip_length` that select the sliding kernel, without and with `Windows`.
+SLIDING, SHIFTING = 0, -1
 
-_MAX_PRODUCTS, _MAX_HELD = 32, 15  # unrolled in a step; and the filter's tiles, when sliding
+_MAX_PRODUCTS, _MAX_HELD = 32, 15  # products unrolled in a step; filter tiles held when sliding
 
 
 class Packing(NamedTuple):
@@ -40,7 +41,7 @@ class Packing(NamedTuple):
 
 @functools.lru_cache(256)
 def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None:
-    """As many groups as fill the tile; fewer if that makes a pack whole vectors."""
+    """Packs as many groups as fill the tile, or fewer if that makes a pack whole vectors."""
     strips = cut(
         problem, max(tile.strip_length, 1), NEVER if tile.strip_length == SHIFTING else OUTER
     )
@@ -113,7 +114,7 @@ def _in_windows(problem: ConvProblem, packing: Packing) -> Packing | None:
 
 
 def _lengthened(packing: Packing, slots: int, overhead: int) -> Packing:
-    """Strips as long as still gives each of the card's `slots` a block."""
+    """Makes the strips as long as possible while each of the card's `slots` still gets a block."""
     strips, others = packing.strips, prod(packing.order)
     rows = strips.counts[2]
 

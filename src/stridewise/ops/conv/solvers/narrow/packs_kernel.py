@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def terms_of(
     packs: "Packs", counts: "Tensors", i_pack: tl.tensor, i_block: tl.tensor, o_block: tl.tensor
 ) -> "Tensors":
-    """Their source channels, their taps along each axis across, and their mask."""
+    """For a block of terms: the source channels, the taps along each axis across, and the mask."""
     VEC: tl.constexpr = packs.IN_VEC
     o_term = o_block // VEC + i_block * (o_block.numel // VEC)
     o_run, o_i, o_j, o_past = digits(o_term, packs.terms)
@@ -59,7 +59,7 @@ def stridewise_conv_narrow_pack_filter(
     p_w,
     p_tiles,  # [phase, pack, out tile, step, tap along, BLOCK_N, BLOCK_K]
     p_flag,
-    order: "tuple[Divisor, ...]",  # as those, innermost first
+    order: "tuple[Divisor, ...]",  # the leading dimensions of `p_tiles`, innermost first
     axes: "tuple[Axis, ...]",
     phasings: "tuple[Phasing, ...]",
     packs: "Packs",
@@ -67,7 +67,7 @@ def stridewise_conv_narrow_pack_filter(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Lays the filter out as the tiles that `gather` multiplies by, zeros included."""
+    """Lays the filter out as the tiles that fprop and dgrad multiply by, zeros included."""
     i_tap, i_step, i_outs, i_pack, i_phase = digits(tl.program_id(0), order)
     _, counts, firsts, periods, _ = resolve_phase(axes, phasings, i_phase)
     o_in, o_i, o_j, m_term = terms_of(packs, counts, i_pack, i_step, line(BLOCK_K, True))

@@ -1,4 +1,4 @@
-"""A pack's convolution down long strips."""
+"""The narrow solver's sliding-window kernel, which moves down long strips."""
 
 from typing import TYPE_CHECKING
 
@@ -76,9 +76,10 @@ def stridewise_conv_narrow_sliding_fprop_dgrad(
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    """As `gather`, for a stride of 1 and a small filter, which it holds whole.
+    """Fprop and dgrad for a stride of 1 and a filter small enough to hold whole.
 
-    It goes down long strips, a row at a time. Each row is loaded once, starts one sum and ends one.
+    The kernel moves down its strips a row at a time. Each row is loaded once, starts one sum and
+    completes another.
     """
     i_outs, i_pack, i_phase, i_strips = digits(block_index(NUM_XCDS), order)
     origins, counts, _, _, phases = resolve_phase(axes, phasings, i_phase)

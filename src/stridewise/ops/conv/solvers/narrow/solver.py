@@ -1,8 +1,6 @@
-"""Ranks and launches the narrow kernels.
+"""Ranks and launches the narrow kernels. `narrow_kernel.py` says what M, N and K are.
 
-A gather's tile is `width` strips by `outs` result channels, `depth` terms at a step. A weight
-gradient's is `width` terms by `outs`, `depth` strips at a step. `chunk` is a strip's length, or
-names a form of the sliding kernel.
+A tile's `strip_length` is either a length, or SLIDING or SHIFTING for the sliding kernel.
 """
 
 from __future__ import annotations
@@ -31,19 +29,20 @@ _WIDEST_GROUP, _FEW = 64, 8
 _PLANES = 2.0  # scalar loads from a pack's many planes, against those from a stem's few
 _STRADDLING = 0.2  # for each further reading of a gradient that is not whole sectors
 _SPILLING = 1.3
-_INTERLEAVED = 12.0  # the drag of phases that each write a part of every sector
+_INTERLEAVED = 12.0  # the slowdown of phases that each write a part of every sector
 
 
 def suits(problem: ConvProblem) -> bool:
     outs, ins = problem.filter.shape[:2]
     if problem.groups > 1:
         return 1 < max(ins, outs) <= _WIDEST_GROUP
-    fewest = min(ins, outs) if problem.direction == WEIGHT_GRAD else ins  # it may be mirrored
+    # Wgrad may exchange x and y (`MIRROR`).
+    fewest = min(ins, outs) if problem.direction == WEIGHT_GRAD else ins
     return fewest <= _FEW and problem.taps > 1
 
 
 def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Work | None:
-    """None if the tile does not fit."""
+    """The tile's work, or None if it does not fit in shared memory, registers or workspace."""
     is_wgrad, item = problem.direction == WEIGHT_GRAD, problem.y.item_bytes
     strips, chunks, windows = packing.strips, packing.chunks, packing.windows
     slides = tile.strip_length <= SLIDING
@@ -68,7 +67,7 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     misalignment = rows * (problem.y.vector_width / in_vec - 1) / 7 / products
     misalignment *= _PLANES if problem.groups > 1 and in_vec == 1 and not is_wgrad else 1
     slowdown, blocks = (products + 2 * rows) / 24 * item / 2, prod(packing.order)
-    if problem.tf32:  # rounded, and turned, in registers
+    if problem.tf32:  # operands are rounded and transposed in registers
         slowdown *= 2.0 if is_wgrad else 1.5
     unpacked = held + rows * row // 2 * (in_vec * item < 4)  # a scalar takes a whole register
     slowdown *= _SPILLING if unpacked * tile.blocks_per_sm > arch.registers else 1

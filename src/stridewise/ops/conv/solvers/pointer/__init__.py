@@ -1,1 +1,2 @@
-"""The portable solver: masked loads through pointers, for any layout on any device."""
+"""The portable implicit GEMM, for any layout on any device. Traces call it "pointer", since it uses
+masked loads through pointers and no TMA."""

@@ -1,4 +1,4 @@
-"""The structured arguments of the pointer kernels.
+"""The structured arguments of the portable implicit GEMM.
 
 Each ends with a constant. Without one, Triton 3.6 forgets the constants of the tuples inside it.
 """

@@ -1,10 +1,10 @@
-"""The forward pass and the input gradient.
+"""Fprop and dgrad as a portable implicit GEMM.
 
     result[pixel, out] = sum over (tap, c) of source[pixel + tap, c] * filter[out, tap, c]
 
-One program computes BLOCK_M pixels of one phase by BLOCK_N result channels of one group, over one part of
-the sum, BLOCK_K terms at a step. With SWAP_AB the tiles are transposed, which makes the pixels the
-product's columns.
+M is the pixels, N the result's channels and K the (tap, channel) pairs. One program computes
+BLOCK_M pixels of one phase by BLOCK_N channels of one group, over one split of K. With SWAP_AB the
+tiles are transposed, which makes the pixels the product's columns.
 """
 
 from typing import TYPE_CHECKING
@@ -72,7 +72,7 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
     p_result,
     p_bias,
     p_residual,
-    order: "tuple[Divisor, ...]",  # programs go by out tiles, groups, phases, pixel tiles, parts
+    order: "tuple[Divisor, ...]",  # programs go by N tiles, groups, phases, M tiles, splits
     axes: "tuple[Axis, ...]",
     phasings: "tuple[Phasing, ...]",
     source: "Source",
@@ -114,7 +114,8 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
     o_terms_t = line(BLOCK_K, SWAP_AB)
     b_sum = tl.zeros((BLOCK_N, BLOCK_M) if SWAP_AB else (BLOCK_M, BLOCK_N), tl.float32)
     i_first = i_split * split_steps
-    # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
+    # An empty sum takes one masked step. If the loop might not run, ptxas would serialise the wgmma
+    # instructions.
     for i_step in range(
         tl.maximum(tl.minimum(split_steps, tl.cdiv(runs, BLOCK_K // VEC) - i_first), 1)
     ):
@@ -136,13 +137,11 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
             o_channel_t = o_channel_t * VEC + o_terms_t % VEC
             m_source, m_filter = m_pixel & (o_run < runs), m_out & (o_run_t < runs)
         o_source = o_pixel + o_channel * source.channel_stride
-        b_source = load_source(
-            p_source, axes, corners, taps, o_source, m_source
-        )  # [BLOCK_M, BLOCK_K]
+        b_source = load_source(p_source, axes, corners, taps, o_source, m_source)  # [M, K]
         o_term = o_channel_t * weights.channel_stride
         for i in tl.static_range(len(axes)):
             o_term = o_term + taps_t[i] * periods[i] * axes[i].tap_stride
-        b_filter = tl.load(p_filter + (o_out + o_term), m_filter, 0.0)  # [BLOCK_K, BLOCK_N]
+        b_filter = tl.load(p_filter + (o_out + o_term), m_filter, 0.0)  # [K, N]
         if SWAP_AB:
             b_sum = multiply_add(b_filter, b_source, b_sum, TF32)
         else:

@@ -1,4 +1,4 @@
-"""Ranks and launches the pointer kernels."""
+"""Ranks and launches the portable implicit GEMM."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from stridewise.ops.layout.repack import pixels_inner
 
 NAME = "pointer"
 
-# By the bytes in one load, on an H100. Narrower than 4, it cannot be made asynchronously.
+# A step's extra time by the bytes in one load, on an H100. Loads under 4 bytes cannot be
+# asynchronous.
 _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
 _STORE_SLOWDOWN = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
 _PARTIAL_LINES = 1.7  # for groups narrower than a cache line
@@ -49,7 +50,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     # A step is cheaper while it stays within one `run`: a row of pixels, or a tap's channels.
     if is_wgrad:
         gemm_m, gemm_k, run, copies = terms, pixels, im2col.positions[0], problem.groups
-        if taps > 1 and pixels_inner(problem.y):  # every column tile gathers its far-apart rows
+        if taps > 1 and pixels_inner(problem.y):  # every M tile reads y's far-apart rows again
             slowdown *= 1.15
         if problem.x.item_bytes == 4 and problem.stride[-1] > 1 and pixels_inner(problem.x):
             slowdown *= _STRIDED_ROWS
@@ -67,13 +68,12 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
 
     def each() -> Choices:
         for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
-            if apart and prod(im2col.positions) % tile.block_m:  # a tally would mix two samples
+            # A tile's statistics would mix two samples.
+            if apart and prod(im2col.positions) % tile.block_m:
                 continue
             blocks = copies * -(-outs // tile.block_n) * -(-gemm_m // tile.block_m)
-            steps, misalignment = (
-                -(-gemm_k // tile.block_k),
-                len(im2col.axes) if run % tile.block_k else 0,
-            )
+            steps = -(-gemm_k // tile.block_k)
+            misalignment = len(im2col.axes) if run % tile.block_k else 0
             if blocks < 1 << 31 and may_win(
                 lower_bound(cost, blocks, steps * slowdown, arch.num_sms)
             ):

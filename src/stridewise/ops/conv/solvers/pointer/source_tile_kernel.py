@@ -22,10 +22,10 @@ def locate_pixels(
     o_block: tl.tensor,
     ONE_ROW: tl.constexpr,
 ) -> "tuple[Tensors, tl.tensor, tl.tensor]":
-    """Where each pixel's first tap falls: its coordinates and offset. Then the pixels' mask."""
+    """Returns the coordinates and offset of each pixel's first tap, and the pixels' mask."""
     VEC: tl.constexpr = source.PIXEL_VEC
     o_run = i_block.to(source.pixel_runs.dtype) * (o_block.numel // VEC)
-    if not ONE_ROW:  # or else one scalar division serves the block
+    if not ONE_ROW:  # within one row, one scalar division serves the whole block
         o_run = o_run + o_block // VEC
     o_at = digits(o_run, source.positions)
     offsets = o_at[len(axes)] * source.batch_stride

@@ -1,9 +1,10 @@
-"""The weight gradient.
+"""Wgrad as a portable implicit GEMM.
 
     w[out, tap, channel] = sum over pixels of y[pixel, out] * x[pixel + tap, channel]
 
-One program computes BLOCK_N output channels of one group by BLOCK_M (tap, channel) columns, over one part
-of the pixels, BLOCK_K at a step. With SWAP_AB the tiles are transposed.
+M is the (tap, channel) pairs, called columns, N the output channels and K the pixels. One program
+computes a [BLOCK_N, BLOCK_M] tile of one group, over one split of K. With SWAP_AB the tiles are
+transposed.
 """
 
 from typing import TYPE_CHECKING
@@ -27,7 +28,7 @@ def stridewise_conv_implicit_gemm_wgrad(
     p_x,
     p_y,
     p_w,
-    order: "tuple[Divisor, ...]",  # programs go by column tiles, out tiles, groups, parts
+    order: "tuple[Divisor, ...]",  # programs go by M tiles, N tiles, groups, splits
     axes: "tuple[Axis, ...]",
     tap_counts: "tuple[Divisor, ...]",
     x: "Source",
@@ -59,7 +60,8 @@ def stridewise_conv_implicit_gemm_wgrad(
 
     b_sum = tl.zeros((BLOCK_M, BLOCK_N) if SWAP_AB else (BLOCK_N, BLOCK_M), tl.float32)
     i_first = i_split * split_steps
-    for i in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):  # as in the gather
+    # The loop always runs, so that ptxas does not serialise the wgmma instructions.
+    for i in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):
         i_step = i_first + i
         o_pixel, m_pixel = walk(y.pixels, i_step, line(BLOCK_K, not SWAP_AB))
         b_y = tl.load(p_y + (o_pixel + o_out), m_pixel & m_out, 0.0)  # [BLOCK_N, BLOCK_K]
