@@ -1,4 +1,4 @@
-"""Arithmetic on tiles: activations and the matrix product."""
+"""Arithmetic on tiles: activations and matrix multiply-accumulate."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def activate(b_x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Each form keeps a NaN, which `maximum` would not."""
+    """Every activation propagates NaN, which `maximum` would not."""
     if ACTIVATION == "relu":
         b_x = tl.where(b_x < 0, 0.0, b_x)
     elif ACTIVATION == "leaky_relu":
@@ -39,8 +39,8 @@ def activation_backward(b_grad: tl.tensor, b_x: tl.tensor, ACTIVATION: tl.conste
 
 @triton.jit
 def widen(b_x: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
-    """To fp32. PAIRS says that the card is NVIDIA's and a thread holds neighbouring elements: then
-    bf16 takes one instruction an element, where the compiler spends one and a half."""
+    """Converts to fp32. PAIRS says that the card is NVIDIA's and a thread holds neighbouring
+    elements: then bf16 takes one instruction an element, where the compiler spends 1.5."""
     if PAIRS and b_x.dtype == tl.bfloat16:
         b_wide = tl.inline_asm_elementwise(
             "{.reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xffff0000;}",
@@ -53,17 +53,15 @@ def widen(b_x: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_to_tf32(b_x: tl.tensor) -> tl.tensor:
-    """The matrix units drop the low 13 bits, which would bias every sum towards zero."""
+    """The tensor cores drop the low 13 bits, which would bias every sum towards zero."""
     b_bits = (b_x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(b_x == b_x, b_bits.to(tl.float32, bitcast=True), float("nan"))
 
 
 @triton.jit
-def multiply_add(
-    b_left: tl.tensor, b_right: tl.tensor, b_sum: tl.tensor, TF32: tl.constexpr
-) -> tl.tensor:
+def multiply_add(b_a: tl.tensor, b_b: tl.tensor, b_acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     if TF32:
-        b_sum = tl.dot(round_to_tf32(b_left), round_to_tf32(b_right), b_sum, input_precision="tf32")
+        b_acc = tl.dot(round_to_tf32(b_a), round_to_tf32(b_b), b_acc, input_precision="tf32")
     else:
-        b_sum = tl.dot(b_left, b_right, b_sum, input_precision="ieee")
-    return b_sum
+        b_acc = tl.dot(b_a, b_b, b_acc, input_precision="ieee")
+    return b_acc

@@ -1,4 +1,4 @@
-"""How long a launch should take, and into how many parts its sum is worth cutting."""
+"""The cost model: how long a launch should take, and which split-K factors are worth trying."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import NamedTuple
 from stridewise.core.recipe import WORKSPACE_LIMIT
 
 # Measured on an H100. On other cards only the ratios of such figures matter.
-MEMORY_BYTES = 22.3e3  # for each microsecond and multiprocessor
-SPLIT_K_REDUCTION_US = 2.5  # the launch that adds up the parts
-SPLIT_K_TRAFFIC_FACTOR = 1.3  # writing the parts and reading them, against moving them once
-_FLOPS = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}  # for each microsecond and multiprocessor
-_CACHE_BYTES = 60e3
+MEMORY_BYTES = 22.3e3  # DRAM bandwidth, per microsecond and SM
+SPLIT_K_REDUCTION_US = 2.5  # the launch that adds up the partials
+SPLIT_K_TRAFFIC_FACTOR = 1.3  # writing and rereading the partials, relative to moving them once
+_FLOPS_PER_SM_US = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}
+_CACHE_BYTES_PER_SM_US = 60e3
 
-# The matrix units truncate as they accumulate. Over 130,000 terms that costs an H100 as much as
-# rounding to bf16 does, so a longer sum than this is split, unless there is no memory for it.
-_LONGEST_SUM = 49_152
+# The tensor cores truncate as they accumulate. At K = 130,000 that costs an H100 as much accuracy
+# as rounding to bf16 does, so a K above this limit is split, unless there is no memory for it.
+_MAX_UNSPLIT_K = 49_152
 _LAST_RESORT = 1e12
 
 
@@ -24,32 +24,32 @@ class Cost(NamedTuple):
 
     launch: float
     block: float  # set-up and epilogue of one block
-    step: float  # one step, with the multiprocessor kept busy
-    lone_step: float  # one step, with nothing else to hide its latency
-    misalignment_cost: float = 0.0  # the share by which a unit of `Work.misalignment` slows a step
+    step: float  # one K step, with the SM kept busy
+    lone_step: float  # one K step, with nothing else to hide its latency
+    misalignment_cost: float = 0.0  # a step's relative slowdown per unit of `Work.misalignment`
 
 
 class Work(NamedTuple):
-    """What one launch has to do, with its sum in one part."""
+    """What one launch has to do, before any split-K."""
 
     blocks: int
-    steps: float  # in each block
+    steps: float  # K steps in each block
     nbytes: int  # to and from memory
     misalignment: float = 0.0  # how awkward the loads are; each solver has its own measure
     slowdown: float = 1.0  # how much slower a step is for loads that are not whole vectors
-    split_bytes: int = 0  # of one partial result; 0 if the sum cannot be split
-    always_reduced: bool = False  # even one part is copied to the result afterwards
+    split_bytes: int = 0  # of one split-K partial; 0 if K cannot be split
+    always_reduced: bool = False  # the split-K reduction runs even for a single split
     store_bytes: float = 0.0  # stores that are not whole vectors, as traffic that nothing hides
 
 
-def untimed(rows: int, columns: int, depth: int, precision: str, by_pointers: bool) -> Cost:
-    """What a matrix product's tile should take, by its arithmetic and traffic."""
+def untimed(block_m: int, block_n: int, block_k: int, precision: str, by_pointers: bool) -> Cost:
+    """Estimates the cost of a GEMM tile that has no timings, from its flops and traffic."""
     item = 2 if precision == "half" else 4
-    arithmetic = 2 * rows * columns * depth / _FLOPS[precision]
-    step = max(arithmetic, (rows + columns) * depth * item / _CACHE_BYTES)
+    arithmetic = 2 * block_m * block_n * block_k / _FLOPS_PER_SM_US[precision]
+    step = max(arithmetic, (block_m + block_n) * block_k * item / _CACHE_BYTES_PER_SM_US)
     if by_pointers and precision == "tf32":  # its operands are rounded in registers
         step *= 3
-    return Cost(4.5, 0.3 + rows * columns / 20e3, step, max(step, 0.25), 0.2)
+    return Cost(4.5, 0.3 + block_m * block_n / 20e3, step, max(step, 0.25), 0.2)
 
 
 def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, num_sms: int) -> float:
@@ -61,35 +61,40 @@ def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, num_sms
         steps = -(-steps // num_splits)
     else:
         launch += store_bytes / rate
-    each = -(-blocks * num_splits // num_sms)
+    blocks_on_sm = -(-blocks * num_splits // num_sms)
     steps *= slowdown * (1 + misalignment_cost * misalignment)
-    busy = each * (block + steps * step)
-    waiting = -(-each // blocks_per_sm) * (block + steps * lone_step)
-    overlapped = (busy if busy > waiting else waiting) - block  # memory idles through the last one
+    busy = blocks_on_sm * (block + steps * step)
+    waiting = -(-blocks_on_sm // blocks_per_sm) * (block + steps * lone_step)
+    # Memory is idle during the last block's set-up and epilogue, so those overlap with nothing.
+    overlapped = (busy if busy > waiting else waiting) - block
     return float(launch + block + (overlapped**4 + (nbytes / rate) ** 4) ** 0.25)
 
 
 def lower_bound(cost: Cost, blocks: int, steps: float, num_sms: int) -> float:
-    """No split is predicted to be faster than this."""
+    """`predict` returns at least this for every split-K factor."""
     return cost.launch + blocks * (cost.block + steps * cost.step) / num_sms
 
 
-def split_k_options(work: Work, depth: int, num_sms: int) -> list[tuple[int, float]]:
-    """(Parts, penalty): the sum whole, and cut so as to fill one or more waves of blocks."""
+def split_k_options(work: Work, block_k: int, num_sms: int) -> list[tuple[int, float]]:
+    """(num_splits, penalty) pairs: no split, and the splits that fill one or more waves."""
     if not work.split_bytes:
         return [(1, 0.0)]
     blocks, steps = work.blocks, int(work.steps)
-    most = min(steps // 2, WORKSPACE_LIMIT // work.split_bytes)
-    least = min(most, -(-steps * depth // _LONGEST_SUM))
-    if least > 1:
-        found, spent, seen = [(1, _LAST_RESORT)], (least * blocks - 1) // num_sms, least - 1
+    max_splits = min(steps // 2, WORKSPACE_LIMIT // work.split_bytes)
+    min_splits = min(max_splits, -(-steps * block_k // _MAX_UNSPLIT_K))
+    if min_splits > 1:
+        options, full_waves, seen = (
+            [(1, _LAST_RESORT)],
+            (min_splits * blocks - 1) // num_sms,
+            min_splits - 1,
+        )
     else:
-        found, spent, seen = [(1, 0.0)], 0, 1
-        if blocks >= 4 * num_sms or most < 2:
-            return found
+        options, full_waves, seen = [(1, 0.0)], 0, 1
+        if blocks >= 4 * num_sms or max_splits < 2:
+            return options
     for waves in (0.25, 0.5, 1, 2, 3, 4):
-        wanted = min(most, int((spent + waves) * num_sms) // blocks)
+        wanted = min(max_splits, int((full_waves + waves) * num_sms) // blocks)
         if wanted > seen:
             seen = wanted
-            found.append((-(-steps // -(-steps // wanted)), 0.0))  # with no part left empty
-    return found
+            options.append((-(-steps // -(-steps // wanted)), 0.0))  # so that no split is empty
+    return options

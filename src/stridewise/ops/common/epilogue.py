@@ -1,6 +1,6 @@
-"""What is fused after a sum: activation(sum * scale + bias + alpha * residual).
+"""The fused epilogue: activation(accumulator * scale + bias + alpha * residual).
 
-The scale is a folded batch norm's. It stays in fp32, since in a 16-bit filter it could underflow.
+The scale comes from a folded batch norm. It stays in fp32: in a 16-bit filter it could underflow.
 """
 
 from __future__ import annotations

@@ -20,26 +20,23 @@ def divide(i: tl.tensor, by: "Divisor") -> "tuple[tl.tensor, tl.tensor]":
 
 @triton.jit
 def digits(i: tl.tensor, sizes: "tuple[Divisor, ...]") -> "Tensors":
-    """The digits of `i` in the mixed radix `sizes`, lowest first, and then what is left."""
-    found = ()  # type: Tensors
+    """The digits of `i` in the mixed radix `sizes`, lowest first, and then the quotient."""
+    lower = ()  # type: Tensors
     for place in tl.static_range(len(sizes)):
         i, digit = divide(i, sizes[place])
-        found = found + (digit,)
-    return found + (i,)
+        lower = lower + (digit,)
+    return lower + (i,)
 
 
 @triton.jit
 def block_index(NUM_XCDS: tl.constexpr) -> tl.tensor:
-    """The card deals blocks to its dies in turn. This gives each die a run of neighbouring indices,
-    so that blocks which share operands share an L2 cache."""
+    """The program id, remapped for XCDs. The card assigns blocks to XCDs round-robin. This gives
+    each XCD consecutive indices, so that blocks which share operands share an L2 cache."""
     i_block = tl.program_id(0)
     if NUM_XCDS > 1:
         i_xcd, blocks = i_block % NUM_XCDS, tl.num_programs(0)
-        i_block = (
-            i_xcd * (blocks // NUM_XCDS)
-            + tl.minimum(i_xcd, blocks % NUM_XCDS)
-            + i_block // NUM_XCDS
-        )
+        i_first = i_xcd * (blocks // NUM_XCDS) + tl.minimum(i_xcd, blocks % NUM_XCDS)
+        i_block = i_first + i_block // NUM_XCDS
     return i_block
 
 
@@ -68,6 +65,6 @@ def line(SIZE: tl.constexpr, AS_ROW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def along_rows(tile: tl.tensor, SCALAR: tl.constexpr) -> tl.tensor:
-    """Makes neighbouring threads take neighbouring columns where no vector shows which way memory
-    runs. Triton would choose the rows, which is ten times slower for a store."""
+    """Flattens a tile of scalar accesses, so that neighbouring threads take neighbouring columns
+    and coalesce. Triton would spread them over the rows, which is ten times slower for a store."""
     return tl.reshape(tile, (tile.numel,)) if SCALAR else tile

@@ -16,15 +16,15 @@ class Block(Protocol):
 
     @property
     def blocks_per_sm(self) -> int:
-        """Blocks that share a multiprocessor."""
+        """The occupancy that the tile is compiled for."""
 
 
 def launch_options(arch: Arch, tile: Block) -> dict[str, int]:
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     if arch.warp_size == 64 and arch.matrix:
         options["matrix_instr_nonkdim"] = arch.matrix[0]
-        # Left alone, a large tile may take all of a SIMD's registers. The option also caps the
-        # waves, so small tiles go without.
+        # Without this option a large tile may take all of a SIMD's registers. It also caps the
+        # occupancy, so small tiles do not set it.
         if tile.blocks_per_sm * tile.warps == 8:
             options["waves_per_eu"] = 2
     if arch.platform == "cuda" and tile.blocks_per_sm * tile.warps > 8:
@@ -33,7 +33,7 @@ def launch_options(arch: Arch, tile: Block) -> dict[str, int]:
 
 
 def pipeline_options(tile: Block) -> dict[str, int]:
-    """For a Hopper kernel with a warp of its own to load. That warp is rounded up to a warp group,
-    which then gives away most of its registers."""
+    """The options of a warp-specialised Hopper kernel. Its producer warp is rounded up to a warp
+    group, which then gives most of its registers to the consumers."""
     registers = 2048 // (tile.blocks_per_sm * (tile.warps + 4)) // 8 * 8
     return {"num_warps": tile.warps, "maxnreg": min(registers, 248)}

@@ -1,4 +1,4 @@
-"""On Hopper: the ring of shared-memory stages between the loading and the multiplying warps."""
+"""On Hopper: the ring of shared-memory stages between the producer and the consumer warps."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def flat_layout(layout: Any) -> Any:
 
 @gluon.constexpr_function
 def sum_layout(columns: int, warps: int, bits: int) -> Any:
-    """The accumulator's layout: the warps share out the rows."""
+    """The accumulator's layout: the rows are divided among the warps."""
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
@@ -45,13 +45,13 @@ def advance(
 
 
 @gluon.jit
-def operand(s_ring: "Shared", i_stage: gl.tensor, FLIP: gl.constexpr) -> "Shared":
-    return s_ring.index(i_stage).permute((1, 0)) if FLIP else s_ring.index(i_stage)
+def operand(s_ring: "Shared", i_stage: gl.tensor, TRANSPOSED: gl.constexpr) -> "Shared":
+    return s_ring.index(i_stage).permute((1, 0)) if TRANSPOSED else s_ring.index(i_stage)
 
 
 @gluon.jit
 def release_previous(s_empty: "Shared", i_stage: gl.tensor, has_previous: gl.tensor) -> None:
-    """Hand the stage before `i_stage` back to the loader. Its product must have ended."""
+    """Hand the stage before `i_stage` back to the producer. Its wgmma must have finished."""
     barrier()  # one thread signals for all the warps
     i_previous = gl.where(i_stage == 0, s_empty.shape[0], i_stage) - 1
     mbarrier.arrive(s_empty.index(i_previous), pred=has_previous)
@@ -59,15 +59,15 @@ def release_previous(s_empty: "Shared", i_stage: gl.tensor, has_previous: gl.ten
 
 @gluon.jit
 def _halve(b_tile: gl.tensor) -> "tuple[gl.tensor, gl.tensor]":
-    """The left and right columns. Both stay in the registers that they are in."""
+    """The left and right halves of the tile. No data moves between registers."""
     return b_tile.reshape([b_tile.shape[0], 2, b_tile.shape[1] // 2]).permute(0, 2, 1).split()
 
 
 @gluon.jit
 def sliced(b_tile: gl.tensor, COUNT: gl.constexpr) -> "tuple[gl.tensor, ...]":
     if COUNT == 1:
-        found = (b_tile,)
+        subtiles = (b_tile,)
     else:
         b_left, b_right = _halve(b_tile)
-        found = sliced(b_left, COUNT // 2) + sliced(b_right, COUNT // 2)
-    return found
+        subtiles = sliced(b_left, COUNT // 2) + sliced(b_right, COUNT // 2)
+    return subtiles

@@ -1,4 +1,4 @@
-"""What Hopper's copy engine can reach."""
+"""Which tensors Hopper's Tensor Memory Accelerator (TMA) can load and store."""
 
 from __future__ import annotations
 

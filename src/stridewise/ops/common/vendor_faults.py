@@ -1,7 +1,7 @@
 """The classes of call that a vendor's library gets wrong, or cannot run. `auto` takes them all.
 
-Each row of `vendor_faults.json` has the traits that a call must have: a list of values, a least
-value, or a prefix.
+Each row of `vendor_faults.json` has the traits that a call must have: a list of values, a
+minimum, or a prefix.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Describes to a kernel how a flat index becomes an address. `indexing.py` is the device side."""
+"""Describes to a kernel how a flat index becomes an address. `indexing_kernel.py` reads it."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Divisor(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A run through some dimensions of a tensor, innermost first.
+    """A flat index over some dimensions of a tensor, innermost first.
 
-    The innermost goes in runs of VEC elements that share one mask, so that the compiler can
-    prove a vector access safe.
+    The innermost dimension goes in runs of VEC elements that share one mask, so that the compiler
+    can prove a vector access safe.
     """
 
     runs: Int
@@ -64,23 +64,25 @@ def vector_width_of(view: View, stride: int, size: int) -> int:
 
 
 class Addressing:
-    """Makes the strides and walks of one tensor, with true hints and wide enough types."""
+    """Makes the strides and walks of one tensor, with divisibility hints and index types."""
 
     def __init__(self, view: View, promises: bool = True) -> None:
-        """Without `promises` the compiler learns nothing of what sizes and strides divide by."""
-        self._view, self._lanes = view, view.vector_width if promises else 1
+        """Without `promises` the compiler gets no divisibility hints for sizes and strides."""
+        self._view, self._vector_width = view, view.vector_width if promises else 1
         self._type = "i64" if view.span >= INDEX_LIMIT else "i32"
 
     def stride(self, value: int) -> Stride:
-        return _stride(value, self._type, self._lanes)
+        return _stride(value, self._type, self._vector_width)
 
     def walk(self, sizes: Sequence[int], strides: Sequence[int], block: int = 16) -> Walk:
         """`sizes` and `strides` are outermost first, as PyTorch lists them.
 
-        `block` is the least that a tile takes of the walk.
+        `block` is the smallest tile size along the walk.
         """
-        most = gcd(self._lanes, block)
-        return _walk(tuple(sizes), tuple(strides), self._type, self._lanes, most, INDEX_LIMIT)
+        max_vec = gcd(self._vector_width, block)
+        return _walk(
+            tuple(sizes), tuple(strides), self._type, self._vector_width, max_vec, INDEX_LIMIT
+        )
 
     def matrix(self) -> Matrix:
         (n, c, *sizes), (n_stride, c_stride, *strides) = self._view.shape, self._view.strides
@@ -100,12 +102,12 @@ def _walk(
     strides: tuple[int, ...],
     kind: str,
     vector_width: int,
-    most: int,
+    max_vec: int,
     limit: int,
 ) -> Walk:
     merged = merge_dimensions(sizes, strides)
     (inner, inner_stride), count = merged[0], prod(sizes)
-    run, wide = gcd(inner, most) if inner_stride == 1 else 1, count >= limit
+    run, wide = gcd(inner, max_vec) if inner_stride == 1 else 1, count >= limit
     counts = [inner // run] + [size for size, _ in merged[1:]]
     return Walk(
         index(count // run, wide),
