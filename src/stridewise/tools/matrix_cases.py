@@ -1,4 +1,4 @@
-"""The matrix products and attention calls that the benchmark runs."""
+"""The GEMM and attention calls that the benchmark runs."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ Step = Callable[[], tuple[Tensor, ...]]
 
 class GemmCase(NamedTuple):
     name: str
-    rows: int
-    columns: int
-    terms: int
-    form: str  # for each factor, "t" if it lies transposed in memory
+    rows: int  # M
+    columns: int  # N
+    terms: int  # K
+    form: str  # a letter each for A and B: "t" if it is transposed in memory, or else "n"
     batch: int = 1
 
     @property
@@ -39,16 +39,16 @@ class GemmCase(NamedTuple):
         return ("fwd",)
 
     def operands(self, dtype: str, device: torch.device | str) -> list[Tensor]:
-        found, batch = [], (self.batch,) * (self.batch > 1)
+        tensors, batch = [], (self.batch,) * (self.batch > 1)
         shapes = ((self.rows, self.terms), (self.terms, self.columns))
         for shape, letter in zip(shapes, self.form, strict=True):
             stored = shape[::-1] if letter == "t" else shape
-            factor = torch.randn(*batch, *stored, dtype=DTYPES[dtype], device=device)
-            found.append(factor.mT if letter == "t" else factor)
-        return found
+            operand = torch.randn(*batch, *stored, dtype=DTYPES[dtype], device=device)
+            tensors.append(operand.mT if letter == "t" else operand)
+        return tensors
 
     def work(self, which: str, operands: list[Tensor]) -> tuple[float, float]:
-        """Operations and bytes."""
+        """The flops, and the bytes moved."""
         results = self.batch * self.rows * self.columns
         nbytes = sum(t.nbytes for t in operands) + results * operands[0].itemsize
         return 2 * results * self.terms, nbytes
@@ -57,8 +57,8 @@ class GemmCase(NamedTuple):
         return lambda: (torch.matmul(*operands),)
 
     def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
-        left, right = self.operands(dtype, "meta")
-        return [product(left, right, None, None, left.dim(), 1, 1, None, False)]
+        a, b = self.operands(dtype, "meta")
+        return [product(a, b, None, None, a.dim(), 1, 1, None, False)]
 
 
 class AttentionCase(NamedTuple):
@@ -88,7 +88,7 @@ class AttentionCase(NamedTuple):
         return [*inputs, torch.rand(shape, device=device) < 0.9 if self.masked else None, grad]
 
     def work(self, which: str, operands: list[Any]) -> tuple[float, float]:
-        """Operations and bytes."""
+        """The flops, and the bytes moved."""
         flops = 4 * prod(self.query) * self.key[2] / (2 if self.causal else 1)
         nbytes = 2 * (operands[0].nbytes + operands[1].nbytes)
         return (3.5 * flops, 3 * nbytes) if which == "train" else (flops, nbytes)
@@ -108,13 +108,13 @@ class AttentionCase(NamedTuple):
     def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
         q, k, v, mask, grad = self.operands(dtype, "meta")
         options = (0.0, self.causal, None, True, False)
-        found = [attention.forward(q, k, v, mask, None, *options)]
+        calls = [attention.forward(q, k, v, mask, None, *options)]
         if which == "train":
-            stats = torch.empty(found[0].results[1].shape, device="meta")
-            found.append(
+            stats = torch.empty(calls[0].results[1].shape, device="meta")
+            calls.append(
                 attention.backward(q, k, v, mask, None, grad, stats, grad, False, *options)
             )
-        return found
+        return calls
 
 
 MATRIX_CASES: tuple[GemmCase | AttentionCase, ...] = (

@@ -1,4 +1,4 @@
-"""Matrix products: values, layouts, what goes to stock, and `functional.linear`."""
+"""GEMM: values, layouts, what goes to stock, and `functional.linear`."""
 
 import pytest
 import torch
@@ -53,17 +53,17 @@ def check(function, *tensors, tf32=False):
     return trace
 
 
-def problem_of(left, right, bias=None, residual=None, activation=None):
-    return product(left, right, bias, residual, left.dim(), 1, 0.5, activation, False).problem
+def problem_of(a, b, bias=None, residual=None, activation=None):
+    return product(a, b, bias, residual, a.dim(), 1, 0.5, activation, False).problem
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("left", ["plain", "transposed"])
-@pytest.mark.parametrize("right", ["plain", "transposed"])
-def test_every_transposition_is_read_in_place(left, right, dtype):
+@pytest.mark.parametrize("a", ["plain", "transposed"])
+@pytest.mark.parametrize("b", ["plain", "transposed"])
+def test_every_transposition_is_read_in_place(a, b, dtype):
     m, n, k = sized((136, 72, 80), (1304, 776, 520))
     trace = check(
-        torch.mm, matrix(m, k, dtype=dtype, layout=left), matrix(k, n, dtype=dtype, layout=right)
+        torch.mm, matrix(m, k, dtype=dtype, layout=a), matrix(k, n, dtype=dtype, layout=b)
     )
     assert [(call.op, call.copies) for call in trace.calls] == [("mm", 0)]
 
@@ -79,9 +79,9 @@ def test_every_transposition_is_read_in_place(left, right, dtype):
 def test_any_sizes_strides_and_broadcast(sizes, batch, layouts, kept, dtype):
     m, n, k = sizes
     added = matrix(*[s if keep else 1 for s, keep in zip((batch, m, n), kept, strict=True)])
-    left = matrix(batch, m, k, dtype=dtype, layout=layouts[0])
-    right = matrix(batch, k, n, dtype=dtype, layout=layouts[1])
-    trace = check(lambda *t: torch.baddbmm(*t, beta=0.5, alpha=-2), added.to(dtype), left, right)
+    a = matrix(batch, m, k, dtype=dtype, layout=layouts[0])
+    b = matrix(batch, k, n, dtype=dtype, layout=layouts[1])
+    trace = check(lambda *t: torch.baddbmm(*t, beta=0.5, alpha=-2), added.to(dtype), a, b)
     assert trace.calls[0].copies == 0
 
 
@@ -91,7 +91,7 @@ def test_a_few_rows_each_have_their_own_tiles(rows, dtype):
     n, k = sized((70, 136), (521, 1160))
     x, w = matrix(rows, k, dtype=dtype), matrix(n, k, dtype=dtype)
     best = family.candidates(problem_of(x, w.t()), handle().arch, only_best=True)[0]
-    assert best.config.tile.rows == 1
+    assert best.config.tile.block_m == 1
     check(F.linear, x, w, matrix(1, n, dtype=dtype)[0])
     for layout in ("plain", "transposed"):
         check(torch.addmm, matrix(rows, n, dtype=dtype, layout=layout), x, w.t())
@@ -115,11 +115,11 @@ def test_beta_of_zero_hides_nan():
 
 
 def test_nan_and_infinity_reach_only_their_own_row():
-    left, right = matrix(70, 70), matrix(70, 9).abs()
-    left[3, 69], left[5, 0] = torch.nan, torch.inf
+    a, b = matrix(70, 70), matrix(70, 9).abs()
+    a[3, 69], a[5, 0] = torch.nan, torch.inf
     with only_ours():
-        result = left @ right
-    torch.testing.assert_close(result, left @ right, equal_nan=True, atol=1e-4, rtol=1e-4)
+        result = a @ b
+    torch.testing.assert_close(result, a @ b, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
 def test_linear_and_matmul_train():
@@ -138,11 +138,11 @@ def test_linear_and_matmul_train():
 
 @pytest.mark.parametrize("odd", [0, 1])
 def test_each_candidate_with_an_epilogue_is_right(odd):
-    """Among them are sums in parts, and on Hopper copies of unaligned factors."""
+    """The candidates include split-K, and on Hopper padded copies of unaligned operands."""
     (m, n, k), card = sized((24, 72, 512), (264, 392, 2048)), handle()
     n, k, dtype = n + odd, k + odd, torch.bfloat16
-    factors = matrix(2, m, k, dtype=dtype), matrix(2, k, n, dtype=dtype, layout="transposed")
-    problem = problem_of(*factors, factors[0].new_ones(n), matrix(m, n, dtype=dtype), "gelu")
+    operands = matrix(2, m, k, dtype=dtype), matrix(2, k, n, dtype=dtype, layout="transposed")
+    problem = problem_of(*operands, operands[0].new_ones(n), matrix(m, n, dtype=dtype), "gelu")
     ranked = family.candidates(problem, card.arch._replace(num_sms=16))
     chosen = list({(c.solver, c.config.tile, c.config.num_splits > 1): c for c in ranked}.values())
     assert {c.config.num_splits > 1 for c in chosen} == {False, True}
@@ -161,11 +161,11 @@ def test_each_candidate_with_an_epilogue_is_right(odd):
 )
 def test_any_product_is_checked_on_a_small_one(sizes, batch, flags, arch):
     (m, n, k), (*flips, biased) = sizes, flags
-    left, right = (
+    a, b = (
         torch.empty_permuted(shape, (0, 1 + flip, 2 - flip), dtype=torch.half, device="meta")
         for shape, flip in zip(((batch, m, k), (batch, k, n)), flips, strict=True)
     )
-    problem = problem_of(left, right, left.new_empty(n) if biased else None)
+    problem = problem_of(a, b, a.new_empty(n) if biased else None)
     best = family.candidates(problem, arch, only_best=True)[0]
     launches = family.build(problem, arch, best).launches
     variants = [lower(launch, arch.platform).variant for launch in launches]
@@ -174,8 +174,8 @@ def test_any_product_is_checked_on_a_small_one(sizes, batch, flags, arch):
 
 def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
     def taken(m, n, k, dtype=torch.bfloat16, arch=TARGETS["sm_90"]):
-        left, right = (torch.empty(s, dtype=dtype, device="meta") for s in ((m, k), (n, k)))
-        problem = problem_of(left, right.t())
+        a, b = (torch.empty(s, dtype=dtype, device="meta") for s in ((m, k), (n, k)))
+        problem = problem_of(a, b.t())
         time = family.candidates(problem, arch, only_best=True)[0].microseconds
         return family.leave_to_vendor(problem, arch, time) is None
 
@@ -196,10 +196,10 @@ def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["plain", "transposed"])
 def test_tf32_follows_pytorchs_switch(layout):
-    left, right = matrix(520, 264), matrix(264, 392, layout=layout)
-    check(torch.mm, left, right)
+    a, b = matrix(520, 264), matrix(264, 392, layout=layout)
+    check(torch.mm, a, b)
     torch.backends.cuda.matmul.allow_tf32 = True
-    check(torch.mm, left, right, tf32=True)
+    check(torch.mm, a, b, tf32=True)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Matrix products."""
+"""General matrix multiplication (GEMM), batched and with a fused epilogue."""

@@ -1,8 +1,8 @@
 """The tiles that the kernels may be compiled with, and what each costs.
 
-`configs.json` maps a name in a generation's lineage, and then "solver.precision", to a list of tiles.
-Those of "pointer.row" have one row, and serve every precision. One with no `cost` is judged by its
-arithmetic and traffic. The others' costs follow those of the convolutions' like tiles.
+`configs.json` maps a name in `TABLE_SEARCH_ORDER`, and then "solver.precision", to a list of tiles.
+The "pointer.row" tiles are for GEMV: they have block_m = 1 and serve every precision. A `cost`
+follows that of a similar convolution tile. A tile without one is judged by its flops and traffic.
 """
 
 from __future__ import annotations
@@ -22,40 +22,40 @@ from stridewise.ops.gemm.product import Order, order_of
 
 
 class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int  # terms of the sum in one step
+    block_m: int
+    block_n: int
+    block_k: int
     warps: int
     stages: int
-    blocks_per_sm: int = 1  # blocks that share a multiprocessor
-    buffers: int = 0  # Hopper: for slices of the result on their way out
+    blocks_per_sm: int = 1
+    store_buffers: int = 0  # Hopper: shared-memory buffers for the epilogue's TMA stores
 
 
 @functools.cache
 def tiles_for(generation: str, solver: str, precision: str) -> tuple[tuple[Tile, Cost], ...]:
     tables = json.loads(Path(__file__).with_suffix(".json").read_bytes())
     table = ChainMap(*[tables.get(name, {}) for name in TABLE_SEARCH_ORDER[generation]])
-    rows = table.get(f"{solver}.{precision}")
-    if rows is None and (solver, precision) == ("pointer", "tf32"):
-        rows = table["pointer.fp32"]
-    found = []
-    for row in rows or ():
-        tile = Tile(*row["tile"])
-        cost = row.get("cost") or untimed(*tile[:3], precision, solver == "pointer")
-        found.append((tile, Cost(*cost)))
-    return tuple(found)
+    entries = table.get(f"{solver}.{precision}")
+    if entries is None and (solver, precision) == ("pointer", "tf32"):
+        entries = table["pointer.fp32"]
+    tiles = []
+    for entry in entries or ():
+        cost = entry.pop("cost", None)
+        tile = Tile(**entry)
+        cost = Cost(**cost) if cost else untimed(*tile[:3], precision, solver == "pointer")
+        tiles.append((tile, cost))
+    return tuple(tiles)
 
 
 def counts(problem: GemmProblem, tile: Tile) -> tuple[int, int]:
-    """The tiles in all matrices, and the steps in each."""
-    batch, rows, columns, terms = problem.sizes
-    return batch * cdiv(rows, tile.rows) * cdiv(columns, tile.columns), cdiv(terms, tile.depth)
+    """The number of output tiles in the whole batch, and of K steps in each tile."""
+    batch, m, n, k = problem.sizes
+    return batch * cdiv(m, tile.block_m) * cdiv(n, tile.block_n), cdiv(k, tile.block_k)
 
 
 def tile_order(problem: GemmProblem, arch: Arch, tile: Tile, num_splits: int) -> Order:
-    """The tiles that run at once on a die make a square, which reads the least."""
-    _, rows, columns, _ = problem.sizes
-    height = max(
-        2, isqrt(arch.num_sms // arch.num_xcds * tile.blocks_per_sm * tile.columns // tile.rows)
-    )
-    return order_of(cdiv(rows, tile.rows), cdiv(columns, tile.columns), num_splits, height)
+    """Picks group_m so that the tiles running at once on an XCD form a square, to read least."""
+    _, m, n, _ = problem.sizes
+    blocks_per_xcd = arch.num_sms // arch.num_xcds * tile.blocks_per_sm
+    group_m = max(2, isqrt(blocks_per_xcd * tile.block_n // tile.block_m))
+    return order_of(cdiv(m, tile.block_m), cdiv(n, tile.block_n), num_splits, group_m)

@@ -1,4 +1,4 @@
-"""The family of matrix products, as the runtime sees it."""
+"""The GEMM family, as the runtime sees it."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ SOLVERS = {solver.NAME: solver for solver in (hopper, pointer)}
 
 class Config(NamedTuple):
     tile: Tile
-    num_splits: int
+    num_splits: int  # split-K
 
 
 def candidates(problem: GemmProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
-    found = [
+    options = [
         Candidate(
             penalty + predict(cost, tile.blocks_per_sm, work, num_splits, arch.num_sms),
             name,
@@ -37,13 +37,13 @@ def candidates(problem: GemmProblem, arch: Arch, only_best: bool = False) -> lis
         for name, solver in SOLVERS.items()
         for tile, cost, work in solver.choices(problem, arch)
         for num_splits, penalty in split_k_options(
-            work, tile.depth, arch.num_sms * tile.blocks_per_sm
+            work, tile.block_k, arch.num_sms * tile.blocks_per_sm
         )
         if work.blocks * num_splits < 1 << 31 and work.steps < 1 << 30
     ]
-    if not found:
+    if not options:
         raise Unsupported("the product has too many tiles")
-    return [min(found)] if only_best else sorted(found)
+    return [min(options)] if only_best else sorted(options)
 
 
 def build(problem: GemmProblem, arch: Arch, candidate: Candidate) -> Recipe:

@@ -1,8 +1,8 @@
-"""result[row, column] = epilogue(scale * sum over terms of left[row, term] * right[term, column]).
+"""result[m, n] = epilogue(scale * sum over k of A[m, k] * B[k, n]).
 
-On Hopper, and persistent: one warp loads ahead with TMA, also across tiles, while the others
-multiply. A tile leaves in slices of 64 columns: through TMA, or through pointers if it is a part
-of a sum or its rows do not start on 16-byte boundaries.
+A persistent, warp-specialised GEMM for Hopper. One producer warp prefetches with TMA, also across
+tiles, while the consumer warps run wgmma. The epilogue stores subtiles of 64 columns with TMA, or
+through pointers if the tile is a split-K partial or its rows do not start on 16-byte boundaries.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -46,7 +46,7 @@ Map = Any  # a TMA descriptor
 
 @gluon.constexpr_function
 def _store_layout(vector_width: int, warps: int) -> Any:
-    """Neighbouring threads take neighbouring vectors of a slice's row."""
+    """Neighbouring threads take neighbouring vectors of a subtile's row."""
     across = min(32, 64 // vector_width)
     return gl.BlockedLayout([1, vector_width], [32 // across, across], [warps, 1], [1, 0])
 
@@ -65,21 +65,19 @@ def _line(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.te
 
 
 @gluon.jit
-def _locate(
-    walks: "Walks", i_rows: gl.tensor, i_columns: gl.tensor, b_like: gl.tensor
-) -> "Tensors":
+def _locate(walks: "Walks", i_m: gl.tensor, i_n: gl.tensor, b_like: gl.tensor) -> "Tensors":
     LAYOUT: gl.constexpr = b_like.type.layout
-    o_row, m_row = walk(walks.rows, i_rows, _line(b_like.shape[0], 0, LAYOUT))
-    o_column, m_column = walk(walks.columns, i_columns, _line(b_like.shape[1], 1, LAYOUT))
+    o_row, m_row = walk(walks.rows, i_m, _line(b_like.shape[0], 0, LAYOUT))
+    o_column, m_column = walk(walks.columns, i_n, _line(b_like.shape[1], 1, LAYOUT))
     return o_row + o_column, m_row & m_column
 
 
 @gluon.jit
-def _load(
-    t_left: "Map",
-    t_right: "Map",
-    s_left: "Shared",
-    s_right: "Shared",
+def _producer(
+    t_a: "Map",
+    t_b: "Map",
+    s_a: "Shared",
+    s_b: "Shared",
     s_full: "Shared",
     s_empty: "Shared",
     order: "Order",
@@ -87,39 +85,41 @@ def _load(
     steps: int,
     split_steps: int,
     tiles: int,
-    FLIP_LEFT: gl.constexpr,
-    FLIP_RIGHT: gl.constexpr,
+    TRANS_A: gl.constexpr,
+    TRANS_B: gl.constexpr,
 ) -> None:
-    BM: gl.constexpr = s_left.shape[3 if FLIP_LEFT else 2]
-    BK: gl.constexpr = s_left.shape[2 if FLIP_LEFT else 3]
-    BN: gl.constexpr = s_right.shape[2 if FLIP_RIGHT else 3]
-    NBYTES: gl.constexpr = t_left.block_type.nbytes + t_right.block_type.nbytes
+    BLOCK_M: gl.constexpr = s_a.shape[3 if TRANS_A else 2]
+    BLOCK_K: gl.constexpr = s_a.shape[2 if TRANS_A else 3]
+    BLOCK_N: gl.constexpr = s_b.shape[2 if TRANS_B else 3]
+    NBYTES: gl.constexpr = t_a.block_type.nbytes + t_b.block_type.nbytes
     i_stage, parity = gl.to_tensor(0), gl.to_tensor(1)
     for i_tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        i_rows, i_columns, i_split, i_batch = find_tile(i_tile, order)
-        row, column = i_rows * BM, i_columns * BN
-        i_left = gl.where(batch.left != 0, i_batch, 0)
-        i_right = gl.where(batch.right != 0, i_batch, 0)
+        i_m, i_n, i_split, i_batch = find_tile(i_tile, order)
+        m, n = i_m * BLOCK_M, i_n * BLOCK_N
+        i_batch_a = gl.where(batch.a != 0, i_batch, 0)
+        i_batch_b = gl.where(batch.b != 0, i_batch, 0)
         i_first = i_split * split_steps
-        for term in range(i_first * BK, gl.minimum(i_first + split_steps, steps) * BK, BK):
+        for k in range(
+            i_first * BLOCK_K, gl.minimum(i_first + split_steps, steps) * BLOCK_K, BLOCK_K
+        ):
             s_ready = s_full.index(i_stage)
             mbarrier.wait(s_empty.index(i_stage), parity)
             mbarrier.expect(s_ready, NBYTES)
-            at = [i_left, term, row] if FLIP_LEFT else [i_left, row, term]
-            tma_load(t_left, at, s_ready, s_left.index(i_stage))
-            at = [i_right, column, term] if FLIP_RIGHT else [i_right, term, column]
-            tma_load(t_right, at, s_ready, s_right.index(i_stage))
+            coords = [i_batch_a, k, m] if TRANS_A else [i_batch_a, m, k]
+            tma_load(t_a, coords, s_ready, s_a.index(i_stage))
+            coords = [i_batch_b, n, k] if TRANS_B else [i_batch_b, k, n]
+            tma_load(t_b, coords, s_ready, s_b.index(i_stage))
             i_stage, parity = advance(i_stage, parity, s_full.shape[0])
 
 
 @gluon.jit
-def _multiply(
+def _consumer(
     t_result: "Map",
     p_result,
     p_bias,
     p_residual,
-    s_left: "Shared",
-    s_right: "Shared",
+    s_a: "Shared",
+    s_b: "Shared",
     s_full: "Shared",
     s_empty: "Shared",
     order: "Order",
@@ -132,65 +132,65 @@ def _multiply(
     split_steps: int,
     split_stride: int,
     tiles: int,
-    BUFFERS: gl.constexpr,
-    FLIP_LEFT: gl.constexpr,
-    FLIP_RIGHT: gl.constexpr,
+    STORE_BUFFERS: gl.constexpr,
+    TRANS_A: gl.constexpr,
+    TRANS_B: gl.constexpr,
 ) -> None:
-    BM: gl.constexpr = s_left.shape[2 if FLIP_LEFT else 1]
-    BN: gl.constexpr = s_right.shape[1 if FLIP_RIGHT else 2]
-    SLICES: gl.constexpr = BN // 64
+    BLOCK_M: gl.constexpr = s_a.shape[2 if TRANS_A else 1]
+    BLOCK_N: gl.constexpr = s_b.shape[1 if TRANS_B else 2]
+    SUBTILES: gl.constexpr = BLOCK_N // 64
     DTYPE: gl.constexpr = p_result.dtype.element_ty
-    LAYOUT: gl.constexpr = sum_layout(BN, num_warps(), s_left.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = sum_layout(BLOCK_N, num_warps(), s_a.dtype.primitive_bitwidth)
     if t_result is not None:
         s_result = gl.allocate_shared_memory(
-            DTYPE, ring_shape(BUFFERS, t_result.block_shape), t_result.layout
+            DTYPE, ring_shape(STORE_BUFFERS, t_result.block_shape), t_result.layout
         )
         s_staged = _as_matrices(s_result)
     i_stage, parity, i_buffer = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for i_tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        i_rows, i_columns, i_split, i_batch = find_tile(i_tile, order)
+        i_m, i_n, i_split, i_batch = find_tile(i_tile, order)
         if p_bias is not None:
-            o_bias, m_bias = walk(bias, i_columns, _line(BN, 1, LAYOUT))
+            o_bias, m_bias = walk(bias, i_n, _line(BLOCK_N, 1, LAYOUT))
             b_bias = gl.load(p_bias + o_bias, m_bias)
 
-        b_sum = gl.zeros([BM, BN], gl.float32, LAYOUT)
+        b_acc = gl.zeros([BLOCK_M, BLOCK_N], gl.float32, LAYOUT)
         count = gl.minimum(split_steps, steps - i_split * split_steps)
         for i_step in range(count):
             mbarrier.wait(s_full.index(i_stage), parity)
-            s_rows = operand(s_left, i_stage, FLIP_LEFT)
-            s_columns = operand(s_right, i_stage, FLIP_RIGHT)
-            pending = hopper.warpgroup_mma(s_rows, s_columns, b_sum, is_async=True)
-            b_sum = hopper.warpgroup_mma_wait(1, deps=(pending,))
+            s_a_tile = operand(s_a, i_stage, TRANS_A)
+            s_b_tile = operand(s_b, i_stage, TRANS_B)
+            pending = hopper.warpgroup_mma(s_a_tile, s_b_tile, b_acc, is_async=True)
+            b_acc = hopper.warpgroup_mma_wait(1, deps=(pending,))
             release_previous(s_empty, i_stage, i_step > 0)
             i_stage, parity = advance(i_stage, parity, s_full.shape[0])
-        b_sum = hopper.warpgroup_mma_wait(0, deps=(b_sum,))
+        b_acc = hopper.warpgroup_mma_wait(0, deps=(b_acc,))
         release_previous(s_empty, i_stage, count > 0)
 
-        b_sum *= batch.scale
+        b_acc *= batch.scale
         if p_bias is not None:
-            b_sum += b_bias.to(gl.float32)
-        slices = sliced(b_sum, SLICES)
-        for i in gl.static_range(SLICES):
-            b_slice, i_slice = slices[i], i_columns * SLICES + i
+            b_acc += b_bias.to(gl.float32)
+        subtiles = sliced(b_acc, SUBTILES)
+        for i in gl.static_range(SUBTILES):
+            b_subtile, i_subtile = subtiles[i], i_n * SUBTILES + i
             if p_residual is not None:
-                o_tile, m_tile = _locate(residual, i_rows, i_slice, b_slice)
+                o_tile, m_tile = _locate(residual, i_m, i_subtile, b_subtile)
                 b_residual = gl.load(p_residual + i_batch * batch.residual + o_tile, m_tile)
-                b_slice += fused.alpha * b_residual.to(gl.float32)
-            b_slice = activate(b_slice, fused.ACTIVATION).to(DTYPE)
+                b_subtile += fused.alpha * b_residual.to(gl.float32)
+            b_subtile = activate(b_subtile, fused.ACTIVATION).to(DTYPE)
             if t_result is not None:
-                tma.store_wait(BUFFERS - 1)
+                tma.store_wait(STORE_BUFFERS - 1)
                 barrier()
-                s_staged.index(i_buffer).store(b_slice)
+                s_staged.index(i_buffer).store(b_subtile)
                 hopper.fence_async_shared()
                 barrier()
-                at = [i_batch, i_rows * BM, i_slice * 64]
-                tma_store(t_result, at, s_result.index(i_buffer))
-                i_buffer = (i_buffer + 1) & (BUFFERS - 1)
+                coords = [i_batch, i_m * BLOCK_M, i_subtile * 64]
+                tma_store(t_result, coords, s_result.index(i_buffer))
+                i_buffer = (i_buffer + 1) & (STORE_BUFFERS - 1)
             else:
-                b_rows = gl.convert_layout(b_slice, _store_layout(result.columns.VEC, num_warps()))
-                o_tile, m_tile = _locate(result, i_rows, i_slice, b_rows)
+                b_out = gl.convert_layout(b_subtile, _store_layout(result.columns.VEC, num_warps()))
+                o_tile, m_tile = _locate(result, i_m, i_subtile, b_out)
                 p_matrix = p_result + (i_batch * batch.result + i_split * split_stride)
-                gl.store(p_matrix + o_tile, b_rows, m_tile)
+                gl.store(p_matrix + o_tile, b_out, m_tile)
     if t_result is not None:
         tma.store_wait(0)
         s_result._keep_alive()
@@ -198,9 +198,9 @@ def _multiply(
 
 @gluon.jit
 def stridewise_gemm_hopper(
-    t_left: "Map",
-    t_right: "Map",
-    t_result: "Map",  # None if it leaves through `p_result`
+    t_a: "Map",
+    t_b: "Map",
+    t_result: "Map",  # None if the epilogue stores through `p_result`
     p_result,
     p_bias,
     p_residual,
@@ -215,26 +215,22 @@ def stridewise_gemm_hopper(
     split_stride: int,
     tiles: int,
     STAGES: gl.constexpr,
-    BUFFERS: gl.constexpr,  # a power of two
-    FLIP_LEFT: gl.constexpr,  # the factor lies transposed in memory
-    FLIP_RIGHT: gl.constexpr,
+    STORE_BUFFERS: gl.constexpr,  # a power of two
+    TRANS_A: gl.constexpr,  # A is transposed in memory
+    TRANS_B: gl.constexpr,
 ) -> None:
-    s_left = gl.allocate_shared_memory(
-        t_left.dtype, ring_shape(STAGES, t_left.block_shape), t_left.layout
-    )
-    s_right = gl.allocate_shared_memory(
-        t_right.dtype, ring_shape(STAGES, t_right.block_shape), t_right.layout
-    )
-    s_left_flat, s_right_flat = _as_matrices(s_left), _as_matrices(s_right)
+    s_a = gl.allocate_shared_memory(t_a.dtype, ring_shape(STAGES, t_a.block_shape), t_a.layout)
+    s_b = gl.allocate_shared_memory(t_b.dtype, ring_shape(STAGES, t_b.block_shape), t_b.layout)
+    s_a_flat, s_b_flat = _as_matrices(s_a), _as_matrices(s_b)
     s_full, s_empty = make_barriers(STAGES), make_barriers(STAGES)
     hopper.fence_async_shared()
     warp_specialize(
         [
-            (_multiply, (t_result, p_result, p_bias, p_residual, s_left_flat, s_right_flat, s_full,
+            (_consumer, (t_result, p_result, p_bias, p_residual, s_a_flat, s_b_flat, s_full,
                          s_empty, order, batch, result, residual, bias, fused, steps, split_steps,
-                         split_stride, tiles, BUFFERS, FLIP_LEFT, FLIP_RIGHT)),
-            (_load, (t_left, t_right, s_left, s_right, s_full, s_empty, order, batch, steps,
-                     split_steps, tiles, FLIP_LEFT, FLIP_RIGHT)),
+                         split_stride, tiles, STORE_BUFFERS, TRANS_A, TRANS_B)),
+            (_producer, (t_a, t_b, s_a, s_b, s_full, s_empty, order, batch, steps,
+                         split_steps, tiles, TRANS_A, TRANS_B)),
         ],
         [1],
         [56],

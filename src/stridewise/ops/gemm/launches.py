@@ -31,20 +31,20 @@ def _batch_stride(view: View | None) -> Int:
     return Int(stride, "i64", gcd(stride, view.vector_width if view else 1))
 
 
-def _part(problem: GemmProblem) -> View:
+def _partial(problem: GemmProblem) -> View:
     return problem.result._replace(slot=PARTIALS, dtype="fp32")
 
 
 def common_arguments(
     problem: GemmProblem, arch: Arch, tile: Tile, num_splits: int
 ) -> dict[str, Any]:
-    """A sum that is cut into parts is written in fp32, and `add_split_k_reduction` applies the epilogue."""
+    """Under split-K the kernel writes fp32 partials, and the reduction applies the epilogue."""
     result, epilogue = (
-        (_part(problem), PLAIN) if num_splits > 1 else (problem.result, problem.epilogue)
+        (_partial(problem), PLAIN) if num_splits > 1 else (problem.result, problem.epilogue)
     )
     (bias, residual, _, _), steps = epilogue, counts(problem, tile)[1]
     split_stride = result.span * (num_splits > 1)
-    strides = map(_batch_stride, (problem.left, problem.right, result, residual))
+    strides = map(_batch_stride, (problem.a, problem.b, result, residual))
     return {
         "p_result": stacked(result, num_splits) if num_splits > 1 else result,
         "p_bias": bias,
@@ -65,7 +65,9 @@ def add_split_k_reduction(
     recipe: Recipe, problem: GemmProblem, arch: Arch, num_splits: int
 ) -> None:
     if num_splits > 1:
-        part, residual = _part(problem), problem.epilogue.residual
+        partial, residual = _partial(problem), problem.epilogue.residual
         epilogue = problem.epilogue._replace(residual=residual and transposed(residual))
-        recipe.reserve(part, num_splits)
-        add_repack(recipe, arch, transposed(part), transposed(problem.result), epilogue, num_splits)
+        recipe.reserve(partial, num_splits)
+        add_repack(
+            recipe, arch, transposed(partial), transposed(problem.result), epilogue, num_splits
+        )

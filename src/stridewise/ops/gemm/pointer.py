@@ -16,11 +16,11 @@ from stridewise.ops.gemm.launches import add_split_k_reduction, common_arguments
 from stridewise.ops.gemm.problem import GemmProblem
 
 NAME = "pointer"
-MAX_ROWS = 8  # for which each row may have tiles of its own
+MAX_ROWS = 8  # the largest M that may use GEMV tiles, which have block_m = 1
 
-# How much slower a step is for an operand that is read so many bytes at a time.
-_DRAG = {2: 3.0, 4: 1.6, 8: 1.2, VECTOR_BYTES: 1.0}
-_MAX_SCALARS = 32  # loads of single elements that a thread has the registers for
+# How much slower a K step is, by the bytes in one load of an operand.
+_SLOWDOWN = {2: 3.0, 4: 1.6, 8: 1.2, VECTOR_BYTES: 1.0}
+_MAX_SCALARS = 32  # the most scalar loads in a step that fit in a thread's registers
 
 
 def access_bytes(view: View) -> int:
@@ -29,38 +29,37 @@ def access_bytes(view: View) -> int:
 
 
 def is_few_rows(problem: GemmProblem) -> bool:
-    """As in decoding: a few tokens, times a weight. Both are read in vectors along the sum, and
-    nothing in vectors across the rows, which a tile of one row could not do."""
-    left, right, residual = problem.left, problem.right, problem.epilogue.residual
-    pairs = ((left, 2), (right, 1))
+    """Whether GEMV tiles fit, as in decoding: a few tokens times a weight. A and B must be
+    vectorised along K, and nothing along M, which a tile of one row could not do."""
+    a, b, residual = problem.a, problem.b, problem.epilogue.residual
+    pairs = ((a, 2), (b, 1))
     return (
-        left.shape[1] <= MAX_ROWS
+        a.shape[1] <= MAX_ROWS
         and all(
             vector_width_of(v, v.strides[dim], v.shape[dim]) == v.vector_width for v, dim in pairs
         )
-        and not any(view and view.strides[1] == 1 for view in (left, residual, problem.result))
+        and not any(view and view.strides[1] == 1 for view in (a, residual, problem.result))
     )
 
 
 def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work]]:
-    left, right, result = map(access_bytes, problem[:3])
+    a, b, result = map(access_bytes, problem[:3])
     item, nbytes = problem.result.item_bytes, problem.nbytes
-    stored = problem.result.nbytes * (_DRAG[result] - 1) / 2
+    store_bytes = problem.result.nbytes * (_SLOWDOWN[result] - 1) / 2
     split_bytes = problem.result.nbytes * 4 // item
     if is_few_rows(problem):
         for tile, cost in tiles_for(arch.generation, NAME, "row"):
             yield tile, cost, Work(*counts(problem, tile), nbytes, 0, 1, split_bytes)
     tiles = tiles_for(arch.generation, NAME, problem.precision)
     for tile, cost in tiles:
-        scalars = (tile.rows * (left == item) + tile.columns * (right == item)) * tile.depth
-        crowded = scalars > _MAX_SCALARS * tile.warps * arch.warp_size
-        if not crowded or tile == tiles[-1][0] or arch.platform == "interpreter":
-            slowdown = _DRAG[left] + _DRAG[right] - 1
-            yield (
-                tile,
-                cost,
-                Work(*counts(problem, tile), nbytes, 0, slowdown, split_bytes, False, stored),
+        scalars = (tile.block_m * (a == item) + tile.block_n * (b == item)) * tile.block_k
+        would_spill = scalars > _MAX_SCALARS * tile.warps * arch.warp_size
+        if not would_spill or tile == tiles[-1][0] or arch.platform == "interpreter":
+            slowdown = _SLOWDOWN[a] + _SLOWDOWN[b] - 1
+            work = Work(
+                *counts(problem, tile), nbytes, 0, slowdown, split_bytes, False, store_bytes
             )
+            yield tile, cost, work
 
 
 def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
@@ -68,14 +67,14 @@ def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, num_spli
         product.KERNEL,
         counts(problem, tile)[0] * num_splits,
         launch_options(arch, tile),
-        p_left=problem.left,
-        p_right=problem.right,
-        left=matrix(problem.left),
-        right=matrix(problem.right),
+        p_left=problem.a,
+        p_right=problem.b,
+        left=matrix(problem.a),
+        right=matrix(problem.b),
         **common_arguments(problem, arch, tile, num_splits),
-        BM=Const(tile.rows),
-        BN=Const(tile.columns),
-        BK=Const(tile.depth),
+        BM=Const(tile.block_m),
+        BN=Const(tile.block_n),
+        BK=Const(tile.block_k),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )

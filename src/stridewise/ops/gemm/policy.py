@@ -1,5 +1,5 @@
-"""When `auto` leaves a matrix product to the vendor: everywhere but where its library gives up,
-or takes longer to start a product than the GPU takes to do it."""
+"""The heuristic by which `auto` leaves a GEMM to the vendor. It takes only the calls that the
+vendor's library runs badly, such as misaligned ones, and those that are launch-bound."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from stridewise.runtime import libraries
 VENDORS_OWN = "auto: the vendor's library is expected to be as fast"
 
 _MIN_SIDE, _MIN_VOLUME = 64, 1 << 30
-# The most operations a microsecond of cuBLAS on an H100, by the bytes in its narrowest access.
-_RATES = {2: 150e6, 4: 245e6, 8: 245e6}
+# The peak rate of cuBLAS on an H100, by the bytes in the problem's narrowest access.
+_CUBLAS_FLOPS_PER_US = {2: 150e6, 4: 245e6, 8: 245e6}
 _MARGIN = 1.25
-_MAX_LAUNCH_BOUND = 1 << 24  # multiplications of a few rows, up to which a call is mostly host time
+_MAX_LAUNCH_BOUND = 1 << 24  # M * N * K up to which a call with a small M is mostly host time
 
 
 @functools.cache
@@ -27,14 +27,14 @@ def vendor_is_trusted() -> bool:
     return not vendor_faults.find("gemm", platform=libraries.platform() or "", architectures=count)
 
 
-def may_gain(rank: int, rows: int, columns: int, terms: int) -> bool:
-    """A quick first test, which spares most calls their planning."""
-    if rows <= MAX_ROWS:
-        sides = columns >= _MIN_SIDE <= terms and not terms & 7
-        return rank == 2 and sides and rows * columns * terms <= _MAX_LAUNCH_BOUND
-    if not (rows | columns | terms) & 7:
+def may_gain(rank: int, m: int, n: int, k: int) -> bool:
+    """A cheap first test, so that most of the vendor's calls are never planned."""
+    if m <= MAX_ROWS:
+        sides = n >= _MIN_SIDE <= k and not k & 7
+        return rank == 2 and sides and m * n * k <= _MAX_LAUNCH_BOUND
+    if not (m | n | k) & 7:
         return False
-    return rows * columns * terms >= _MIN_VOLUME and min(rows, columns, terms) >= _MIN_SIDE
+    return m * n * k >= _MIN_VOLUME and min(m, n, k) >= _MIN_SIDE
 
 
 def leave_to_vendor(problem: GemmProblem, arch: Arch, microseconds: float) -> str | None:
@@ -42,13 +42,13 @@ def leave_to_vendor(problem: GemmProblem, arch: Arch, microseconds: float) -> st
         return None
     if arch.platform == "hip" and arch.matrix and problem.epilogue.activation:
         return None if problem.precision == "half" else VENDORS_OWN  # stock cannot fuse it
-    batch, rows, *sizes = problem.sizes
-    worth_a_look = may_gain(2 if batch == 1 else 3, rows, *sizes)
+    batch, m, *sizes = problem.sizes
+    worth_a_look = may_gain(2 if batch == 1 else 3, m, *sizes)
     if worth_a_look and arch.platform == "cuda" and is_few_rows(problem):
         return None
     if arch.generation != "hopper":
         return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
-    if problem.precision != "half" or not worth_a_look or rows <= MAX_ROWS:
+    if problem.precision != "half" or not worth_a_look or m <= MAX_ROWS:
         return VENDORS_OWN
-    rate = _RATES.get(min(map(access_bytes, problem[:3])))
+    rate = _CUBLAS_FLOPS_PER_US.get(min(map(access_bytes, problem[:3])))
     return None if rate and _MARGIN * microseconds < problem.flops / rate else VENDORS_OWN

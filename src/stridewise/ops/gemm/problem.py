@@ -1,4 +1,4 @@
-"""result = activation(scale * left @ right + bias + alpha * residual), for a batch of matrices."""
+"""result = activation(scale * A @ B + bias + alpha * residual), for a batch of matrices."""
 
 from __future__ import annotations
 
@@ -7,34 +7,34 @@ from typing import NamedTuple
 from stridewise.core.view import View
 from stridewise.ops.common.epilogue import PLAIN, Epilogue
 
-LEFT, RIGHT, BIAS, RESIDUAL, RESULT, PARTIALS, PACKED_LEFT, PACKED_RIGHT = range(8)  # slots
+A, B, BIAS, RESIDUAL, RESULT, PARTIALS, PACKED_A, PACKED_B = range(8)  # slots
 
 
 class GemmProblem(NamedTuple):
-    left: View  # [batch, rows, terms]
-    right: View  # [batch, terms, columns]
-    result: View  # [batch, rows, columns], contiguous
+    a: View  # [batch, M, K]
+    b: View  # [batch, K, N]
+    result: View  # [batch, M, N], contiguous
     epilogue: Epilogue = PLAIN
     scale: float = 1.0
     tf32: bool = False
 
     @property
     def operands(self) -> tuple[View | None, ...]:
-        return self.left, self.right, self.epilogue.bias, self.epilogue.residual, self.result
+        return self.a, self.b, self.epilogue.bias, self.epilogue.residual, self.result
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The batch, rows, columns and terms."""
-        return *self.result.shape, self.left.shape[2]
+        """(batch, M, N, K)."""
+        return *self.result.shape, self.a.shape[2]
 
     @property
     def precision(self) -> str:
-        return "tf32" if self.tf32 else "fp32" if self.left.dtype == "fp32" else "half"
+        return "tf32" if self.tf32 else "fp32" if self.a.dtype == "fp32" else "half"
 
     @property
     def flops(self) -> int:
-        batch, rows, columns, terms = self.sizes
-        return 2 * batch * rows * columns * terms
+        batch, m, n, k = self.sizes
+        return 2 * batch * m * n * k
 
     @property
     def nbytes(self) -> int:
@@ -43,5 +43,5 @@ class GemmProblem(NamedTuple):
 
 def describe(problem: GemmProblem) -> str:
     form = "".join("n" if view.strides[2] <= 1 else "t" for view in problem[:2])
-    dtype = "tf32" if problem.tf32 else problem.left.dtype
+    dtype = "tf32" if problem.tf32 else problem.a.dtype
     return f"gemm {dtype} {form} {'x'.join(map(str, problem.sizes))}"

@@ -19,7 +19,7 @@ class Walks(NamedTuple):
 
     rows: Walk
     columns: Walk
-    FLAT: bool  # it has no vectors, and its columns are the closer in memory
+    FLAT: bool  # no access is vectorised, and the column stride is the smaller one
 
     @property
     def vector_width(self) -> int:
@@ -27,31 +27,32 @@ class Walks(NamedTuple):
 
 
 class Order(NamedTuple):
-    """Tiles go down the columns of one band of rows after another, so that those that run at once
-    share their operands in L2. Then come the parts of the sum, and the batch."""
+    """Grouped tile order: tiles go column by column through `group_m` rows of tiles at a time, so
+    that those that run at once share A and B in L2. The split-K index is next, then the batch."""
 
     tiles: Divisor  # in one matrix
-    num_splits: Divisor
-    band: Divisor  # tiles in a band
-    height: Divisor  # its rows of tiles
-    last_height: Divisor
-    whole_bands: int
+    splits: Divisor
+    group: Divisor  # tiles in one group
+    group_m: Divisor  # rows of tiles in one group
+    last_group_m: Divisor
+    whole_groups: int
 
 
 class Batch(NamedTuple):
-    """The strides from one matrix to the next, and the factor of every sum."""
+    """The strides from one matrix to the next, and the scale of A @ B."""
 
-    left: Int
-    right: Int
+    a: Int
+    b: Int
     result: Int
     residual: Int
     scale: float
 
 
-def order_of(rows: int, columns: int, num_splits: int, height: int = 1) -> Order:
-    height = min(height, rows)
-    counts = (rows * columns, num_splits, height * columns, height, rows % height or height)
-    return Order(*map(divisor, counts), rows // height)  # type: ignore[call-arg, arg-type]
+def order_of(tiles_m: int, tiles_n: int, num_splits: int, group_m: int = 1) -> Order:
+    group_m = min(group_m, tiles_m)
+    last_group_m = tiles_m % group_m or group_m
+    counts = (tiles_m * tiles_n, num_splits, group_m * tiles_n, group_m, last_group_m)
+    return Order(*map(divisor, counts), tiles_m // group_m)  # type: ignore[call-arg, arg-type]
 
 
 def walk_of(view: View, index: Index) -> Walk:
@@ -59,9 +60,9 @@ def walk_of(view: View, index: Index) -> Walk:
 
 
 def walks_of(view: View, rows: Index, columns: Index) -> Walks:
-    found = Walks(walk_of(view, rows), walk_of(view, columns), False)
+    walks = Walks(walk_of(view, rows), walk_of(view, columns), False)
     row_gap, column_gap = (
         min([stride for size, stride in index if size > 1], default=view.span)
         for index in (rows, columns)
     )
-    return found._replace(FLAT=found.vector_width == 1 and column_gap < row_gap)
+    return walks._replace(FLAT=walks.vector_width == 1 and column_gap < row_gap)

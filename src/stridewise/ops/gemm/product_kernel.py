@@ -1,6 +1,7 @@
-"""result[row, column] = epilogue(scale * sum over terms of left[row, term] * right[term, column]).
+"""result[m, n] = epilogue(scale * sum over k of A[m, k] * B[k, n]).
 
-Each index may run through several dimensions of its tensor, so any strides are read in place.
+A is `left` and B is `right`. Each of m, n and k may run through several dimensions of its tensor,
+so any strides are read in place.
 """
 
 from typing import TYPE_CHECKING
@@ -20,14 +21,14 @@ if TYPE_CHECKING:
 
 @triton.jit
 def find_tile(i_tile: tl.tensor, order: "Order") -> "Tensors":
-    """Its row and column among the tiles, its part of the sum, and its matrix."""
+    """The tile's index along M and along N, its split-K index, and its batch index."""
     i_rest, i_within = divide(i_tile, order.tiles)
-    i_batch, i_split = divide(i_rest, order.num_splits)
-    i_band, i_within = divide(i_within, order.band)
-    whole, last = divide(i_within, order.height), divide(i_within, order.last_height)
-    is_whole = i_band < order.whole_bands
-    i_rows = i_band * order.height.value + tl.where(is_whole, whole[1], last[1])
-    return i_rows, tl.where(is_whole, whole[0], last[0]), i_split, i_batch
+    i_batch, i_split = divide(i_rest, order.splits)
+    i_group, i_within = divide(i_within, order.group)
+    whole, last = divide(i_within, order.group_m), divide(i_within, order.last_group_m)
+    is_whole = i_group < order.whole_groups
+    i_m = i_group * order.group_m.value + tl.where(is_whole, whole[1], last[1])
+    return i_m, tl.where(is_whole, whole[0], last[0]), i_split, i_batch
 
 
 @triton.jit
@@ -44,7 +45,7 @@ def _locate(
 
 
 @triton.jit
-def _load(
+def _load_tile(
     p_tensor,
     walks: "Walks",
     i_rows: tl.tensor,
@@ -58,13 +59,13 @@ def _load(
 
 
 @triton.jit
-def _one_row(
-    p_left, left: "Walks", i_row: tl.tensor, i_terms: tl.tensor, TERMS: tl.constexpr
+def _load_row(
+    p_left, left: "Walks", i_row: tl.tensor, i_k: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """Stood on end, so that it lines up with the other factor's columns."""
-    o_term, m_term = walk(left.columns, i_terms, line(TERMS, False))
+    """One row of A, shaped [BLOCK_K, 1] so that it broadcasts against a tile of B."""
+    o_k, m_k = walk(left.columns, i_k, line(BLOCK_K, False))
     o_row = walk(left.rows, i_row, line(1, False))[0]
-    return tl.load(p_left + (o_row + o_term), m_term, 0.0)
+    return tl.load(p_left + (o_row + o_k), m_k, 0.0)
 
 
 @triton.jit
@@ -80,7 +81,7 @@ def stridewise_gemm(
     batch: "Batch | None",
     result: "Walks",
     residual: "Walks",
-    bias: "Walk",  # along the columns
+    bias: "Walk",  # along N
     fused: "Fused",
     steps: int,
     split_steps: int,
@@ -91,41 +92,41 @@ def stridewise_gemm(
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
-    i_rows, i_columns, i_split, i_batch = find_tile(block_index(NUM_XCDS), order)
+    i_m, i_n, i_split, i_batch = find_tile(block_index(NUM_XCDS), order)
     if batch is not None:
-        p_left += i_batch * batch.left
-        p_right += i_batch * batch.right
+        p_left += i_batch * batch.a
+        p_right += i_batch * batch.b
         p_result += i_batch * batch.result
         if p_residual is not None:
             p_residual += i_batch * batch.residual
-    # A tile of one row has no use for the matrix units, and adds up its terms at the end.
-    b_sum = tl.zeros((BM if BM > 1 else BK, BN), tl.float32)
+    # A GEMV tile (one row) does not use the tensor cores, and reduces over K after the loop.
+    b_acc = tl.zeros((BM if BM > 1 else BK, BN), tl.float32)
     i_first = i_split * split_steps
-    # An empty sum takes a masked step: a loop that may not run makes ptxas serialise the products.
+    # An empty K range takes one masked step: if the loop might not run, ptxas serialises wgmma.
     for i in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):
         if BM > 1:
-            b_left = _load(p_left, left, i_rows, i_first + i, BM, BK)
-            b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
-            b_sum = multiply_add(b_left, b_right, b_sum, TF32)
+            b_a = _load_tile(p_left, left, i_m, i_first + i, BM, BK)
+            b_b = _load_tile(p_right, right, i_first + i, i_n, BK, BN)
+            b_acc = multiply_add(b_a, b_b, b_acc, TF32)
         else:
-            b_right = _load(p_right, right, i_first + i, i_columns, BK, BN)
-            b_left = _one_row(p_left, left, i_rows, i_first + i, BK)
-            b_sum += b_left.to(tl.float32) * b_right.to(tl.float32)
+            b_b = _load_tile(p_right, right, i_first + i, i_n, BK, BN)
+            b_a = _load_row(p_left, left, i_m, i_first + i, BK)
+            b_acc += b_a.to(tl.float32) * b_b.to(tl.float32)
     if BM == 1:
-        b_sum = tl.sum(b_sum, 0, keep_dims=True)
+        b_acc = tl.sum(b_acc, 0, keep_dims=True)
 
     if batch is not None:
-        b_sum *= batch.scale
+        b_acc *= batch.scale
     if p_bias is not None:
-        o_bias, m_bias = walk(bias, i_columns, line(BN, True))
+        o_bias, m_bias = walk(bias, i_n, line(BN, True))
         if fused.SCALED:
-            b_sum *= tl.load(p_bias + o_bias + 1, m_bias)
-        b_sum += tl.load(p_bias + o_bias, m_bias).to(tl.float32)
+            b_acc *= tl.load(p_bias + o_bias + 1, m_bias)
+        b_acc += tl.load(p_bias + o_bias, m_bias).to(tl.float32)
     if p_residual is not None:
-        b_residual = _load(p_residual, residual, i_rows, i_columns, BM, BN)
-        b_sum += fused.alpha * b_residual.to(tl.float32)
-    o_result, m_result = _locate(result, i_rows, i_columns, BM, BN)
-    b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
+        b_residual = _load_tile(p_residual, residual, i_m, i_n, BM, BN)
+        b_acc += fused.alpha * b_residual.to(tl.float32)
+    o_result, m_result = _locate(result, i_m, i_n, BM, BN)
+    b_result = activate(b_acc, fused.ACTIVATION).to(p_result.dtype.element_ty)
     tl.store(
         p_result + (o_result + i_split * split_stride), along_rows(b_result, result.FLAT), m_result
     )

@@ -1,4 +1,4 @@
-"""Seeded problems with their answers, and the miniatures that a spot check runs."""
+"""Seeded inputs with their reference results, and the proxy problems that a spot check runs."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ from stridewise.ops.common.miniature import alike
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
 
 
-def _in_pytorch(problem: GemmProblem, left: Tensor, right: Tensor, *added: Any) -> Tensor:
+def _in_pytorch(problem: GemmProblem, a: Tensor, b: Tensor, *added: Any) -> Tensor:
     (bias, residual), (_, _, alpha, activation) = added, problem.epilogue
     if bias is None and residual is None and problem.scale == 1:
-        result = torch.bmm(left, right)
+        result = torch.bmm(a, b)
     else:
         first, beta = (residual, alpha) if bias is None else (bias, 1)
-        first, beta = (left.new_zeros(()), 0) if first is None else (first, beta)
-        result = torch.baddbmm(first, left, right, beta=beta, alpha=problem.scale)
+        first, beta = (a.new_zeros(()), 0) if first is None else (first, beta)
+        result = torch.baddbmm(first, a, b, beta=beta, alpha=problem.scale)
     if bias is not None and residual is not None:
         result.add_(residual, alpha=alpha)
     return getattr(torch.nn.functional, activation)(result) if activation else result
 
 
 def make_trial(problem: GemmProblem, device: torch.device, on_host: bool = False) -> Trial:
-    """One factor is scaled so that a sum is near 1, as the bias and the residual are."""
+    """B is scaled so that A @ B has a magnitude near 1, as the bias and the residual do."""
     generator = torch.Generator(device).manual_seed(0)
     scales = (1, problem.sizes[3] ** -0.5, 1, 1, 1)
     pairs = zip(problem.operands, scales, strict=True)
@@ -48,9 +48,9 @@ def make_trial(problem: GemmProblem, device: torch.device, on_host: bool = False
 
 def vendor_call(problem: GemmProblem, trial: Trial) -> Callable[[], object]:
     operands: list[Any] = trial.operands[:RESULT]
-    left, right, bias, residual = operands
-    if len(left) == 1 and bias is not None and residual is None and not problem.epilogue.activation:
-        return lambda: torch.addmm(bias, left[0], right[0], alpha=problem.scale)  # fuses the bias
+    a, b, bias, residual = operands
+    if len(a) == 1 and bias is not None and residual is None and not problem.epilogue.activation:
+        return lambda: torch.addmm(bias, a[0], b[0], alpha=problem.scale)  # fuses the bias
     return lambda: _in_pytorch(problem, *operands)
 
 
@@ -59,24 +59,30 @@ def proxies(
 ) -> Iterator[tuple[GemmProblem, Candidate]]:
     """Three rows of tiles and two columns, ragged where the problem's sizes allow it."""
     (tile, num_splits), (whole_batch, *sizes) = candidate.config, problem.sizes
-    num_splits = min(num_splits, 2) if num_splits <= 8 else 9  # past 8, another kernel adds them up
+    num_splits = (
+        min(num_splits, 2) if num_splits <= 8 else 9
+    )  # past 8, the reduction kernel differs
     steps = 3 * num_splits if num_splits > 1 else min(tile.stages + 2, 6)
-    wanted = (2 * tile.rows + 1, tile.columns + 1, (steps - 1) * tile.depth + 1)
+    wanted = (2 * tile.block_m + 1, tile.block_n + 1, (steps - 1) * tile.block_k + 1)
     bias, residual, _, _ = problem.epilogue
     batches: tuple[int, ...] = (
         max(2, gcd(whole_batch, 8)) if num_splits > 1 else 2,
         min(whole_batch, 2),
     )
     batches += (alike(whole_batch, 2),)  # for a batch that is not outermost in memory
-    # Sizes of 1 grow if the kernel allows it. A repack's tile depends on more of a size.
-    for (kept, period), batch in product(((0, 8), (1, 8), (8, 64)), dict.fromkeys(batches)):
+    # First let sizes of 1 grow, then keep them. Last, keep sizes up to 8 and the others modulo 64,
+    # because a repack's tile depends on more than a size's alignment.
+    for (max_unchanged, period), batch in product(
+        ((0, 8), (1, 8), (8, 64)), dict.fromkeys(batches)
+    ):
         pairs = zip(sizes, wanted, strict=True)
         m, n, k = (
-            size if size <= kept else least + (size - least) % period for size, least in pairs
+            size if size <= max_unchanged else minimum + (size - minimum) % period
+            for size, minimum in pairs
         )
-        small = problem._replace(
-            left=resized(problem.left, (batch, m, k)),
-            right=resized(problem.right, (batch, k, n)),
+        proxy = problem._replace(
+            a=resized(problem.a, (batch, m, k)),
+            b=resized(problem.b, (batch, k, n)),
             result=resized(problem.result, (batch, m, n)),
             epilogue=problem.epilogue._replace(
                 alpha=0.75,
@@ -85,4 +91,4 @@ def proxies(
             ),
             scale=1.25,
         )
-        yield small, candidate._replace(config=candidate.config._replace(num_splits=num_splits))
+        yield proxy, candidate._replace(config=candidate.config._replace(num_splits=num_splits))

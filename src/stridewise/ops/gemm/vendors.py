@@ -1,4 +1,4 @@
-"""The vendors' matrix product libraries. The architectures are those that PyTorch 2.14 admits."""
+"""The vendors' GEMM libraries. The architectures are those that PyTorch 2.14 admits."""
 
 import torch
 
