@@ -6,9 +6,9 @@ from helpers import DEVICE, exact, only_ours, poisoned, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
-def qkv(batch, heads, queries, keys, width, dtype=torch.float32, key_heads=None, value_width=None):
-    shapes = [(heads, queries, width), (key_heads or heads, keys, width)]
-    shapes += [(key_heads or heads, keys, value_width or width)]
+def qkv(batch, heads, queries, keys, head_dim, dtype=torch.float32, key_heads=None, value_dim=None):
+    shapes = [(heads, queries, head_dim), (key_heads or heads, keys, head_dim)]
+    shapes += [(key_heads or heads, keys, value_dim or head_dim)]
     return [randn(batch, *shape, dtype=dtype) for shape in shapes]
 
 

@@ -32,9 +32,11 @@ pytestmark = [
 attend = F.scaled_dot_product_attention
 
 
-def problems(queries, keys, width, heads=8, key_heads=8, mask=None, dropout=0.0, dtype=torch.half):
-    """Of both passes, with no memory behind them."""
-    shapes = [(2, heads, queries, width), *[(2, key_heads, keys, width)] * 2]
+def problems(
+    queries, keys, head_dim, heads=8, key_heads=8, mask=None, dropout=0.0, dtype=torch.half
+):
+    """The forward and backward problems, on meta tensors."""
+    shapes = [(2, heads, queries, head_dim), *[(2, key_heads, keys, head_dim)] * 2]
     q, k, v = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     options = (dropout, False, None, True, False)
     forward = prepare.forward(q, k, v, mask, None, *options)
@@ -49,12 +51,12 @@ def default_kernels(problem, arch):
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
-@pytest.mark.parametrize("width", [20, 64, 512])
-def test_a_new_length_compiles_nothing(width, target):
+@pytest.mark.parametrize("head_dim", [20, 64, 512])
+def test_a_new_length_compiles_nothing(head_dim, target):
     def kernels(queries, keys):
         mask = torch.empty(2, 1, queries, keys, dtype=torch.bool, device="meta")
-        found = [*problems(queries, keys, width), *problems(queries, keys, width, 8, 2, mask)]
-        return [default_kernels(problem, TARGETS[target]) for problem in found]
+        both = [*problems(queries, keys, head_dim), *problems(queries, keys, head_dim, 8, 2, mask)]
+        return [default_kernels(problem, TARGETS[target]) for problem in both]
 
     first = kernels(128, 128)
     for lengths in ((9, 1), (77, 4096), (1000, 77), (4097, 4097)):
@@ -65,26 +67,26 @@ def test_a_new_length_compiles_nothing(width, target):
 @pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_workspace_is_linear_in_the_length(target):
     def workspace(length):
-        arch, found = TARGETS[target], problems(length, length, 512)
-        recipes = [family.build(p, arch, family.candidates(p, arch, True)[0]) for p in found]
+        arch, both = TARGETS[target], problems(length, length, 512)
+        recipes = [family.build(p, arch, family.candidates(p, arch, True)[0]) for p in both]
         return [sum(recipe.scratch.values()) for recipe in recipes]
 
     assert workspace(40_960) == [10 * nbytes for nbytes in workspace(4_096)] == [0, 192 * 40_960]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [64, 512])
-def test_memory_grows_linearly(width):
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_memory_grows_linearly(head_dim):
     """Each result is as large as its operand. Where stock would take its math backend, as for these
     wide grouped heads, copies of the operands and the output are saved too."""
     for length in (64, 4_000, 40_000):
-        tensors = qkv(1, 2, length, length, width, torch.bfloat16, 1)
+        tensors = qkv(1, 2, length, length, head_dim, torch.bfloat16, 1)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with only_ours():
             step(attend, tensors, tensors[0], enable_gqa=True)
         extra = torch.cuda.max_memory_allocated() - before
-        assert extra <= (4.25 if width == 64 else 6.25) * tensors[0].nbytes or length == 64
+        assert extra <= (4.25 if head_dim == 64 else 6.25) * tensors[0].nbytes or length == 64
 
 
 @pytest.mark.parametrize(
@@ -100,10 +102,10 @@ def test_the_spot_check_passes(queries, mask_shape, dropout):
 
 
 @pytest.mark.parametrize("keys", [3, 900])
-@pytest.mark.parametrize("broken", ["one part", "several"])
-def test_the_spot_check_of_decoding_runs_one_part_and_several(monkeypatch, keys, broken):
+@pytest.mark.parametrize("broken", ["one split", "several"])
+def test_the_spot_check_of_decoding_runs_one_split_and_several(monkeypatch, keys, broken):
     def build(problem, arch, candidate, right=family.build):
-        wrong = (candidate.config.num_splits == 1) == (broken == "one part")
+        wrong = (candidate.config.num_splits == 1) == (broken == "one split")
         return right(problem._replace(scale=problem.scale * (1 + wrong)), arch, candidate)
 
     problem, card = problems(1, keys, 16, 2, 2)[0], handle()
@@ -124,10 +126,12 @@ ORDERS = list(itertools.permutations(range(4)))
     st.one_of(st.none(), st.tuples(*[st.booleans()] * 5)),
     st.sampled_from(list(TARGETS.values())),
 )
-def test_any_layout_is_checked_on_a_small_problem_with_many_tiles(sizes, width, orders, kept, arch):
+def test_any_layout_is_checked_on_a_small_problem_with_many_tiles(
+    sizes, head_dim, orders, kept, arch
+):
     (batch, heads, *lengths), options = sizes, (0.0, False, None, False, False)
     q, k = (
-        torch.empty_permuted((batch, heads, n, width), order, dtype=torch.half, device="meta")
+        torch.empty_permuted((batch, heads, n, head_dim), order, dtype=torch.half, device="meta")
         for n, order in zip(lengths, orders, strict=True)
     )
     shape = kept and [size if keep else 1 for size, keep in zip(sizes, kept, strict=False)]
@@ -240,9 +244,9 @@ def test_the_quick_refusal_lets_through_what_auto_may_take():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("width", [32, 512])
-def test_strides_are_stocks(width, masked, dtype):
-    x = randn(2, 16, 2, width, dtype=dtype).transpose(1, 2)
+@pytest.mark.parametrize("head_dim", [32, 512])
+def test_strides_are_stocks(head_dim, masked, dtype):
+    x = randn(2, 16, 2, head_dim, dtype=dtype).transpose(1, 2)
     mask = some_mask(16, 16) if masked else None
     for q in (x, x.contiguous(), *sized((), (x[0], x[:, :, :1]))):
         mask = mask if q.shape[-2] > 1 else None

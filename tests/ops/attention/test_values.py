@@ -30,26 +30,26 @@ def test_causal_starts_at_the_top_left(lengths):
 
 
 @pytest.mark.parametrize(
-    ("width", "value_width"),
+    ("head_dim", "value_dim"),
     [(1, 3), (20, 20), (72, 72), (80, 40), (128, 128), (192, 128), (384, 384), (512, 512)],
 )
-def test_head_sizes(width, value_width):
+def test_head_sizes(head_dim, value_dim):
     """Vendors' kernels have corrupted images at 384 and 512."""
-    check(*qkv(1, 1, SHORT, SHORT + 3, width, torch.bfloat16, value_width=value_width))
+    check(*qkv(1, 1, SHORT, SHORT + 3, head_dim, torch.bfloat16, value_dim=value_dim))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("boolean", [False, True])
-@pytest.mark.parametrize("width", [128, 256, 384, 512])
-def test_a_mask_fits_in_shared_memory_beside_wide_heads(width, boolean):
+@pytest.mark.parametrize("head_dim", [128, 256, 384, 512])
+def test_a_mask_fits_in_shared_memory_beside_wide_heads(head_dim, boolean):
     """A kernel that does not fit is set aside with a warning, which fails a test."""
     mask = some_mask(512, 512) if boolean else randn(512, 512, dtype=HALF)
-    check(*qkv(1, 2, 512, 512, width, HALF), mask)
+    check(*qkv(1, 2, 512, 512, head_dim, HALF), mask)
 
 
-@pytest.mark.parametrize(("key_heads", "width"), [(1, 32), (2, 32), (2, 512)])
-def test_grouped_queries(key_heads, width):
-    tensors = qkv(1, 4, SHORT, SHORT, width, HALF, key_heads)
+@pytest.mark.parametrize(("key_heads", "head_dim"), [(1, 32), (2, 32), (2, 512)])
+def test_grouped_queries(key_heads, head_dim):
+    tensors = qkv(1, 4, SHORT, SHORT, head_dim, HALF, key_heads)
     check(*tensors, is_causal=True, enable_gqa=True)
 
 
@@ -99,31 +99,33 @@ def test_any_attention(data):
 
     torch.manual_seed(0)
     batch, key_heads, group, dtype = one_of(1, 2), one_of(1, 2), one_of(1, 3), one_of(*DTYPES)
-    queries, keys, width = one_of(19, 1, 5, 70), one_of(33, 2, 7, 130), one_of(16, 5, 40)
-    q, grad = (any_view(data, (batch, key_heads * group, queries, width), dtype) for _ in "qg")
-    k, v = (any_view(data, (batch, key_heads, keys, width), dtype) for _ in "kv")
+    queries, keys, head_dim = one_of(19, 1, 5, 70), one_of(33, 2, 7, 130), one_of(16, 5, 40)
+    q, grad = (any_view(data, (batch, key_heads * group, queries, head_dim), dtype) for _ in "qg")
+    k, v = (any_view(data, (batch, key_heads, keys, head_dim), dtype) for _ in "kv")
     masking = one_of("additive", "boolean", "causal", None)
     mask = any_view(data, (one_of(batch, 1), 1, one_of(queries, 1), keys), dtype)
     masks = {"additive": [mask], "boolean": [mask < 0.5]}.get(masking, [])
     check(q, k, v, *masks, grad=grad, is_causal=masking == "causal", enable_gqa=group > 1)
 
 
-@pytest.mark.parametrize(("queries", "width"), [(1, 128), (5, 80), (1, 512)])
-def test_decoding_shares_out_the_keys(queries, width):
+@pytest.mark.parametrize(("queries", "head_dim"), [(1, 128), (5, 80), (1, 512)])
+def test_decoding_splits_the_keys(queries, head_dim):
     keys = sized(200, 5000)
     mask = some_mask(1, 7, queries, keys)
-    mask[:, :, :, :130] = mask[:, 3] = False  # whole parts are hidden, and so is one head
-    _, trace = check(*qkv(1, 7, queries, keys, width, HALF, 1), mask, enable_gqa=True)
+    mask[:, :, :, :130] = mask[:, 3] = False  # whole splits are hidden, and so is one head
+    _, trace = check(*qkv(1, 7, queries, keys, head_dim, HALF, 1), mask, enable_gqa=True)
     assert trace.calls[0].solver == "decode"
 
 
-@pytest.mark.parametrize(("queries", "width"), [(1, 64), (5, 80), (8, 512)])
-def test_decoding_from_a_short_cache_is_one_launch_with_no_workspace(monkeypatch, queries, width):
+@pytest.mark.parametrize(("queries", "head_dim"), [(1, 64), (5, 80), (8, 512)])
+def test_decoding_from_a_short_cache_is_one_launch_with_no_workspace(
+    monkeypatch, queries, head_dim
+):
     plans, plan_for = [], planner.plan_for
     monkeypatch.setattr(planner, "plan_for", lambda *a: plans.append(plan_for(*a)) or plans[-1])
     mask = some_mask(2, 6, queries, 29)
     mask[:, 3] = False
-    check(*qkv(2, 6, queries, 29, width, HALF, 2), mask, enable_gqa=True)
+    check(*qkv(2, 6, queries, 29, head_dim, HALF, 2), mask, enable_gqa=True)
     decoding = {(len(p._launches), p.workspace_bytes) for p in plans if p.solver == "decode"}
     assert decoding == {(1, 0)}
 

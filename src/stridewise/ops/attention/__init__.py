@@ -1,1 +1,1 @@
-"""Scaled dot-product attention, in memory linear in the lengths."""
+"""Scaled dot-product attention as flash attention: memory is linear in the sequence lengths."""

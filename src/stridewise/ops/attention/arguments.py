@@ -1,6 +1,6 @@
 """The structured arguments of the attention kernels.
 
-No length is compiled in, and no promise is made that a length could break.
+No sequence length is compiled in, and no divisibility hint depends on one.
 """
 
 from __future__ import annotations
@@ -13,26 +13,29 @@ from stridewise.core.view import View, cdiv, next_power_of_2
 from stridewise.ops.attention.problem import AttentionProblem
 from stridewise.ops.common.walks import Divisor, Stride, divisor
 
-_WIDEST_FIXED = 1 << 16  # a miniature has to keep such a stride
-_MIN_PIECE = 16  # the matrix units' shortest sum
+_MAX_CONST_STRIDE = 1 << 16  # a proxy problem has to keep a stride that is compiled in
+_MIN_SUBTILE = 16  # the smallest K of a tensor core instruction
 
 
 class Layout(NamedTuple):
-    """A [batch, heads, length, width] tensor. A block takes FIRST + SECOND of a row's columns, in
-    two tiles, so that a width of 80 costs 80 and not 128."""
+    """A [batch, heads, length, head_dim] tensor. A block takes a slice of D0 + D1 columns, as two
+    power-of-two subtiles, so that a head_dim of 80 costs 80 and not 128."""
 
     batch: Int
     head: Int
     row: Stride
     column: Stride
-    width: int  # for a loop that the compiler would otherwise unroll, and spill in
-    WIDTH: Const
-    FIRST: Const
-    SECOND: Const  # may be 0
+    head_dim: int  # a run-time loop bound: with HEAD_DIM the compiler would unroll and spill
+    HEAD_DIM: Const
+    D0: Const
+    D1: Const  # may be 0
 
 
 class Scoring(NamedTuple):
-    """A weight is exp2(rate * (score - largest)). A score is q . k, times `scale` if SCALED."""
+    """A weight is exp2(exp2_scale * (score - row max)).
+
+    A score is q . k, times `scale` if SCALED.
+    """
 
     queries: int
     keys: int
@@ -40,8 +43,8 @@ class Scoring(NamedTuple):
     group: Divisor
     rows: Int  # in all heads and batches
     scale: float
-    rate: float
-    SCALED: bool  # a mask is added, or the scale would turn the largest score into the least
+    exp2_scale: float
+    SCALED: bool  # a mask is added, or the scale would turn the largest score into the smallest
     CAUSAL: bool
     TF32: bool
 
@@ -58,15 +61,15 @@ class Masking(NamedTuple):
 
 class Dropout(NamedTuple):
     threshold: Int  # a score is kept if its hash is no less
-    boost: float
+    keep_scale: float  # 1 / (1 - p)
 
 
-def pieces(width: int, span: int = 0) -> tuple[int, int]:
-    """FIRST and SECOND for blocks that share out a row, each taking at most `span` columns."""
-    share = cdiv(width, cdiv(width, span or width))
-    first = max(_MIN_PIECE, next_power_of_2(share + 1) // 2)
-    second = max(_MIN_PIECE, next_power_of_2(share - first)) if share > first else 0
-    return (2 * first, 0) if second == first else (first, second)
+def subtile_sizes(head_dim: int, block_d: int = 0) -> tuple[int, int]:
+    """D0 and D1, when head_dim is cut into equal slices of at most `block_d` columns."""
+    columns = cdiv(head_dim, cdiv(head_dim, block_d or head_dim))
+    d0 = max(_MIN_SUBTILE, next_power_of_2(columns + 1) // 2)
+    d1 = max(_MIN_SUBTILE, next_power_of_2(columns - d0)) if columns > d0 else 0
+    return (2 * d0, 0) if d1 == d0 else (d0, d1)
 
 
 def row_vector_width(view: View) -> int:
@@ -75,20 +78,20 @@ def row_vector_width(view: View) -> int:
     return gcd(view.vector_width, view.shape[3], *outer) if column == 1 else 1
 
 
-def layout(view: View, span: int = 0, free: bool = False) -> Layout:
-    """A row's stride is compiled in, which saves a pointer for each load, unless it is to stay
-    `free`, or could depend on a length or on the batch size."""
-    (batch, head, row, column), (*_, length, width) = view.strides, view.shape
-    row = row if length > 1 else width
-    fixed = column == 1 and not (free or 0 < batch < row or row > _WIDEST_FIXED)
+def layout(view: View, block_d: int = 0, dynamic_stride: bool = False) -> Layout:
+    """The row stride is compiled in, which saves a pointer for each load, unless the caller asks
+    for a `dynamic_stride` or the stride could depend on a length or on the batch size."""
+    (batch, head, row, column), (*_, length, head_dim) = view.strides, view.shape
+    row = row if length > 1 else head_dim
+    is_const = column == 1 and not (dynamic_stride or 0 < batch < row or row > _MAX_CONST_STRIDE)
     vector_width = row_vector_width(view)
     return Layout(
         Int(batch, "i64", vector_width),
         Int(head, "i64", vector_width),
-        Const(row) if fixed else Int(row, "i32", vector_width),
+        Const(row) if is_const else Int(row, "i32", vector_width),
         Const(1) if column == 1 else Int(column),
-        width,
-        *map(Const, (width, *pieces(width, span))),
+        head_dim,
+        *map(Const, (head_dim, *subtile_sizes(head_dim, block_d))),
     )
 
 
@@ -126,19 +129,19 @@ def threshold(dropout: float) -> int:
     return int(dropout * 2**32)
 
 
-def inputs(problem: AttentionProblem, span: int, packed: bool = False) -> dict[str, Any]:
-    """The arguments that every kernel starts with. A forward pass shares out only v's columns."""
+def inputs(problem: AttentionProblem, block_d: int, packed: bool = False) -> dict[str, Any]:
+    """The arguments that every kernel starts with. The forward pass slices only v's head_dim."""
     dropout = Dropout(Int(threshold(problem.dropout), "u32"), 1 / (1 - problem.dropout))
-    key_span = span if problem.grad else 0
+    key_block_d = block_d if problem.grad else 0
     return {
         "p_q": problem.q,
         "p_k": problem.k,
         "p_v": problem.v,
         "p_mask": problem.mask,
         "p_seed": problem.seed,
-        "q": layout(problem.q, key_span, packed),
-        "k": layout(problem.k, key_span),
-        "v": layout(problem.v, span),
+        "q": layout(problem.q, key_block_d, packed),
+        "k": layout(problem.k, key_block_d),
+        "v": layout(problem.v, block_d),
         "mask": problem.mask and _masking(problem.mask, packed),
         "dropout": problem.seed and dropout,
         "rules": scoring(problem),

@@ -33,8 +33,8 @@ def attention(
     scale: float | None,
     grouped: bool,
 ) -> Tensor | str:
-    """The output, or the reason why the call is not ours."""
-    if replaying := settings.is_replaying():  # a checkpoint's forward pass was ours
+    """The output, or the reason why the call falls back."""
+    if replaying := settings.is_replaying():  # a checkpoint's forward pass ran our kernels
         choice = choice._replace(backend="triton")
     elif torch_api.attention_is_restricted():
         return "the program chose PyTorch's attention backends, as `sdpa_kernel` does"
@@ -49,26 +49,26 @@ def attention(
             return verdict
     if dropout:  # drawn on the device, so that each replay of a graph has its own
         seed = torch.empty(1, dtype=torch.int64, device=q.device).random_()
-    made: Any = "the backward pass cannot be planned"
+    results: Any = "the backward pass cannot be planned"
     if library or not dropout:
-        made = run(OP, choice, prepare.forward, (*tensors, seed), options, k.numel())
-    if type(made) is str:
+        results = run(OP, choice, prepare.forward, (*tensors, seed), options, k.numel())
+    if type(results) is str:
         if not (replaying and dropout):
-            return made
-        tracing.decline(OP, "attention", made)  # but stock's own would draw another mask
+            return results
+        tracing.decline(OP, "attention", results)  # no fallback: stock would draw another mask
         with torch.autocast(q.device.type, enabled=False):
             return _by_math(*tensors, seed, Options(*options))
     if not training:
-        return made[0]  # type: ignore[no-any-return]
-    out = _apply(*_as_stock_saves(library, *tensors), (seed, *made, choice, options))
+        return results[0]  # type: ignore[no-any-return]
+    out = _apply(*_as_stock_saves(library, *tensors), (seed, *results, choice, options))
     return out.clone() if library == "MATH" else out  # type: ignore[no-any-return]
 
 
 def _as_stock_saves(
     library: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Sequence[Tensor | None]:
-    """With a copy of each operand that stock would not have saved itself, since the program is free
-    to overwrite that one."""
+    """The operands to save for the backward pass. Each one that stock would not have saved itself
+    is copied, since the program is free to overwrite it."""
 
     def copy(tensor: Tensor) -> Tensor:
         if 0 not in tensor.stride() or tensor.requires_grad:
@@ -87,7 +87,7 @@ def _as_stock_saves(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, done: Any) -> Tensor:
-        """The kernels have run by now, so that a call that is not ours records nothing."""
+        """The kernels have run by now, so that a call that falls back records nothing."""
         seed, out, stats, *ctx.call = done
         ctx.save_for_backward(q, k, v, mask, seed, out, stats)
         return out  # type: ignore[no-any-return]
@@ -96,19 +96,19 @@ class _Attention(torch.autograd.Function):
     @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (choice, options), wanted, saved = ctx.call, ctx.needs_input_grad[:4], ctx.saved_tensors
-        made: Any = "this backward pass is itself differentiated or traced"
+        results: Any = "this backward pass is itself differentiated or traced"
         if not torch.is_grad_enabled() and torch_api.are_plain(grad, *saved):
             choice, fields = choice._replace(backend="triton"), (wanted[3], *options)
-            made = run(f"{OP}_backward", choice, prepare.backward, (*saved, grad), fields)
-            if type(made) is str:  # the kernels for the output's layout are known to work
-                tracing.decline("copy", "layout", made, copies=1)
+            results = run(f"{OP}_backward", choice, prepare.backward, (*saved, grad), fields)
+            if type(results) is str:  # the kernels for the output's layout are known to work
+                tracing.decline("copy", "layout", results, copies=1)
                 grad = torch.empty_like(saved[5]).copy_(grad)
-                made = run(f"{OP}_backward", choice, prepare.backward, (*saved, grad), fields)
-        if type(made) is not str:
-            return *[*made, None][:4], None
-        tracing.decline(f"{OP}_backward", "attention", made)
-        left = iter(_by_autograd(grad, saved[:4], saved[4], wanted, Options(*options)))
-        return *[next(left) if is_wanted else None for is_wanted in wanted], None
+                results = run(f"{OP}_backward", choice, prepare.backward, (*saved, grad), fields)
+        if type(results) is not str:
+            return *[*results, None][:4], None
+        tracing.decline(f"{OP}_backward", "attention", results)
+        gradients = iter(_by_autograd(grad, saved[:4], saved[4], wanted, Options(*options)))
+        return *[next(gradients) if is_wanted else None for is_wanted in wanted], None
 
 
 _apply = torch_api.direct_apply(_Attention)

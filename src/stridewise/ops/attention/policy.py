@@ -1,4 +1,4 @@
-"""PyTorch's own attention: what it would run for a problem, and when `auto` leaves it to."""
+"""The heuristic by which `auto` leaves attention to PyTorch, and PyTorch's call for a problem."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from stridewise.core.tensors import unexpanded
 from stridewise.device.arch import Arch
 from stridewise.ops.attention.arguments import row_vector_width
 from stridewise.ops.attention.problem import GRAD, AttentionProblem
-from stridewise.ops.attention.solver import MAX_DECODED
+from stridewise.ops.attention.solver import MAX_DECODE_QUERIES
 from stridewise.ops.common import vendor_faults
 from stridewise.ops.common.vendor_faults import Trait
 from stridewise.runtime.handle import arch_of
@@ -25,30 +25,30 @@ from stridewise.runtime.handle import arch_of
 _TOO_SMALL = "auto: the problem is too small to gain"
 _VENDORS_OWN = "auto: the vendor's fused kernel is expected to be as fast"
 
-_WIDEST_FOR_VENDORS = 256  # past it there is only the memory-efficient kernel, or none
+_MAX_VENDOR_HEAD_DIM = 256  # past it there is only the memory-efficient kernel, or none
 _MIN_SCORES = 1 << 20
 _ON_NVIDIA = not torch.version.hip  # where every card has some fused kernel
 _MAX_LAUNCH_BOUND = 1 << 21  # elements of the keys
-_MIN_LENGTH = 512  # on an H100, wide heads gain from 1024 tokens on and lose at 64
-# From so many scores, we take any call of the math backend for the sake of memory.
+_MIN_LENGTH = 512  # on an H100, a large head_dim gains from 1024 tokens on and loses at 64
+# From this many scores on, `auto` takes every call from the math backend, to save memory.
 _MAX_MATH_SCORES = {"cuda": 1 << 28, "hip": _MIN_SCORES}
 
 
 def is_launch_bound(queries: int, key_elements: int) -> bool:
-    """Decoding from a cache so short that the call is mostly host time, of which ours takes less.
-    cuDNN would also build a graph for each new length."""
-    return queries <= MAX_DECODED and key_elements <= _MAX_LAUNCH_BOUND
+    """Whether the call decodes from a KV cache so short that it is mostly host time. Our launch
+    takes less of that, and cuDNN would also build a graph for each new length."""
+    return queries <= MAX_DECODE_QUERIES and key_elements <= _MAX_LAUNCH_BOUND
 
 
 def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str | None:
-    """Spares most of the vendor's calls their planning, which each new length would need."""
+    """Refuses most of the vendor's calls before planning, which each new length would repeat."""
     shape, keys = q.shape, k.shape
     if len(shape) < 2 or len(keys) < 2 or v.dim() < 2:
         return None
     if _ON_NVIDIA and len(shape) == 4 and is_launch_bound(shape[2], k.numel()):
         return None
     head_dim = shape[-1]
-    usual = len(shape) == 4 and q.itemsize == 2 and head_dim <= _WIDEST_FOR_VENDORS
+    usual = len(shape) == 4 and q.itemsize == 2 and head_dim <= _MAX_VENDOR_HEAD_DIM
     if _ON_NVIDIA and usual and not masked_groups and not head_dim & 7:
         reason = _VENDORS_OWN
     elif q.numel() * keys[-2] < _MIN_SCORES * keys[-1]:
@@ -82,7 +82,7 @@ def vendor_fault(problem: AttentionProblem, arch: Arch) -> str | None:
         backward=problem.grad is not None,
         causal=problem.causal,
         dropout=problem.dropout > 0,
-        **_size_traits(problem.q.shape[:2], problem.keys, problem.width),
+        **_size_traits(problem.q.shape[:2], problem.keys, problem.head_dim),
     )
 
 
@@ -101,15 +101,12 @@ def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) 
         view.aligned and row_vector_width(view) == view.vector_width for view in problem[:3]
     )
     decoding = vectors and not problem.grad
-    if (
-        arch.platform == "cuda"
-        and decoding
-        and is_launch_bound(problem.queries, prod(problem.k.shape))
-    ):
+    launch_bound = is_launch_bound(problem.queries, prod(problem.k.shape))
+    if arch.platform == "cuda" and decoding and launch_bound:
         return None
     if scores < _MIN_SCORES:
         return _TOO_SMALL
-    if not half or (problem.vendor_is_fused and problem.width <= _WIDEST_FOR_VENDORS):
+    if not half or (problem.vendor_is_fused and problem.head_dim <= _MAX_VENDOR_HEAD_DIM):
         return _VENDORS_OWN
     if problem.vendor_is_fused and arch.generation != "hopper":
         return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
@@ -122,13 +119,13 @@ def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) 
 
 def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object] | None:
     if not problem.vendor_is_fused and problem.rows * problem.keys >= _MAX_MATH_SCORES["cuda"]:
-        return None  # it may not even fit
+        return None  # the math backend's scores may not fit in memory
     operands: list[Any] = trial.operands
     if operands[0].is_cuda and vendor_fault(problem, arch_of(operands[0].get_device())):
         return None
     leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:3]]
     mask = operands[3]
-    if mask is not None:  # stock would copy an expanded one whole
+    if mask is not None:  # stock would copy an expanded mask whole
         mask = unexpanded(mask)
     if problem.dmask:
         leaves.append(mask := mask.detach().requires_grad_())

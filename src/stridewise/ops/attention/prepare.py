@@ -1,4 +1,4 @@
-"""From the tensors of a call to its problem. Whatever stock would refuse is left for it to."""
+"""Turns a call's tensors into its problem. Invalid calls fall back, so stock raises the error."""
 
 from __future__ import annotations
 
@@ -48,8 +48,8 @@ class Options(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    library: str  # that stock would have run
-    choice: Choice  # with which to run both passes
+    library: str  # the backend that stock would have run
+    choice: Choice  # both passes run with this
 
 
 def _require(condition: object, reason: str) -> None:
@@ -87,7 +87,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Option
 
 
 def _leading(q: Tensor, k: Tensor, grouped: bool) -> tuple[tuple[int, ...], ...]:
-    """What comes before the last two dimensions once they are broadcast: in q, and in k and v."""
+    """The broadcast sizes before the last two dimensions: those of q, and those of k and v."""
     if q.dim() == 2:
         return (), ()
     batch, heads, key_heads = tuple(map(max, q.shape[:-3], k.shape[:-3])), q.shape[-3], k.shape[-3]
@@ -96,17 +96,18 @@ def _leading(q: Tensor, k: Tensor, grouped: bool) -> tuple[tuple[int, ...], ...]
     return (*batch, heads), (*batch, key_heads)
 
 
-def _four(q: Tensor, k: Tensor, view: View) -> View:
-    """An operand of their call, as [batch, heads, length, width]."""
+def _as_4d(q: Tensor, k: Tensor, view: View) -> View:
+    """An operand of the call on q and k, as [batch, heads, length, head_dim]."""
     shape, strides = (1, 1, *view.shape), (0, 0, *view.strides)
     (batch, *others) = merge_dimensions(shape[:-3], strides[:-3])
     _require(not others, "one stride cannot walk the batch dimensions")
     view = view._replace(shape=(batch[0], *shape[-3:]), strides=(batch[1], *strides[-3:]))
-    return view.swapped() if q.dim() == 3 and len(q) == len(k) else view  # it may hold the batch
+    # The first of three dimensions may be the batch, and not the heads.
+    return view.swapped() if q.dim() == 3 and len(q) == len(k) else view
 
 
 def _like(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, slot: int) -> Result:
-    """Dense, with its rows whole, and its other dimensions laid out as the strides `order` are."""
+    """A dense result with contiguous rows, whose other dimensions follow the strides `order`."""
     strides, stride = [1] * len(shape), shape[-1]
     for dim in sorted(range(len(shape) - 1), key=lambda d: (order[d] or inf, -d)):
         strides[dim], stride = stride, stride * shape[dim]
@@ -130,14 +131,14 @@ def forward(
     _check(q, k, v, mask, options)
     leading, key_leading = _leading(q, k, options.grouped)
     queries, keys, values = [
-        _four(q, k, expanded_view(t, slot, (*first, *t.shape[-2:])))
+        _as_4d(q, k, expanded_view(t, slot, (*first, *t.shape[-2:])))
         for t, slot, first in ((q, Q, leading), (k, K, key_leading), (v, V, key_leading))
     ]
     rows, masking = (*leading, q.shape[-2]), None
     if mask is not None:
-        masking = _four(q, k, expanded_view(mask, MASK, (*rows, k.shape[-2])))
+        masking = _as_4d(q, k, expanded_view(mask, MASK, (*rows, k.shape[-2])))
 
-    # Unless it is to be like the queries, the output has the strides of stock's backend.
+    # Unless `like_queries` is set, the output has the strides of stock's backend.
     shape, backend = (*rows, v.shape[-1]), torch_api.attention_backend(q, k, v, mask, *options[:4])
     order = list(dense_strides(shape, False) if backend in ("MATH", "EFFICIENT") else q.stride())
     if backend == "EFFICIENT":
@@ -152,7 +153,7 @@ def forward(
         values,
         masking,
         make_view(SEED, "i64", (1,), (1,)) if options.dropout else None,
-        _four(q, k, _view(out)),
+        _as_4d(q, k, _view(out)),
         _view(stats),
         causal=options.causal,
         scale=q.shape[-1] ** -0.5 if options.scale is None else float(options.scale),
@@ -166,7 +167,7 @@ def forward(
 def _with_gradients(
     problem: AttentionProblem, grad: View, tensors: Sequence[Tensor], mask: Tensor | None
 ) -> Call:
-    """Autograd sums the gradient of a broadcast q, k or v. `mask` is given if it wants one."""
+    """Autograd sums the gradient of a broadcast q, k or v. `mask` is given if it needs one."""
     q, k, v = tensors
     leading, key_leading = _leading(q, k, True)
     results = [
@@ -177,7 +178,7 @@ def _with_gradients(
         shape = (*(1,) * (q.dim() - mask.dim()), *mask.shape)
         shape = shape if prod(shape[:-3]) == 1 else (*leading[:-1], *shape[-3:])
         results.append(Result(shape, dense_strides(shape, False), mask.dtype, DMASK))
-    dq, dk, dv, dmask = [*[_four(q, k, _view(result)) for result in results], None][:4]
+    dq, dk, dv, dmask = [*[_as_4d(q, k, _view(result)) for result in results], None][:4]
     return Call(family, problem._replace(grad=grad, dq=dq, dk=dk, dv=dv, dmask=dmask), results)
 
 
@@ -190,14 +191,14 @@ def backward(
     out: Tensor,
     stats: Tensor,
     grad: Tensor,
-    mask_wants: bool,
+    mask_needs_grad: bool,
     *fields: object,
 ) -> Call:
     problem = forward(q, k, v, mask, seed, *fields).problem
     _require(stats.is_contiguous(), "the saved statistics were rearranged")
-    problem = problem._replace(out=_four(q, k, view_of(out, OUT)), stats=view_of(stats, STATS))
+    problem = problem._replace(out=_as_4d(q, k, view_of(out, OUT)), stats=view_of(stats, STATS))
     return _with_gradients(
-        problem, _four(q, k, view_of(grad, GRAD)), (q, k, v), mask if mask_wants else None
+        problem, _as_4d(q, k, view_of(grad, GRAD)), (q, k, v), mask if mask_needs_grad else None
     )
 
 
@@ -206,15 +207,16 @@ def verdict(
 ) -> Verdict:
     """Plans the forward pass, and the backward pass too if there will be one.
 
-    Stock cannot finish what we began, and a call that is stock's must not draw our seed.
+    Stock cannot run the backward pass of our forward pass, and a call that falls back must not
+    draw our dropout seed.
     """
     *options, training = fields
     first = forward(q, k, v, mask, None, *options)
     calls = [first]
     if training:
-        wanting = mask if mask is not None and mask.requires_grad else None
+        mask_with_grad = mask if mask is not None and mask.requires_grad else None
         grad = first.problem.out._replace(slot=GRAD)
-        calls.append(_with_gradients(first.problem, grad, (q, k, v), wanting))
+        calls.append(_with_gradients(first.problem, grad, (q, k, v), mask_with_grad))
     handle = handle_for(q.get_device())
     if choice.backend == "auto" and family.vendor_fault(calls[-1].problem, handle.arch):
         choice = choice._replace(backend="triton")  # a faulty backward pass decides both

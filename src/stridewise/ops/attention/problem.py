@@ -13,16 +13,16 @@ MAX_HEAD_DIM = 512
 
 
 class AttentionProblem(NamedTuple):
-    """Tensors are [batch, heads, length, width], and broadcast ones are expanded."""
+    """Tensors are [batch, heads, length, head_dim], and broadcast ones are expanded."""
 
     q: View
-    k: View  # each of its heads serves a group of q's
+    k: View  # each key head serves a group of query heads (GQA)
     v: View
     mask: View | None  # [batch, heads, queries, keys]: "u8" to keep a score, or a float to add
     seed: View | None  # one i64, if there is dropout
     out: View
-    stats: View  # fp32 [2, rows]: each row's largest score, and -log2 of its sum
-    grad: View | None = None  # it and the next three are the backward pass's
+    stats: View  # fp32 [2, rows]: the LSE in two terms, the row max and -log2 of the row sum
+    grad: View | None = None  # this and the next four are set only in the backward pass
     dq: View | None = None
     dk: View | None = None
     dv: View | None = None
@@ -35,7 +35,7 @@ class AttentionProblem(NamedTuple):
 
     @property
     def vendor_is_fused(self) -> bool:
-        """Or else stock would hold every score in memory."""
+        """Whether stock has a fused kernel. Its math backend holds every score in memory."""
         return self.library != "MATH"
 
     @property
@@ -59,12 +59,12 @@ class AttentionProblem(NamedTuple):
         return prod(self.q.shape[:3])
 
     @property
-    def width(self) -> int:
+    def head_dim(self) -> int:
         return max(self.q.shape[3], self.v.shape[3])
 
     @property
     def flops(self) -> int:
-        """Of the forward pass, or of the five products that a backward pass needs."""
+        """The flops of the forward pass's two GEMMs, or of the backward pass's five."""
         scores = self.rows * self.keys // (2 if self.causal else 1)
         return scores * (self.q.shape[3] + self.v.shape[3]) * (5 if self.grad else 2)
 

@@ -1,4 +1,4 @@
-"""Small problems that run on the same kernels as a large one, for the spot check.
+"""Proxy problems: small ones that run on the same kernels as a large one, for the spot check.
 
 Lengths, heads and batches are run-time arguments, so they grow as well as shrink: a kernel that a
 call with one key compiled will serve longer ones.
@@ -25,28 +25,28 @@ from stridewise.ops.attention.problem import (
     AttentionProblem,
     Q,
 )
-from stridewise.ops.attention.solver import DECODE, MASK_SPLITS
+from stridewise.ops.attention.solver import DECODE, MIN_DMASK_SPLITS
 
 
 def _rows_of(view: View, leading: Sequence[int]) -> View:
-    """It keeps a row's stride if that is compiled in, and otherwise one that cannot be."""
-    (batch, heads, length), width, column = leading, view.shape[3], min(view.strides[3], 2)
-    row, head = layout(view).row, width * max(column, 1)
+    """A small operand. A compiled-in row stride is kept; a run-time one stays a run-time one."""
+    (batch, heads, length), head_dim, column = leading, view.shape[3], min(view.strides[3], 2)
+    row, head = layout(view).row, head_dim * max(column, 1)
     if type(row) is not Const:
         head = cdiv(head, view.vector_width) * view.vector_width
         strides = (heads * head, head, max(batch, 2) * heads * head)
-    elif batch * heads * head <= row.value and batch > 1:  # the batches share the rows' gaps
+    elif batch * heads * head <= row.value and batch > 1:  # batches interleave within a row
         strides = (row.value + heads * head, head, row.value)
     elif heads * head <= row.value or not row.value:
         strides = (max(length * row.value, heads * head), head, row.value)
     else:
         head += length * row.value
         strides = (heads * head, head, row.value)
-    return View(view.slot, view.dtype, (*leading, width), (*strides, column), view.aligned)
+    return View(view.slot, view.dtype, (*leading, head_dim), (*strides, column), view.aligned)
 
 
 def _mask_of(mask: View, shape: Sequence[int], decoding: bool) -> View:
-    """Its rows are whole vectors, so that both ways of reading it run."""
+    """A small mask with aligned rows, so that both the vector and the scalar loads run."""
     column = 1 if mask.shape[3] == 1 else min(mask.strides[3], 2)
     batch, head, row, _ = dense_strides((*shape[:3], cdiv(shape[3], 8) * 16), False)
     strides = (batch, head, row if mask.strides[2] or decoding else 0, column)
@@ -56,26 +56,19 @@ def _mask_of(mask: View, shape: Sequence[int], decoding: bool) -> View:
 def branches(candidate: Candidate) -> list[Candidate]:
     if candidate.solver != DECODE:
         return [candidate]
-    return [
-        candidate._replace(config=candidate.config._replace(num_splits=num_splits))
-        for num_splits in (1, 2)
-    ]
+    return [candidate._replace(config=candidate.config._replace(num_splits=n)) for n in (1, 2)]
 
 
 def proxies(
     problem: AttentionProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[AttentionProblem, Candidate]]:
-    """Two batches of two groups, with enough tiles to go round the stages, and a ragged one."""
+    """Two batches of two key heads, with enough tiles to wrap the pipeline, and a ragged tile."""
     batch, key_heads = 2, 2
-    if arch.platform == "interpreter":  # which is slow
-        batch, key_heads = (
-            1,
-            2 if candidate.config.num_splits > 1 and candidate.solver != DECODE else 1,
-        )
-    elif (
-        problem.causal and problem.k.shape[1] % arch.num_xcds == 0
-    ):  # each die then takes whole heads
-        key_heads = max(key_heads, arch.num_xcds)
+    if arch.platform == "interpreter":  # the interpreter is slow
+        splits_dmask = candidate.config.num_splits > 1 and candidate.solver != DECODE
+        batch, key_heads = 1, 2 if splits_dmask else 1
+    elif problem.causal and problem.k.shape[1] % arch.num_xcds == 0:
+        key_heads = max(key_heads, arch.num_xcds)  # each XCD then takes whole heads
     yield _proxy(problem, candidate, batch, key_heads)
 
 
@@ -84,15 +77,14 @@ def _proxy(
 ) -> tuple[AttentionProblem, Candidate]:
     (tiles, num_splits), decoding = candidate.config, candidate.solver == DECODE
     heads = key_heads * (3 if decoding else 2)
-    keys = max(tile.keys * (2 if tile.chunk else tile.stages) for tile in tiles) + 37
-    queries = max(tile.queries * (tile.stages if problem.grad else 1) for tile in tiles) + 21
+    keys = max(tile.block_n * (2 if tile.block_k else tile.stages) for tile in tiles) + 37
+    queries = max(tile.block_m * (tile.stages if problem.grad else 1) for tile in tiles) + 21
     if decoding:
-        queries, keys = 7, keys + 2 * tiles[0].keys
-        num_splits = (
-            cdiv(steps := cdiv(keys, tiles[0].keys), cdiv(steps, 3)) if num_splits > 1 else 1
-        )
+        queries, keys = 7, keys + 2 * tiles[0].block_n
+        steps = cdiv(keys, tiles[0].block_n)
+        num_splits = cdiv(steps, cdiv(steps, 3)) if num_splits > 1 else 1
     elif num_splits > 1:
-        keys, num_splits = keys + (problem.keys - keys) % 8, MASK_SPLITS
+        keys, num_splits = keys + (problem.keys - keys) % 8, MIN_DMASK_SPLITS
     scores = (batch, heads, queries, keys)
 
     def small(view: View) -> View:
@@ -111,5 +103,5 @@ def _proxy(
         )
 
     views = [view and small(view) for view in problem.operands]
-    found = AttentionProblem._make([*views, *problem[len(views) :]])
-    return found, candidate._replace(config=candidate.config._replace(num_splits=num_splits))
+    proxy = AttentionProblem._make([*views, *problem[len(views) :]])
+    return proxy, candidate._replace(config=candidate.config._replace(num_splits=num_splits))

@@ -1,4 +1,4 @@
-"""Attention in plain PyTorch, a block of rows at a time, as seeded problems with their answers."""
+"""Attention in plain PyTorch, a block of rows at a time: seeded inputs and reference results."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ def dropout_factors(seed: Tensor | int, dropout: float, rows: Tensor, keys: Tens
     return (bits >= threshold(dropout)).float() / (1 - dropout)
 
 
-def _boosts(problem: AttentionProblem, rows: Tensor, keys: Tensor) -> Tensor | float:
+def _keep_scales(problem: AttentionProblem, rows: Tensor, keys: Tensor) -> Tensor | float:
     return dropout_factors(_SEED, problem.dropout, rows, keys).double() if problem.seed else 1.0
 
 
 def _blocks(problem: AttentionProblem) -> Iterator[tuple[slice, slice, slice]]:
-    """Of batches, heads and queries. A block's heads are whole groups."""
+    """Slices of the batches, heads and queries. A block's heads are whole GQA groups."""
     batch, heads, queries, _ = problem.q.shape
     rows = max(1, _BLOCK_SCORES // (problem.group * problem.keys))
     groups = max(1, rows // queries)
@@ -50,19 +50,19 @@ def _blocks(problem: AttentionProblem) -> Iterator[tuple[slice, slice, slice]]:
 
 
 def _solve(problem: AttentionProblem, given: list[Any]) -> dict[int, Tensor]:
-    """By slot, [2, ...]: each result, and the sum of its terms' squares, which bounds the effect of
-    rounding them. A backward pass is given the output, rounded as the kernels will read it."""
+    """Maps each result's slot to a [2, ...] tensor: the result, and the sum of its terms' squares,
+    which bounds their rounding error. Gradients use the output rounded as the kernels read it."""
     q, k, v, mask, _, _, _, grad = given
     slots = [OUT, STATS, *([DQ, DK, DV] * (grad is not None)), *([DMASK] * bool(problem.dmask))]
     views: Any = problem.operands
-    found = {slot: q.new_zeros(2, *views[slot].shape) for slot in slots}
-    stats, rules = found[STATS][0].view(2, *q.shape[:3], 1), scoring(problem)
+    results = {slot: q.new_zeros(2, *views[slot].shape) for slot in slots}
+    stats, rules = results[STATS][0].view(2, *q.shape[:3], 1), scoring(problem)
     numbers = torch.arange(problem.rows, device=q.device).view(*q.shape[:3], 1)
     keys = torch.arange(problem.keys, device=q.device)
 
-    def add(slot: int, at: tuple[slice, ...], left: Tensor, right: Tensor) -> None:
-        for target, power in zip(found[slot], (1, 2), strict=True):
-            terms = (left**power @ right**power).unflatten(1, (target[at].shape[1], -1))
+    def add(slot: int, at: tuple[slice, ...], a: Tensor, b: Tensor) -> None:
+        for target, power in zip(results[slot], (1, 2), strict=True):
+            terms = (a**power @ b**power).unflatten(1, (target[at].shape[1], -1))
             target[at] += terms.sum(2)
 
     for at in _blocks(problem):
@@ -74,26 +74,29 @@ def _solve(problem: AttentionProblem, given: list[Any]) -> dict[int, Tensor]:
             scores = scores.masked_fill(~mask[at], -inf) if is_boolean else scores + mask[at]
         if problem.causal:
             scores = scores.masked_fill(keys > numbers[at] % problem.queries, -inf)
-        largest = scores.amax(-1, keepdim=True).nan_to_num(neginf=0)
-        weights = (scores - largest).exp()
-        total = weights.sum(-1, keepdim=True)
-        stats[0][at] = largest / (1 if rules.SCALED else problem.scale)
-        stats[1][at] = (-total.log2()).masked_fill(total == 0, -inf)
-        weights, boosts = (weights / total).nan_to_num(0), _boosts(problem, numbers[at], keys)
-        used = (weights * boosts).to(q.dtype)
+        row_max = scores.amax(-1, keepdim=True).nan_to_num(neginf=0)
+        weights = (scores - row_max).exp()
+        row_sum = weights.sum(-1, keepdim=True)
+        stats[0][at] = row_max / (1 if rules.SCALED else problem.scale)
+        stats[1][at] = (-row_sum.log2()).masked_fill(row_sum == 0, -inf)
+        weights, keep_scales = (
+            (weights / row_sum).nan_to_num(0),
+            _keep_scales(problem, numbers[at], keys),
+        )
+        used = (weights * keep_scales).to(q.dtype)
         add(OUT, at, used, own_v)
         if grad is not None:
-            out = found[OUT][0][at].to(DTYPES[problem.out.dtype])
+            out = results[OUT][0][at].to(DTYPES[problem.out.dtype])
             delta = (out * grad[at]).sum(-1, keepdim=True)
-            slopes = used * (grad[at] @ own_v.mT) - weights * delta
-            add(DQ, at, slopes * problem.scale, own_k)
-            add(DK, shared, slopes.mT * problem.scale, q[at])
+            ds = used * (grad[at] @ own_v.mT) - weights * delta
+            add(DQ, at, ds * problem.scale, own_k)
+            add(DK, shared, ds.mT * problem.scale, q[at])
             add(DV, shared, used.mT, grad[at])
             if problem.dmask:
                 sizes = zip(at, problem.dmask.shape, strict=False)
-                target = found[DMASK][0][tuple(s if n > 1 else slice(None) for s, n in sizes)]
-                target += slopes.sum_to_size(target.shape)
-    return found
+                target = results[DMASK][0][tuple(s if n > 1 else slice(None) for s, n in sizes)]
+                target += ds.sum_to_size(target.shape)
+    return results
 
 
 def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = False) -> Trial:
@@ -115,14 +118,14 @@ def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = 
     given = [t if t is None else t.to("cpu" if on_host else device) for t in operands[:DQ]]
     given = [t.to(dtype) if t is not None and t.is_floating_point() else t for t in given]
     with torch.autocast(device.type, enabled=False):
-        found = _solve(problem, given)
-    # The weights and their gradients are rounded to the operands' type before each product.
+        results = _solve(problem, given)
+    # The weights and their gradients are rounded to the operands' type before each GEMM.
     limits = torch.finfo(torch.float16 if problem.tf32 else DTYPES[problem.q.dtype])
     if problem.grad:
         for slot in (OUT, STATS):
-            operands[slot].copy_(found.pop(slot)[0])
+            operands[slot].copy_(results.pop(slot)[0])
     answers = [
         Answer(slot, exact, _MIN_TYPICAL, squares.sqrt() * (2 * limits.eps))
-        for slot, (exact, squares) in found.items()
+        for slot, (exact, squares) in results.items()
     ]
     return Trial(operands, answers, problem.tf32)

@@ -1,7 +1,7 @@
-"""Tiles of an attention operand's rows, and their products.
+"""Tiles of an attention operand's rows, and the GEMMs on them.
 
-`rows` is a pair of [R, 1] tiles: pointers to the rows' starts, and which rows exist. `pieces` are
-one or two [R, *] tiles, side by side.
+`rows` is a pair of [R, 1] tiles: pointers to the rows' starts, and which rows exist. `subtiles` are
+one slice of head_dim, as an [R, D0] tile and perhaps an [R, D1] tile beside it.
 """
 
 from typing import TYPE_CHECKING
@@ -19,96 +19,96 @@ if TYPE_CHECKING:
 
 @triton.jit
 def find_rows(
-    p_tensor, at: "Layout", head: "Tensors", i_first: tl.tensor, o_row: tl.tensor, count: int
+    p_tensor, layout: "Layout", head: "Tensors", i_first: tl.tensor, o_row: tl.tensor, count: int
 ) -> "Tensors":
-    """Rows `i_first + o_row` of `head`, a (batch, head) pair. Its head may differ by the row."""
-    p_first = p_tensor + (head[0] * at.batch + tl.cast(i_first, tl.int64) * at.row)
-    return p_first + head[1] * at.head + o_row * at.row, o_row < count - i_first
+    """Rows `i_first + o_row` of `head`, a (batch, head) pair. The head may differ for each row."""
+    p_first = p_tensor + (head[0] * layout.batch + tl.cast(i_first, tl.int64) * layout.row)
+    return p_first + head[1] * layout.head + o_row * layout.row, o_row < count - i_first
 
 
 @triton.jit
-def load(rows: "Tensors", at: "Layout", i_column: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def load(rows: "Tensors", layout: "Layout", i_column: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     o_column = i_column + line(SIZE, True)
-    return tl.load(rows[0] + o_column * at.column, rows[1] & (o_column < at.WIDTH), 0.0)
+    return tl.load(rows[0] + o_column * layout.column, rows[1] & (o_column < layout.HEAD_DIM), 0.0)
 
 
 @triton.jit
-def store(rows: "Tensors", at: "Layout", i_column: tl.tensor, b_tile: tl.tensor) -> None:
+def store(rows: "Tensors", layout: "Layout", i_column: tl.tensor, b_tile: tl.tensor) -> None:
     o_column = i_column + line(b_tile.shape[1], True)
     b_tile = b_tile.to(rows[0].dtype.element_ty)
-    tl.store(rows[0] + o_column * at.column, b_tile, rows[1] & (o_column < at.WIDTH))
+    tl.store(rows[0] + o_column * layout.column, b_tile, rows[1] & (o_column < layout.HEAD_DIM))
 
 
 @triton.jit
-def load_pieces(rows: "Tensors", at: "Layout", i_share: tl.tensor) -> "Tensors":
-    i_column = i_share * (at.FIRST + at.SECOND)
-    pieces = (load(rows, at, i_column, at.FIRST),)
-    if at.SECOND > 0:
-        pieces = pieces + (load(rows, at, i_column + at.FIRST, at.SECOND),)
-    return pieces
+def load_subtiles(rows: "Tensors", layout: "Layout", i_slice: tl.tensor) -> "Tensors":
+    i_column = i_slice * (layout.D0 + layout.D1)
+    subtiles = (load(rows, layout, i_column, layout.D0),)
+    if layout.D1 > 0:
+        subtiles = subtiles + (load(rows, layout, i_column + layout.D0, layout.D1),)
+    return subtiles
 
 
 @triton.jit
-def store_pieces(rows: "Tensors", at: "Layout", i_share: tl.tensor, pieces: "Tensors") -> None:
-    for i in tl.static_range(len(pieces)):
-        store(rows, at, i_share * (at.FIRST + at.SECOND) + i * at.FIRST, pieces[i])
+def store_subtiles(
+    rows: "Tensors", layout: "Layout", i_slice: tl.tensor, subtiles: "Tensors"
+) -> None:
+    for i in tl.static_range(len(subtiles)):
+        store(rows, layout, i_slice * (layout.D0 + layout.D1) + i * layout.D0, subtiles[i])
 
 
 @triton.jit
-def zero_pieces(ROWS: tl.constexpr, at: "Layout") -> "Tensors":
-    pieces = (tl.zeros((ROWS, at.FIRST), tl.float32),)
-    if at.SECOND > 0:
-        pieces = pieces + (tl.zeros((ROWS, at.SECOND), tl.float32),)
-    return pieces
+def zero_subtiles(ROWS: tl.constexpr, layout: "Layout") -> "Tensors":
+    subtiles = (tl.zeros((ROWS, layout.D0), tl.float32),)
+    if layout.D1 > 0:
+        subtiles = subtiles + (tl.zeros((ROWS, layout.D1), tl.float32),)
+    return subtiles
 
 
 @triton.jit
-def times(pieces: "Tensors", b_factor: tl.tensor) -> "Tensors":
-    found = ()
-    for i in tl.static_range(len(pieces)):
-        found = found + (pieces[i] * b_factor,)
-    return found
+def scale_subtiles(subtiles: "Tensors", b_factor: tl.tensor) -> "Tensors":
+    results = ()
+    for i in tl.static_range(len(subtiles)):
+        results = results + (subtiles[i] * b_factor,)
+    return results
 
 
 @triton.jit
-def add_product(
-    sums: "Tensors", b_weights: tl.tensor, pieces: "Tensors", TF32: tl.constexpr
+def accumulate_dot(
+    acc: "Tensors", b_weights: tl.tensor, subtiles: "Tensors", TF32: tl.constexpr
 ) -> "Tensors":
-    """sums + b_weights @ pieces."""
-    b_left, found = b_weights.to(pieces[0].dtype), ()
-    for i in tl.static_range(len(pieces)):
-        found = found + (multiply_add(b_left, pieces[i], sums[i], TF32),)
-    return found
+    """acc + b_weights @ subtiles."""
+    b_a, results = b_weights.to(subtiles[0].dtype), ()
+    for i in tl.static_range(len(subtiles)):
+        results = results + (multiply_add(b_a, subtiles[i], acc[i], TF32),)
+    return results
 
 
 @triton.jit
-def pair_rows(
-    own: "Tensors",
-    own_at: "Layout",
-    held: "Tensors",
-    other: "Tensors",
-    other_at: "Layout",
-    i_share: tl.tensor,
-    CHUNK: tl.constexpr,
+def dot_rows(
+    a: "Tensors",
+    a_layout: "Layout",
+    a_subtiles: "Tensors",
+    b: "Tensors",
+    b_layout: "Layout",
+    i_slice: tl.tensor,
+    BLOCK_K: tl.constexpr,
     TF32: tl.constexpr,
 ) -> "tuple[tl.tensor, Tensors]":
-    """own @ other.T, and a share of other's pieces.
+    """a @ b.T, and the subtiles of b's slice `i_slice`.
 
-    With no CHUNK, `held` has own's pieces. With one, both are read CHUNK columns at a time, so
-    that no width is too much for shared memory.
+    If BLOCK_K is 0, `a_subtiles` holds all of a. Otherwise both are read BLOCK_K columns at a time,
+    so that any head_dim fits in shared memory.
     """
-    b_sum = tl.zeros((own[0].shape[0], other[0].shape[0]), tl.float32)
-    if CHUNK > 0:
-        for i in range(tl.maximum(tl.cdiv(own_at.width, CHUNK), 1)):
-            i_column = i * CHUNK
-            b_own, b_other = (
-                load(own, own_at, i_column, CHUNK),
-                load(other, other_at, i_column, CHUNK),
-            )
-            b_sum = multiply_add(b_own, tl.trans(b_other), b_sum, TF32)
-        pieces = load_pieces(other, other_at, i_share)
+    b_acc = tl.zeros((a[0].shape[0], b[0].shape[0]), tl.float32)
+    if BLOCK_K > 0:
+        for i in range(tl.maximum(tl.cdiv(a_layout.head_dim, BLOCK_K), 1)):
+            i_column = i * BLOCK_K
+            b_a = load(a, a_layout, i_column, BLOCK_K)
+            b_b = load(b, b_layout, i_column, BLOCK_K)
+            b_acc = multiply_add(b_a, tl.trans(b_b), b_acc, TF32)
+        subtiles = load_subtiles(b, b_layout, i_slice)
     else:
-        pieces = load_pieces(other, other_at, 0)
-        for i in tl.static_range(len(pieces)):
-            b_sum = multiply_add(held[i], tl.trans(pieces[i]), b_sum, TF32)
-    return b_sum, pieces
+        subtiles = load_subtiles(b, b_layout, 0)
+        for i in tl.static_range(len(subtiles)):
+            b_acc = multiply_add(a_subtiles[i], tl.trans(subtiles[i]), b_acc, TF32)
+    return b_acc, subtiles

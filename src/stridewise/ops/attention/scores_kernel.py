@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @triton.jit
-def number_rows(rules: "Scoring", head: "Tensors", o_query: tl.tensor) -> tl.tensor:
+def global_row(rules: "Scoring", head: "Tensors", o_query: tl.tensor) -> tl.tensor:
     return (head[0].to(tl.int64) * rules.heads + head[1]) * rules.queries + o_query
 
 
@@ -35,7 +35,7 @@ def _load_mask(
     o_key: tl.tensor,
     edge: tl.tensor,
 ) -> tl.tensor:
-    """A row's alignment depends on the length, so it is a branch and not a promise."""
+    """A mask row's alignment depends on the length, so it is tested at run time, not hinted."""
     o_start, m_key = head[0] * mask.batch + head[1] * mask.head, o_key < rules.keys
     if mask.ONE_ROW:
         b_mask = tl.load(p_mask + o_start + o_key * mask.column, m_key, 0)
@@ -80,8 +80,8 @@ def _mix(b_bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_kept(p_seed, dropout: "Dropout", o_row: tl.tensor, o_key: tl.tensor) -> tl.tensor:
-    """A hash of the seed and the place, so that every kernel finds the same, whatever its tiles."""
+def dropout_keep(p_seed, dropout: "Dropout", o_row: tl.tensor, o_key: tl.tensor) -> tl.tensor:
+    """The keep mask hashes the seed and the position, so all kernels and tiles agree on it."""
     seed = tl.load(p_seed)
     b_row = _mix(o_row.to(tl.uint32) ^ seed.to(tl.uint32))
     b_key = _mix(o_key.to(tl.uint32) + (seed >> 32).to(tl.uint32))
@@ -90,9 +90,10 @@ def is_kept(p_seed, dropout: "Dropout", o_row: tl.tensor, o_key: tl.tensor) -> t
 
 @triton.jit
 def load_stats(p_stats, rules: "Scoring", o_row: tl.tensor, m_row: tl.tensor) -> "Tensors":
-    """The largest score and -log2 of the sum. As one number, a score of -1e9 would swallow it."""
-    b_largest = tl.load(p_stats + o_row, m_row, 0.0)
-    return b_largest, tl.load(p_stats + rules.rows + o_row, m_row, float("-inf"))
+    """The LSE in two terms: the row max, and -log2 of the row sum. Added into one fp32 number, a
+    row max of -1e9 would swallow the second."""
+    b_row_max = tl.load(p_stats + o_row, m_row, 0.0)
+    return b_row_max, tl.load(p_stats + rules.rows + o_row, m_row, float("-inf"))
 
 
 @triton.jit
@@ -101,37 +102,38 @@ def store_stats(
     rules: "Scoring",
     o_row: tl.tensor,
     m_row: tl.tensor,
-    b_largest: tl.tensor,
-    b_total: tl.tensor,
+    b_row_max: tl.tensor,
+    b_row_sum: tl.tensor,
 ) -> None:
     """A row that sees no key gets weights of exp2(-inf)."""
-    tl.store(p_stats + o_row, finite(b_largest), m_row)
-    b_log = tl.where(b_total == 0, float("-inf"), -tl.log2(b_total))
+    tl.store(p_stats + o_row, safe_max(b_row_max), m_row)
+    b_log = tl.where(b_row_sum == 0, float("-inf"), -tl.log2(b_row_sum))
     tl.store(p_stats + rules.rows + o_row, b_log, m_row)
 
 
 @triton.jit
-def finite(b_largest: tl.tensor) -> tl.tensor:
-    """What to subtract from a row's scores: -inf less -inf would be NaN."""
-    return tl.where(b_largest == float("-inf"), 0.0, b_largest)
+def safe_max(b_row_max: tl.tensor) -> tl.tensor:
+    """The row max, or 0 for a fully masked row, where -inf minus -inf would be NaN."""
+    return tl.where(b_row_max == float("-inf"), 0.0, b_row_max)
 
 
 @triton.jit
-def differentiate(
+def softmax_backward(
     b_scores: tl.tensor,
-    b_weights_grad: tl.tensor,
-    notes: "Tensors",
+    b_dp: tl.tensor,
+    lse_delta: "Tensors",
     p_seed,
     dropout: "Dropout",
     rules: "Scoring",
     o_row: tl.tensor,
     o_key: tl.tensor,
 ) -> "Tensors":
-    """The weights after dropout, and the scores' gradient. `notes` are each row's statistics, and
-    its out . grad."""
-    b_weights = tl.exp2((b_scores - notes[0]) * rules.rate + notes[1])
-    b_used = b_weights
+    """The weights after dropout, and dS. `lse_delta` is (row max, -log2 of the row sum, delta)."""
+    b_weights = tl.exp2((b_scores - lse_delta[0]) * rules.exp2_scale + lse_delta[1])
+    b_dropped = b_weights
     if p_seed is not None:
-        b_boost = tl.where(is_kept(p_seed, dropout, o_row, o_key), dropout.boost, 0.0)
-        b_used, b_weights_grad = b_weights * b_boost, b_weights_grad * b_boost
-    return b_used, b_weights * (b_weights_grad - notes[2])
+        b_keep_scale = tl.where(
+            dropout_keep(p_seed, dropout, o_row, o_key), dropout.keep_scale, 0.0
+        )
+        b_dropped, b_dp = b_weights * b_keep_scale, b_dp * b_keep_scale
+    return b_dropped, b_weights * (b_dp - lse_delta[2])
