@@ -58,7 +58,9 @@ def main(
     cases: list[Any] = [*load_reduction_cases(), *LAYOUT_CASES]
     cases = [case for case in cases if re.search(match, case.name)]
     jobs = list(jobs_of(cases, handle.arch, slack))
-    variants = [v for _, f, p, found in jobs for v in trials.variants_of(f, p, handle.arch, found)]
+    variants = [
+        v for j in jobs for v in trials.variants_of(j.family, j.problem, handle.arch, j.candidates)
+    ]
     list(workers.compile_on_every_core(variants, handle.arch))
     stopwatch = Stopwatch(handle.device, sleep_us=200)
     with output.open("a") as lines:

@@ -106,7 +106,7 @@ def form(request, monkeypatch):
             lambda *a, only_best=False, arrange=module.arrange: unless_it_applies(arrange, *a),
         )
     if not ON_GPU:
-        small = {"threads": 32, "vectors": 2, "width": 8, "share": 1}
+        small = {"threads": 32, "vectors": 2, "width": 8, "grid_factor": 1}
         monkeypatch.setattr(tiling, "_default_knobs", lambda *a: knobs(*a)._replace(**small))
     forget()
     yield request.param

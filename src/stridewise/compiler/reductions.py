@@ -14,14 +14,14 @@ from stridewise.ops.reduce.formulas import stage_of
 from stridewise.ops.reduce.numbers import VALUE, Options, X
 
 _MAX_KEPT = 4096  # Inductor's largest XBLOCK
-_ONE_WARP = 1024  # positions, which it then sums with no barrier
+_ONE_WARP = 1024  # elements that one warp reduces with no barrier
 
 
 class Reduction(NamedTuple):
     kept: int
     summed: int
-    inner: bool  # the summed positions are the closer ones in memory
-    op: str = "sum"  # the engine's that is most like it: "sum", "var", "max" or "softmax"
+    inner: bool  # the reduced axis is the closer one in memory
+    op: str = "sum"  # the engine's most similar op: "sum", "var", "max" or "softmax"
     dtype: str = "fp16"  # of its narrowest operand
     loads: int = 1  # of full-sized operands
 
@@ -35,53 +35,53 @@ class Reduction(NamedTuple):
 
 
 def num_splits(reduction: Reduction, arch: Arch) -> int:
-    """How many to split it into."""
+    """The number of splits that Inductor should use for the reduction."""
     (best,) = family.candidates(reduction.problem, arch, only_best=True)
     wanted = best.config.tiles[0].num_splits if best.solver == tiling.SPLIT else 1
-    # Parts of unequal length, or that start within a vector, cost Inductor its vector loads.
+    # Splits of unequal length, or that start within a vector, cost Inductor its vector loads.
     rows, rest = divmod(reduction.summed, 16 if reduction.inner else 1)
     even = [n for n in range(wanted * 2 // 3 + 1, 2 * wanted) if rows % n == 0 and not rest]
     return int(min(even, key=lambda n: abs(n - wanted), default=wanted))
 
 
 def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, dict[str, int]]:
-    """Whether one block takes whole rows, and the kernel's blocks and options."""
+    """Returns whether the kernel is persistent, and its block sizes and launch options."""
     stage = stage_of(reduction.problem)
     stage = stage._replace(inputs=stage.inputs * reduction.loads)
     forms = [tiling.PERSISTENT, tiling.LOOPED] if may_persist else [tiling.LOOPED]
     tiles = [tile for form in forms if (tile := tiling.default_tile(stage, form, arch))]
     tile = min(tiles, key=lambda tile: tiling.predict(stage, tile, arch))
-    kept, summed, threads = (_looped if tile.unroll else _persistent)(reduction, tile, arch)
-    found = {
+    kept, reduced, threads = (_looped if tile.unroll else _persistent)(reduction, tile, arch)
+    options = {
         "XBLOCK": min(kept, _MAX_KEPT),
         "num_warps": threads // arch.warp_size,
         "num_stages": 1,
     }
     if tile.unroll:
-        found["R0_BLOCK"] = min(summed, next_power_of_2(reduction.summed))
+        options["R0_BLOCK"] = min(reduced, next_power_of_2(reduction.summed))
     if arch.platform == "hip":
-        found["waves_per_eu"] = tiling.waves_per_eu(tile)
-    return not tile.unroll, found
+        options["waves_per_eu"] = tiling.waves_per_eu(tile)
+    return not tile.unroll, options
 
 
-# The two below fit the engine's tile to Inductor's code, by sweeps on an H100. Each gives the kept
-# and summed positions of a block, and its threads.
+# The next two functions adapt the engine's tile to Inductor's code, by sweeps on an H100. Each
+# returns a block's kept size, its reduced size and its number of threads.
 
 
 def _persistent(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int]:
-    if arch.platform == "cuda" and reduction.inner and tile.summed <= _ONE_WARP:
-        return _ONE_WARP // tile.summed, tile.summed, arch.warp_size
-    return tile.kept, tile.summed, tile.warps * arch.warp_size
+    if arch.platform == "cuda" and reduction.inner and tile.reduced <= _ONE_WARP:
+        return _ONE_WARP // tile.reduced, tile.reduced, arch.warp_size
+    return tile.kept, tile.reduced, tile.num_warps * arch.warp_size
 
 
 def _looped(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int]:
-    """Inductor keeps a running state for each position of a whole step, and the engine for each of
-    a tile. So only a plain sum can afford the engine's long steps."""
-    threads = tile.warps * arch.warp_size
+    """Inductor keeps an accumulator for each element of an unrolled step, and the engine only for
+    each element of one tile. So only a plain sum can afford the engine's long steps."""
+    threads = tile.num_warps * arch.warp_size
     if not reduction.inner and reduction.summed < 256:
         return min(tile.kept, 64), 32, 128
     if arch.platform == "cuda" and reduction.inner and tile.kept == 1:
         return 1, 2048 if reduction.summed % 8 else 4096, 512
     plain = reduction.op == "sum" and reduction.loads == 1
     steps = 4 if plain else 1 if reduction.op == "var" else 2
-    return tile.kept, tile.summed * min(steps, 1 << (tile.unroll.bit_length() - 1)), threads
+    return tile.kept, tile.reduced * min(steps, 1 << (tile.unroll.bit_length() - 1)), threads

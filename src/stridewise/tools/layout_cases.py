@@ -46,7 +46,7 @@ class LayoutCase(NamedTuple):
         ]
 
     def step(self, which: str, x: Tensor, grad: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-        """Going backwards, through a graph recorded once for each of Stridewise's settings."""
+        """Returns one pass. A backward pass reuses a graph, recorded once for each setting."""
         if which == "fwd":
             return lambda: (self.forward(x),)
         leaf, outputs = x.detach().requires_grad_(), {}
@@ -59,7 +59,7 @@ class LayoutCase(NamedTuple):
         return backward
 
     def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
-        """What the hooks make of a pass, found with no device."""
+        """The calls that the hooks would make for a pass. This needs no device."""
         (x, grad), keep = self.operands(layout, dtype, "meta"), layout == "last"
         source, shape = (x, None) if which == "fwd" else (grad, x.shape)
         if self.mode == "constant":

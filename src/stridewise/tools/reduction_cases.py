@@ -32,7 +32,7 @@ class ReductionCase(NamedTuple):
     op: str
     input: tuple[int, ...]
     setting: Any  # a reduction's dimension or dimensions, or a group norm's groups
-    parameters: str = "same"  # a norm's dtype for them: the input's, "fp32", or "none"
+    parameters: str = "same"  # the dtype of a norm's parameters: "same" as x, "fp32" or "none"
 
     @property
     def layouts(self) -> tuple[str, ...]:
@@ -54,14 +54,14 @@ class ReductionCase(NamedTuple):
         options: dict[str, Any] = {"dtype": DTYPES[dtype], "device": device}
         strides = dense_strides(self.input, layout == "last")
         count = 2 if self.family == "norm" or "softmax" in self.op else 1
-        found = [
+        tensors = [
             torch.empty_strided(self.input, strides, **options).normal_() for _ in range(count)
         ]
         if self.family == "reduce":
-            return found
+            return tensors
         options["dtype"] = DTYPES["fp32" if self.parameters == "fp32" else dtype]
         channels = self.input[-1 if self.op in _ROW_NORMS else 1]
-        return found + [torch.rand(channels, **options) + 0.5 for _ in range(4)]
+        return tensors + [torch.rand(channels, **options) + 0.5 for _ in range(4)]
 
     def forward(self, x: Tensor, *parameters: Tensor) -> Any:
         if self.op in _ORDERS:
@@ -106,7 +106,7 @@ class ReductionCase(NamedTuple):
         return train if which == "train" else backward
 
     def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
-        """What the hooks make of a step, found with no device."""
+        """The calls that the hooks would make for a step. This needs no device."""
         x, *rest = self.operands(layout, dtype, "meta")
         if "softmax" in self.op:
             y, op = (x, f"{self.op}_backward") if which == "bwd" else (None, self.op)
@@ -124,14 +124,14 @@ class ReductionCase(NamedTuple):
         first = (x, weight, bias if centred else None, None)
         saves = which != "fwd" or self.op == "layer_norm" or (batch and layout == "first")
         mean, variance = running if batch else (None, None)
-        found = [norms.forward(*first, mean, variance, norm, options, saves and not frozen)]
+        calls = [norms.forward(*first, mean, variance, norm, options, saves and not frozen)]
         if which != "fwd":
-            rstd = torch.empty(found[0].results[-1].shape, device="meta")
+            rstd = torch.empty(calls[0].results[-1].shape, device="meta")
             stats: tuple[Any, Any] = (rstd if centred else None, rstd)
             stats = (mean, variance) if frozen else stats
             wanted = (True, affine, affine and centred)
-            found.append(norms.backward(*first, *stats, grad, norm, options, wanted))
-        return found[which == "bwd" :]
+            calls.append(norms.backward(*first, *stats, grad, norm, options, wanted))
+        return calls[which == "bwd" :]
 
 
 def load_reduction_cases() -> list[ReductionCase]:

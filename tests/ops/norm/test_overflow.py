@@ -88,11 +88,11 @@ def check_bias(name, x):
     with only_ours() as trace:
         y, dx, dw, db = with_gradients(NORMS[name], [x, w, b], grad)
     bias = exact(b).requires_grad_()
-    spread = (bias if name in ("layer", "rms") else bias[:, None, None]).expand(x.shape)
-    assert torch.equal(exact(y), spread)
+    expanded = (bias if name in ("layer", "rms") else bias[:, None, None]).expand(x.shape)
+    assert torch.equal(exact(y), expanded)
     assert not dx.any()
     assert not dw.any()
-    assert_right(db, torch.autograd.grad(spread, bias, exact(grad))[0])
+    assert_right(db, torch.autograd.grad(expanded, bias, exact(grad))[0])
     return trace
 
 

@@ -152,7 +152,7 @@ def test_a_large_mean_and_constant_input(name, form):
     with only_ours():
         y, flat = NORMS[name](x), NORMS[name](torch.full_like(x, 12345.678))
     assert not flat.any()
-    # Rounding the mean to fp32 moves it by up to 0.005 of the spread.
+    # Rounding the mean to fp32 moves it by up to 0.005 of the standard deviation.
     torch.testing.assert_close(y.double(), NORMS[name](exact(x)), atol=6e-3, rtol=0)
 
 

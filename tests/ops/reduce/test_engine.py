@@ -15,7 +15,7 @@ from stridewise.ops.common import walks
 from stridewise.ops.norm import prepare as norms
 from stridewise.ops.reduce import formulas
 from stridewise.ops.reduce.engine import tiling
-from stridewise.ops.reduce.engine.stage import outline
+from stridewise.ops.reduce.engine.stage import traits_of
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit.triton_api import TritonKernel
 from stridewise.runtime.jit.variant import lower
@@ -72,14 +72,14 @@ def test_each_form_is_chosen_where_it_suits(target, op, shape, setting, form):
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
-def test_plans_fit_the_card_and_are_checked_in_miniature(target):
+def test_plans_fit_the_card_and_are_checked_on_a_proxy(target):
     arch = TARGETS[target]
     for family, problem in benchmarked():
         (best,) = family.candidates(problem, arch, only_best=True)
         assert best == family.candidates(problem, arch)[0]
         recipe = family.build(problem, arch, best)
         assert (recipe.copies, sum(recipe.scratch.values()) < 16e6) == (0, True)
-        assert all(tile.warps * arch.warp_size <= 1024 for tile in best.config.tiles)
+        assert all(tile.num_warps * arch.warp_size <= 1024 for tile in best.config.tiles)
         variants = [lower(launch, arch.platform).variant for launch in recipe.launches]
         small, _, launches = spot_check.find_proxy(arch, family, problem, best, variants)
         assert prod(small.x.shape) < 3e6
@@ -87,7 +87,7 @@ def test_plans_fit_the_card_and_are_checked_in_miniature(target):
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
-def test_any_large_problem_has_a_miniature(target):
+def test_any_large_problem_has_a_proxy(target):
     arch, pick = TARGETS[target], random.Random(0).choice
     sizes = [1, 2, 3, 7, 24, 49, 64, 197, 320, 1001, 2048, 4099, 12288, 50257]
     ops = ["sum", "argmax", "var_mean", "softmax"]
@@ -105,28 +105,28 @@ def test_any_large_problem_has_a_miniature(target):
             assert prod(small.x.shape) < 1e7, (op, shape, layout, dtype, problem.op, best)
 
 
-def test_a_card_with_more_units_splits_further_and_one_with_more_registers_holds_more():
+def test_a_card_with_more_sms_splits_further_and_one_with_more_registers_holds_more():
     family, problem = problems("sum", (16, 8388608), 1)[0]
     num_splits = [family.candidates(problem, arch)[0].config.tiles[0].num_splits for arch in CARDS]
     assert num_splits[1] > num_splits[0] > num_splits[2]
     family, problem = problems("softmax", (4096, 32768), 1)[0]
     held = ["persistent" in best_of_each_form(family, problem, arch) for arch in CARDS]
-    assert held == [False, True, True]  # 256, 512 and 768 KiB of registers to a unit
+    assert held == [False, True, True]  # 256, 512 and 768 KiB of registers per SM
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
 @pytest.mark.parametrize("op", ["log_softmax", "amax"])
-def test_long_rows_that_start_anywhere(op, dtype):
+def test_long_unaligned_rows(op, dtype):
     """Lengths just under and over a tile, whose nine rows start at every place in a vector."""
     for length in (4095, 4099):
         ((family, problem),) = problems(op, (9, length), 1, dtype=dtype)
-        assert outline(formulas.stage_of(problem)).skew
-        found = best_of_each_form(family, problem, handle().arch._replace(num_sms=8))
-        for form in found.keys() - {"persistent"}:
-            check(family, problem, found[form])
+        assert traits_of(formulas.stage_of(problem)).align_down
+        by_form = best_of_each_form(family, problem, handle().arch._replace(num_sms=8))
+        for form in by_form.keys() - {"persistent"}:
+            check(family, problem, by_form[form])
 
 
-def test_a_norms_rows_that_start_anywhere():
+def test_a_norms_unaligned_rows():
     for family, problem in problems("instance_norm", (1, 3, 4099)):
         check(family, problem, best_of_each_form(family, problem, handle().arch)["split"])
 
@@ -134,7 +134,7 @@ def test_a_norms_rows_that_start_anywhere():
 def test_many_short_columns():
     ((family, problem),) = problems("argmax", (1, 9, 1 << 16), 1)
     best = family.candidates(problem, H100)[0]
-    assert best.config.tiles[0].summed == 1
+    assert best.config.tiles[0].reduced == 1
     check(family, problem, best)
 
 
@@ -155,8 +155,8 @@ def test_what_auto_takes(op, shape, dim, on_h100, elsewhere):
 
 def test_columns():
     for family, problem in problems("batch_norm", (9, 8, 3, 3), dtype="fp16"):
-        found = best_of_each_form(family, problem, handle().arch)
-        check(family, problem, found["columns"])
+        by_form = best_of_each_form(family, problem, handle().arch)
+        check(family, problem, by_form["columns"])
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
@@ -209,7 +209,7 @@ def test_kernels_pass_their_spot_checks(new_process):
 
 
 @pytest.mark.families("norm", "reduce")
-def test_a_users_extreme_numbers_do_not_fail_a_right_kernel(new_process):
+def test_a_users_extreme_options_do_not_fail_a_right_kernel(new_process):
     with only_ours():
         randn(5, 1).log_softmax(1)
         torch.linalg.vector_norm(randn(4, 50), 100, 1)
@@ -226,8 +226,8 @@ def test_a_kernel_that_is_wrong_in_its_second_result_is_set_aside(monkeypatch, n
         pytest.warns(StridewiseWarning, match="failed its check"),
         stridewise.enabled(backend="triton"),
     ):
-        found = x.max(1)
-    assert torch.equal(found.indices, exact(x).argmax(1))
+        result = x.max(1)
+    assert torch.equal(result.indices, exact(x).argmax(1))
 
 
 @pytest.mark.families("reduce")
@@ -255,8 +255,8 @@ def test_every_row_past_2_to_the_31_elements():
     x = torch.empty(1, 1, 2048, 5247, 267, dtype=torch.bfloat16, device=DEVICE).normal_()
     with only_ours():
         y = F.layer_norm(x, [267])
-        spreads, total = y.std(-1, correction=0), x.sum(dtype=torch.float32)
-    assert float((spreads - 1).abs().max()) < 0.01
+        deviations, total = y.std(-1, correction=0), x.sum(dtype=torch.float32)
+    assert float((deviations - 1).abs().max()) < 0.01
     assert_right(y[..., -1, :, :], F.layer_norm(exact(x[..., -1, :, :]), [267]))
     answer = sum(part.sum(dtype=torch.float64) for part in x.chunk(16, 2))
     assert abs(float(total - answer)) < 1e-5 * x.numel() ** 0.5

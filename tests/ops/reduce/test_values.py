@@ -29,8 +29,8 @@ OPS = ONE_DIMENSION | ANY_DIMENSIONS
 LONG = sized(1100, 70_001)
 
 
-def as_tuple(found):
-    return tuple(found) if isinstance(found, tuple) else (found,)
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple) else (results,)
 
 
 def check(function, x, *arguments, special=False):

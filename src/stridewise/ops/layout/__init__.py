@@ -1,1 +1,1 @@
-"""Moving elements about: changes of layout, padding and nearest upsampling."""
+"""Data movement: changes of layout, padding and nearest upsampling."""

@@ -13,7 +13,7 @@ from stridewise.ops.layout.remap import build, candidates
 NAME = "layout"
 KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.common")
 
-_MIN_ELEMENTS = 1 << 18  # a smaller tensor is all launch, and not worth a kernel to compile
+_MIN_ELEMENTS = 1 << 18  # a smaller tensor is launch-bound, and not worth compiling a kernel for
 
 
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
@@ -24,7 +24,7 @@ def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | 
 
 
 def vendor_call(problem: Problem, trial: Trial) -> None:
-    """A problem no longer has the dimensions of PyTorch's op."""
+    """There is no vendor call to time: coalescing has lost the dimensions of PyTorch's op."""
 
 
 __all__ = ["build", "candidates", "describe", "make_trial", "proxies"]

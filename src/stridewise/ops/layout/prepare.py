@@ -1,7 +1,8 @@
 """Checks a padding's or an upsampling's arguments, and lays out its result.
 
-Each function takes an op's input; or its output's gradient, and then the input's `shape`. With
-`keep` the result is channels-last, and otherwise as stock lays it out on a GPU.
+In the forward pass `x` is the op's input. In the backward pass it is the output's gradient, and
+`shape` is the input's. With `keep` the result is channels-last, and otherwise as stock lays it out
+on a GPU.
 """
 
 from __future__ import annotations
@@ -73,8 +74,8 @@ def _pairs(x: Tensor, pads: Ints) -> list[tuple[int, int]]:
     """The padding before and after each dimension."""
     fits = len(pads) % 2 == 0 and len(pads) <= 2 * x.dim() <= 2 * _MAX_DIMENSIONS
     _require(x, fits and max(map(abs, pads), default=0) < INDEX_LIMIT // 2)
-    given = list(zip(pads[::2], pads[1::2], strict=True))
-    return [(0, 0)] * (x.dim() - len(given)) + given[::-1]
+    listed = list(zip(pads[::2], pads[1::2], strict=True))
+    return [(0, 0)] * (x.dim() - len(listed)) + listed[::-1]
 
 
 def _suggests_last(x: Tensor) -> bool:
@@ -97,7 +98,7 @@ def constant_pad(x: Tensor, pads: Ints, value: str, keep: bool) -> Call:
 def edge_pad(
     x: Tensor, reflects: bool, rank: int, pads: Ints, shape: Ints | None, keep: bool
 ) -> Call:
-    """By reflection, or else by replication, of the last `rank` dimensions."""
+    """Pads the last `rank` dimensions by reflection, or else by replication."""
     pairs, sizes = _pairs(x, pads), x.shape if shape is None else shape
     _require(x, len(pads) == 2 * rank and len(sizes) == x.dim() and x.dim() - rank in (1, 2), sizes)
     if min(pads) < 0:
@@ -107,16 +108,16 @@ def edge_pad(
     _require(x, fits and (shape is None or list(x.shape) == padded))
     kind, op = (REFLECT, "reflection_pad") if reflects else (REPLICATE, "replication_pad")
     maps = [Map(kind, pair[0]) if any(pair) else Map() for pair in pairs]
-    made = padded if shape is None else shape
+    result_shape = padded if shape is None else shape
     last = keep or (x.is_cpu and 1 < rank == x.dim() - 2 and _suggests_last(x))  # as stock's
-    return _call(op, x, made, dense_strides(made, last), maps, shape is not None)
+    return _call(op, x, result_shape, dense_strides(result_shape, last), maps, shape is not None)
 
 
 def _fp32(value: float) -> float:
     return float(struct.unpack("f", struct.pack("f", value))[0])
 
 
-def _most(along: Map, inputs: int, outputs: int) -> int:
+def _max_copies(along: Map, inputs: int, outputs: int) -> int:
     copied = table(along, inputs, outputs, torch.device("cpu"))
     with settings.passing_on():
         return int(copied.bincount().max())
@@ -125,13 +126,15 @@ def _most(along: Map, inputs: int, outputs: int) -> int:
 def nearest(
     x: Tensor, exact: bool, sizes: Ints, scales: Sequence[Any], shape: Ints | None, keep: bool
 ) -> Call:
-    """To the output's `sizes`. `scales` has, for each, the factor that was asked for or None."""
-    given = x.shape if shape is None else shape
-    _require(x, len(sizes) == len(scales) == len(given) - 2 == x.dim() - 2, given, sizes)
-    scaled = (*given[:2], *sizes)
+    """Upsamples to `sizes`. `scales` has the requested factor for each dimension, or None."""
+    input_shape = x.shape if shape is None else shape
+    _require(
+        x, len(sizes) == len(scales) == len(input_shape) - 2 == x.dim() - 2, input_shape, sizes
+    )
+    scaled = (*input_shape[:2], *sizes)
     _require(x, shape is None or tuple(x.shape) == scaled)
     maps = []
-    for inputs, outputs, factor in zip(given[2:], sizes, scales, strict=True):
+    for inputs, outputs, factor in zip(input_shape[2:], sizes, scales, strict=True):
         if max(inputs, outputs) >= _LONGEST_SCALED:
             raise Unsupported("fp32 cannot tell the positions apart")
         if factor and not (factor > 0 and abs(inputs * factor - outputs) <= 1):
@@ -140,7 +143,18 @@ def nearest(
         if inputs == outputs and scale != 1:
             raise Unsupported("stock ignores a scale that changes no size, but not at every rank")
         along = Map(NEAREST, 0, scale, 0.5 * exact) if inputs != outputs else Map()
-        maps.append(along if shape is None else along._replace(most=_most(along, inputs, outputs)))
-    made = scaled if shape is None else shape
+        maps.append(
+            along
+            if shape is None
+            else along._replace(max_copies=_max_copies(along, inputs, outputs))
+        )
+    result_shape = scaled if shape is None else shape
     last = keep or (_suggests_last(x) and (shape is None or x.dim() == 4))
-    return _call("upsample_nearest", x, made, dense_strides(made, last), maps, shape is not None)
+    return _call(
+        "upsample_nearest",
+        x,
+        result_shape,
+        dense_strides(result_shape, last),
+        maps,
+        shape is not None,
+    )

@@ -13,17 +13,17 @@ SAME, CONSTANT, REFLECT, REPLICATE, NEAREST = range(5)
 
 
 class Map(NamedTuple):
-    """From a position of the output to the input's position that it copies."""
+    """Maps an output position along one dimension to the input position that it copies."""
 
     kind: int = SAME
     before: int = 0  # the padding before the first element
     scale: float = 1.0  # NEAREST copies floor((position + centre) * scale), worked out in fp32
     centre: float = 0.0
-    most: int = 1  # outputs that NEAREST copies from one input
+    max_copies: int = 1  # the most outputs that NEAREST copies from one input
 
 
 class Problem(NamedTuple):
-    """Going backwards the source is the output's gradient, and the result the input's."""
+    """In the backward pass, the source is the output's gradient and the result is the input's."""
 
     op: str
     operands: tuple[View, ...]
@@ -33,29 +33,29 @@ class Problem(NamedTuple):
 
 
 def simplified(problem: Problem) -> Problem:
-    """Over the fewest dimensions, in the order of the result's memory."""
+    """The same problem with dimensions coalesced, in the order of the result's memory."""
     source, result = problem.operands
     dims = [d for d, n in enumerate(result.shape) if n > 1 or problem.maps[d].kind != SAME]
-    found: list[tuple[Map, list[tuple[int, int]]]] = []  # each operand's size and stride
+    merged: list[tuple[Map, list[tuple[int, int]]]] = []  # each operand's size and stride
     for dim in sorted(dims, key=lambda d: -result.strides[d] or -result.span):
         along = problem.maps[dim]
         extents = [(v.shape[dim], v.strides[dim]) for v in (source, result)]
-        if found and along.kind == found[-1][0].kind == SAME:
-            pairs = list(zip(found[-1][1], extents, strict=True))
+        if merged and along.kind == merged[-1][0].kind == SAME:
+            pairs = list(zip(merged[-1][1], extents, strict=True))
             if all(outer == size * stride for (_, outer), (size, stride) in pairs):
                 extents = [(count * size, stride) for (count, _), (size, stride) in pairs]
-                found.pop()
-        found.append((along, extents))
-    if all(along.kind != SAME for along, _ in found) or len(found) == 1:
-        found.insert(0, (Map(), [(1, 0), (1, 0)]))
-    if len(found) == 1:
-        found *= 2
+                merged.pop()
+        merged.append((along, extents))
+    if all(along.kind != SAME for along, _ in merged) or len(merged) == 1:
+        merged.insert(0, (Map(), [(1, 0), (1, 0)]))
+    if len(merged) == 1:
+        merged *= 2
 
     def rebuilt(view: View) -> View:
-        shape, strides = zip(*[extents[view.slot] for _, extents in found], strict=True)
+        shape, strides = zip(*[extents[view.slot] for _, extents in merged], strict=True)
         return view._replace(shape=shape, strides=strides)
 
-    maps = tuple([along for along, _ in found])
+    maps = tuple([along for along, _ in merged])
     return problem._replace(operands=(rebuilt(source), rebuilt(result)), maps=maps)
 
 

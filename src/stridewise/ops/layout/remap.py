@@ -1,7 +1,8 @@
 """Ranks and launches the kernel that pads and upsamples.
 
-A tile spans positions, which it maps, by a carried dimension, which it leaves alone: the channels
-if they are the closest in memory, and otherwise planes, which then share the work of mapping.
+One axis of a tile is the positions, whose indices are remapped. The other is the carried dimension,
+which is copied unchanged: the channels if they are the closest in memory, and otherwise the image
+planes, which then share the index arithmetic.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from stridewise.ops.common.walks import Addressing, Divisor, Stride, divisor, ve
 from stridewise.ops.layout.problem import NEAREST, SAME, Problem
 
 _MAX_UNROLLED = 16  # terms of a gradient
-# An H100's, the second for one multiprocessor and microsecond.
+# Measured on an H100. The bandwidth is in bytes per microsecond for one SM.
 _LAUNCH_US, _MEMORY_BYTES = 3.0, 22.9e3
 
 
@@ -30,19 +31,19 @@ class Axis(NamedTuple):
     scale: float
     inverse: float
     centre: float
-    most: Const | int  # outputs that copy one input, if the kind is NEAREST
+    max_copies: Const | int  # outputs that copy one input, if the kind is NEAREST
     KIND: Const
 
 
 class Tile(NamedTuple):
     carried: int
     elements: int  # that a thread holds
-    vectors: bool  # it stores them in vectors
-    warps: int
+    vectors: bool  # whether the stores are vectorised
+    num_warps: int
 
 
 def carried_dim(problem: Problem) -> int:
-    """The closest in either operand's memory, or else the largest."""
+    """Picks the unmapped dimension that has stride 1 in either operand, or else the largest."""
     source, result = problem.operands
     plain = [dim for dim, along in enumerate(problem.maps) if along.kind == SAME]
     return max(
@@ -51,22 +52,22 @@ def carried_dim(problem: Problem) -> int:
 
 
 def _default_tile(problem: Problem, arch: Arch) -> Tile:
-    """By a sweep on an H100."""
+    """These values come from a sweep on an H100."""
     (source, result), dim = problem.operands, carried_dim(problem)
     count = result.shape[dim]
     if arch.platform == "interpreter":
         return Tile(min(next_power_of_2(count), 16), 32, True, 4)
-    warps = 256 // arch.warp_size
+    num_warps = 256 // arch.warp_size
     if result.strides[dim] == source.strides[dim] == 1:
         widths = [n for n in (256, 128, 64) if cdiv(count, n) * n <= 1.35 * count]
         width = widths[0] if widths else min(next_power_of_2(count), 32)
-        return Tile(width, result.vector_width, True, warps)
+        return Tile(width, result.vector_width, True, num_warps)
     if 1 in (result.strides[dim], source.strides[dim]):
-        return Tile(min(next_power_of_2(count), 32), 2 * result.vector_width, True, warps)
+        return Tile(min(next_power_of_2(count), 32), 2 * result.vector_width, True, num_warps)
     if not problem.backward:
-        return Tile(min(next_power_of_2(count), 4), 4 * result.vector_width, True, warps // 2)
+        return Tile(min(next_power_of_2(count), 4), 4 * result.vector_width, True, num_warps // 2)
     if any(along.kind == NEAREST for along in problem.maps):
-        return Tile(min(next_power_of_2(count), 8), 8, False, warps // 2)
+        return Tile(min(next_power_of_2(count), 8), 8, False, num_warps // 2)
     elements = 32 if arch.generation == "hopper" else 16  # elsewhere, 32 can spill
     return Tile(min(next_power_of_2(count), 16), elements, False, 1)  # few tiles then have a border
 
@@ -78,8 +79,8 @@ def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Ca
     tiles = [best]
     if not only_best:
         tiles += [
-            best._replace(elements=int(best.elements * share), vectors=vectors, carried=carried)
-            for share, vectors, carried in product(
+            best._replace(elements=int(best.elements * factor), vectors=vectors, carried=carried)
+            for factor, vectors, carried in product(
                 (0.5, 1, 2),
                 {True, best.carried > 8},
                 {best.carried, max(1, best.carried // 2), 2 * best.carried},
@@ -89,37 +90,39 @@ def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Ca
 
 
 def _axes(problem: Problem, dims: list[int]) -> tuple[tuple[Axis, ...], int]:
-    """Also the terms of a sum, if they are so few and so even as to be unrolled."""
-    (source, result), found = problem.operands, []
-    mosts = [problem.maps[dim].most for dim in dims]
+    """Returns the axes, and a gradient's number of terms if its sum can be unrolled, or else 0."""
+    (source, result), axes = problem.operands, []
+    copy_counts = [problem.maps[dim].max_copies for dim in dims]
     even = all(problem.maps[dim].kind in (SAME, NEAREST) for dim in dims)
-    terms = prod(mosts) if problem.backward and even and prod(mosts) <= _MAX_UNROLLED else 0
+    terms = (
+        prod(copy_counts) if problem.backward and even and prod(copy_counts) <= _MAX_UNROLLED else 0
+    )
     for dim in dims:
-        kind, before, scale, centre, most = problem.maps[dim]
+        kind, before, scale, centre, max_copies = problem.maps[dim]
         stride = Addressing(source).stride(source.strides[dim])
-        numbers = (before, scale, 1 / scale, centre, Const(most) if terms else most)
-        found.append(
-            Axis(divisor(result.shape[dim]), source.shape[dim], stride, *numbers, Const(kind))
+        mapping = (before, scale, 1 / scale, centre, Const(max_copies) if terms else max_copies)
+        axes.append(
+            Axis(divisor(result.shape[dim]), source.shape[dim], stride, *mapping, Const(kind))
         )
-    return tuple(found), terms
+    return tuple(axes), terms
 
 
 def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
     (source, result), dim, tile = problem.operands, carried_dim(problem), candidate.config
     dims = [d for d in range(len(result.shape)) if d != dim]
-    block = max(1, tile.elements * tile.warps * arch.warp_size // tile.carried)
+    block = max(1, tile.elements * tile.num_warps * arch.warp_size // tile.carried)
     axes, terms = _axes(problem, dims[::-1])
     sizes, strides = ([values[d] for d in dims] for values in (result.shape, result.strides))
     result = result._replace(aligned=result.aligned and tile.vectors)
     if vector_width_of(source, source.strides[dim], source.shape[dim]) == 1:
-        source = source._replace(aligned=False)  # it gains nothing from the promise
+        source = source._replace(aligned=False)  # scalar loads gain nothing from the hint
     carried_tiles, recipe = cdiv(result.shape[dim], tile.carried), Recipe()
     closest = 1 in (result.strides[dim], source.strides[dim])
     position_tiles = cdiv(prod(sizes), block)
     recipe.launch(
         "stridewise.ops.layout.remap_kernel:stridewise_pad_or_upsample",
         carried_tiles * position_tiles,
-        {"num_warps": tile.warps, "num_stages": 1},
+        {"num_warps": tile.num_warps, "num_stages": 1},
         p_source=source,
         p_result=result,
         inner_tiles=divisor(carried_tiles if closest else position_tiles),
@@ -131,8 +134,8 @@ def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
             [result.shape[dim]], [result.strides[dim]], tile.carried
         ),
         fill=problem.fill,
-        BP=Const(block),
-        BC=Const(tile.carried),
+        BLOCK_POSITIONS=Const(block),
+        BLOCK_CARRIED=Const(tile.carried),
         CARRIED_INNER=closest,
         BACKWARD=problem.backward,
         TERMS=Const(terms),

@@ -23,7 +23,7 @@ def _nearest(axis: "Axis", o_out: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _copied(axis: "Axis", o_out: tl.tensor) -> tl.tensor:
-    """The input's position. Only with constant padding can it lie outside."""
+    """The input position that an output copies. Only constant padding can put it out of bounds."""
     last = axis.source_size - 1
     if axis.KIND == 0:
         o_in = o_out
@@ -73,15 +73,15 @@ def _term(
     mask: tl.tensor,
     axes: "tuple[Axis, ...]",
     copies: "tuple[Tensors, ...]",
-    mosts: "Tensors",
+    copy_counts: "Tensors",
     i_term: tl.tensor,
 ) -> tl.tensor:
     o_source, m_source = tl.zeros((1, 1), tl.int32), tl.full((1, 1), 1, tl.int1)
     for i in tl.static_range(len(axes)):
         o_out = copies[i][0]
         if axes[i].KIND > 0:
-            j = i_term % mosts[i]
-            i_term = i_term // mosts[i]
+            j = i_term % copy_counts[i]
+            i_term = i_term // copy_counts[i]
             m_source = m_source & (copies[i][1] > j)
             if axes[i].KIND == 2:
                 o_out = tl.where(j == 0, o_out, tl.where(j == 1, copies[i][2], copies[i][3]))
@@ -102,22 +102,25 @@ def stridewise_pad_or_upsample(
     carried: int,
     result_carried: "Walk",
     fill: float,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
+    BLOCK_POSITIONS: tl.constexpr,
+    BLOCK_CARRIED: tl.constexpr,
     CARRIED_INNER: tl.constexpr,
     BACKWARD: tl.constexpr,
-    TERMS: tl.constexpr,  # of every sum; 0 if the tile must find out
+    TERMS: tl.constexpr,  # in each gradient's sum; 0 if that is found at run time
 ) -> None:
     i_outer, i_inner = divide(tl.program_id(0), inner_tiles)
     i_positions, i_carried = (i_outer, i_inner) if CARRIED_INNER else (i_inner, i_outer)
-    o_positions, o_carried = line(BP, CARRIED_INNER), line(BC, not CARRIED_INNER)
+    o_positions, o_carried = (
+        line(BLOCK_POSITIONS, CARRIED_INNER),
+        line(BLOCK_CARRIED, not CARRIED_INNER),
+    )
     o_result, m_position = walk(positions, i_positions, o_positions)
     o_own, m_own = walk(result_carried, i_carried, o_carried)
-    o_carry, m_carry = i_carried * BC + o_carried, m_own
+    o_carry, m_carry = i_carried * BLOCK_CARRIED + o_carried, m_own
     if not CARRIED_INNER:  # planes past the end repeat the last, so that all share one mask
         o_carry, m_carry = tl.minimum(o_carry, carried - 1), tl.full((1, 1), 1, tl.int1)
     o_carry = o_carry * source_stride
-    o_rest, at = i_positions * BP + o_positions, ()
+    o_rest, at = i_positions * BLOCK_POSITIONS + o_positions, ()
     for i in tl.static_range(len(axes) - 1):
         o_rest, o_at = divide(o_rest, axes[i].size)
         at = at + (o_at,)
@@ -132,19 +135,25 @@ def stridewise_pad_or_upsample(
             m_source = m_source & (copies[i][1] > 0)
         p_carried, m_tile = p_source + o_carry, m_source & m_carry
         b_tile = tl.load(p_carried + o_first, m_tile, 0.0).to(tl.float32)
-        mosts, terms = (), 1
+        copy_counts, terms = (), 1
         for i in tl.static_range(len(axes)):
             if axes[i].KIND == 2 or axes[i].KIND == 3:
-                mosts = mosts + (tl.max(tl.max(tl.where(m_source, copies[i][1], 1), 0), 0),)
+                copy_counts = copy_counts + (
+                    tl.max(tl.max(tl.where(m_source, copies[i][1], 1), 0), 0),
+                )
             else:
-                mosts = mosts + (axes[i].most,)
-            terms = terms * mosts[i]
+                copy_counts = copy_counts + (axes[i].max_copies,)
+            terms = terms * copy_counts[i]
         if TERMS > 0:
             for k in tl.static_range(1, TERMS):
-                b_tile += _term(p_carried, m_tile, axes, copies, mosts, tl.full((), k, tl.int32))
+                b_tile += _term(
+                    p_carried, m_tile, axes, copies, copy_counts, tl.full((), k, tl.int32)
+                )
         else:
             for i_term in range(1, terms):
-                b_tile += _term(p_carried, m_tile, axes, copies, mosts, tl.cast(i_term, tl.int32))
+                b_tile += _term(
+                    p_carried, m_tile, axes, copies, copy_counts, tl.cast(i_term, tl.int32)
+                )
     else:
         o_source = tl.zeros((1, 1), tl.int32)
         for i in tl.static_range(len(axes)):

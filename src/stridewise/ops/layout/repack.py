@@ -1,4 +1,4 @@
-"""Adds to a recipe a change of layout, or the sum of a split reduction's parts."""
+"""Adds to a recipe a change of layout, or a split-K reduction."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def packed(view: View, slot: int) -> View:
 
 @functools.lru_cache(1024)
 def partial_sums(view: View, slot: int) -> View:
-    """One part of a split sum that ends in `view`: fp32, dense and channels-last."""
+    """One split's partial sums for the result `view`: fp32, dense and channels-last."""
     return make_view(slot, "fp32", view.shape, dense_strides(view.shape, channels_last=True))
 
 
 def stacked(part: View, num_splits: int) -> View:
-    """The memory of all the parts, as a kernel's pointer argument."""
+    """The memory of all the splits, as a kernel's pointer argument."""
     return make_view(part.slot, part.dtype, (num_splits, part.span), (part.span, 1))
 
 
@@ -78,8 +78,8 @@ def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, num_splits: in
         channel_tiles=divisor(cdiv(channels, block_channels)),
         num_splits=num_splits,
         split_stride=split_stride,
-        BP=Const(block_pixels),
-        BC=Const(block_channels),
+        BLOCK_PIXELS=Const(block_pixels),
+        BLOCK_CHANNELS=Const(block_channels),
         UNROLL=Const(unroll),
         SRC_PIXELS_INNER=src_inner,
         DST_PIXELS_INNER=dst_inner,
@@ -87,7 +87,7 @@ def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, num_splits: in
 
 
 def _tile(arch: Arch, channels: int, num_splits: int, dst_inner: bool) -> tuple[int, int, int]:
-    """Pixels and channels in a tile, and the parts to load at once. Timed on an H100."""
+    """Pixels and channels in a tile, and the splits to load at once. Timed on an H100."""
     if arch.platform == "interpreter":
         return 256, 32, min(num_splits - 1, 2)
     if num_splits > 8:  # few outputs and a long sum: small tiles, many loads in flight

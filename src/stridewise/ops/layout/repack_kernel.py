@@ -1,7 +1,7 @@
-"""dst[pixel, channel] = epilogue(sum over parts of src[part, pixel, channel]), for any strides.
+"""dst[pixel, channel] = epilogue(sum over splits of src[split, pixel, channel]), for any strides.
 
-With one part and no epilogue this is a change of layout. With several it finishes a split sum,
-always in the same order.
+With one split and no epilogue this is a change of layout. With several it is the split-K reduction,
+which always adds in the same order.
 """
 
 import triton
@@ -18,13 +18,13 @@ def _locate(
     matrix: "Matrix",
     i_pixels: tl.tensor,
     i_channels: tl.tensor,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
     PIXELS_INNER: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """A tile's offsets and mask: [BC, BP] if PIXELS_INNER, else [BP, BC]."""
-    o_pixel, m_pixel = walk(matrix.pixels, i_pixels, line(BP, PIXELS_INNER))
-    o_channel, m_channel = walk(matrix.channels, i_channels, line(BC, not PIXELS_INNER))
+    o_pixel, m_pixel = walk(matrix.pixels, i_pixels, line(BLOCK_PIXELS, PIXELS_INNER))
+    o_channel, m_channel = walk(matrix.channels, i_channels, line(BLOCK_CHANNELS, not PIXELS_INNER))
     return o_pixel + o_channel, m_pixel & m_channel
 
 
@@ -42,14 +42,16 @@ def stridewise_repack(
     channel_tiles: "Divisor",
     num_splits: int,
     split_stride: int,
-    BP: tl.constexpr,
-    BC: tl.constexpr,
-    UNROLL: tl.constexpr,  # parts loaded at once; 0 when there is only one
+    BLOCK_PIXELS: tl.constexpr,
+    BLOCK_CHANNELS: tl.constexpr,
+    UNROLL: tl.constexpr,  # splits loaded at once; 0 when there is only one
     SRC_PIXELS_INNER: tl.constexpr,
     DST_PIXELS_INNER: tl.constexpr,
 ) -> None:
     i_pixels, i_channels = divide(tl.program_id(0), channel_tiles)
-    o_src, m_src = _locate(src, i_pixels, i_channels, BP, BC, SRC_PIXELS_INNER)
+    o_src, m_src = _locate(
+        src, i_pixels, i_channels, BLOCK_PIXELS, BLOCK_CHANNELS, SRC_PIXELS_INNER
+    )
     if UNROLL == 0:
         SCALAR_SRC: tl.constexpr = src.pixels.VEC * src.channels.VEC == 1
         b_value = tl.load(p_src + along_rows(o_src, SCALAR_SRC), along_rows(m_src, SCALAR_SRC))
@@ -58,24 +60,28 @@ def stridewise_repack(
         b_value = tl.zeros(o_src.shape, tl.float32)
         for i_first in range(0, num_splits, UNROLL):
             for i in tl.static_range(UNROLL):
-                o_part = o_src + (i_first + i) * split_stride
-                b_value += tl.load(p_src + o_part, m_src & (i_first + i < num_splits), 0.0)
+                o_split = o_src + (i_first + i) * split_stride
+                b_value += tl.load(p_src + o_split, m_src & (i_first + i < num_splits), 0.0)
     if SRC_PIXELS_INNER != DST_PIXELS_INNER:
         b_value = tl.trans(b_value)
 
     if p_bias is not None:
-        o_bias = i_channels * BC + line(BC, not DST_PIXELS_INNER)
+        o_bias = i_channels * BLOCK_CHANNELS + line(BLOCK_CHANNELS, not DST_PIXELS_INNER)
         b_bias = tl.load(p_bias + o_bias * fused.bias_stride, o_bias < channels)
         if fused.SCALED:
             b_value *= tl.load(p_bias + o_bias * fused.bias_stride + 1, o_bias < channels)
         b_value = b_value.to(tl.float32) + b_bias.to(tl.float32)
     if p_residual is not None:
-        o_residual, m_residual = _locate(residual, i_pixels, i_channels, BP, BC, DST_PIXELS_INNER)
+        o_residual, m_residual = _locate(
+            residual, i_pixels, i_channels, BLOCK_PIXELS, BLOCK_CHANNELS, DST_PIXELS_INNER
+        )
         b_residual = tl.load(p_residual + o_residual, m_residual)
         b_value = b_value.to(tl.float32) + fused.alpha * b_residual.to(tl.float32)
     if fused.ACTIVATION is not None:
         b_value = activate(b_value.to(tl.float32), fused.ACTIVATION)
-    o_dst, m_dst = _locate(dst, i_pixels, i_channels, BP, BC, DST_PIXELS_INNER)
+    o_dst, m_dst = _locate(
+        dst, i_pixels, i_channels, BLOCK_PIXELS, BLOCK_CHANNELS, DST_PIXELS_INNER
+    )
     SCALAR: tl.constexpr = dst.pixels.VEC * dst.channels.VEC == 1
     b_dst = along_rows(b_value.to(p_dst.dtype.element_ty), SCALAR)
     tl.store(p_dst + along_rows(o_dst, SCALAR), b_dst, along_rows(m_dst, SCALAR))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stridewise.core import torch_api
 from stridewise.ops.norm import prepare
-from stridewise.ops.norm.numbers import Options
+from stridewise.ops.norm.arguments import Options
 from stridewise.ops.norm.prepare import Norm
 from stridewise.runtime.dispatch import tracing
 from stridewise.runtime.dispatch.calls import run
@@ -20,7 +20,7 @@ Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # x, weig
 Running = tuple[Tensor | None, Tensor | None]  # mean and variance
 
 NOT_RUNNING = (None, None)
-RMS_EPS = torch.finfo(torch.float32).eps  # PyTorch's default: that of the type that it sums in
+RMS_EPS = torch.finfo(torch.float32).eps  # PyTorch's default: that of the accumulator's dtype
 
 
 def normalise(
@@ -43,13 +43,13 @@ def normalise(
         return "the running statistics want a gradient"
     saves, saves_copy = recording and not options[5], recording and saves_copy
     describe = prepare.forward_with_copy if saves_copy else prepare.forward
-    made = run(op, choice, describe, operands + running, (norm, options, saves))
-    if type(made) is str:
-        return made
+    tensors = run(op, choice, describe, operands + running, (norm, options, saves))
+    if type(tensors) is str:
+        return tensors
     if not recording:
-        return made[0]  # type: ignore[no-any-return]
-    results = [made[0], made.pop()] if saves_copy else made[:1]
-    stats = (None, *made[1:])[-2:] if saves else running
+        return tensors[0]  # type: ignore[no-any-return]
+    results = [tensors[0], tensors.pop()] if saves_copy else tensors[:1]
+    stats = (None, *tensors[1:])[-2:] if saves else running
     return _apply(*operands, (results, stats, op, choice, norm, options))[0]  # type: ignore[no-any-return]
 
 
@@ -61,7 +61,7 @@ def instance_norm(
     options: Sequence[Any],
     saves_copy: bool = False,
 ) -> Tensor | str:
-    """Each sample updates a copy of the running statistics, and their mean is kept."""
+    """Each sample updates a copy of the running statistics, and the copies are then averaged."""
     x, (mean, variance) = operands[0], running
     if x.dim() < 3:
         return "invalid arguments: the input has no pixels"
@@ -114,16 +114,16 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Any]:
     wanted, options, passed = ctx.needs_input_grad[:4], Options(*fields), None
     if wanted[3] and not options.activation:
         wanted, passed = (*wanted[:3], False), grad if options.alpha == 1 else options.alpha * grad
-    made: Sequence[Tensor] | str = []
+    tensors: Sequence[Tensor] | str = []
     if torch.is_grad_enabled() or not torch_api.are_plain(grad, *saved):
-        made = "this backward pass is itself differentiated or traced"
+        tensors = "this backward pass is itself differentiated or traced"
     elif any(wanted):
         described = (norm, fields, wanted, ctx.bias_dtype)
-        made = run(f"{op}_backward", choice, prepare.backward, (*saved, grad), described)
-    if isinstance(made, str):
-        tracing.decline(f"{op}_backward", "norm", made)
-        made = _by_autograd(grad, saved, wanted, Norm(*norm), options)
-    left = iter(made)
+        tensors = run(f"{op}_backward", choice, prepare.backward, (*saved, grad), described)
+    if isinstance(tensors, str):
+        tracing.decline(f"{op}_backward", "norm", tensors)
+        tensors = _by_autograd(grad, saved, wanted, Norm(*norm), options)
+    left = iter(tensors)
     gradients = [next(left) if is_wanted else None for is_wanted in wanted]
     return [*gradients[:3], gradients[3] if passed is None else passed]
 
@@ -144,18 +144,18 @@ def _by_autograd(
     return *torch_api.gradients_of(forward, saved[:4], (*wanted[:2], False, False), grad), of_bias
 
 
-def _summed_dims(x: Tensor, norm: Norm) -> list[int]:
-    """Of a layer or RMS norm."""
+def _reduced_dims(x: Tensor, norm: Norm) -> list[int]:
+    """The dimensions that a layer or RMS norm reduces."""
     count = len(norm.sizes or ())
     first = x.dim() - count if norm.first is None else norm.first % x.dim()
     return list(range(first, first + count))
 
 
 def _parameter_shape(x: Tensor, norm: Norm) -> tuple[int, ...]:
-    """In which a weight or a bias broadcasts against the input."""
+    """The shape in which a weight or a bias broadcasts against the input."""
     if norm.sizes is None:
         return (x.shape[1], *[1] * (x.dim() - 2))
-    return (*norm.sizes, *[1] * (x.dim() - _summed_dims(x, norm)[-1] - 1))
+    return (*norm.sizes, *[1] * (x.dim() - _reduced_dims(x, norm)[-1] - 1))
 
 
 def in_pytorch(
@@ -166,7 +166,7 @@ def in_pytorch(
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     shape = _parameter_shape(x, norm)
     if norm.sizes is not None:
-        dims = _summed_dims(x, norm)
+        dims = _reduced_dims(x, norm)
     else:
         dims = [0, *range(2, x.dim())]
         if norm.groups is not None:

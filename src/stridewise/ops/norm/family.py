@@ -7,7 +7,7 @@ import functools
 from stridewise.core.family import Trial
 from stridewise.device.arch import Arch
 from stridewise.ops.norm.formulas import arrange
-from stridewise.ops.norm.reference import make_trial, tame
+from stridewise.ops.norm.reference import make_trial, proxy_options
 from stridewise.ops.reduce.engine import program, proxy
 from stridewise.ops.reduce.engine.problem import Problem, describe
 
@@ -18,15 +18,15 @@ KERNEL_PACKAGES: tuple[str, ...] = tuple(
 
 candidates = functools.partial(program.candidates, arrange)
 build = functools.partial(program.build, arrange)
-proxies = functools.partial(proxy.proxies, arrange, tame)
+proxies = functools.partial(proxy.proxies, arrange, proxy_options)
 
 
 def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> None:
-    """On an H100 ours is faster in every class that was timed, mostly severalfold."""
+    """Never declines: on an H100 our kernels won in every class timed, mostly severalfold."""
 
 
 def vendor_call(problem: Problem, trial: Trial) -> None:
-    """A problem no longer says which of PyTorch's norms it was."""
+    """There is no vendor call to time: a problem does not record which norm it came from."""
 
 
 __all__ = ["describe", "make_trial"]

@@ -5,42 +5,42 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.core.view import View
-from stridewise.ops.norm import numbers as slots
-from stridewise.ops.norm.numbers import FORWARD, Numbers
+from stridewise.ops.norm import arguments as slots
+from stridewise.ops.norm.arguments import FORWARD, Scalars
 from stridewise.ops.reduce.engine.problem import Problem
-from stridewise.ops.reduce.engine.program import COLUMNS, Program, Unfit, joining, over_splits
-from stridewise.ops.reduce.engine.stage import Formula, Input, Stage, outline
+from stridewise.ops.reduce.engine.program import COLUMNS, Program, Unfit, combine_stage, over_splits
+from stridewise.ops.reduce.engine.stage import Formula, Input, Stage, traits_of
 from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT
 
 
 def _formula(kind: str | None, *names: str | None, **counts: int) -> Formula:
-    terms, finish, emit = (n and f"stridewise.ops.norm.formulas_kernel:{n}" for n in names)
-    return Formula(kind, terms, finish, emit, **counts)
+    terms, finish, output = (n and f"stridewise.ops.norm.formulas_kernel:{n}" for n in names)
+    return Formula(kind, terms, finish, output, **counts)
 
 
 _CENTRED = _formula("moments", "terms", "statistics", "output", carried=2)
 _UNCENTRED = _CENTRED._replace(kind="sum")
-_FROZEN = _formula(None, None, "given_statistics", "output")
+_FROZEN = _formula(None, None, "stored_statistics", "output")
 _KNOWN = _formula(None, None, "known_statistics", "output")
 _BACKWARD = {"sums": 2, "reads": 7, "carried": 2}
 _WEIGHTED = _formula("sum", "weighted_terms", "means", "gradients", **_BACKWARD)
 _ONE_WEIGHT = _formula("sum", "parameter_terms", "means_and_sums", "gradients", **_BACKWARD)
 _PARAMETERS = _formula("sum", "parameter_terms", None, None, sums=2, reads=7)
 _FROZEN_BACKWARD = _formula(None, None, None, "gradients")
-_WEIGHTED_PARTS = _formula("sum", "weighted_parts", "means", None, sums=2, reads=3)
+_WEIGHTED_PARTIALS = _formula("sum", "weighted_partials", "means", None, sums=2, reads=3)
 
 
 def arrange(program: Program, problem: Problem, form: str) -> None:
     operands, (eps, momentum, alpha, activation, centred, frozen) = problem[2:]
     count, has_residual = problem.count, operands[slots.RESIDUAL] is not None
-    shares = 1 / count, 1 / max(count - 1, 1)
-    numbers = Numbers(
-        eps, momentum, alpha, *shares, activation or "", centred, frozen, has_residual
+    inverses = 1 / count, 1 / max(count - 1, 1)
+    scalars = Scalars(
+        eps, momentum, alpha, *inverses, activation or "", centred, frozen, has_residual
     )
     inputs = [Input(view) for view in operands[: slots.GRAD]]
     inputs[slots.X] = Input(problem.x, 0.0, True)
     inputs[slots.WEIGHT] = Input(operands[slots.WEIGHT], 1.0)
-    stage = Stage(problem.x.shape, problem.summed, _CENTRED, numbers, tuple(inputs))
+    stage = Stage(problem.x.shape, problem.reduced, _CENTRED, scalars, tuple(inputs))
     if problem.op == FORWARD:
         _forward(program, problem, stage, form)
     else:
@@ -51,12 +51,12 @@ def arrange(program: Program, problem: Problem, form: str) -> None:
 def _varying(problem: Problem, *wanted: int) -> tuple[bool, ...]:
     """The dimensions along which any of these operands varies."""
     strides = [view.strides for slot in wanted if (view := problem.operands[slot])]
-    return tuple([any(s[dim] for s in strides) for dim in range(len(problem.summed))])
+    return tuple([any(s[dim] for s in strides) for dim in range(len(problem.reduced))])
 
 
-def _apart(problem: Problem, channels: tuple[bool, ...]) -> tuple[bool, ...]:
-    """A split keeps a group's channels apart at first, so that a tile can span several groups."""
-    rows = all(varies for varies, summed in zip(channels, problem.summed, strict=True) if summed)
+def _deferred(problem: Problem, channels: tuple[bool, ...]) -> tuple[bool, ...]:
+    """A split leaves a group's channels to its final pass, so that a tile can span many groups."""
+    rows = all(varies for varies, reduced in zip(channels, problem.reduced, strict=True) if reduced)
     return () if rows else channels
 
 
@@ -68,27 +68,27 @@ def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> Non
         _with_known_moments(program, problem, stage, form, known)
         return
     if options.frozen:
-        _rewrite_only(program, stage._replace(formula=_FROZEN, stats=stage.stats[:2]), form)
+        _output_pass_only(program, stage._replace(formula=_FROZEN, stats=stage.stats[:2]), form)
         return
     stage = stage._replace(formula=_CENTRED if options.centred else _UNCENTRED)
-    program.add(stage, form, _apart(problem, _varying(problem, slots.WEIGHT, slots.BIAS)))
+    program.add(stage, form, _deferred(problem, _varying(problem, slots.WEIGHT, slots.BIAS)))
 
 
 def _with_known_moments(
     program: Program, problem: Problem, stage: Stage, form: str, known: Sequence[View | None]
 ) -> None:
-    """Each of a group's channels works out, and stores, the same stats."""
+    """Only the output pass runs. Each channel of a group computes and stores the same stats."""
     if form != LOOPED:
         raise Unfit
-    apart = _apart(problem, _varying(problem, slots.WEIGHT, slots.BIAS))
-    summed = program.summed_first(stage, form, apart)
+    deferred = _deferred(problem, _varying(problem, slots.WEIGHT, slots.BIAS))
+    reduced = program.reduced_first(stage, form, deferred)
     inputs = (*stage.inputs, *map(Input, known))
-    program.launch(stage._replace(summed=summed, formula=_KNOWN, inputs=inputs, given=2), LOOPED)
+    program.launch(stage._replace(reduced=reduced, formula=_KNOWN, inputs=inputs, given=2), LOOPED)
 
 
-def _rewrite_only(program: Program, stage: Stage, form: str) -> None:
+def _output_pass_only(program: Program, stage: Stage, form: str) -> None:
     if form == COLUMNS and not any(stage.stats):
-        stage = stage._replace(summed=program.summed_first(stage, form, ()))
+        stage = stage._replace(reduced=program.reduced_first(stage, form, ()))
     elif form != LOOPED:
         raise Unfit
     program.launch(stage, LOOPED)
@@ -99,23 +99,23 @@ def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> No
     outputs, sums = operands[slots.DX : slots.D_WEIGHT], operands[slots.D_WEIGHT : slots.D_BIAS + 1]
     channels = _varying(problem, slots.WEIGHT, slots.BIAS, slots.D_WEIGHT, slots.D_BIAS)
     others = tuple([not varies for varies in channels])
-    parameters = stage._replace(summed=others, formula=_PARAMETERS, stats=sums)
+    parameters = stage._replace(reduced=others, formula=_PARAMETERS, stats=sums)
     stage = stage._replace(formula=_WEIGHTED, outputs=outputs)
     if not any(outputs):
         program.add(parameters, form)
     elif options.frozen and not any(sums):
-        _rewrite_only(program, stage._replace(formula=_FROZEN_BACKWARD), form)
+        _output_pass_only(program, stage._replace(formula=_FROZEN_BACKWARD), form)
     elif not any(sums):
-        program.add(stage, form, _apart(problem, channels))
-    elif others == stage.summed:  # batch norm
+        program.add(stage, form, _deferred(problem, channels))
+    elif others == stage.reduced:  # batch norm
         stage = stage._replace(formula=_ONE_WEIGHT, stats=(None, None, *sums))
         if form == SPLIT and all(outputs) and (options.activation, options.alpha) == ("relu", 1):
             _through_residual(program, stage)
         else:
             program.add(stage, form)
-    elif channels == stage.summed and form == PERSISTENT:  # layer norm, in one pass
-        _with_crossed_sums(program, stage, parameters)
-    elif form in (SPLIT, COLUMNS) and _apart(problem, channels):  # group and instance norm
+    elif channels == stage.reduced and form == PERSISTENT:  # layer norm, in one pass
+        _with_column_sums(program, stage, parameters)
+    elif form in (SPLIT, COLUMNS) and _deferred(problem, channels):  # group and instance norm
         _by_channel(program, stage, parameters, form, channels)
     else:
         program.add(stage, form)
@@ -123,60 +123,62 @@ def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> No
 
 
 def _through_residual(program: Program, stage: Stage) -> None:
-    """The first pass stores the residual's gradient, which is that of the activation's input. So
-    the second reads it, and neither the residual nor the output's gradient."""
+    """The first pass stores the residual's gradient, which equals that of the activation's input.
+    The second pass reads that one tensor, in place of the residual and the output's gradient."""
     dx, passed = stage.outputs
     planes, num_splits = program.partial(stage, passed)
-    stage = program.carrying(stage)
-    program.launch(joining(stage, stage.summed, planes, num_splits), LOOPED)
+    stage = program.with_stats_stored(stage)
+    program.launch(combine_stage(stage, stage.reduced, planes, num_splits), LOOPED)
     inputs = list(stage.inputs)
     inputs[slots.BIAS] = inputs[slots.RESIDUAL] = Input(None)
     inputs[slots.GRAD] = Input(passed, 0.0, True)
-    numbers = stage.numbers._replace(ACTIVATION="", RESIDUAL=False)
-    stage = stage._replace(numbers=numbers, inputs=tuple(inputs), outputs=(dx,))
-    program.rewrite(stage, stage.summed)
+    scalars = stage.scalars._replace(ACTIVATION="", RESIDUAL=False)
+    stage = stage._replace(scalars=scalars, inputs=tuple(inputs), outputs=(dx,))
+    program.output_pass(stage, stage.reduced)
 
 
 def _add_cheapest(program: Program, stage: Stage) -> None:
-    """In one launch, unless that would leave most of the card idle for long."""
-    facts = outline(stage)
+    """Adds the stage as one launch, or as a split if one launch would leave most SMs idle."""
+    traits = traits_of(stage)
     tile = program.tile_for(stage, SPLIT)
-    program.add(stage, SPLIT if tile.num_splits > 1 and facts.summed > 1 else LOOPED)
+    program.add(stage, SPLIT if tile.num_splits > 1 and traits.reduced > 1 else LOOPED)
 
 
-def _with_crossed_sums(program: Program, stage: Stage, parameters: Stage) -> None:
-    tile = program.tile_for(stage._replace(crossed=parameters.stats), PERSISTENT)
+def _with_column_sums(program: Program, stage: Stage, parameters: Stage) -> None:
+    tile = program.tile_for(stage._replace(column_sums=parameters.stats), PERSISTENT)
     planes = [
-        wanted and program.workspace(stage.shape, stage.summed, tile.num_splits)
+        wanted and program.workspace(stage.shape, stage.reduced, tile.num_splits)
         for wanted in parameters.stats
     ]
-    program.steps.append((stage._replace(crossed=tuple(planes)), PERSISTENT, tile))
-    _add_parameters(program, parameters, parameters.summed, planes, tile.num_splits)
+    program.steps.append((stage._replace(column_sums=tuple(planes)), PERSISTENT, tile))
+    _add_parameters(program, parameters, parameters.reduced, planes, tile.num_splits)
 
 
 def _by_channel(
     program: Program, stage: Stage, parameters: Stage, form: str, channels: tuple[bool, ...]
 ) -> None:
-    """One pass gives each channel's sums, from which follow the parameters' and the groups'."""
-    gone = program.summed_first(stage, form, channels)
-    planes, num_splits = program.partial(parameters._replace(summed=gone))
-    _add_parameters(program, parameters, gone, planes, num_splits)
-    stage = program.carrying(stage)
-    joined = joining(stage._replace(inputs=()), gone, planes, num_splits)
-    weight = Input(over_splits(stage.inputs[slots.WEIGHT].view, gone, num_splits, False), 1.0)
-    inputs = (*joined.inputs, weight)
-    program.launch(joined._replace(formula=_WEIGHTED_PARTS, inputs=inputs, given=0), LOOPED)
-    program.rewrite(stage, gone)
+    """One pass computes per-channel sums. The parameter gradients and group sums come from them."""
+    dropped = program.reduced_first(stage, form, channels)
+    planes, num_splits = program.partial(parameters._replace(reduced=dropped))
+    _add_parameters(program, parameters, dropped, planes, num_splits)
+    stage = program.with_stats_stored(stage)
+    combined = combine_stage(stage._replace(inputs=()), dropped, planes, num_splits)
+    weight = Input(over_splits(stage.inputs[slots.WEIGHT].view, dropped, num_splits, False), 1.0)
+    inputs = (*combined.inputs, weight)
+    program.launch(combined._replace(formula=_WEIGHTED_PARTIALS, inputs=inputs, given=0), LOOPED)
+    program.output_pass(stage, dropped)
 
 
 def _add_parameters(
     program: Program,
     stage: Stage,
-    gone: tuple[bool, ...],
+    dropped: tuple[bool, ...],
     planes: Sequence[View | None],
     num_splits: int,
 ) -> None:
     pairs = [pair for pair in zip(planes, stage.stats, strict=True) if pair[0] and pair[1]]
     formula = stage.formula._replace(sums=len(pairs))
     stage = stage._replace(formula=formula, inputs=(), stats=tuple([total for _, total in pairs]))
-    program.launch(joining(stage, gone, [plane for plane, _ in pairs if plane], num_splits), LOOPED)
+    program.launch(
+        combine_stage(stage, dropped, [plane for plane, _ in pairs if plane], num_splits), LOOPED
+    )

@@ -18,20 +18,20 @@ from stridewise.core.tensors import (
     require_float,
 )
 from stridewise.core.view import VECTOR_BYTES, View, dense_strides, make_view
+from stridewise.ops.norm import arguments as slots
 from stridewise.ops.norm import family
-from stridewise.ops.norm import numbers as slots
-from stridewise.ops.norm.numbers import BACKWARD, FORWARD, Options
-from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
+from stridewise.ops.norm.arguments import BACKWARD, FORWARD, Options
+from stridewise.ops.reduce.engine.problem import Problem, broadcast_strides, simplified
 from stridewise.runtime.dispatch.calls import Call, in_order
 from stridewise.runtime.launch.plan import Result
 
-# The layout of a result: contiguous; the input's own; channels-last if PyTorch would call the
-# input so; or if it is so, at rank 3 too.
+# The layout of a result. PRESERVED is the input's own. SUGGESTED is channels-last if PyTorch would
+# suggest that for the input. KEPT is channels-last if the input is, at rank 3 too.
 CONTIGUOUS, PRESERVED, SUGGESTED, KEPT = "contiguous", "preserved", "suggested", "kept"
 
 
 class Norm(NamedTuple):
-    """What a norm sums over. With neither `groups` nor `sizes` it is a batch norm."""
+    """What a norm reduces over. With neither `groups` nor `sizes` it is a batch norm."""
 
     layout: str
     groups: int | None = None
@@ -56,7 +56,7 @@ class _Frame:
             dims = range(first, first + len(norm.sizes))
             if first < 0 or not norm.sizes or self.shape[first : dims.stop] != norm.sizes:
                 raise Unsupported("invalid arguments: the normalised shape is not the input's")
-            self.summed = self.channels = tuple([dim in dims for dim in range(rank)])
+            self.reduced = self.channels = tuple([dim in dims for dim in range(rank)])
             self.parameter_shape = norm.sizes
             self.stats_shape = tuple([1 if d in dims else n for d, n in enumerate(self.shape)])
             return
@@ -66,7 +66,7 @@ class _Frame:
         (batch, channels), pixels = self.shape[:2], (True,) * (rank - 2)
         self.parameter_shape = (channels,)
         self.shape = (batch, groups or channels, channels // (groups or channels), *x.shape[2:])
-        self.summed = (groups is None, False, True, *pixels)
+        self.reduced = (groups is None, False, True, *pixels)
         self.channels = (False, True, True, *[False] * (rank - 2))
         self.stats_shape = (channels,) if groups is None else (batch, groups)
 
@@ -81,12 +81,12 @@ class _Frame:
 
     def _as_parameter(self, strides: Sequence[int]) -> Sequence[int]:
         if self.norm.sizes is None:
-            return spread(self.shape, self.channels, strides[0])
+            return broadcast_strides(self.shape, self.channels, strides[0])
         own = iter(strides)
         return [next(own) if varies else 0 for varies in self.channels]
 
     def _as_statistic(self, stride: int = 1) -> Sequence[int]:
-        return spread(self.shape, [not summed for summed in self.summed], stride)
+        return broadcast_strides(self.shape, [not reduced for reduced in self.reduced], stride)
 
     def _require(self, tensor: Tensor, fits: bool, dtypes: Sequence[torch.dtype]) -> None:
         if not fits or tensor.dtype not in dtypes or tensor.device != self.x.device:
@@ -115,7 +115,9 @@ class _Frame:
             self._set(slot, tensor.dtype, self._as_statistic(tensor.stride(0) if flat else 1))
 
     def _new(self, slot: int, shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
-        self.results.append(Result(tuple(shape), spread(shape, [True] * len(shape)), dtype, slot))
+        self.results.append(
+            Result(tuple(shape), broadcast_strides(shape, [True] * len(shape)), dtype, slot)
+        )
         return self.results[-1].strides
 
     def new_activation(self, slot: int) -> None:
@@ -136,19 +138,19 @@ class _Frame:
         self._set(slot, torch.float32, self._as_statistic())
 
     def call(self, op: str, options: Options, filled: Sequence[int | None] | None = None) -> Call:
-        problem = simplified(Problem(op, self.summed, tuple(self.views), options))
+        problem = simplified(Problem(op, self.reduced, tuple(self.views), options))
         return Call(family, problem, self.results, filled)
 
 
 def _frame(norm: Norm, *tensors: Tensor | None) -> _Frame:
-    x, weight, bias, residual, mean, spread = tensors
+    x, weight, bias, residual, mean, var_or_rstd = tensors
     assert x is not None
     frame = _Frame(x, norm)
     frame.activation(slots.X, x)
     frame.parameters(weight, bias)
     frame.activation(slots.RESIDUAL, residual)
     frame.statistic(slots.MEAN, mean)
-    frame.statistic(slots.SPREAD, spread)
+    frame.statistic(slots.VAR_OR_RSTD, var_or_rstd)
     return frame
 
 
@@ -196,7 +198,10 @@ def forward(
         mean.numel() > 1 and 0 in (mean.stride(0), variance.stride(0))
     ):
         raise Unsupported("the running statistics have one value to learn from, or overlap")
-    for slot, overwritten in ((slots.NEW_MEAN, slots.MEAN), (slots.NEW_VARIANCE, slots.SPREAD)):
+    for slot, overwritten in (
+        (slots.NEW_MEAN, slots.MEAN),
+        (slots.NEW_VARIANCE, slots.VAR_OR_RSTD),
+    ):
         frame.views[slot] = (view := frame.views[overwritten]) and view._replace(slot=slot)
         filled[slot] = overwritten
     return frame.call(FORWARD, options, filled)
@@ -229,23 +234,23 @@ def backward(
     bias: Tensor | None,
     residual: Tensor | None,
     mean: Tensor | None,
-    spread: Tensor | None,
+    var_or_rstd: Tensor | None,
     grad: Tensor,
     norm: Sequence[Any],
     options: Sequence[Any],
     wanted: Sequence[bool],
     bias_dtype: torch.dtype | None = None,
 ) -> Call:
-    """Gives those that are `wanted` of the gradients of x, weight, bias and residual. `bias_dtype`
-    is for a bias that was not saved."""
+    """Gives the `wanted` gradients of x, weight, bias and residual. `bias_dtype` is the dtype of a
+    bias that was not saved."""
     frame, options = (
-        _frame(Norm(*norm), x, weight, bias, residual, mean, spread),
+        _frame(Norm(*norm), x, weight, bias, residual, mean, var_or_rstd),
         _as_floats(options),
     )
-    if spread is None or (mean is None and options.centred) or not any(wanted):
+    if var_or_rstd is None or (mean is None and options.centred) or not any(wanted):
         raise Unsupported("a statistic is missing, or no gradient is wanted")
     frame.activation(slots.GRAD, grad)
-    if not options.activation:  # then no value of these is read
+    if not options.activation:  # only an activation's derivative reads these
         frame.views[slots.BIAS] = frame.views[slots.RESIDUAL] = None
     dtype = next((t.dtype for t in (weight, bias) if t is not None), bias_dtype or torch.float32)
     for slot, is_wanted in zip(

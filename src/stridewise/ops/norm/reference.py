@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from stridewise.core.family import Answer, Trial
-from stridewise.ops.norm import numbers as slots
-from stridewise.ops.norm.numbers import FORWARD, Options
+from stridewise.ops.norm import arguments as slots
+from stridewise.ops.norm.arguments import FORWARD, Options
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.trials import random_operands, stored, total, widened
 
@@ -21,38 +21,45 @@ def _before_activation(problem: Problem, values: list[Any], normed: Tensor) -> T
     weight, bias, residual = values[slots.WEIGHT : slots.MEAN]
     normed = normed if weight is None else normed * weight
     normed = normed if bias is None else normed + bias
-    return normed if residual is None else normed + problem.numbers.alpha * residual
+    return normed if residual is None else normed + problem.options.alpha * residual
 
 
 def _activated(problem: Problem, x: Tensor) -> Tensor:
-    name = problem.numbers.activation
+    name = problem.options.activation
     return getattr(torch.nn.functional, name)(x) if name else x
 
 
 def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, float]]:
-    options, count, x = problem.numbers, problem.count, values[slots.X]
+    options, count, x = problem.options, problem.count, values[slots.X]
     if options.frozen:
-        mean, variance = stored(values[slots.MEAN]), stored(values[slots.SPREAD])
+        mean, variance = stored(values[slots.MEAN]), stored(values[slots.VAR_OR_RSTD])
     elif known := values[slots.KNOWN_MEAN :]:
         mean, variance = map(stored, known)
     else:
-        mean = total(x, problem.summed) / count * options.centred
-        variance = total((x - mean).square(), problem.summed) / count
+        mean = total(x, problem.reduced) / count * options.centred
+        variance = total((x - mean).square(), problem.reduced) / count
     rstd = (variance + options.eps).rsqrt()
     y = _activated(problem, _before_activation(problem, values, (x - mean) * rstd))
-    found = {slots.Y: (y, 1.0), slots.SAVED_MEAN: (mean, 1.0), slots.SAVED_RSTD: (rstd, 0.0)}
-    found[slots.X_COPY] = x, 0.0
+    expected = {slots.Y: (y, 1.0), slots.SAVED_MEAN: (mean, 1.0), slots.SAVED_RSTD: (rstd, 0.0)}
+    expected[slots.X_COPY] = x, 0.0
     if values[slots.MEAN] is not None:
         unbiased = variance * count / max(count - 1, 1)
-        found[slots.NEW_MEAN] = stored(values[slots.MEAN]).lerp(mean, options.momentum), 1.0
-        found[slots.NEW_VARIANCE] = stored(values[slots.SPREAD]).lerp(unbiased, options.momentum), 1
-    return found
+        expected[slots.NEW_MEAN] = stored(values[slots.MEAN]).lerp(mean, options.momentum), 1.0
+        expected[slots.NEW_VARIANCE] = (
+            stored(values[slots.VAR_OR_RSTD]).lerp(unbiased, options.momentum),
+            1,
+        )
+    return expected
 
 
 def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tuple[Tensor, float]]:
-    """Also zeroes `grad`, the trial's own, at the activation's kink."""
-    options, summed, weight = problem.numbers, problem.summed, values[slots.WEIGHT]
-    rstd = (values[slots.SPREAD] + options.eps).rsqrt() if options.frozen else values[slots.SPREAD]
+    """Also zeroes the test input `grad` wherever the activation's input is near its kink."""
+    options, reduced, weight = problem.options, problem.reduced, values[slots.WEIGHT]
+    rstd = (
+        (values[slots.VAR_OR_RSTD] + options.eps).rsqrt()
+        if options.frozen
+        else values[slots.VAR_OR_RSTD]
+    )
     normed = (values[slots.X] - (values[slots.MEAN] if options.centred else 0)) * rstd
     g = values[slots.GRAD]
     if options.activation:
@@ -61,16 +68,18 @@ def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tu
         g = g * _slope(options.activation, before)
     dx = weighted = g if weight is None else g * weight
     if not options.frozen:
-        mean = total(weighted, summed) * options.centred + normed * total(weighted * normed, summed)
+        mean = total(weighted, reduced) * options.centred + normed * total(
+            weighted * normed, reduced
+        )
         dx = weighted - mean / problem.count
-        if options.centred and problem.count == 1:  # a real mean is then x, unlike a trial's
+        if options.centred and problem.count == 1:  # a real mean equals x; a test's is random
             dx = torch.zeros_like(dx)
-    found = {slots.DX: (dx * rstd, 1.0), slots.D_RESIDUAL: (options.alpha * g, 0.0)}
+    expected = {slots.DX: (dx * rstd, 1.0), slots.D_RESIDUAL: (options.alpha * g, 0.0)}
     for slot, terms in ((slots.D_WEIGHT, g * normed), (slots.D_BIAS, g)):
         if view := problem.operands[slot]:
             sums = total(terms, [stride == 0 for stride in view.strides])
-            found[slot] = sums, (prod(view.shape) / sums.numel()) ** 0.5
-    return found
+            expected[slot] = sums, (prod(view.shape) / sums.numel()) ** 0.5
+    return expected
 
 
 def _avoid_kink(before: Tensor, *gradients: Tensor) -> None:
@@ -87,22 +96,25 @@ def _slope(activation: str, x: Tensor) -> Tensor:
     return torch.where(x > 0, 1.0, 0.01 * (activation == "leaky_relu")).to(x.dtype)
 
 
-def tame(options: Options) -> Options:
-    kept = (options.activation, options.alpha) == ("relu", 1)  # that has launches of its own
-    return options._replace(eps=1e-3, momentum=0.3, alpha=1.0 if kept else 0.5)
+def proxy_options(options: Options) -> Options:
+    relu_residual = (options.activation, options.alpha) == (
+        "relu",
+        1,
+    )  # this case has its own launches
+    return options._replace(eps=1e-3, momentum=0.3, alpha=1.0 if relu_residual else 0.5)
 
 
 def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:
     operands = random_operands(problem, device)
-    for spread in (operands[slots.SPREAD], *operands[slots.KNOWN_VARIANCE :]):
-        if spread is not None:
-            stored(spread).abs_().clamp_(0.5, 2)
+    for var_or_rstd in (operands[slots.VAR_OR_RSTD], *operands[slots.KNOWN_VARIANCE :]):
+        if var_or_rstd is not None:
+            stored(var_or_rstd).abs_().clamp_(0.5, 2)
     read = [None if slots.Y <= slot < slots.SLOTS else t for slot, t in enumerate(operands)]
     values, grad = widened(read, on_host), operands[slots.GRAD]
     assert (problem.op == FORWARD) == (grad is None)
-    found = _forward(problem, values) if grad is None else _backward(problem, values, grad)
+    expected = _forward(problem, values) if grad is None else _backward(problem, values, grad)
     answers = []
-    for slot, (exact, typical) in found.items():
+    for slot, (exact, typical) in expected.items():
         if (result := operands[slot]) is not None:
             operands[slot] = stored(result)
             answers.append(Answer(slot, exact, typical))

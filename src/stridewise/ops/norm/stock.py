@@ -17,12 +17,12 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 class _GroupNorm(NamedTuple):
     keeps_channels_last: bool
-    saves_fp32: bool  # statistics, of a 16-bit input
+    saves_fp32: bool  # whether it saves fp32 statistics for a 16-bit input
 
 
 @functools.cache
 def _group_norm_on(device: torch.device) -> _GroupNorm:
-    """PyTorch has changed this between versions, so we ask it."""
+    """Probes PyTorch's group norm, since its behaviour differs between versions."""
     with isolation.isolated():
         x = torch.zeros(1, 2, 2, 2, dtype=torch.float16, device=device)
         y = torch.group_norm(x.movedim(-1, 1), 1)
@@ -49,8 +49,8 @@ def group_norm_saves_fp32(x: Tensor) -> bool:
 
 
 def rounded(statistics: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """In the 16-bit dtype that stock saves, so that either side can take the backward pass. Ours
-    still finds them in fp32 for as long as the first one's memory lives."""
+    """Rounds to the 16-bit dtype that stock saves, so that either side can take the backward pass.
+    `unrounded` finds the fp32 originals for as long as the first copy's storage lives."""
     copies = [statistic.to(dtype) for statistic in statistics]
     memory: Any = copies[0].untyped_storage()
     memory.stridewise_fp32 = {_identity(*copies): statistics}

@@ -33,7 +33,7 @@ def best_num_splits(src: View, arch: Arch) -> int:
 def add_channel_sum(
     recipe: Recipe, arch: Arch, src: View, dst: View, num_splits: int, scratch_slot: int
 ) -> None:
-    """`dst` is a dense vector. More than one part takes workspace."""
+    """`dst` is a dense vector. More than one split takes workspace."""
     block_pixels, block_channels, pixel_tiles, channel_tiles = _tiling(src)
     row = make_view(dst.slot, dst.dtype, (1, dst.shape[0]), (0, 1))
     part = partial_sums(row, scratch_slot)
@@ -48,8 +48,8 @@ def add_channel_sum(
         channel_tiles=divisor(channel_tiles),
         pixel_tiles=pixel_tiles,
         num_splits=num_splits,
-        BP=Const(block_pixels),
-        BC=Const(block_channels),
+        BLOCK_PIXELS=Const(block_pixels),
+        BLOCK_CHANNELS=Const(block_channels),
         PIXELS_INNER=pixels_inner(src),
     )
     if num_splits > 1:

@@ -17,11 +17,16 @@ class Rule(NamedTuple):
     kind: str
     before: str = ""
     after: str = ""
-    fill: float = 0.0  # the element that changes nothing
+    fill: float = 0.0  # the identity of the reduction
 
 
-# Ops that give an element for each of the input's, with the stats that they carry to do so.
-REWRITING = {"softmax": 2, "log_softmax": 2, "softmax_backward": 1, "log_softmax_backward": 1}
+# Ops whose output has the input's shape, with the number of stats that their output pass reads.
+ELEMENTWISE_OUTPUT = {
+    "softmax": 2,
+    "log_softmax": 2,
+    "softmax_backward": 1,
+    "log_softmax_backward": 1,
+}
 
 RULES = {
     "sum": Rule("sum"),
@@ -52,14 +57,16 @@ def arrange(program: Program, problem: Problem, form: str) -> None:
 
 
 def stage_of(problem: Problem) -> Stage:
-    op, operands, (order, correction) = problem.op, problem.operands, problem.numbers
+    op, operands, (order, correction) = problem.op, problem.operands, problem.options
     rule = RULES.get(op) or VECTOR_NORMS.get(order, Rule("sum", "power", "root"))
     formula = Formula(rule.kind, f"{_FUNCTIONS}:terms", f"{_FUNCTIONS}:finish")
-    numbers = Numbers(order, problem.count - correction, rule.before, rule.after)
+    scalars = Numbers(order, problem.count - correction, rule.before, rule.after)
     inputs = tuple([Input(operands[slot], rule.fill, True) for slot in (X, Y) if operands[slot]])
-    stage = Stage(problem.x.shape, problem.summed, formula, numbers, inputs)
-    if op in REWRITING:
+    stage = Stage(problem.x.shape, problem.reduced, formula, scalars, inputs)
+    if op in ELEMENTWISE_OUTPUT:
         reads = 2 if rule.before == "product" else 1
-        formula = formula._replace(emit=f"{_FUNCTIONS}:{op}", reads=reads, carried=REWRITING[op])
+        formula = formula._replace(
+            output=f"{_FUNCTIONS}:{op}", reads=reads, carried=ELEMENTWISE_OUTPUT[op]
+        )
         return stage._replace(formula=formula, outputs=(operands[VALUE],))
     return stage._replace(stats=(operands[VALUE], operands[OTHER]))

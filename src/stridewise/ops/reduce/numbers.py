@@ -9,16 +9,16 @@ X, Y, VALUE, OTHER = range(4)
 
 
 class Options(NamedTuple):
-    """Of a problem."""
+    """The user's settings, which are part of a problem."""
 
     order: float = 2.0  # of a vector norm
     correction: float = 0.0  # of a variance
 
 
 class Numbers(NamedTuple):
-    """Of a launch."""
+    """The scalar arguments that the formula's device functions take."""
 
     order: float
     divisor: float
-    BEFORE: str  # what is done to each term
-    AFTER: str  # and to their reduction
+    BEFORE: str  # the operation on each element before the reduction
+    AFTER: str  # the operation on the reduced value

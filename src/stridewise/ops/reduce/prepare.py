@@ -14,14 +14,14 @@ from stridewise.core.tensors import DTYPE_NAMES, require_float, view_of
 from stridewise.core.view import View, make_view
 from stridewise.ops.common.walks import INDEX_LIMIT
 from stridewise.ops.reduce import family
-from stridewise.ops.reduce.engine.problem import Problem, simplified, spread
+from stridewise.ops.reduce.engine.problem import Problem, broadcast_strides, simplified
 from stridewise.ops.reduce.numbers import OTHER, VALUE, Options, X, Y
 from stridewise.runtime.dispatch.calls import Call
 from stridewise.runtime.launch.plan import Result
 
 _MAX_DIMENSIONS = 64  # PyTorch's own limit
 
-# The ops that are another's with other results: (that op, has a value, has a second result).
+# Ops that share a kernel and differ in their results: (kernel's op, has value, has second result).
 _RESULTS = {
     "max": ("max", True, True),
     "min": ("min", True, True),
@@ -32,8 +32,8 @@ _RESULTS = {
 }
 
 
-def _summed(x: Tensor, dims: Sequence[int]) -> tuple[bool, ...]:
-    """No dimensions mean all."""
+def _reduced(x: Tensor, dims: Sequence[int]) -> tuple[bool, ...]:
+    """Marks the reduced dimensions. An empty `dims` means all of them."""
     require_float(x)
     if x.numel() == 0 or not 0 < x.dim() <= _MAX_DIMENSIONS:
         raise Unsupported("the tensor is empty, or has no or too many dimensions")
@@ -44,7 +44,7 @@ def _summed(x: Tensor, dims: Sequence[int]) -> tuple[bool, ...]:
 
 
 def _contiguous(shape: Sequence[int], dtype: torch.dtype, slot: int) -> Result:
-    return Result(tuple(shape), spread(shape, [True] * len(shape)), dtype, slot)
+    return Result(tuple(shape), broadcast_strides(shape, [True] * len(shape)), dtype, slot)
 
 
 def reduction(
@@ -56,8 +56,8 @@ def reduction(
     order: Any,
     correction: Any,
 ) -> Call:
-    summed = _summed(x, dims)
-    count = prod([n for n, is_summed in zip(x.shape, summed, strict=True) if is_summed])
+    reduced = _reduced(x, dims)
+    count = prod([n for n, is_reduced in zip(x.shape, reduced, strict=True) if is_reduced])
     op, has_value, has_other = _RESULTS.get(op, (op, True, False))
     indexed = op in ("max", "min")
     if dtype not in (None, x.dtype, torch.float32):
@@ -70,8 +70,8 @@ def reduction(
         raise Unsupported("the variance has no degrees of freedom")
     if indexed and count >= INDEX_LIMIT:
         raise Unsupported("the indices do not fit in 32 bits")
-    shape = [1 if s else n for n, s in zip(x.shape, summed, strict=True) if keepdim or not s]
-    strides = spread(x.shape, [not is_summed for is_summed in summed])
+    shape = [1 if s else n for n, s in zip(x.shape, reduced, strict=True) if keepdim or not s]
+    strides = broadcast_strides(x.shape, [not is_reduced for is_reduced in reduced])
     operands: list[View | None] = [view_of(x, X), None, None, None]
     results = []
     for slot, wanted in ((VALUE, has_value), (OTHER, has_other)):
@@ -79,13 +79,13 @@ def reduction(
             kind = torch.int64 if indexed and slot == OTHER else dtype or x.dtype
             operands[slot] = make_view(slot, DTYPE_NAMES.get(kind, "i64"), x.shape, strides)
             results.append(_contiguous(shape, kind, slot))
-    problem = Problem(op, summed, tuple(operands), Options(float(order), float(correction)))
-    return Call(family, simplified(problem, keep_order=indexed and sum(summed) > 1), results)
+    problem = Problem(op, reduced, tuple(operands), Options(float(order), float(correction)))
+    return Call(family, simplified(problem, keep_order=indexed and sum(reduced) > 1), results)
 
 
 def softmax(x: Tensor, y: Tensor | None, op: str, dim: int, dtype: torch.dtype) -> Call:
-    """Forwards, or with `x` as the gradient of the output `y`, backwards."""
-    summed = _summed(x, (dim,))
+    """The forward pass; or, given the output `y`, the backward pass, with `x` as its gradient."""
+    reduced = _reduced(x, (dim,))
     if y is not None and (y.shape, y.dtype, y.device) != (x.shape, x.dtype, x.device):
         raise Unsupported("invalid arguments: the gradient is not like the output")
     widened = (torch.float16, torch.float32) if y is None else (torch.float32, torch.float16)
@@ -94,4 +94,4 @@ def softmax(x: Tensor, y: Tensor | None, op: str, dim: int, dtype: torch.dtype) 
     result = _contiguous(x.shape, dtype, VALUE)
     written = make_view(VALUE, DTYPE_NAMES[dtype], x.shape, result.strides)
     operands = (view_of(x, X), None if y is None else view_of(y, Y), written, None)
-    return Call(family, simplified(Problem(op, summed, operands, Options())), [result])
+    return Call(family, simplified(Problem(op, reduced, operands, Options())), [result])

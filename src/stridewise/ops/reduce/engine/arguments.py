@@ -10,25 +10,25 @@ from stridewise.ops.common.walks import Divisor, Walk
 
 
 class Operand(NamedTuple):
-    """A tensor seen as kept positions by summed positions. What it lacks is a constant."""
+    """A tensor seen as a [kept, reduced] matrix. A field that does not apply is a constant."""
 
     pointer: View | Const
     kept: Walk | Const
-    summed: Walk | Const
-    FILL: Const  # the value outside it; an absent operand is this everywhere
-    KEPT: bool  # whether it varies along those positions. Triton 3.6 cannot take a string here
-    SUMMED: bool
-    SKEW: Const = Const(0)  # a vector's elements, if rows are read from the one they start in
+    reduced: Walk | Const
+    FILL: Const  # the value out of bounds; an absent operand has this value everywhere
+    KEPT: bool  # whether it varies along this axis. Triton 3.6 cannot take a string here
+    REDUCED: bool
+    ALIGN_DOWN: Const = Const(0)  # the vector width, if row starts are rounded down to it
 
 
-class Steps(NamedTuple):
-    """How the blocks of a looped kernel share the steps along the summed positions."""
+class Schedule(NamedTuple):
+    """How a looped kernel divides the steps along the reduced axis among its splits."""
 
     kept_tiles: Divisor
     total: int
-    whole: int  # those that do not overhang
-    tiles: int  # in all of them
-    most: int  # in one part
-    splits_apart: int  # between the first steps of neighbouring parts
-    steps_apart: int  # between one part's steps
-    split_stride: int  # between the parts' statistics
+    whole: int  # steps that lie wholly inside the tensor
+    tiles: int  # tiles in all the steps together
+    max_steps: int  # in one split
+    splits_apart: int  # between the first steps of neighbouring splits
+    steps_apart: int  # between consecutive steps of one split
+    split_stride: int  # between the splits' partial results

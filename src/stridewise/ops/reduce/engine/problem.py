@@ -13,9 +13,9 @@ class Problem(NamedTuple):
     """Every operand has the first one's shape, with stride 0 where it does not vary."""
 
     op: str
-    summed: tuple[bool, ...]  # for each dimension
+    reduced: tuple[bool, ...]  # for each dimension
     operands: tuple[View | None, ...]  # by slot
-    numbers: Any  # the family's own
+    options: Any  # the family's own `Options`
 
     @property
     def x(self) -> View:
@@ -24,12 +24,12 @@ class Problem(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
-        """The terms of one sum."""
-        return prod([n for n, summed in zip(self.x.shape, self.summed, strict=True) if summed])
+        """The number of elements that are reduced into one result."""
+        return prod([n for n, reduced in zip(self.x.shape, self.reduced, strict=True) if reduced])
 
 
 def simplified(problem: Problem, keep_order: bool = False) -> Problem:
-    """The same sums over the fewest dimensions, in the order of the first operand's memory."""
+    """The same reduction with dimensions coalesced, in the order of the first operand's memory."""
     x, views = problem.x, [view for view in problem.operands if view]
     order = [dim for dim, size in enumerate(x.shape) if size > 1]
     if not keep_order:
@@ -38,8 +38,8 @@ def simplified(problem: Problem, keep_order: bool = False) -> Problem:
     dims: list[int] = []  # the innermost of each merged run
     for dim in order:
         size = x.shape[dim]
-        joins = dims and problem.summed[dim] == problem.summed[dims[-1]]
-        if joins and all(v.strides[dims[-1]] == size * v.strides[dim] for v in views):
+        merges = dims and problem.reduced[dim] == problem.reduced[dims[-1]]
+        if merges and all(v.strides[dims[-1]] == size * v.strides[dim] for v in views):
             sizes[-1], dims[-1] = sizes[-1] * size, dim
         else:
             sizes.append(size)
@@ -49,13 +49,15 @@ def simplified(problem: Problem, keep_order: bool = False) -> Problem:
         strides = tuple([view.strides[dim] for dim in dims])
         return View(view.slot, view.dtype, tuple(sizes), strides, view.aligned)
 
-    summed = tuple([problem.summed[dim] for dim in dims])
+    reduced = tuple([problem.reduced[dim] for dim in dims])
     operands = tuple([view and rebuilt(view) for view in problem.operands])
-    return problem._replace(summed=summed, operands=operands)
+    return problem._replace(reduced=reduced, operands=operands)
 
 
-def spread(sizes: Sequence[int], varies: Sequence[bool], stride: int = 1) -> tuple[int, ...]:
-    """The strides of a contiguous tensor that has only some of the dimensions."""
+def broadcast_strides(
+    sizes: Sequence[int], varies: Sequence[bool], stride: int = 1
+) -> tuple[int, ...]:
+    """The strides of a contiguous tensor that is broadcast along the dimensions not in `varies`."""
     strides = [0] * len(sizes)
     for dim in reversed(range(len(sizes))):
         if varies[dim]:
@@ -64,7 +66,7 @@ def spread(sizes: Sequence[int], varies: Sequence[bool], stride: int = 1) -> tup
 
 
 def describe(problem: Problem) -> str:
-    """The summed dimensions stand in brackets."""
-    dims = zip(problem.x.shape, problem.summed, strict=True)
-    shape = "x".join(f"[{size}]" if summed else str(size) for size, summed in dims)
+    """The reduced dimensions stand in brackets."""
+    dims = zip(problem.x.shape, problem.reduced, strict=True)
+    shape = "x".join(f"[{size}]" if reduced else str(size) for size, reduced in dims)
     return f"{problem.op} {problem.x.dtype} {shape or 1}"

@@ -1,11 +1,12 @@
-"""Strings stages together, and ranks the ways to do so.
+"""Builds a problem's sequence of launches, and ranks the ways to do so.
 
 A family's `arrange` adds a problem's stages to a `Program` in one of the forms:
 
-    persistent  a tile holds every summed position
-    looped      a block walks through them
-    split       several blocks share them, and a second launch joins their states
-    columns     as split, but the closest dimension, too short for whole vectors, is kept until then
+    persistent  one tile spans the whole reduced axis
+    looped      one block loops over the reduced axis
+    split       several blocks share that axis, and a final pass combines their partial states
+    columns     as split, but the final pass also reduces the innermost dimension, which is too
+                short for whole vectors
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.launches import add_stage
 from stridewise.ops.reduce.engine.problem import Problem
-from stridewise.ops.reduce.engine.stage import Input, Stage, along, outline
+from stridewise.ops.reduce.engine.stage import Input, Stage, traits_of, varies_along
 from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT, Tile
 
 COLUMNS = "columns"
@@ -29,7 +30,7 @@ FORMS = (PERSISTENT, LOOPED, SPLIT, COLUMNS)
 
 _MAX_THREADS = (1 << 31) - 1  # in a grid, on AMD
 _MAX_WORKSPACE = 15_000_000  # bytes
-_UNTRIED = 1.001  # a tile other than the default ranks behind it
+_NON_DEFAULT_PENALTY = 1.001  # a tile other than the default ranks behind it
 
 
 class Unfit(Exception):
@@ -43,7 +44,7 @@ class Config(NamedTuple):
 
 class Program:
     def __init__(self, arch: Arch, first_slot: int, tiles: Sequence[Tile | None] = ()) -> None:
-        """A stage that has none among `tiles` gets its default."""
+        """`tiles` go to the stages in order. A stage with no entry gets its default tile."""
         self.arch, self._tiles, self._slot = arch, tiles, first_slot
         self.steps: list[tuple[Stage, str, Tile]] = []
         self.scratch: dict[int, int] = {}
@@ -57,9 +58,9 @@ class Program:
         position = len(self.steps)
         tile = self._tiles[position] if position < len(self._tiles) else None
         tile = tile or tiling.default_tile(stage, form, self.arch)
-        if tile is None or (not tile.unroll and tile.summed < outline(stage).summed):
+        if tile is None or (not tile.unroll and tile.reduced < traits_of(stage).reduced):
             raise Unfit
-        threads = tile.warps * self.arch.warp_size if self.arch.platform == "hip" else 1
+        threads = tile.num_warps * self.arch.warp_size if self.arch.platform == "hip" else 1
         if tiling.blocks_of(stage, tile) * threads > _MAX_THREADS:
             raise Unfit
         return tile
@@ -70,7 +71,7 @@ class Program:
     def workspace(
         self, shape: Sequence[int], varies: Sequence[bool], num_splits: int = 1, dtype: str = "fp32"
     ) -> View:
-        """The first of `num_splits` dense tensors that vary along some of the dimensions."""
+        """Reserves `num_splits` dense tensors over the `varies` dimensions; returns the first."""
         strides, count = [0] * len(shape), 1
         for dim in reversed(range(len(shape))):
             if varies[dim] and shape[dim] > 1:
@@ -81,92 +82,97 @@ class Program:
             raise Unfit
         return view
 
-    def add(self, stage: Stage, form: str, apart: Sequence[bool] = ()) -> None:
-        """`apart` marks summed dimensions that a split keeps until its second launch."""
+    def add(self, stage: Stage, form: str, deferred: Sequence[bool] = ()) -> None:
+        """`deferred` marks the reduced dimensions that a split leaves to its final pass."""
         if form in (PERSISTENT, LOOPED):
             self.launch(stage, form)
             return
-        summed = self.summed_first(stage, form, apart)
-        planes, num_splits = self.partial(stage._replace(summed=summed))
-        if num_splits == 1 and summed == stage.summed and not stage.formula.emit:
+        reduced = self.reduced_first(stage, form, deferred)
+        planes, num_splits = self.partial(stage._replace(reduced=reduced))
+        if num_splits == 1 and reduced == stage.reduced and not stage.formula.output:
             raise Unfit
-        stage = self.carrying(stage)
-        self.launch(joining(stage, summed, planes, num_splits), LOOPED)
-        self.rewrite(stage, summed)
+        stage = self.with_stats_stored(stage)
+        self.launch(combine_stage(stage, reduced, planes, num_splits), LOOPED)
+        self.output_pass(stage, reduced)
 
-    def summed_first(self, stage: Stage, form: str, apart: Sequence[bool]) -> tuple[bool, ...]:
-        """The dimensions that a split's first launch sums."""
-        summed = [s and not (apart and apart[dim]) for dim, s in enumerate(stage.summed)]
+    def reduced_first(self, stage: Stage, form: str, deferred: Sequence[bool]) -> tuple[bool, ...]:
+        """The dimensions that a split's first launch reduces."""
+        reduced = [s and not (deferred and deferred[dim]) for dim, s in enumerate(stage.reduced)]
         if form == COLUMNS:
-            narrow = sum(summed) > 1 and summed[-1] and outline(stage).vector_bytes < VECTOR_BYTES
+            narrow = (
+                sum(reduced) > 1 and reduced[-1] and traits_of(stage).vector_bytes < VECTOR_BYTES
+            )
             if not narrow or stage.formula.kind == "argmax":
                 raise Unfit
-            summed[-1] = False
-        return tuple(summed)
+            reduced[-1] = False
+        return tuple(reduced)
 
     def partial(self, stage: Stage, *terms: View | None) -> tuple[list[View], int]:
-        """Reduces each part to its state, and stores the last `terms` on the way. Returns the
-        first part's planes, and their count."""
-        formula = stage.formula._replace(finish=None, emit=None)
+        """Adds a launch that reduces each split to a partial state, and stores the last `terms` on
+        the way. Returns the first split's planes (one tensor for each field of the state), and the
+        number of splits."""
+        formula = stage.formula._replace(finish=None, output=None)
         inputs = stage.inputs[: formula.reads]
         stage = stage._replace(formula=formula, inputs=inputs, stats=(), outputs=terms)
-        tile, kept = self.tile_for(stage, SPLIT), [not summed for summed in stage.summed]
+        tile, kept = self.tile_for(stage, SPLIT), [not reduced for reduced in stage.reduced]
         planes = [self.workspace(stage.shape, kept, tile.num_splits, t) for t, _ in formula.planes]
         self.steps.append((stage._replace(stats=tuple(planes)), SPLIT, tile))
         return planes, tile.num_splits
 
-    def carrying(self, stage: Stage) -> Stage:
-        """The stage with somewhere to store each of the stats that its outputs need."""
-        kept, stats = [not summed for summed in stage.summed], list(stage.stats)
+    def with_stats_stored(self, stage: Stage) -> Stage:
+        """Gives workspace to each statistic that the output pass needs and the caller does not."""
+        kept, stats = [not reduced for reduced in stage.reduced], list(stage.stats)
         stats += [None] * (stage.formula.carried - len(stats))
         for i in range(stage.formula.carried):
             stats[i] = stats[i] or self.workspace(stage.shape, kept)
         return stage._replace(stats=tuple(stats))
 
-    def rewrite(self, stage: Stage, summed: tuple[bool, ...]) -> None:
-        """Makes the outputs from stored stats. `summed` says what a block walks along."""
-        if stage.formula.emit:
+    def output_pass(self, stage: Stage, reduced: tuple[bool, ...]) -> None:
+        """Adds a launch that makes the outputs from stored stats. Blocks loop along `reduced`."""
+        if stage.formula.output:
             carried = [Input(view) for view in stage.stats[: stage.formula.carried]]
             formula = stage.formula._replace(kind=None, terms=None, finish=None)
             inputs = (*stage.inputs, *carried)
             stage = stage._replace(
-                summed=summed, formula=formula, inputs=inputs, stats=(), given=len(carried)
+                reduced=reduced, formula=formula, inputs=inputs, stats=(), given=len(carried)
             )
             self.launch(stage, LOOPED)
 
 
 def over_splits(
-    view: View | None, gone: Sequence[bool], num_splits: int, stacked: bool
+    view: View | None, dropped: Sequence[bool], num_splits: int, stacked: bool
 ) -> View | None:
-    """The view with the parts as a first dimension, and without the dimensions that are `gone`."""
+    """The view with the splits as its first dimension, and without the `dropped` dimensions."""
     if view is None:
         return None
-    left = [dim for dim, is_gone in enumerate(gone) if not is_gone]
+    left = [dim for dim, is_dropped in enumerate(dropped) if not is_dropped]
     split_stride = view.span if stacked and num_splits > 1 else 0
     shape = (num_splits, *[view.shape[dim] for dim in left])
     return view._replace(shape=shape, strides=(split_stride, *[view.strides[dim] for dim in left]))
 
 
-def joining(stage: Stage, gone: Sequence[bool], planes: Sequence[View], num_splits: int) -> Stage:
-    """The launch that joins the parts' states into the stats of `stage`."""
+def combine_stage(
+    stage: Stage, dropped: Sequence[bool], planes: Sequence[View], num_splits: int
+) -> Stage:
+    """The final pass, which combines the splits' partial states into the stats of `stage`."""
     inputs = [
-        Input(over_splits(view, gone, num_splits, False), fill)
-        if along(stage, view, masked) == "kept"
+        Input(over_splits(view, dropped, num_splits, False), fill)
+        if varies_along(stage, view, masked) == "kept"
         else Input(None, fill)
         for view, fill, masked in stage.inputs
     ]
     inputs += [
-        Input(over_splits(plane, gone, num_splits, True), fill, True)
+        Input(over_splits(plane, dropped, num_splits, True), fill, True)
         for plane, (_, fill) in zip(planes, stage.formula.planes, strict=True)
     ]
-    left = [dim for dim, is_gone in enumerate(gone) if not is_gone]
+    left = [dim for dim, is_dropped in enumerate(dropped) if not is_dropped]
     return Stage(
         (num_splits, *[stage.shape[dim] for dim in left]),
-        (True, *[stage.summed[dim] for dim in left]),
-        stage.formula._replace(terms=None, emit=None),
-        stage.numbers,
+        (True, *[stage.reduced[dim] for dim in left]),
+        stage.formula._replace(terms=None, output=None),
+        stage.scalars,
         tuple(inputs),
-        tuple([over_splits(view, gone, num_splits, False) for view in stage.stats]),
+        tuple([over_splits(view, dropped, num_splits, False) for view in stage.stats]),
         given=len(planes),
         minor=True,
     )
@@ -186,25 +192,25 @@ def arranged(
     return program
 
 
-by_default = functools.lru_cache(16)(arranged)  # ranking and building both ask
+by_default = functools.lru_cache(16)(arranged)  # ranking and building ask for the same program
 
 
 def candidates(
     arrange: Arrange, problem: Problem, arch: Arch, only_best: bool = False
 ) -> list[Candidate]:
-    """The simplest form wins outright if a second launch would cost more than it can gain."""
-    found: dict[Config, Candidate] = {}
+    """Ranks the forms. The simplest wins if a second launch would cost more than it can gain."""
+    by_config: dict[Config, Candidate] = {}
     unbeaten = 0.0
 
     def offer(program: Program, form: str, time: float) -> None:
         config = Config(program.tiles, form)
-        found.setdefault(config, Candidate(time, form, config))
+        by_config.setdefault(config, Candidate(time, form, config))
 
     for form in FORMS:
         if not (program := by_default(arrange, problem, arch, form)):
             continue
         time = sum([tiling.predict(stage, tile, arch) for stage, _, tile in program.steps])
-        offer(program, form, time := max(time, unbeaten * _UNTRIED))
+        offer(program, form, time := max(time, unbeaten * _NON_DEFAULT_PENALTY))
         if not unbeaten and time <= tiling.near_floor(program.steps[0][0], arch):
             unbeaten = time
         if only_best and unbeaten:
@@ -212,10 +218,10 @@ def candidates(
         for position, (stage, kind, _) in enumerate(() if only_best else program.steps):
             for tile in tiling.other_tiles(stage, kind, arch):
                 if other := arranged(arrange, problem, arch, form, (*[None] * position, tile)):
-                    offer(other, form, time * _UNTRIED)
-    if not found:
+                    offer(other, form, time * _NON_DEFAULT_PENALTY)
+    if not by_config:
         raise Unsupported("the tensor needs more blocks than a launch can have")
-    ranked = sorted(found.values(), key=lambda candidate: candidate.microseconds)
+    ranked = sorted(by_config.values(), key=lambda candidate: candidate.microseconds)
     return ranked[:1] if only_best else ranked
 
 

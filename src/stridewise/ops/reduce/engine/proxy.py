@@ -1,4 +1,4 @@
-"""Shrinks, or grows, a problem of the engine to the size that a spot check needs."""
+"""Makes the proxy problems on which the engine's kernels are spot-checked."""
 
 from __future__ import annotations
 
@@ -13,36 +13,40 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.miniature import PERIOD, alike
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
-from stridewise.ops.reduce.engine.stage import outline
+from stridewise.ops.reduce.engine.stage import traits_of
 
-_MAX_SPLITS = 37  # enough to reach several warps of the launch that joins them
+_MAX_SPLITS = 37  # enough to reach several warps of the final pass
 
 
 def proxies(
-    arrange: Arrange, tame: Callable[[Any], Any], problem: Problem, arch: Arch, candidate: Candidate
+    arrange: Arrange,
+    proxy_options: Callable[[Any], Any],
+    problem: Problem,
+    arch: Arch,
+    candidate: Candidate,
 ) -> Iterator[tuple[Problem, Candidate]]:
-    """Two tiles and a bit of kept positions, and as many steps in each part of the sum.
+    """A proxy has just over two tiles along the kept axis, and just over one step for each split.
 
-    `tame` replaces the user's run-time numbers with ones that suit a trial's operands.
+    `proxy_options` replaces the user's run-time options with ones that suit random test inputs.
     """
     program = arranged(arrange, problem, arch, candidate.config.form, candidate.config.tiles)
     assert program is not None
     stage, _, tile = program.steps[0]
-    step = tile.summed * max(tile.unroll, 1)
+    step = tile.reduced * max(tile.unroll, 1)
     num_splits = min(tile.num_splits, _MAX_SPLITS, max(3, 1 + (1 << 17) // (step * tile.kept)))
-    kept = 2 * tile.kept * (num_splits if stage.crossed else 1) + 1
+    kept = 2 * tile.kept * (num_splits if stage.column_sums else 1) + 1
     for other, _, across in program.steps[1:]:
-        if not other.minor and other.summed == tuple([not summed for summed in stage.summed]):
-            kept = max(kept, across.summed * across.unroll + 1)  # it sums what the first keeps
-    # A longer sum may take another kernel, and so may outer sizes that divide differently.
+        if not other.minor and other.reduced == tuple([not reduced for reduced in stage.reduced]):
+            kept = max(kept, across.reduced * across.unroll + 1)  # it reduces the first's kept axis
+    # A longer reduction may take another kernel, as may outer sizes with other divisors.
     for may_grow, strict in product((True, False), (False, True)):
         shape = list(stage.shape)
-        _fit(shape, [d for d, summed in enumerate(stage.summed) if not summed], kept, strict)
-        if tile.unroll and (may_grow or outline(stage).summed > (num_splits + 1) * step):
-            dims = [d for d, summed in enumerate(stage.summed) if summed]
+        _fit(shape, [d for d, reduced in enumerate(stage.reduced) if not reduced], kept, strict)
+        if tile.unroll and (may_grow or traits_of(stage).reduced > (num_splits + 1) * step):
+            dims = [d for d, reduced in enumerate(stage.reduced) if reduced]
             _fit(shape, dims, (num_splits + 1) * step + 1, strict)
         operands = tuple([view and resized(view, shape) for view in problem.operands])
-        small = problem._replace(operands=operands, numbers=tame(problem.numbers))
+        small = problem._replace(operands=operands, options=proxy_options(problem.options))
         tiles = tuple(
             [
                 t._replace(num_splits=min(t.num_splits, max(num_splits, 2)))
@@ -54,10 +58,10 @@ def proxies(
 
 
 def _fit(shape: list[int], dims: list[int], wanted: int, strict: bool) -> None:
-    """Gives `dims` about so many positions together. The innermost has all that the others lack."""
+    """Resizes `dims` to about `wanted` elements in all. The innermost makes up the shortfall."""
     for dim in dims:
-        least = 2 if dim != dims[-1] else max(2, cdiv(wanted, prod(shape[d] for d in dims[:-1])))
+        minimum = 2 if dim != dims[-1] else max(2, cdiv(wanted, prod(shape[d] for d in dims[:-1])))
         if dim in (dims[-1], len(shape) - 1):
-            shape[dim] = least + (shape[dim] - least) % PERIOD
+            shape[dim] = minimum + (shape[dim] - minimum) % PERIOD
         else:
-            shape[dim] = alike(max(shape[dim], 2), least) if strict else least
+            shape[dim] = alike(max(shape[dim], 2), minimum) if strict else minimum

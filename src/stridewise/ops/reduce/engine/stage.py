@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stridewise.core.view import VECTOR_BYTES, View
 
-# For each kind of state (see `states_kernel.py`), its tiles' types and neutral values.
+# The dtype and identity value of each field of a state, by its kind (see `states_kernel.py`).
 PLANES = {
     "max": (("fp32", -inf),),
     "argmax": (("fp32", -inf), ("i32", 2**31 - 1)),
@@ -16,7 +16,7 @@ PLANES = {
     "moments": (("fp32", 0.0),) * 4,
 }
 
-_MIN_SKEWED = 2048  # in a shorter row, too many tiles have an end in them
+_MIN_ALIGN_DOWN_LENGTH = 2048  # in a shorter row, too many tiles contain one of its ends
 
 
 class Formula(NamedTuple):
@@ -25,10 +25,10 @@ class Formula(NamedTuple):
     kind: str | None
     terms: str | None
     finish: str | None
-    emit: str | None = None
-    sums: int = 1  # terms, if the kind is "sum"
-    reads: int = 1  # leading inputs that `terms` uses
-    carried: int = 0  # leading stats that `emit` uses
+    output: str | None = None
+    sums: int = 1  # the number of accumulators, if the kind is "sum"
+    reads: int = 1  # how many leading inputs `terms` uses
+    carried: int = 0  # how many leading stats `output` uses
 
     @property
     def planes(self) -> tuple[tuple[str, float], ...]:
@@ -37,53 +37,55 @@ class Formula(NamedTuple):
 
 class Input(NamedTuple):
     view: View | None
-    fill: float = 0.0  # its value outside the tensor, and everywhere if there is no view
-    masked: bool = False  # whether that matters: if not, an expanded view is loaded just once
+    fill: float = 0.0  # the value out of bounds, and everywhere if there is no view
+    masked: bool = False  # whether the fill matters; if not, a broadcast view is loaded only once
 
 
 class Stage(NamedTuple):
     """Every view has the stage's shape, whose dimensions go outermost first."""
 
     shape: tuple[int, ...]
-    summed: tuple[bool, ...]  # for each dimension
+    reduced: tuple[bool, ...]  # for each dimension
     formula: Formula
-    numbers: Any
+    scalars: Any
     inputs: tuple[Input, ...]
     stats: tuple[View | None, ...] = ()
     outputs: tuple[View | None, ...] = ()
-    crossed: tuple[View | None, ...] = ()
+    column_sums: tuple[View | None, ...] = ()
     given: int = 0
-    minor: bool = False  # it reads partial results, which are few
+    minor: bool = False  # the stage reads partial results, which are few
 
     @property
     def stores_terms(self) -> bool:
-        """While it sums them, which takes more registers."""
-        return bool(self.outputs) and not self.formula.emit
+        """Whether the stage stores its terms while it reduces them, which takes more registers."""
+        return bool(self.outputs) and not self.formula.output
 
 
-class Outline(NamedTuple):
-    """What the choice of a tile depends on."""
+class Traits(NamedTuple):
+    """The properties of a stage that the tile heuristic and the cost model read."""
 
     kept: int
-    summed: int
-    inner: bool  # the summed positions are the closer ones in memory
-    run: int  # elements that follow each other in memory
+    reduced: int
+    inner: bool  # the reduced axis is the closer one in memory
+    run: int  # contiguous elements along the closer axis
     item_bytes: int
     vector_bytes: int  # in the narrowest access to a full-sized operand
-    transposes: bool  # some full-sized operand is closer the other way
+    transposes: bool  # some full-sized operand has the other axis closer in memory
     loads: int  # full-sized inputs
-    read_bytes: int  # for each position: to reduce it,
-    reread_bytes: int  # to rewrite it,
-    written_bytes: int  # and of its outputs
-    skew: int  # the elements in a vector, if the looped kernel skews its rows; otherwise 0
+    read_bytes: int  # per element, read by the reduction
+    reread_bytes: int  # per element, read by the output pass
+    written_bytes: int  # per element
+    align_down: int  # the vector width if the looped kernel rounds row starts down to it, or 0
 
 
-def along(stage: Stage, view: View | None, masked: bool = False) -> str:
-    """What an operand varies along."""
+def varies_along(stage: Stage, view: View | None, masked: bool = False) -> str:
+    """The axes along which an operand varies: "kept", "reduced", "both" or "none"."""
     if view is None:
         return "none"
-    varies = {summed for summed, stride in zip(stage.summed, view.strides, strict=True) if stride}
-    return "both" if masked or len(varies) == 2 else "summed" if True in varies else "kept"
+    varies = {
+        reduced for reduced, stride in zip(stage.reduced, view.strides, strict=True) if stride
+    }
+    return "both" if masked or len(varies) == 2 else "reduced" if True in varies else "kept"
 
 
 def _closest(view: View) -> int | None:
@@ -92,55 +94,59 @@ def _closest(view: View) -> int | None:
 
 
 def _run(stage: Stage, view: View) -> int:
-    """The elements that follow each other in memory, and are all kept or all summed."""
+    """The length of the innermost contiguous run whose dimensions are all kept or all reduced."""
     run, closest = 1, _closest(view)
     for dim in () if closest is None else range(closest, -1, -1):
-        if stage.summed[dim] == stage.summed[closest or 0]:
+        if stage.reduced[dim] == stage.reduced[closest or 0]:
             if view.strides[dim] != run:
                 break
             run *= stage.shape[dim]
     return run
 
 
-def _skews(stage: Stage, lead: View, length: int) -> bool:
-    """Whether every operand has the same long rows, and nothing depends on their first tile."""
+def _can_align_down(stage: Stage, lead: View, length: int) -> bool:
+    """Whether all operands have the same long rows, and the state needs no first element."""
     views = [
-        view for view, _, masked in stage.inputs if along(stage, view, masked) in ("both", "summed")
+        view
+        for view, _, masked in stage.inputs
+        if varies_along(stage, view, masked) in ("both", "reduced")
     ]
     return (
         stage.formula.kind not in ("moments", "argmax")
         and not stage.minor
-        and _MIN_SKEWED <= length < 1 << 30
-        and (stage.summed[-1], sum(stage.summed), lead.strides[-1]) == (True, 1, 1)
+        and _MIN_ALIGN_DOWN_LENGTH <= length < 1 << 30
+        and (stage.reduced[-1], sum(stage.reduced), lead.strides[-1]) == (True, 1, 1)
         and all(view[1:] == (*lead[1:4], True) for view in (*views, *stage.outputs) if view)
     )
 
 
 @functools.lru_cache(64)
-def outline(stage: Stage) -> Outline:
+def traits_of(stage: Stage) -> Traits:
     read = [
         (index, view)
         for index, (view, _, masked) in enumerate(stage.inputs)
-        if view and along(stage, view, masked) == "both"
+        if view and varies_along(stage, view, masked) == "both"
     ]
     written = [view for view in stage.outputs if view]
     lead = read[0][1]
     closest = _closest(lead)
-    inner = closest is not None and stage.summed[closest]
+    inner = closest is not None and stage.reduced[closest]
     vector_bytes, transposes = VECTOR_BYTES, False
     for view in [view for _, view in read] + written:
         if (dim := _closest(view)) is not None:
-            transposes |= stage.summed[dim] != inner
+            transposes |= stage.reduced[dim] != inner
             run = _run(stage, view)
             vector_width = gcd(view.vector_width, run, *[s for s in view.strides if s >= run])
             vector_bytes = min(
                 vector_bytes, (vector_width if view.aligned else 1) * view.item_bytes
             )
-    summed = prod([n for n, is_summed in zip(stage.shape, stage.summed, strict=True) if is_summed])
+    reduced = prod(
+        [n for n, is_reduced in zip(stage.shape, stage.reduced, strict=True) if is_reduced]
+    )
     reads = len(stage.inputs) if stage.given else stage.formula.reads
-    return Outline(
-        prod(stage.shape) // summed,
-        summed,
+    return Traits(
+        prod(stage.shape) // reduced,
+        reduced,
         inner,
         _run(stage, lead),
         lead.item_bytes,
@@ -148,7 +154,9 @@ def outline(stage: Stage) -> Outline:
         transposes,
         len(read),
         sum([view.item_bytes for index, view in read if index < reads and stage.formula.kind]),
-        sum([view.item_bytes for _, view in read if stage.formula.emit]),
+        sum([view.item_bytes for _, view in read if stage.formula.output]),
         sum([view.item_bytes for view in written]),
-        lead.vector_width if vector_bytes < VECTOR_BYTES and _skews(stage, lead, summed) else 0,
+        lead.vector_width
+        if vector_bytes < VECTOR_BYTES and _can_align_down(stage, lead, reduced)
+        else 0,
     )

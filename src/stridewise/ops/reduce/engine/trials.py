@@ -12,7 +12,7 @@ from stridewise.ops.reduce.engine.problem import Problem
 
 
 def stored(tensor: Tensor) -> Tensor:
-    """An expanded tensor's own elements."""
+    """The elements that a broadcast tensor really stores."""
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
@@ -22,21 +22,21 @@ def random_operands(problem: Problem, device: torch.device) -> list[Tensor | Non
 
 
 def widened(operands: Sequence[Tensor | None], on_host: bool) -> list[Tensor | None]:
-    """In float64. A full-sized trial stays on its device."""
+    """Converts to float64: on the CPU with `on_host`, and otherwise on the operands' device."""
     return [
         t if t is None else stored(t).to("cpu" if on_host else None, torch.float64).expand(t.shape)
         for t in operands
     ]
 
 
-def as_rows(tensor: Tensor, summed: Sequence[bool]) -> Tensor:
-    """The summed dimensions, flattened, go last."""
-    kept = [dim for dim, is_summed in enumerate(summed) if not is_summed]
-    order = kept + [dim for dim, is_summed in enumerate(summed) if is_summed]
+def as_rows(tensor: Tensor, reduced: Sequence[bool]) -> Tensor:
+    """Moves the reduced dimensions to the end, and flattens them."""
+    kept = [dim for dim, is_reduced in enumerate(reduced) if not is_reduced]
+    order = kept + [dim for dim, is_reduced in enumerate(reduced) if is_reduced]
     return tensor.permute(order).reshape(*[tensor.shape[dim] for dim in kept], -1)
 
 
-def total(tensor: Tensor, summed: Sequence[bool]) -> Tensor:
-    """The sum over some dimensions, or none, which keep a size of 1."""
-    dims = [dim for dim, is_summed in enumerate(summed) if is_summed]
+def total(tensor: Tensor, reduced: Sequence[bool]) -> Tensor:
+    """Sums with `keepdim`. Unlike `Tensor.sum`, it sums nothing if no dimension is marked."""
+    dims = [dim for dim, is_reduced in enumerate(reduced) if is_reduced]
     return tensor.sum(dims, keepdim=True) if dims else tensor

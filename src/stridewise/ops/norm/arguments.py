@@ -1,0 +1,42 @@
+"""The slots of a norm's operands, and the settings that its formula takes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Inputs. MEAN and VAR_OR_RSTD are the running mean and variance; in the backward pass of a norm
+# that is not frozen, they are the saved mean and reciprocal standard deviation.
+X, WEIGHT, BIAS, RESIDUAL, MEAN, VAR_OR_RSTD, GRAD = range(7)
+# Outputs of the forward pass, and of the backward pass.
+Y, SAVED_MEAN, SAVED_RSTD, NEW_MEAN, NEW_VARIANCE, X_COPY = range(7, 13)
+DX, D_RESIDUAL, D_WEIGHT, D_BIAS = range(7, 11)
+SLOTS = 13
+# Further inputs, if a convolution has fused the statistics: the mean and variance of X.
+KNOWN_MEAN, KNOWN_VARIANCE = 13, 14
+
+FORWARD, BACKWARD = "norm", "norm_backward"
+
+
+class Options(NamedTuple):
+    """The user's settings, which are part of a problem."""
+
+    eps: float
+    momentum: float = 0.0
+    alpha: float = 1.0
+    activation: str | None = None
+    centred: bool = True  # whether the mean is subtracted; False for an RMS norm
+    frozen: bool = False  # whether the running statistics are used, as in eval mode
+
+
+class Scalars(NamedTuple):
+    """The scalar arguments that the formula's device functions take."""
+
+    eps: float
+    momentum: float
+    alpha: float
+    inv_count: float  # 1 / count
+    inv_dof: float  # 1 / (count - 1)
+    ACTIVATION: str
+    CENTRED: bool
+    FROZEN: bool
+    RESIDUAL: bool
