@@ -55,9 +55,9 @@ def faults(plan, arch):
         excused = excused or hopper or (" first " in name and arch.platform == "cuda")
     if not excused and any(k["load_bytes"] < 16 for k in streams + plan["kernels"][:reduces]):
         yield f"{name}: loads of less than 16 bytes"
-    if plan["solver"] in ("pointer", "hopper") and "outs" in (tile := plan["config"]["tile"]):
+    if plan["solver"] in ("pointer", "hopper") and "extra" in (tile := plan["config"]["tile"]):
         large = not re.search(r"3x3.56|1x1.up|unet3d.(32|up)", name)  # those have 64 channels or 32
-        if large and tile["outs"] * tile["width"] < 128 * 64:
+        if large and tile["block_n"] * tile["block_m"] < 128 * 64:
             yield f"{name}: a small tile"
 
 

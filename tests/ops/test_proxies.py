@@ -13,7 +13,7 @@ from helpers import assert_right, exact, handle, only_ours, randn
 import stridewise
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention import prepare as attentions
-from stridewise.ops.attention import proxy as attention_miniature
+from stridewise.ops.attention import proxy as attention_proxy
 from stridewise.ops.conv import family as conv
 from stridewise.ops.layout import prepare as layouts
 from stridewise.runtime.jit.variant import lower
@@ -104,7 +104,7 @@ def test_two_batches_may_share_the_gaps_between_rows():
     q = meta(2, 50, 24, 16).transpose(1, 2)
     family, problem, *_ = attentions.forward(q, q, q, None, None, 0.0, False, None, False, False)
     best = family.candidates(problem, handle().arch, only_best=True)[0]
-    small, adapted = attention_miniature._proxy(problem, best, 2, 1)
+    small, adapted = attention_proxy._proxy(problem, best, 2, 1)
     assert small.q.strides[0] < 2 * small.q.strides[2]
     assert_solved(family, small, adapted)
 

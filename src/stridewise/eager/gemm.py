@@ -12,9 +12,9 @@ from torch import Tensor
 from stridewise.core.tensors import fits
 from stridewise.core.torch_api import matmul_may_use_tf32
 from stridewise.eager.registry import override_backend
-from stridewise.ops.gemm.pointer import MAX_ROWS
+from stridewise.ops.gemm.pointer import MAX_GEMV_M
 from stridewise.ops.gemm.policy import VENDORS_OWN, may_gain, vendor_is_trusted
-from stridewise.ops.gemm.prepare import added_product
+from stridewise.ops.gemm.prepare import aten_gemm
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch.calls import run
 from stridewise.runtime.dispatch.planner import goes_by_rule
@@ -33,7 +33,7 @@ def _choice_for(op: str, rank: int, left: Tensor, right: Tensor) -> Choice | Non
     if (
         len(rows) == len(columns) == rank
         and may_gain(rank, rows[-2], columns[-1], rows[-1])
-        and (rows[-2] > MAX_ROWS or right.stride(0) == 1)  # see `is_few_rows`
+        and (rows[-2] > MAX_GEMV_M or right.stride(0) == 1)  # see `fits_gemv`
     ):
         return choice
     if not (goes_by_rule(choice, left.get_device()) and vendor_is_trusted()):
@@ -56,7 +56,7 @@ def _ours(
     if beta == 0 and added is not None and fits(added, left.shape[:-1] + right.shape[-1:], left):
         added = None  # its NaNs must not show
     tf32 = left.dtype is torch.float32 and matmul_may_use_tf32()
-    made = run(op, choice, added_product, (left, right, added), (rank, alpha, beta, tf32))
+    made = run(op, choice, aten_gemm, (left, right, added), (rank, alpha, beta, tf32))
     if type(made) is not str:
         return made[0]  # type: ignore[no-any-return]
     decline(op, "gemm", made)

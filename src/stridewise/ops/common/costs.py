@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stridewise.core.recipe import WORKSPACE_LIMIT
 
 # Measured on an H100. On other cards only the ratios of such figures matter.
-MEMORY_BYTES = 22.3e3  # DRAM bandwidth, per microsecond and SM
+DRAM_BYTES_PER_SM_US = 22.3e3  # DRAM bandwidth, per microsecond and SM
 SPLIT_K_REDUCTION_US = 2.5  # the launch that adds up the partials
 SPLIT_K_TRAFFIC_FACTOR = 1.3  # writing and rereading the partials, relative to moving them once
 _FLOPS_PER_SM_US = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}
@@ -55,7 +55,7 @@ def untimed(block_m: int, block_n: int, block_k: int, precision: str, by_pointer
 def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, num_sms: int) -> float:
     launch, block, step, lone_step, misalignment_cost = cost
     blocks, steps, nbytes, misalignment, slowdown, split_bytes, always_reduced, store_bytes = work
-    rate = MEMORY_BYTES * num_sms
+    rate = DRAM_BYTES_PER_SM_US * num_sms
     if num_splits > 1 or always_reduced:
         launch += SPLIT_K_REDUCTION_US + SPLIT_K_TRAFFIC_FACTOR * num_splits * split_bytes / rate
         steps = -(-steps // num_splits)

@@ -18,7 +18,7 @@ def flat_layout(layout: Any) -> Any:
 
 
 @gluon.constexpr_function
-def sum_layout(columns: int, warps: int, bits: int) -> Any:
+def accumulator_layout(columns: int, warps: int, bits: int) -> Any:
     """The accumulator's layout: the rows are divided among the warps."""
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 

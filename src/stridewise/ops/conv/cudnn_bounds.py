@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import prod
 
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import MEMORY_BYTES
+from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 
@@ -22,7 +22,7 @@ _CLEARLY = 2.0  # the predicted speed-up that we require where our own costs wer
 def time_to_beat(problem: ConvProblem, arch: Arch) -> float | None:
     """The bound in microseconds, or None for a problem in none of these classes."""
     fewest, most = sorted(problem.filter.shape[:2])
-    streaming, depthwise = problem.nbytes / MEMORY_BYTES, problem.groups > 1 and fewest == 1
+    streaming, depthwise = problem.nbytes / DRAM_BYTES_PER_SM_US, problem.groups > 1 and fewest == 1
     if depthwise:
         time = _depthwise(problem, streaming)
     elif problem.groups > 1 and most <= 64:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stridewise.core.view import cdiv
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
-from stridewise.ops.common.costs import MEMORY_BYTES
+from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US
 from stridewise.ops.conv.common.moments import reading_time
 from stridewise.ops.conv.configs import table
 from stridewise.ops.conv.cudnn_bounds import time_to_beat
@@ -100,7 +100,7 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
     """The reason to fall back, if there is one, given our predicted time."""
     if problem.direction == BIAS_GRAD or arch.platform != "cuda":
         return None  # any call that MIOpen gets can start its search
-    microseconds -= _pytorchs_copies(problem) / (MEMORY_BYTES * arch.num_sms)
+    microseconds -= _pytorchs_copies(problem) / (DRAM_BYTES_PER_SM_US * arch.num_sms)
     if problem.moments:
         microseconds -= reading_time(problem, arch)
     x, y, flat = problem.x, problem.y, flattened(problem)
@@ -127,7 +127,7 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
     if microseconds <= _LAUNCH_BOUND_US and problem.precision == "half":
         return None
     vendor_us = vendor_time(problem, Rates(**rates), arch.num_sms)
-    rate = MEMORY_BYTES * arch.num_sms
+    rate = DRAM_BYTES_PER_SM_US * arch.num_sms
     if row_copies:
         vendor_us += _ROW_COPY_BYTES * (x.nbytes + y.nbytes) / x.item_bytes / rate
     elif problem.taps > 1 or max(problem.stride) > 1 or prod(x.shape[2:]) % x.vector_width:

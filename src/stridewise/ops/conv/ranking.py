@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stridewise.core.family import Candidate, Unsupported
 from stridewise.core.recipe import Recipe
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import MEMORY_BYTES, predict, split_k_options
+from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US, predict, split_k_options
 from stridewise.ops.conv.common import moments, routes
 from stridewise.ops.conv.configs import Tile, min_times
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flattened
@@ -39,7 +39,7 @@ class Config(NamedTuple):
 def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     num_sms = arch.num_sms
     if problem.direction == BIAS_GRAD:
-        time = problem.y.nbytes / (MEMORY_BYTES * num_sms)
+        time = problem.y.nbytes / (DRAM_BYTES_PER_SM_US * num_sms)
         counts = dict.fromkeys((best_num_splits(problem.y, arch), 1))
         return [
             Candidate(time, "channel_sum", Config("", None, num_splits)) for num_splits in counts
@@ -47,7 +47,7 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
     problem = flattened(problem)
     ranked: list[tuple[float, str, routes.Route, Tile, int]] = []
     unsupported, ceiling, repack_us = {}, inf, 0.0
-    streaming = problem.nbytes / (MEMORY_BYTES * num_sms)
+    streaming = problem.nbytes / (DRAM_BYTES_PER_SM_US * num_sms)
 
     def may_win(microseconds: float) -> bool:
         return repack_us + microseconds < ceiling

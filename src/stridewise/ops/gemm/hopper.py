@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from stridewise.core.recipe import Const, Recipe, TensorMap
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import MEMORY_BYTES, SPLIT_K_REDUCTION_US, Cost, Work
+from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US, SPLIT_K_REDUCTION_US, Cost, Work
 from stridewise.ops.common.options import pipeline_options
 from stridewise.ops.common.tma import WIDEST_SWIZZLE, addressable, writable
 from stridewise.ops.gemm.configs import Tile, counts, tiles_for
@@ -40,7 +40,7 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
     if (problem.tf32 and (a[1] or not b[1])) or max(problem.sizes) >= 1 << 30:
         return
     repack_us = sum(
-        SPLIT_K_REDUCTION_US + _PACKING_PASSES * view.nbytes / (MEMORY_BYTES * arch.num_sms)
+        SPLIT_K_REDUCTION_US + _PACKING_PASSES * view.nbytes / (DRAM_BYTES_PER_SM_US * arch.num_sms)
         for view, _ in (a, b)
         if not addressable(view, 2)
     )

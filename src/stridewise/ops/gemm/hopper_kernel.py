@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from stridewise.ops.common.arithmetic_kernel import activate
 from stridewise.ops.common.indexing_kernel import walk
 from stridewise.ops.common.pipeline_kernel import (
+    accumulator_layout,
     advance,
     flat_layout,
     make_barriers,
@@ -22,9 +23,8 @@ from stridewise.ops.common.pipeline_kernel import (
     release_previous,
     ring_shape,
     sliced,
-    sum_layout,
 )
-from stridewise.ops.gemm.product_kernel import find_tile
+from stridewise.ops.gemm.gemm_kernel import find_tile
 from stridewise.runtime.jit.triton_compat import (
     barrier,
     num_warps,
@@ -140,7 +140,7 @@ def _consumer(
     BLOCK_N: gl.constexpr = s_b.shape[1 if TRANS_B else 2]
     SUBTILES: gl.constexpr = BLOCK_N // 64
     DTYPE: gl.constexpr = p_result.dtype.element_ty
-    LAYOUT: gl.constexpr = sum_layout(BLOCK_N, num_warps(), s_a.dtype.primitive_bitwidth)
+    LAYOUT: gl.constexpr = accumulator_layout(BLOCK_N, num_warps(), s_a.dtype.primitive_bitwidth)
     if t_result is not None:
         s_result = gl.allocate_shared_memory(
             DTYPE, ring_shape(STORE_BUFFERS, t_result.block_shape), t_result.layout

@@ -1,4 +1,4 @@
-"""The portable solver: `product_kernel.py`, which reads any strides in place."""
+"""The portable solver: `gemm_kernel.py`, which reads any strides in place."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from stridewise.ops.gemm.launches import add_split_k_reduction, common_arguments
 from stridewise.ops.gemm.problem import GemmProblem
 
 NAME = "pointer"
-MAX_ROWS = 8  # the largest M that may use GEMV tiles, which have block_m = 1
+MAX_GEMV_M = 8  # the largest M that may use GEMV tiles, which have block_m = 1
 
 # How much slower a K step is, by the bytes in one load of an operand.
 _SLOWDOWN = {2: 3.0, 4: 1.6, 8: 1.2, VECTOR_BYTES: 1.0}
@@ -28,13 +28,13 @@ def access_bytes(view: View) -> int:
     return vector_width * view.item_bytes
 
 
-def is_few_rows(problem: GemmProblem) -> bool:
+def fits_gemv(problem: GemmProblem) -> bool:
     """Whether GEMV tiles fit, as in decoding: a few tokens times a weight. A and B must be
     vectorised along K, and nothing along M, which a tile of one row could not do."""
     a, b, residual = problem.a, problem.b, problem.epilogue.residual
     pairs = ((a, 2), (b, 1))
     return (
-        a.shape[1] <= MAX_ROWS
+        a.shape[1] <= MAX_GEMV_M
         and all(
             vector_width_of(v, v.strides[dim], v.shape[dim]) == v.vector_width for v, dim in pairs
         )
@@ -47,7 +47,7 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
     item, nbytes = problem.result.item_bytes, problem.nbytes
     store_bytes = problem.result.nbytes * (_SLOWDOWN[result] - 1) / 2
     split_bytes = problem.result.nbytes * 4 // item
-    if is_few_rows(problem):
+    if fits_gemv(problem):
         for tile, cost in tiles_for(arch.generation, NAME, "row"):
             yield tile, cost, Work(*counts(problem, tile), nbytes, 0, 1, split_bytes)
     tiles = tiles_for(arch.generation, NAME, problem.precision)
@@ -67,14 +67,14 @@ def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, num_spli
         product.KERNEL,
         counts(problem, tile)[0] * num_splits,
         launch_options(arch, tile),
-        p_left=problem.a,
-        p_right=problem.b,
+        p_a=problem.a,
+        p_b=problem.b,
         left=matrix(problem.a),
         right=matrix(problem.b),
         **common_arguments(problem, arch, tile, num_splits),
-        BM=Const(tile.block_m),
-        BN=Const(tile.block_n),
-        BK=Const(tile.block_k),
+        BLOCK_M=Const(tile.block_m),
+        BLOCK_N=Const(tile.block_n),
+        BLOCK_K=Const(tile.block_k),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )

@@ -7,7 +7,7 @@ import functools
 
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
-from stridewise.ops.gemm.pointer import MAX_ROWS, access_bytes, is_few_rows
+from stridewise.ops.gemm.pointer import MAX_GEMV_M, access_bytes, fits_gemv
 from stridewise.ops.gemm.problem import GemmProblem
 from stridewise.runtime import libraries
 
@@ -29,7 +29,7 @@ def vendor_is_trusted() -> bool:
 
 def may_gain(rank: int, m: int, n: int, k: int) -> bool:
     """A cheap first test, so that most of the vendor's calls are never planned."""
-    if m <= MAX_ROWS:
+    if m <= MAX_GEMV_M:
         sides = n >= _MIN_SIDE <= k and not k & 7
         return rank == 2 and sides and m * n * k <= _MAX_LAUNCH_BOUND
     if not (m | n | k) & 7:
@@ -44,11 +44,11 @@ def leave_to_vendor(problem: GemmProblem, arch: Arch, microseconds: float) -> st
         return None if problem.precision == "half" else VENDORS_OWN  # stock cannot fuse it
     batch, m, *sizes = problem.sizes
     worth_a_look = may_gain(2 if batch == 1 else 3, m, *sizes)
-    if worth_a_look and arch.platform == "cuda" and is_few_rows(problem):
+    if worth_a_look and arch.platform == "cuda" and fits_gemv(problem):
         return None
     if arch.generation != "hopper":
         return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
-    if problem.precision != "half" or not worth_a_look or m <= MAX_ROWS:
+    if problem.precision != "half" or not worth_a_look or m <= MAX_GEMV_M:
         return VENDORS_OWN
     rate = _CUBLAS_FLOPS_PER_US.get(min(map(access_bytes, problem[:3])))
     return None if rate and _MARGIN * microseconds < problem.flops / rate else VENDORS_OWN

@@ -73,7 +73,7 @@ def product(
     return Call(family, problem, [Result(shape, dense_strides(shape, False), a.dtype, RESULT)])
 
 
-def added_product(
+def aten_gemm(
     a: Tensor,
     b: Tensor,
     added: Tensor | None,

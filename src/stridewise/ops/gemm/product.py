@@ -1,4 +1,4 @@
-"""Describes the operands of `product_kernel.py`."""
+"""Describes the operands of `gemm_kernel.py`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from stridewise.core.recipe import Int
 from stridewise.core.view import View
 from stridewise.ops.common.walks import Addressing, Divisor, Walk, divisor
 
-KERNEL = "stridewise.ops.gemm.product_kernel:stridewise_gemm"
+KERNEL = "stridewise.ops.gemm.gemm_kernel:stridewise_gemm"
 
 Index = Sequence[tuple[int, int]]  # the size and stride of each dimension, outermost first
 

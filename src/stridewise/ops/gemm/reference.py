@@ -14,7 +14,7 @@ from stridewise.core.family import Answer, Candidate, Trial
 from stridewise.core.tensors import random_tensor
 from stridewise.core.view import resized
 from stridewise.device.arch import Arch
-from stridewise.ops.common.miniature import alike
+from stridewise.ops.common.proxy import alike
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
 
 

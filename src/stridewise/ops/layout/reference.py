@@ -12,7 +12,7 @@ from stridewise.core.family import Answer, Candidate, Trial
 from stridewise.core.tensors import random_tensor
 from stridewise.core.view import resized
 from stridewise.device.arch import Arch
-from stridewise.ops.common.miniature import PERIOD, alike
+from stridewise.ops.common.proxy import PERIOD, alike
 from stridewise.ops.layout.problem import CONSTANT, NEAREST, REFLECT, RESULT, SAME, Map, Problem
 from stridewise.ops.layout.remap import carried_dim
 

@@ -13,7 +13,7 @@ from stridewise.core.recipe import Recipe
 from stridewise.core.tensors import random_tensor
 from stridewise.core.view import View, cdiv, resized
 from stridewise.device.arch import Arch
-from stridewise.ops.common.miniature import alike
+from stridewise.ops.common.proxy import alike
 from stridewise.ops.layout.repack import add_repack, packed
 
 NAME = "layout"

@@ -11,7 +11,7 @@ import functools
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import MEMORY_BYTES
+from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US
 from stridewise.ops.conv.common import wgrad_nan_fixup
 from stridewise.ops.conv.problem import (
     FORWARD,
@@ -75,7 +75,7 @@ def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tup
 @functools.lru_cache(256)
 def _repack_us(view: View, num_sms: int) -> float:
     padded = view.nbytes // view.shape[1] * max(view.shape[1], view.vector_width)
-    return _REPACK_US + _REPACK_SLOWDOWN * (view.nbytes + padded) / (MEMORY_BYTES * num_sms)
+    return _REPACK_US + _REPACK_SLOWDOWN * (view.nbytes + padded) / (DRAM_BYTES_PER_SM_US * num_sms)
 
 
 def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:

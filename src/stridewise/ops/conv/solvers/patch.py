@@ -121,7 +121,7 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_spli
         recipe.reserve(weights)
         add_repack(recipe, arch, problem.w, weights)
     inner, p_result, split_stride = into_splits(recipe, problem, num_splits)
-    (p_left, left), (p_right, right), (_, result) = _operands(inner)
+    (p_a, left), (p_b, right), (_, result) = _operands(inner)
     extents, epilogue = _extents(problem, tile), problem.epilogue
     rows, columns, steps = (cdiv(*extent) for extent in extents)
     bias = None
@@ -134,8 +134,8 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_spli
         product.KERNEL,
         rows * columns * num_splits,
         launch_options(arch, tile),
-        p_left=p_left,
-        p_right=p_right,
+        p_a=p_a,
+        p_b=p_b,
         left=left,
         right=right,
         p_result=p_result,
@@ -150,9 +150,9 @@ def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_spli
         steps=steps,
         split_steps=cdiv(steps, num_splits),
         split_stride=split_stride,
-        BM=Const(extents[0][1]),
-        BN=Const(extents[1][1]),
-        BK=Const(tile.block_k),
+        BLOCK_M=Const(extents[0][1]),
+        BLOCK_N=Const(extents[1][1]),
+        BLOCK_K=Const(tile.block_k),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )

@@ -10,7 +10,7 @@ from typing import Any
 from stridewise.core.family import Candidate
 from stridewise.core.view import cdiv, resized
 from stridewise.device.arch import Arch
-from stridewise.ops.common.miniature import PERIOD, alike
+from stridewise.ops.common.proxy import PERIOD, alike
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
 from stridewise.ops.reduce.engine.stage import traits_of

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from stridewise.ops.common.arithmetic_kernel import activate
 from stridewise.ops.common.indexing_kernel import digits
 from stridewise.ops.common.pipeline_kernel import (
+    accumulator_layout,
     advance,
     flat_layout,
     make_barriers,
@@ -25,7 +26,6 @@ from stridewise.ops.common.pipeline_kernel import (
     release_previous,
     ring_shape,
     sliced,
-    sum_layout,
 )
 from stridewise.ops.conv.common.phases_kernel import resolve_phase
 from stridewise.ops.conv.solvers.hopper.welford_kernel import add_slice, end_tile, room_in_box
@@ -159,7 +159,7 @@ def _consumer(
     SLICES: gl.constexpr = COLUMNS // SLICE
     BUFFERS: gl.constexpr = s_result.shape[0]
     DTYPE: gl.constexpr = s_result.dtype
-    LAYOUT: gl.constexpr = sum_layout(COLUMNS, num_warps(), DTYPE.primitive_bitwidth)
+    LAYOUT: gl.constexpr = accumulator_layout(COLUMNS, num_warps(), DTYPE.primitive_bitwidth)
     s_staged = reinterpret(
         s_result,
         DTYPE,
@@ -168,7 +168,7 @@ def _consumer(
     )
     i_stage, parity, fetch_parity = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     if partials is not None:
-        SLICED: gl.constexpr = sum_layout(SLICE, num_warps(), DTYPE.primitive_bitwidth)
+        SLICED: gl.constexpr = accumulator_layout(SLICE, num_warps(), DTYPE.primitive_bitwidth)
         b_zero = gl.zeros([BLOCK_N], gl.float32, gl.SliceLayout(1 if SWAP_AB else 0, SLICED))
         welford = (b_zero, b_zero, b_zero)
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):

@@ -17,13 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from stridewise.ops.common.indexing_kernel import digits, divide
 from stridewise.ops.common.pipeline_kernel import (
+    accumulator_layout,
     advance,
     flat_layout,
     make_barriers,
     operand,
     release_previous,
     ring_shape,
-    sum_layout,
 )
 from stridewise.runtime.jit.triton_compat import num_warps, reinterpret, tma_load, warp_specialize
 
@@ -120,7 +120,7 @@ def _store(
 
 @gluon.jit
 def _zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS, COLUMNS], gl.float32, sum_layout(COLUMNS, num_warps(), 16))
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS, num_warps(), 16))
 
 
 @gluon.jit

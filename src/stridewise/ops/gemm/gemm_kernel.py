@@ -60,18 +60,18 @@ def _load_tile(
 
 @triton.jit
 def _load_row(
-    p_left, left: "Walks", i_row: tl.tensor, i_k: tl.tensor, BLOCK_K: tl.constexpr
+    p_a, left: "Walks", i_row: tl.tensor, i_k: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     """One row of A, shaped [BLOCK_K, 1] so that it broadcasts against a tile of B."""
     o_k, m_k = walk(left.columns, i_k, line(BLOCK_K, False))
     o_row = walk(left.rows, i_row, line(1, False))[0]
-    return tl.load(p_left + (o_row + o_k), m_k, 0.0)
+    return tl.load(p_a + (o_row + o_k), m_k, 0.0)
 
 
 @triton.jit
 def stridewise_gemm(
-    p_left,
-    p_right,
+    p_a,
+    p_b,
     left: "Walks",
     right: "Walks",
     p_result,
@@ -86,46 +86,46 @@ def stridewise_gemm(
     steps: int,
     split_steps: int,
     split_stride: int,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:
     i_m, i_n, i_split, i_batch = find_tile(block_index(NUM_XCDS), order)
     if batch is not None:
-        p_left += i_batch * batch.a
-        p_right += i_batch * batch.b
+        p_a += i_batch * batch.a
+        p_b += i_batch * batch.b
         p_result += i_batch * batch.result
         if p_residual is not None:
             p_residual += i_batch * batch.residual
     # A GEMV tile (one row) does not use the tensor cores, and reduces over K after the loop.
-    b_acc = tl.zeros((BM if BM > 1 else BK, BN), tl.float32)
+    b_acc = tl.zeros((BLOCK_M if BLOCK_M > 1 else BLOCK_K, BLOCK_N), tl.float32)
     i_first = i_split * split_steps
     # An empty K range takes one masked step: if the loop might not run, ptxas serialises wgmma.
     for i in range(tl.maximum(tl.minimum(split_steps, steps - i_first), 1)):
-        if BM > 1:
-            b_a = _load_tile(p_left, left, i_m, i_first + i, BM, BK)
-            b_b = _load_tile(p_right, right, i_first + i, i_n, BK, BN)
+        if BLOCK_M > 1:
+            b_a = _load_tile(p_a, left, i_m, i_first + i, BLOCK_M, BLOCK_K)
+            b_b = _load_tile(p_b, right, i_first + i, i_n, BLOCK_K, BLOCK_N)
             b_acc = multiply_add(b_a, b_b, b_acc, TF32)
         else:
-            b_b = _load_tile(p_right, right, i_first + i, i_n, BK, BN)
-            b_a = _load_row(p_left, left, i_m, i_first + i, BK)
+            b_b = _load_tile(p_b, right, i_first + i, i_n, BLOCK_K, BLOCK_N)
+            b_a = _load_row(p_a, left, i_m, i_first + i, BLOCK_K)
             b_acc += b_a.to(tl.float32) * b_b.to(tl.float32)
-    if BM == 1:
+    if BLOCK_M == 1:
         b_acc = tl.sum(b_acc, 0, keep_dims=True)
 
     if batch is not None:
         b_acc *= batch.scale
     if p_bias is not None:
-        o_bias, m_bias = walk(bias, i_n, line(BN, True))
+        o_bias, m_bias = walk(bias, i_n, line(BLOCK_N, True))
         if fused.SCALED:
             b_acc *= tl.load(p_bias + o_bias + 1, m_bias)
         b_acc += tl.load(p_bias + o_bias, m_bias).to(tl.float32)
     if p_residual is not None:
-        b_residual = _load_tile(p_residual, residual, i_m, i_n, BM, BN)
+        b_residual = _load_tile(p_residual, residual, i_m, i_n, BLOCK_M, BLOCK_N)
         b_acc += fused.alpha * b_residual.to(tl.float32)
-    o_result, m_result = _locate(result, i_m, i_n, BM, BN)
+    o_result, m_result = _locate(result, i_m, i_n, BLOCK_M, BLOCK_N)
     b_result = activate(b_acc, fused.ACTIVATION).to(p_result.dtype.element_ty)
     tl.store(
         p_result + (o_result + i_split * split_stride), along_rows(b_result, result.FLAT), m_result
