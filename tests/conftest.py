@@ -1,6 +1,7 @@
 """Tests run on the GPU if there is one, and otherwise in Triton's interpreter at smaller sizes."""
 
 import contextlib
+import functools
 import importlib
 import os
 import tempfile
@@ -79,7 +80,11 @@ def _only_the_families_under_test(request, monkeypatch):
 
 @pytest.fixture(params=["persistent", "looped", "split"])
 def form(request, monkeypatch):
-    """One form of the reduction engine wherever it applies, with the smallest tiles."""
+    """Forces one form of the reduction engine wherever it applies, with the smallest tiles.
+
+    The test fails if none of its calls takes that form. A test to which some form cannot apply
+    lists the others: `@pytest.mark.parametrize("form", [...], indirect=True)`.
+    """
     from helpers import ON_GPU
 
     from stridewise.ops.reduce.engine import program, tiling
@@ -90,27 +95,29 @@ def form(request, monkeypatch):
             calls.clear()
         program.by_default.cache_clear()
 
-    def unless_it_applies(*arguments):
-        found = candidates(*arguments[:3], only_best=True)
+    def in_the_form_if_it_applies(arrange, problem, arch, only_best=False):
+        best = candidates(arrange, problem, arch, only_best=True)
         with monkeypatch.context() as patch, contextlib.suppress(program.Unsupported):
             patch.setattr(program, "FORMS", [request.param])
-            found = candidates(*arguments[:3], only_best=True)
-        return found
+            best = candidates(arrange, problem, arch, only_best=True)
+        return best
 
-    candidates, knobs = program.candidates, tiling._default_knobs
+    def build(arrange, problem, arch, candidate):
+        taken.add(candidate.solver)
+        return program.build(arrange, problem, arch, candidate)
+
+    candidates, knobs, taken = program.candidates, tiling._default_knobs, set()
     for family in ("norm", "reduce"):
         module = importlib.import_module(f"stridewise.ops.{family}.family")
-        monkeypatch.setattr(
-            module,
-            "candidates",
-            lambda *a, only_best=False, arrange=module.arrange: unless_it_applies(arrange, *a),
-        )
+        for name, function in (("candidates", in_the_form_if_it_applies), ("build", build)):
+            monkeypatch.setattr(module, name, functools.partial(function, module.arrange))
     if not ON_GPU:
         small = {"threads": 32, "vectors": 2, "width": 8, "grid_factor": 1}
         monkeypatch.setattr(tiling, "_default_knobs", lambda *a: knobs(*a)._replace(**small))
     forget()
     yield request.param
     forget()
+    assert request.param in taken, f"no call took the {request.param} form, only {sorted(taken)}"
 
 
 @pytest.fixture

@@ -231,7 +231,7 @@ def test_the_input_may_be_overwritten_where_stock_saves_a_copy(name, keep, form)
         x += NORMS[name](x, *parameters)
         return x
 
-    shape = sized((2, 4, 40), (2, 64, 4000))
+    shape = (2, 4, 40) if form == "persistent" else sized((2, 4, 40), (2, 64, 4000))
     tensors, grad = operands(name, randn(*shape, layout="last")), randn(*shape)
     answers = with_gradients(lambda x, *p: x + NORMS[name](x, *p), map(exact, tensors), grad)
     with only_ours(keep_channels_last=keep), poisoned():

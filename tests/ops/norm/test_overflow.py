@@ -54,7 +54,9 @@ def assert_infinite_variance(x, dim):
 @pytest.mark.parametrize("dim", [0, 1])
 def test_the_variance_is_infinite_and_the_mean_is_right(dim, form):
     rows = huge_rows(length_for(form))
-    assert_infinite_variance(rows if dim else rows.T.contiguous(), dim)
+    # The interpreter's card is so small that it splits no more than four rows.
+    for x in rows.chunk(3) if dim else [rows.T.contiguous()]:
+        assert_infinite_variance(x, dim)
 
 
 @pytest.mark.parametrize("form", ["looped"], indirect=True)
@@ -76,10 +78,11 @@ def test_a_term_that_is_not_finite_gives_nan(form):
     x = huge_rows(length_for(form))[:6]
     x[0, 0], x[1, -1], x[2, 37] = INF, -INF, torch.nan
     x[3, 41], x[4, 1:3], x[5, 0] = INF, INF, torch.nan
-    with only_ours():
-        variance, mean = torch.var_mean(x, 1)
-    assert variance.isnan().all()
-    assert not mean.isfinite().any()
+    for rows in x.chunk(2):  # few enough for the interpreter's card to split
+        with only_ours():
+            variance, mean = torch.var_mean(rows, 1)
+        assert variance.isnan().all()
+        assert not mean.isfinite().any()
 
 
 def check_bias(name, x):

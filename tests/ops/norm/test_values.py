@@ -100,7 +100,8 @@ def test_strided_inputs_and_gradients(name, layout):
 
 @pytest.mark.parametrize("name", NORMS)
 def test_only_some_gradients(name, form):
-    x, w, *b = operands(name, randn(*sized((2, 4, 5, 40), (2, 16, 50, 400))))
+    shape = (2, 4, 5, 40) if form == "persistent" else sized((2, 4, 5, 40), (2, 16, 50, 400))
+    x, w, *b = operands(name, randn(*shape))
     grad, function = randn(*x.shape), NORMS[name]
     check_training(function, [x], grad)
     check_training(lambda x: function(x, *[t.to(x.dtype) for t in (w, *b)]), [x], grad)
@@ -148,7 +149,7 @@ def test_running_statistics(kind, layout, form):
 
 @pytest.mark.parametrize("name", ["batch", "group", "instance", "layer"])
 def test_a_large_mean_and_constant_input(name, form):
-    x = randn(2, 4, 5, sized(60, 600), layout="last") / 10 + 1e4
+    x = randn(2, 4, 5, 60 if form == "persistent" else sized(60, 600), layout="last") / 10 + 1e4
     with only_ours():
         y, flat = NORMS[name](x), NORMS[name](torch.full_like(x, 12345.678))
     assert not flat.any()

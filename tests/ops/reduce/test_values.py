@@ -73,19 +73,21 @@ def test_any_reduction(form, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 13]), min_size=1, max_size=4))
     x = any_view(data, shape, data.draw(st.sampled_from(DTYPES)))
     dims = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
-    name = data.draw(st.sampled_from(["sum", "amin", "logsumexp", "norm 2", "argmax", "softmax"]))
+    # Hypothesis always tries the first name, and softmax can be split at any size.
+    name = data.draw(st.sampled_from(["softmax", "sum", "amin", "logsumexp", "norm 2", "argmax"]))
     check(OPS[name], x, dims[0] if name in ONE_DIMENSION else dims)
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "argmax", "argmin", "var", "std"])
 def test_over_everything(name, form):
-    x = randn(sized(23, 400), 50).round().t()  # ties; and an index counts in the logical order
+    rows = 23 if form == "persistent" else sized(23, 400)
+    x = randn(rows, 50).round().t()  # ties; and an index counts in the logical order
     check(getattr(torch, name), x)
 
 
 @pytest.mark.parametrize("name", ["sum", "amin", "logsumexp", "softmax"])
 def test_what_lies_beside_an_unaligned_row_stays_out(name, form):
-    x = randn(5, 2101, dtype=torch.bfloat16)
+    x = randn(5, sized(2101, 20_001) if form == "split" else 2101, dtype=torch.bfloat16)
     x[1::2] = nan
     check(OPS[name], x[::2] if name != "softmax" else x, 1, special=True)
 
@@ -130,7 +132,8 @@ def rows_of_special_values(form):
 )
 def test_nan_infinity_and_ties(name, form):
     x = rows_of_special_values(form)
-    for t, dim in ((x, 1), (x.t().contiguous(), 0)):
+    # The interpreter's card is so small that it splits no more than four rows.
+    for t, dim in ((x[:4], 1), (x[4:], 1), (x.t().contiguous(), 0)):
         if name == "sum":
             t = t.round()  # so that the order of the terms does not matter
         check(OPS[name], t, dim, special=True)
@@ -183,7 +186,7 @@ def test_the_mean_of_ones_is_one():
 
 
 def test_same_call_gives_the_same_bits(form):
-    x = randn(LONG, 4)
+    x = randn(1000 if form == "persistent" else LONG, 4)
     with only_ours():
         assert torch.equal(x.sum(0), x.sum(0))
 
