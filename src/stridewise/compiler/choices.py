@@ -95,7 +95,7 @@ class _Config(FixedTritonConfig):
 
 def _split(device: torch.device, summed: Any, kept: Any, inner_reduction: bool) -> int | None:
     arch, reduction = arch_of(device), Reduction(_hint(kept), _hint(summed), inner_reduction)
-    if not arch or _is_timed() or reduction.kept < 1 or reduction.summed < 2:
+    if not arch or _is_timed() or reduction.kept < 1 or reduction.reduced < 2:
         return None
     return reductions.num_splits(reduction, arch)
 

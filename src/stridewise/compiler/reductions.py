@@ -7,11 +7,11 @@ from typing import NamedTuple
 from stridewise.core.view import make_view, next_power_of_2
 from stridewise.device.arch import Arch
 from stridewise.ops.reduce import family
+from stridewise.ops.reduce.arguments import VALUE, Options, X
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.tiling import Tile
 from stridewise.ops.reduce.formulas import stage_of
-from stridewise.ops.reduce.numbers import VALUE, Options, X
 
 _MAX_KEPT = 4096  # Inductor's largest XBLOCK
 _ONE_WARP = 1024  # elements that one warp reduces with no barrier
@@ -19,7 +19,7 @@ _ONE_WARP = 1024  # elements that one warp reduces with no barrier
 
 class Reduction(NamedTuple):
     kept: int
-    summed: int
+    reduced: int
     inner: bool  # the reduced axis is the closer one in memory
     op: str = "sum"  # the engine's most similar op: "sum", "var", "max" or "softmax"
     dtype: str = "fp16"  # of its narrowest operand
@@ -27,7 +27,7 @@ class Reduction(NamedTuple):
 
     @property
     def problem(self) -> Problem:
-        shape = (self.kept, self.summed) if self.inner else (self.summed, self.kept)
+        shape = (self.kept, self.reduced) if self.inner else (self.reduced, self.kept)
         x = make_view(X, self.dtype, shape, (shape[1], 1))
         strides = x.strides if self.op == "softmax" else (1, 0) if self.inner else (0, 1)
         operands = (x, None, make_view(VALUE, self.dtype, shape, strides), None)
@@ -39,7 +39,7 @@ def num_splits(reduction: Reduction, arch: Arch) -> int:
     (best,) = family.candidates(reduction.problem, arch, only_best=True)
     wanted = best.config.tiles[0].num_splits if best.solver == tiling.SPLIT else 1
     # Splits of unequal length, or that start within a vector, cost Inductor its vector loads.
-    rows, rest = divmod(reduction.summed, 16 if reduction.inner else 1)
+    rows, rest = divmod(reduction.reduced, 16 if reduction.inner else 1)
     even = [n for n in range(wanted * 2 // 3 + 1, 2 * wanted) if rows % n == 0 and not rest]
     return int(min(even, key=lambda n: abs(n - wanted), default=wanted))
 
@@ -58,7 +58,7 @@ def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, d
         "num_stages": 1,
     }
     if tile.unroll:
-        options["R0_BLOCK"] = min(reduced, next_power_of_2(reduction.summed))
+        options["R0_BLOCK"] = min(reduced, next_power_of_2(reduction.reduced))
     if arch.platform == "hip":
         options["waves_per_eu"] = tiling.waves_per_eu(tile)
     return not tile.unroll, options
@@ -78,10 +78,10 @@ def _looped(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int
     """Inductor keeps an accumulator for each element of an unrolled step, and the engine only for
     each element of one tile. So only a plain sum can afford the engine's long steps."""
     threads = tile.num_warps * arch.warp_size
-    if not reduction.inner and reduction.summed < 256:
+    if not reduction.inner and reduction.reduced < 256:
         return min(tile.kept, 64), 32, 128
     if arch.platform == "cuda" and reduction.inner and tile.kept == 1:
-        return 1, 2048 if reduction.summed % 8 else 4096, 512
+        return 1, 2048 if reduction.reduced % 8 else 4096, 512
     plain = reduction.op == "sum" and reduction.loads == 1
     steps = 4 if plain else 1 if reduction.op == "var" else 2
     return tile.kept, tile.reduced * min(steps, 1 << (tile.unroll.bit_length() - 1)), threads

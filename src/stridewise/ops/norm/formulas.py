@@ -83,7 +83,9 @@ def _with_known_moments(
     deferred = _deferred(problem, _varying(problem, slots.WEIGHT, slots.BIAS))
     reduced = program.reduced_first(stage, form, deferred)
     inputs = (*stage.inputs, *map(Input, known))
-    program.launch(stage._replace(reduced=reduced, formula=_KNOWN, inputs=inputs, given=2), LOOPED)
+    program.launch(
+        stage._replace(reduced=reduced, formula=_KNOWN, inputs=inputs, state_inputs=2), LOOPED
+    )
 
 
 def _output_pass_only(program: Program, stage: Stage, form: str) -> None:
@@ -165,7 +167,9 @@ def _by_channel(
     combined = combine_stage(stage._replace(inputs=()), dropped, planes, num_splits)
     weight = Input(over_splits(stage.inputs[slots.WEIGHT].view, dropped, num_splits, False), 1.0)
     inputs = (*combined.inputs, weight)
-    program.launch(combined._replace(formula=_WEIGHTED_PARTIALS, inputs=inputs, given=0), LOOPED)
+    program.launch(
+        combined._replace(formula=_WEIGHTED_PARTIALS, inputs=inputs, state_inputs=0), LOOPED
+    )
     program.output_pass(stage, dropped)
 
 

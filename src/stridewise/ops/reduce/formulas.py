@@ -5,10 +5,10 @@ from __future__ import annotations
 from math import inf
 from typing import NamedTuple
 
+from stridewise.ops.reduce.arguments import OTHER, VALUE, Scalars, X, Y
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Program
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
-from stridewise.ops.reduce.numbers import OTHER, VALUE, Numbers, X, Y
 
 _FUNCTIONS = "stridewise.ops.reduce.formulas_kernel"
 
@@ -60,7 +60,7 @@ def stage_of(problem: Problem) -> Stage:
     op, operands, (order, correction) = problem.op, problem.operands, problem.options
     rule = RULES.get(op) or VECTOR_NORMS.get(order, Rule("sum", "power", "root"))
     formula = Formula(rule.kind, f"{_FUNCTIONS}:terms", f"{_FUNCTIONS}:finish")
-    scalars = Numbers(order, problem.count - correction, rule.before, rule.after)
+    scalars = Scalars(order, problem.count - correction, rule.before, rule.after)
     inputs = tuple([Input(operands[slot], rule.fill, True) for slot in (X, Y) if operands[slot]])
     stage = Stage(problem.x.shape, problem.reduced, formula, scalars, inputs)
     if op in ELEMENTWISE_OUTPUT:

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from stridewise.ops.common.indexing_kernel import Tensors
+from stridewise.ops.reduce.arguments import Scalars
 from stridewise.ops.reduce.engine.states_kernel import finite_or_zero, mean_and_squares
-from stridewise.ops.reduce.numbers import Numbers
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def _power(b_x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def terms(tiles: "Tensors", m_tile: tl.tensor, scalars: "Numbers") -> "Tensors":
+def terms(tiles: "Tensors", m_tile: tl.tensor, scalars: "Scalars") -> "Tensors":
     b_x = tiles[0]
     if scalars.BEFORE == "negate":
         b_x = b_x * -1.0
@@ -35,7 +35,7 @@ def terms(tiles: "Tensors", m_tile: tl.tensor, scalars: "Numbers") -> "Tensors":
 
 
 @triton.jit
-def finish(state: "Tensors", tiles: "Tensors", scalars: "Numbers") -> "Tensors":
+def finish(state: "Tensors", tiles: "Tensors", scalars: "Scalars") -> "Tensors":
     """The value, and then an index or a mean if there is one."""
     b_value, b_other = state[0], state[len(state) - 1]
     if scalars.AFTER == "divide":
@@ -61,21 +61,21 @@ def finish(state: "Tensors", tiles: "Tensors", scalars: "Numbers") -> "Tensors":
 
 
 @triton.jit
-def softmax(tiles: "Tensors", stats: "Tensors", scalars: "Numbers") -> "Tensors":
+def softmax(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensors":
     return (tl.exp(tiles[0] - stats[0]) * stats[1],)
 
 
 @triton.jit
-def log_softmax(tiles: "Tensors", stats: "Tensors", scalars: "Numbers") -> "Tensors":
+def log_softmax(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensors":
     return (tiles[0] - stats[0] - stats[1],)
 
 
 @triton.jit
-def softmax_backward(tiles: "Tensors", stats: "Tensors", scalars: "Numbers") -> "Tensors":
+def softmax_backward(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensors":
     """The tiles are the output's gradient and the output."""
     return (tiles[1] * (tiles[0] - stats[0]),)
 
 
 @triton.jit
-def log_softmax_backward(tiles: "Tensors", stats: "Tensors", scalars: "Numbers") -> "Tensors":
+def log_softmax_backward(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensors":
     return (tiles[0] - tl.exp(tiles[1]) * stats[0],)

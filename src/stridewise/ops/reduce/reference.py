@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from stridewise.core.family import Answer, Trial
+from stridewise.ops.reduce.arguments import OTHER, VALUE, Options, X, Y
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.trials import as_rows, random_operands, stored, total, widened
 from stridewise.ops.reduce.formulas import ELEMENTWISE_OUTPUT, VECTOR_NORMS
-from stridewise.ops.reduce.numbers import OTHER, VALUE, Options, X, Y
 
 
 def _reduce(problem: Problem, x: Tensor, dim: Any) -> tuple[Tensor, Tensor | None]:

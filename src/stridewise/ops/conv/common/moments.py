@@ -16,10 +16,10 @@ from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US, Cost, Work
 from stridewise.ops.common.walks import Divisor, divisor
 from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.problem import MEAN, VARIANCE, WELFORD_PARTIALS, ConvProblem
+from stridewise.ops.reduce.arguments import Scalars
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.launches import add_stage
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
-from stridewise.ops.reduce.numbers import Numbers
 
 # Microseconds on an H100: for each element of a solver's tile, and for a tile of ragged channels.
 _WELFORD_US = {"hopper": 3e-5, "pointer": 1.7e-4}
@@ -77,8 +77,10 @@ def add_welford_merge(
 ) -> None:
     """Merges the partials. The tile is fixed, so that every size shares one compiled kernel."""
     counts, means, squares = partials[:3]
-    numbers = Numbers(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
+    scalars = Scalars(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
     inputs = tuple([Input(plane, 0.0, True) for plane in (counts, means, None, squares)])
     stats = tuple([make_view(slot, "fp32", counts.shape, (1, 0)) for slot in (VARIANCE, MEAN)])
-    stage = Stage(counts.shape, (False, True), _MERGE, numbers, inputs, stats, given=4, minor=True)
+    stage = Stage(
+        counts.shape, (False, True), _MERGE, scalars, inputs, stats, state_inputs=4, final_pass=True
+    )
     add_stage(recipe, arch, stage, tiling.Tile(1, 128, 128 // arch.warp_size, 4, 1, 1))

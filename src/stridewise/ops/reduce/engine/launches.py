@@ -36,7 +36,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
         name: Const(path and Function(path))
         for name, path in zip(("TERMS", "FINISH", "OUTPUT"), formula[1:4], strict=True)
     }
-    capped = formula.kind and not (stage.minor or stage.stores_terms)
+    capped = formula.kind and not (stage.final_pass or stage.stores_terms)
     grid, options = blocks_of(stage, tile), _options(arch, tile, traits.loads if capped else 0)
     if not tile.unroll:
         recipe.launch(
@@ -69,7 +69,7 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
         UNROLL=Const(tile.unroll),
         NUM_STAGES=Const(tile.num_stages),
         INNER=traits.inner,
-        STATE_INPUTS=Const(stage.given),
+        STATE_INPUTS=Const(stage.state_inputs),
         KIND=formula.kind,
         **functions,
     )
@@ -106,7 +106,7 @@ def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, varies: s
     if view is None:
         return Operand(_NOTHING, _NOTHING, _NOTHING, Const(fill), False, False)
     # Each alignment hint compiles another kernel, so only operands that gain from it get one.
-    vectors = varies != "kept" and not stage.minor
+    vectors = varies != "kept" and not stage.final_pass
     if not vectors:
         view = view._replace(aligned=False)
     align_down = traits_of(stage).align_down if varies == "both" and tile.unroll else 0

@@ -134,7 +134,7 @@ class Program:
             formula = stage.formula._replace(kind=None, terms=None, finish=None)
             inputs = (*stage.inputs, *carried)
             stage = stage._replace(
-                reduced=reduced, formula=formula, inputs=inputs, stats=(), given=len(carried)
+                reduced=reduced, formula=formula, inputs=inputs, stats=(), state_inputs=len(carried)
             )
             self.launch(stage, LOOPED)
 
@@ -173,8 +173,8 @@ def combine_stage(
         stage.scalars,
         tuple(inputs),
         tuple([over_splits(view, dropped, num_splits, False) for view in stage.stats]),
-        given=len(planes),
-        minor=True,
+        state_inputs=len(planes),
+        final_pass=True,
     )
 
 

@@ -36,7 +36,9 @@ def proxies(
     num_splits = min(tile.num_splits, _MAX_SPLITS, max(3, 1 + (1 << 17) // (step * tile.kept)))
     kept = 2 * tile.kept * (num_splits if stage.column_sums else 1) + 1
     for other, _, across in program.steps[1:]:
-        if not other.minor and other.reduced == tuple([not reduced for reduced in stage.reduced]):
+        if not other.final_pass and other.reduced == tuple(
+            [not reduced for reduced in stage.reduced]
+        ):
             kept = max(kept, across.reduced * across.unroll + 1)  # it reduces the first's kept axis
     # A longer reduction may take another kernel, as may outer sizes with other divisors.
     for may_grow, strict in product((True, False), (False, True)):

@@ -52,8 +52,8 @@ class Stage(NamedTuple):
     stats: tuple[View | None, ...] = ()
     outputs: tuple[View | None, ...] = ()
     column_sums: tuple[View | None, ...] = ()
-    given: int = 0
-    minor: bool = False  # the stage reads partial results, which are few
+    state_inputs: int = 0  # trailing inputs that hold partial states, or else stats
+    final_pass: bool = False  # the stage reads partial results, which are few
 
     @property
     def stores_terms(self) -> bool:
@@ -113,7 +113,7 @@ def _can_align_down(stage: Stage, lead: View, length: int) -> bool:
     ]
     return (
         stage.formula.kind not in ("moments", "argmax")
-        and not stage.minor
+        and not stage.final_pass
         and _MIN_ALIGN_DOWN_LENGTH <= length < 1 << 30
         and (stage.reduced[-1], sum(stage.reduced), lead.strides[-1]) == (True, 1, 1)
         and all(view[1:] == (*lead[1:4], True) for view in (*views, *stage.outputs) if view)
@@ -143,7 +143,7 @@ def traits_of(stage: Stage) -> Traits:
     reduced = prod(
         [n for n, is_reduced in zip(stage.shape, stage.reduced, strict=True) if is_reduced]
     )
-    reads = len(stage.inputs) if stage.given else stage.formula.reads
+    reads = len(stage.inputs) if stage.state_inputs else stage.formula.reads
     return Traits(
         prod(stage.shape) // reduced,
         reduced,

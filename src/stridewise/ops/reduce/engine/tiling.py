@@ -46,7 +46,7 @@ class _Knobs(NamedTuple):
 
 def default_tile(stage: Stage, form: str, arch: Arch) -> Tile | None:
     """None if the form cannot take the stage."""
-    if stage.minor:
+    if stage.final_pass:
         return _final_pass_tile(traits_of(stage), form, arch)
     return _tile(stage, form, arch, _default_knobs(stage, form, arch))
 
@@ -110,7 +110,7 @@ def is_shallow(traits: Traits) -> bool:
 
 def other_tiles(stage: Stage, form: str, arch: Arch) -> Iterator[Tile]:
     """The default's neighbours, for the tuner."""
-    if stage.minor:
+    if stage.final_pass:
         return
     knobs = _default_knobs(stage, form, arch)
     threads = (64, 128, 256, 512) if form == PERSISTENT else (128, 256, 512, 1024)
@@ -221,11 +221,11 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     elif not traits.inner and run <= _SECTOR < traits.run:  # memory prefers longer runs
         from_memory *= 1.15
     each, block_reduce = cdiv(blocks, arch.num_sms), 0.0
-    if tile.unroll and not stage.minor:
+    if tile.unroll and not stage.final_pass:
         overhang = tile.reduced * tile.unroll / next_power_of_2(traits.reduced)  # of a step
         slowdown *= max(1, overhang / 2)
         block_reduce = _BLOCK_REDUCE_US.get(stage.formula.kind or "", 0.0)
-    latency = _CACHE_LATENCY if stage.minor else _LATENCY
+    latency = _CACHE_LATENCY if stage.final_pass else _LATENCY
     return _LAUNCH + max(
         positions * from_memory / (_MEMORY_BYTES * arch.num_sms),
         each * (block_reduce + positions / blocks * moved * slowdown / _CACHE_BYTES),

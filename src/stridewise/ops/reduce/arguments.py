@@ -15,7 +15,7 @@ class Options(NamedTuple):
     correction: float = 0.0  # of a variance
 
 
-class Numbers(NamedTuple):
+class Scalars(NamedTuple):
     """The scalar arguments that the formula's device functions take."""
 
     order: float
