@@ -247,10 +247,14 @@ def test_compiled_autograd(op):
         return [leaf.grad for leaf in leaves]
 
     compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    try:
+        expected = gradients("off")
+    except torch._dynamo.exc.TorchRuntimeError:
+        pytest.skip("this PyTorch cannot compile that backward pass")
     with stridewise.trace() as trace:
         results = gradients("kept")
     assert trace.calls[0].backend == "triton"
-    torch.testing.assert_close(results, gradients("off"), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_double_backward_through_dropout_uses_the_forward_passs_mask():

@@ -11,6 +11,7 @@ from stridewise.ops.conv.ranking import SOLVERS
 from stridewise.ops.reduce.engine.program import FORMS
 from stridewise.runtime import arch as archs
 from stridewise.runtime.arch import TARGETS
+from stridewise.runtime.triton_api import dropped_target
 
 # The benchmarks' vae.128, mobilenet.dw3, resnext.g32.14, vae.out, vit.patch and replk.dw31, and a
 # batch norm of small planes.
@@ -64,6 +65,11 @@ def faults(plan, arch):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_solver_suits_every_card(target, tmp_path):
     (log := tmp_path / "log").write_text(LOG)
+    if dropped_target(TARGETS[target]):
+        done = cli("inspect", "--arch", target, log)
+        assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr[:300]
+        assert f"has dropped {target}" in done.stderr
+        return
     arch, plans = TARGETS[target], inspect(target, log, *SAMPLE, "--pass", "fwd")
     wanted = {*SOLVERS, *FORMS, *ATTENTION} - (set() if target == "sm_90" else {"hopper"})
     if not arch.matrix:

@@ -170,7 +170,9 @@ def obstacle(index: int) -> str | None:
     arch = arch_of(index)
     if not arch.is_supported:
         return f"Triton does not support the architecture {arch.name}"
-    return triton_api.launcher_obstacle() if arch.platform == "hip" else None
+    if arch.platform != "hip":
+        return None
+    return triton_api.dropped_target(arch) or triton_api.launcher_obstacle()
 
 
 _handles: dict[int, Handle | str] = {}

@@ -122,6 +122,18 @@ def resource_usage(compiled: Any) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def dropped_target(arch: Arch) -> str | None:
+    """Why this Triton cannot compile for a card that earlier ones could. It would print each
+    kernel's whole IR before it failed."""
+    if not arch.name.startswith("gfx103"):
+        return None
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
+        return None
+    return f"Triton {triton.__version__} has dropped {arch.name}, which needs Triton 3.8 or older"
+
+
 def launcher_obstacle() -> str | None:
     """Why Triton could not build the C code that it launches kernels with, if so."""
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang", "cl"]
