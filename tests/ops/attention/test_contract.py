@@ -1,6 +1,5 @@
 """What attention promises beside its values."""
 
-import contextlib
 import itertools
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from attention_helpers import assert_near, qkv, seeded, some_mask, step
 from helpers import DEVICE, MAIN_TARGETS, exact, handle, only_ours, randn, sized
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -140,12 +139,14 @@ def test_any_layout_is_checked_on_a_small_problem_with_many_tiles(
     out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
     backward = prepare.backward(q, k, k, mask, None, out, stats, q, kept and kept[4], *options)
     for problem in (forward.problem, backward.problem):
-        with contextlib.suppress(Unsupported):  # a stride past 32 bits
+        try:
             best, variants = family.candidates(problem, arch)[0], default_kernels(problem, arch)
-            small = find_proxy(arch, family, problem, best, variants)[0]
-            assert small is not problem
-            assert small.rows * small.keys < 2e6
-            assert min(small.queries, small.keys, small.group, *small.k.shape[:2]) > 1
+        except Unsupported:  # a stride past 32 bits
+            reject()  # Hypothesis fails the test if that happens too often
+        small = find_proxy(arch, family, problem, best, variants)[0]
+        assert small is not problem
+        assert small.rows * small.keys < 2e6
+        assert min(small.queries, small.keys, small.group, *small.k.shape[:2]) > 1
 
 
 def test_the_spot_check_of_a_single_query_and_key_passes():

@@ -1,12 +1,10 @@
 """Convolutions that measure their result for a norm, and norms that take those measurements."""
 
-import contextlib
-
 import pytest
 import torch
 from conv_helpers import best_of_each, case, with_epilogue
 from helpers import assert_right, exact, handle, poisoned, randn, sized
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import stridewise
@@ -123,7 +121,10 @@ def test_any_measuring_kernel_can_be_checked(shape, outs, taps, groups):
     problem = case(shape, (outs, shape[1], taps, taps), 1, taps // 2).problem("last", "fwd")
     moments = Moments(shape[0] if groups else 1, groups if groups in (1, 4) else outs)
     problem, arch = problem._replace(moments=moments), TARGETS["sm_90"]
-    with contextlib.suppress(Unsupported):
-        for candidate in best_of_each(problem, lambda c: c.solver, arch):
-            variants = trials.variants_of(family, problem, arch, [candidate])
-            assert find_proxy(arch, family, problem, candidate, variants)[0].flops < 3e9
+    try:
+        candidates = best_of_each(problem, lambda c: c.solver, arch)
+    except Unsupported:
+        reject()  # Hypothesis fails the test if that happens too often
+    for candidate in candidates:
+        variants = trials.variants_of(family, problem, arch, [candidate])
+        assert find_proxy(arch, family, problem, candidate, variants)[0].flops < 3e9
