@@ -85,6 +85,13 @@ def reductions(arch):
             yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 
+def mask_gradient():
+    """The backward pass of attention with a learned bias."""
+    q, bias = (torch.empty(2, 4, 256, n, dtype=torch.half, device="meta") for n in (64, 256))
+    options, stats = (0.0, False, None, False, False), q.new_empty(2, 2048, dtype=torch.float32)
+    return attention.backward(q, q, q, bias, None, q, stats, q, True, *options)
+
+
 def matrices(arch):
     """Each way out of a product, and each attention kernel with a narrow head and a wide one."""
     cases = {case.name: case for case in MATRIX_CASES}
@@ -92,9 +99,7 @@ def matrices(arch):
     for case in map(cases.get, names):
         for on, problem, *_ in case.calls("first", case.passes[-1]):
             yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
-    q, bias = (torch.empty(2, 4, 256, n, dtype=torch.half, device="meta") for n in (64, 256))
-    options, stats = (0.0, False, None, False, False), q.new_empty(2, 2048, dtype=torch.float32)
-    on, problem, *_ = attention.backward(q, q, q, bias, None, q, stats, q, True, *options)
+    on, problem, *_ = mask_gradient()
     yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 

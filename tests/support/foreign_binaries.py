@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+from cross_compile import mask_gradient
 
 from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
@@ -98,6 +99,7 @@ def from_models():
     ):
         for family, problem, *_ in case.calls(layout, which):
             yield best(family, problem)
+    yield best(*mask_gradient()[:2])
 
 
 def all_jobs():
