@@ -88,8 +88,8 @@ def test_every_solver_suits_every_card(target, tmp_path):
 
 def test_a_kernel_that_this_size_does_not_start_is_marked():
     done = cli("inspect", "--arch", "gfx942", "--units", "16", "decode")
-    assert re.search(r"attend, [1-9]\d* blocks", done.stdout), done.stderr
-    assert "join, started only at other sizes" in done.stdout
+    assert re.search(r"attention_forward, [1-9]\d* blocks", done.stdout), done.stderr
+    assert "combine_splits, started only at other sizes" in done.stdout
 
 
 @pytest.mark.survey
