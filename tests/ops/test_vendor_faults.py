@@ -108,7 +108,9 @@ def test_the_pooling_guard_keeps_channels_last_from_the_kernel(settings):
     x, layouts = randn(2, 3, 8, 8, layout="last"), []
     grad = torch.randn_like(F.avg_pool2d(x, *settings))
     options = (*settings[3:], *(False, True, None)[len(settings) - 3 :])
-    dx = guards._avg_pool2d_backward(stock)(grad, x, *[[n, n] for n in settings[:3]], *options)
+    with stridewise.trace() as trace:
+        dx = guards._avg_pool2d_backward(stock)(grad, x, *[[n, n] for n in settings[:3]], *options)
+    assert [(call.op, call.copies) for call in trace.calls] == [("copy", 2)]
     assert_right(
         dx, with_gradients(lambda x: F.avg_pool2d(x, *settings), [exact(x)], exact(grad))[1]
     )

@@ -35,9 +35,9 @@ def _last(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor if tensor.stride(1) == 1 else in_order(tensor, [0, *range(2, tensor.dim()), 1])
 
 
-def _own(tensor: Tensor | None) -> Tensor | None:
-    """To save what stock would not have, which the program is free to overwrite. Unless it does,
-    Inductor drops the copy."""
+def _copy_to_save(tensor: Tensor | None) -> Tensor | None:
+    """Stock would not have saved this operand, so the program is free to overwrite it. If it does
+    not, Inductor drops the copy."""
     return None if tensor is None else unexpanded(tensor).clone().expand(tensor.shape)
 
 
@@ -89,7 +89,9 @@ class _Convolution(torch.autograd.Function):
             y = operators.convolution(x, w, bias, residual, *geometry, alpha, activation)
         else:
             y = stock_convolution(x, w, None, geometry)
-        ctx.save_for_backward(_own(x) if folded else x, w, _own(y if activation else None))
+        ctx.save_for_backward(
+            _copy_to_save(x) if folded else x, w, _copy_to_save(y if activation else None)
+        )
         ctx.settings = geometry, alpha, activation
         return y
 
@@ -138,8 +140,8 @@ class _Norm(torch.autograd.Function):
         running, ctx.settings = rest
         y, *stats = _normalise((x, weight, bias, residual), running, ctx.settings)
         groups, *_, activation = ctx.settings
-        others = _own(bias), _own(residual if activation else None)
-        ctx.save_for_backward(_own(x) if groups else x, weight, *others, *stats)
+        others = _copy_to_save(bias), _copy_to_save(residual if activation else None)
+        ctx.save_for_backward(_copy_to_save(x) if groups else x, weight, *others, *stats)
         return y
 
     @staticmethod
@@ -175,7 +177,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: Any) -> Any:
         out, stats = operators.attention(q, k, v, mask, *settings)
-        ctx.save_for_backward(q, k, v, _own(mask), _own(out), stats)
+        ctx.save_for_backward(q, k, v, _copy_to_save(mask), _copy_to_save(out), stats)
         ctx.settings = settings
         return out
 
