@@ -28,7 +28,7 @@ def _lines(job: Job, arch: Arch) -> Iterator[str]:
         if isinstance(best, str):
             yield "no solver"
             continue
-        taken = family.leave_to_vendor(problem, arch, best.microseconds) is None
+        taken = family.gains(problem, arch, best.microseconds)
         recipe = family.build(problem, arch, best)
         grids, workspace = [launch.grid for launch in recipe.launches], sum(recipe.scratch.values())
         yield f"{best.solver} {_values(best.config)} auto={taken} grids={grids} bytes={workspace}"

@@ -38,7 +38,7 @@ def main(
 ) -> None:
     import torch
 
-    from stridewise.ops.conv import family as conv
+    from stridewise.ops.conv.family import family as conv
     from stridewise.ops.conv.reference import make_trial
     from stridewise.runtime.handle import handle_for
     from stridewise.runtime.jit import workers
@@ -57,7 +57,7 @@ def main(
     ):
         problem = case.problem(*setting)
         ranked = [
-            c for c in conv.candidates(problem, handle.arch) if c.solver in (solver or conv.SOLVERS)
+            c for c in conv.candidates(problem, handle.arch) if not solver or c.solver in solver
         ]
         jobs.append((case, setting, problem, trials.shortlist(ranked, slack, per_tile)))
     variants = [

@@ -110,7 +110,7 @@ def form(request, monkeypatch):
     for family in ("norm", "reduce"):
         module = importlib.import_module(f"stridewise.ops.{family}.family")
         for name, function in (("candidates", in_the_form_if_it_applies), ("build", build)):
-            monkeypatch.setattr(module, name, functools.partial(function, module.arrange))
+            monkeypatch.setattr(module.family, name, functools.partial(function, module.arrange))
     if not ON_GPU:
         small = {"threads": 32, "vectors": 2, "width": 8, "grid_factor": 1}
         monkeypatch.setattr(tiling, "_default_knobs", lambda *a: knobs(*a)._replace(**small))

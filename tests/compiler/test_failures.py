@@ -21,7 +21,7 @@ from stridewise.compiler import (
     reductions,
 )
 from stridewise.compiler.backend import compile_graph
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.notices import StridewiseWarning
 from stridewise.runtime.dispatch import planner
 

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 import stridewise
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.runtime.dispatch import planner
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")

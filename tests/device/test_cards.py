@@ -11,6 +11,7 @@ from conv_helpers import case
 from helpers import DEVICE, assert_right, exact, handle, randn
 
 import stridewise
+from stridewise.core.errors import refusal
 from stridewise.device import arch as archs
 from stridewise.device.arch import TARGETS
 from stridewise.eager import gemm as gemm_hooks
@@ -179,7 +180,7 @@ def test_other_cards_plans_for_the_benchmarks_give_right_results():
 def test_auto_on_amd_takes_the_products_that_stock_cannot_fuse(target, dtype, activation, taken):
     x = torch.empty(512, 512, dtype=dtype, device="meta")
     problem = product(x, x, None, None, 2, 1, 1, activation, False).problem
-    assert (policy.leave_to_vendor(problem, TARGETS[target], 1.0) is None) == taken
+    assert (refusal(policy.require_gain, problem, TARGETS[target], 1.0) is None) == taken
 
 
 @pytest.mark.families("gemm")

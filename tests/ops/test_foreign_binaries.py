@@ -8,7 +8,7 @@ from foreign_binaries import H100
 from helpers import ROOT, handle, python
 
 from stridewise.ops.attention.solver import SOLVERS as ATTENTION
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.ranking import SOLVERS
 from stridewise.ops.reduce.engine.program import FORMS
 

@@ -14,7 +14,7 @@ import stridewise
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention import prepare as attentions
 from stridewise.ops.attention import proxy as attention_proxy
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.ops.layout import prepare as layouts
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.verify import spot_check

@@ -9,9 +9,9 @@ from helpers import DEVICE, ROOT, assert_right, exact, python, randn, with_gradi
 import stridewise
 from stridewise.device.arch import TARGETS
 from stridewise.eager import guards
-from stridewise.ops.attention import family
+from stridewise.ops.attention.family import family
 from stridewise.ops.attention.policy import quick_refusal
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.tools.cases import ConvCase
 from tests.ops.attention.test_contract import problems
 
@@ -22,7 +22,7 @@ attend = F.scaled_dot_product_attention
 
 def faulty(library, *sizes, target="sm_90", backward=True, causal=False, **options):
     problem = problems(*sizes, **options)[backward]._replace(library=library, causal=causal)
-    return family.vendor_fault(problem, TARGETS[target]) is not None
+    return family.vendor_is_faulty(problem, TARGETS[target])
 
 
 def test_attentions_faults_are_told_from_their_neighbours():
@@ -42,7 +42,7 @@ def test_convolutions_faults_are_told_from_their_neighbours():
     def faulty(x, w, target):
         ones, zeros = (1,) * (len(w) - 2), (0,) * (len(w) - 2)
         problem = ConvCase("", "", x, w, ones, zeros, ones, False, zeros, 1).problem("first", "fwd")
-        return conv.vendor_fault(problem, TARGETS[target]) is not None
+        return conv.vendor_is_faulty(problem, TARGETS[target])
 
     assert faulty((1, 514, 2048, 2048), (1, 514, 3, 3), "sm_80")
     assert not faulty((2, 500, 2048, 2048), (1, 500, 3, 3), "sm_80")

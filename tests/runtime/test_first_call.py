@@ -20,11 +20,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stridewise
 from stridewise.core import notices, torch_api
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported, require
 from stridewise.core.notices import StridewiseWarning, print_escalated
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention import prepare as attentions
-from stridewise.ops.conv import family, prepare
+from stridewise.ops.conv import prepare
+from stridewise.ops.conv.family import family
 from stridewise.ops.gemm import prepare as products
 from stridewise.ops.layout import prepare as layouts
 from stridewise.ops.reduce import prepare as reductions
@@ -211,7 +212,7 @@ def test_no_timing_hands_over_a_call_that_the_vendor_gets_wrong(monkeypatch):
     record(card, problem, winner, ours=2.0, vendors=1.0)
     with pytest.raises(Unsupported, match="faster when this was tuned"):
         planner.choose(card, family, problem, Choice("auto"))
-    monkeypatch.setattr(family, "vendor_fault", lambda problem, arch: "it gives NaN")
+    monkeypatch.setattr(family, "vendor_is_faulty", lambda problem, arch: True)
     assert planner.choose(card, family, problem, Choice("auto")) == winner
 
 
@@ -230,7 +231,7 @@ def test_auto_judges_the_next_kernel_against_the_vendor(monkeypatch, tuned, vend
         return candidate
 
     monkeypatch.setattr(planner, "_checked_plan", plan_of)
-    monkeypatch.setattr(family, "leave_to_vendor", lambda p, a, time: "slower" * (time > limit))
+    monkeypatch.setattr(family, "require_gain", lambda p, a, time: require(time <= limit, "slower"))
     if tuned:
         record(card, problem, best, ours=1.0, vendors=2.0)
     refusal = pytest.raises(Unsupported, match="does not compile; then slower")

@@ -15,10 +15,10 @@ from helpers import ON_GPU, assert_right, exact, handle, only_ours, python, rand
 
 import stridewise
 from stridewise.core import torch_api
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.runtime import handle as handles
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.jit import triton_api
@@ -201,11 +201,11 @@ def test_caches_are_bounded_and_keep_no_tensor(monkeypatch, new_process):
 
 COMPILE_ONE = """
 import pathlib, sys
-from stridewise.ops.layout import repack_family as family
+from stridewise.ops.layout.repack_family import RepackProblem, family
 from stridewise.device import arch
 from stridewise.runtime.jit import triton_api, variant
 from stridewise.core import view
-problem = family.RepackProblem(view.make_view(0, "fp16", (2, 8, 8), (64, 8, 1)))
+problem = RepackProblem(view.make_view(0, "fp16", (2, 8, 8), (64, 8, 1)))
 launch = family.build(problem, arch.TARGETS["sm_90"], None).launches[0]
 wanted = variant.lower(launch, "cuda").variant
 for attempt in range(3):

@@ -9,7 +9,8 @@ import stridewise
 from stridewise.core import notices
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
-from stridewise.ops.conv import family, proxy
+from stridewise.ops.conv import proxy
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.ops.conv.ranking import SPECIALISTS
 from stridewise.ops.conv.reference import reference
@@ -158,7 +159,7 @@ def test_miniatures_are_small_and_reach_many_tiles(target):
         assert small.nbytes < 6e7, case
         pixels, tile = small.y.nbytes // small.y.shape[1] // 2, best.config.tile
         assert best.solver in SPECIALISTS or pixels > (
-            tile.stages * tile.block_k if small.direction == WEIGHT_GRAD else tile.block_m
+            tile.num_stages * tile.block_k if small.direction == WEIGHT_GRAD else tile.block_m
         ), case
 
 

@@ -5,12 +5,12 @@ from math import prod
 
 import torch
 
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import DTYPE_NAMES, view_of
 from stridewise.core.view import dense_strides
 from stridewise.ops.attention import prepare as attentions
 from stridewise.ops.common.epilogue import Epilogue
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, ConvProblem, Moments, W, X, Y
 from stridewise.ops.gemm import prepare as products
 from stridewise.ops.layout import prepare as layouts
@@ -166,7 +166,7 @@ def _layout(rng, dtype):
 
 def _repack(rng, dtype):
     x = tensor(rng, shape_of(rng, rng.choice([3, 4, 5])), dtype)
-    return [(repack_family, repack_family.RepackProblem(view_of(x, 0)))]
+    return [(repack_family.family, repack_family.RepackProblem(view_of(x, 0)))]
 
 
 MAKERS = {

@@ -4,7 +4,7 @@ from helpers import assert_right, handle
 
 from stridewise.core.view import make_view
 from stridewise.ops.common.epilogue import Epilogue
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import BIAS, RESIDUAL
 from stridewise.ops.conv.reference import make_trial
 from stridewise.tools.cases import ConvCase

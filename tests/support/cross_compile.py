@@ -13,7 +13,7 @@ from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention import prepare as attention
 from stridewise.ops.common.epilogue import Epilogue
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, W
 from stridewise.runtime.jit.triton_api import compile_variant
 from stridewise.runtime.jit.variant import lower

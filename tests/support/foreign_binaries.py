@@ -24,7 +24,7 @@ from cross_compile import mask_gradient
 from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
 from stridewise.ops.common.epilogue import Epilogue
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS, RESIDUAL
 from stridewise.runtime import identity
 from stridewise.runtime.handle import Handle, arch_of

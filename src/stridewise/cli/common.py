@@ -52,7 +52,7 @@ def checked(kind: str, given: Sequence[str] | None, known: Sequence[str]) -> Seq
 def gpu_handle(purpose: str) -> Handle:
     import torch
 
-    from stridewise.core.family import Unsupported
+    from stridewise.core.errors import Unsupported
     from stridewise.runtime.handle import handle_for
 
     if not torch.cuda.is_available():

@@ -52,7 +52,7 @@ def list_records() -> None:
     from stridewise.runtime import identity
 
     families = map(family_named, selection.vendors)
-    sources = {f.NAME: identity.source_digest(f.KERNEL_PACKAGES) for f in families}
+    sources = {f.name: identity.kernels_digest(f) for f in families}
     store = Store()
     records = _records(store)
     for record in records:

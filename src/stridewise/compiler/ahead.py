@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, operators
 from stridewise.compiler.nodes import stand_in
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.functional._eligibility import choice_for
 from stridewise.ops.conv import prepare as convolutions
 from stridewise.ops.conv.prepare import ALWAYS, Geometry
@@ -85,7 +85,7 @@ def _variants(node: Node) -> Iterator[tuple[Handle, Variant]]:
         handle = handle_for(given[0].get_device())
         for call in [call for call in _CALLS[target](*given) if isinstance(call, Call)]:
             with contextlib.suppress(Unsupported):
-                best = planner.choose(handle, *call[:2], choice_for(call.family.NAME))
+                best = planner.choose(handle, *call[:2], choice_for(call.family.name))
                 yield from ((handle, v) for v in trials.variants_of(*call[:2], handle.arch, [best]))
 
 

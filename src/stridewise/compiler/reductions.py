@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from stridewise.core.view import make_view, next_power_of_2
 from stridewise.device.arch import Arch
-from stridewise.ops.reduce import family
 from stridewise.ops.reduce.arguments import VALUE, Options, X
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.tiling import Tile
+from stridewise.ops.reduce.family import family
 from stridewise.ops.reduce.formulas import stage_of
 
 _MAX_KEPT = 4096  # Inductor's largest XBLOCK

@@ -15,7 +15,7 @@ from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import stand_in, value
 from stridewise.compiler.operators import adjoint_of, attention_options
 from stridewise.core import torch_api
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.functional._eligibility import choice_for
 from stridewise.functional._epilogue import FUSED_IN_TRAINING
 from stridewise.ops.attention import prepare as attentions

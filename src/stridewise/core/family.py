@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
+from stridewise.core.errors import refusal
 from stridewise.core.recipe import Recipe
 from stridewise.device.arch import Arch
 
@@ -13,12 +15,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Unsupported(Exception):
-    """The call falls back to stock. The message is the reason that a trace shows."""
-
-
-class NotNow(Unsupported):
-    """A fallback for this call only: it is not cached, so the next call is planned again."""
+P = TypeVar("P", bound=Hashable)
+_Given = TypeVar("_Given", contravariant=True)
 
 
 class Candidate(NamedTuple):
@@ -52,41 +50,38 @@ class Trial(NamedTuple):
         return [0 if tensor is None else tensor.data_ptr() for tensor in self.operands]
 
 
-class Family(Protocol):
-    """A module with these names. Only `make_trial` and `vendor_call` touch a device. Optional:
-
-    vendor_is_on()                  whether the library that we compare with is switched on, and
-                                    can be trusted
-    vendor_fault(problem, arch)     what the vendor is known to get wrong in it, if anything
-    likely_next(problem, training)  problems whose kernels are worth compiling ahead, the most
-                                    urgent first
-    branches(candidate)             candidates that together run all of this one's kernels, down
-                                    each branch that a config decides at run time
-
-    A problem is a named tuple. A spot check sizes it by the views in it, and by its `flops` and
-    `taps` if it has them.
-    """
-
-    NAME: str
-    KERNEL_PACKAGES: tuple[str, ...]  # the packages that hold the kernels that it launches
-
-    def candidates(self, problem: Any, arch: Arch, only_best: bool = False) -> list[Candidate]:
-        """Every way to solve the problem, the fastest first. Raises `Unsupported` if none."""
-
-    def build(self, problem: Any, arch: Arch, candidate: Candidate) -> Recipe: ...
-
-    def leave_to_vendor(self, problem: Any, arch: Arch, microseconds: float) -> str | None:
-        """Why `auto` should fall back, given our predicted time; None if it should not."""
-
-    def describe(self, problem: Any) -> str: ...
-
-    def proxies(
-        self, problem: Any, arch: Arch, candidate: Candidate
-    ) -> Iterator[tuple[Any, Candidate]]:
-        """Small problems that are likely to use the same kernels, the most thorough first."""
-
-    def make_trial(self, problem: Any, device: torch.device, on_host: bool = False) -> Trial:
+class MakeTrial(Protocol[_Given]):
+    def __call__(self, problem: _Given, device: torch.device, on_host: bool = False) -> Trial:
         """With `on_host`, the reference is computed on the CPU in float64."""
 
-    def vendor_call(self, problem: Any, trial: Trial) -> Callable[[], object] | None:
-        """A function that runs the trial on stock PyTorch, for timing; None if there is none."""
+
+@dataclass(eq=False, kw_only=True)
+class Family(Generic[P]):
+    """A kind of problem, `P`, with the ways to solve and to check it.
+
+    A problem is a named tuple. A spot check sizes it by the views in it, and by its `flops` and
+    `taps` if it has them. Only `make_trial` and `vendor_call` touch a device.
+    """
+
+    name: str
+    packages: tuple[str, ...]  # the folders of `ops/` that hold the kernels that it launches
+    candidates: Callable[..., list[Candidate]]
+    build: Callable[[P, Arch, Candidate], Recipe]
+    describe: Callable[[P], str]
+    # Small problems that are likely to use the same kernels, the most thorough first.
+    proxies: Callable[[P, Arch, Candidate], Iterator[tuple[P, Candidate]]]
+    make_trial: MakeTrial[P]
+    # Candidates that together run all of one's kernels, down each branch decided at run time.
+    branches: Callable[[Candidate], list[Candidate]] = lambda candidate: [candidate]
+    # Problems whose kernels are worth compiling ahead, given whether the program trains.
+    likely_next: Callable[[P, bool], Iterable[P]] = lambda problem, training: ()
+    # Given our predicted microseconds, raises `Unsupported` if `auto` should fall back.
+    require_gain: Callable[[P, Arch, float], None] = lambda problem, arch, microseconds: None
+    # Whether the library that we compare with is switched on, and can be trusted.
+    vendor_is_on: Callable[[], bool] = lambda: True
+    vendor_is_faulty: Callable[[P, Arch], bool] = lambda problem, arch: False
+    # A function that runs the trial on stock PyTorch, for timing.
+    vendor_call: Callable[[P, Trial], Callable[[], object] | None] = lambda problem, trial: None
+
+    def gains(self, problem: P, arch: Arch, microseconds: float) -> bool:
+        return refusal(self.require_gain, problem, arch, microseconds) is None

@@ -3,7 +3,8 @@
 A launch names its arguments in the kernel's order. An argument is one of:
 
 - a `View` (a pointer) or a `TensorMap`;
-- an `int`, a `float` or an `Int`, known only at run time;
+- an `int`, a `float` or an `Int`, which is fixed in a plan but not compiled in;
+- a `Scalar`, which each call gives anew;
 - a `Const`, a `bool`, a `str` or `None`, compiled in;
 - a tuple or named tuple of these, with no `None` inside a tuple of tuples.
 
@@ -33,6 +34,20 @@ class Int(NamedTuple):
     value: int
     type: str = "i32"
     multiple: int = 1  # a promise to the compiler, which lets it vectorise
+
+
+class Scalar(NamedTuple):
+    """Stands in a problem for a number, such as `eps`, that each call passes straight to the
+    kernels as fp32. One plan then serves all its values, so a solver cannot compute with it."""
+
+    name: str  # of the call's argument
+
+    def __float__(self) -> float:
+        """The value that it has in a spot check or a timing."""
+        return 0.75
+
+
+Number = float | Scalar
 
 
 class TensorMap(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.view import VECTOR_BYTES, View, make_view
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from stridewise.core.tensors import looks_channels_last
 from stridewise.core.view import dense_strides
-from stridewise.ops.common.epilogue import ACTIVATIONS, LEAKY_SLOPE
+from stridewise.ops.common.activations import ACTIVATIONS
+from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.runtime.dispatch import tracing
 
 # The activations whose derivative can be read from their output.

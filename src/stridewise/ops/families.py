@@ -1,6 +1,7 @@
 """The list of families, and the process's choice of backend for each."""
 
 import importlib
+from typing import Any
 
 from stridewise.core.family import Family
 from stridewise.ops.attention import vendors as attention
@@ -20,5 +21,5 @@ selection = Selection(
 )
 
 
-def family_named(name: str) -> Family:
-    return importlib.import_module(f"stridewise.ops.{name}.family")
+def family_named(name: str) -> Family[Any]:
+    return importlib.import_module(f"stridewise.ops.{name}.family").family  # type: ignore[no-any-return]

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from stridewise.core import notices, versions
-from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.errors import Unsupported
+from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe
 from stridewise.device import arch as archs
 from stridewise.runtime import isolation

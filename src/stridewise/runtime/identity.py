@@ -8,7 +8,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from stridewise.core.family import Family
+from stridewise.core.family import Family, P
 from stridewise.device.arch import Arch
 from stridewise.runtime.tuning.records import Key
 
@@ -28,6 +28,10 @@ def source_digest(packages: tuple[str, ...], mark: str = ".jit\n") -> str:
     return digest.hexdigest()[:16]
 
 
+def kernels_digest(family: Family[P]) -> str:
+    return source_digest(tuple([f"stridewise.ops.{package}" for package in family.packages]))
+
+
 @functools.cache
 def compiler() -> str:
     import triton
@@ -42,6 +46,6 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, tuple) else value
 
 
-def record_key(family: Family, problem: Any, arch: Arch) -> Key:
-    source = source_digest(family.KERNEL_PACKAGES)
-    return Key(f"{arch.name}/{arch.num_sms}", family.NAME, plain(problem), source, compiler())
+def record_key(family: Family[P], problem: P, arch: Arch) -> Key:
+    source = kernels_digest(family)
+    return Key(f"{arch.name}/{arch.num_sms}", family.name, plain(problem), source, compiler())

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stridewise.core.family import Candidate, Trial, Unsupported
+from stridewise.core.errors import Unsupported
+from stridewise.core.family import Candidate, Trial
 from stridewise.device.arch import Arch
 from stridewise.eager import switch
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.precision import with_tf32_allowed
 from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.reference import make_trial

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.errors import Unsupported
+from stridewise.core.family import Candidate
 from stridewise.core.view import make_view
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS_GRAD, ConvProblem, Moments, W
 from stridewise.ops.conv.ranking import SPECIALISTS
 from stridewise.runtime.handle import CPU, Handle, handle_for, interpreting

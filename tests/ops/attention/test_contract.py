@@ -14,10 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 import stridewise
 from stridewise import functional
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.device.arch import TARGETS
 from stridewise.eager import attention as hook
-from stridewise.ops.attention import family, prepare
+from stridewise.ops.attention import prepare
+from stridewise.ops.attention.family import family
 from stridewise.ops.attention.policy import quick_refusal
 from stridewise.runtime.settings import passing_on
 from stridewise.runtime.tuning import trials, tuner
@@ -209,7 +210,7 @@ def test_auto_takes_what_stock_does_badly():
     def taken(*sizes, fused=True, target="sm_90", backward=False, **options):
         problem = problems(*sizes, **options)[backward]
         problem = problem._replace(library="FLASH" if fused else "MATH")
-        return family.leave_to_vendor(problem, TARGETS[target], 1.0) is None
+        return family.gains(problem, TARGETS[target], 1.0)
 
     assert taken(4096, 4096, 512)
     assert not taken(4096, 4096, 128)

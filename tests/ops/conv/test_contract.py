@@ -21,7 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import stridewise
 from stridewise.core.recipe import WORKSPACE_LIMIT
 from stridewise.device import arch as archs
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import PARTIALS
 from stridewise.runtime.launch import plan
 from stridewise.tools.cases import BENCHMARK, LAYOUTS, PASSES, REAL_MODELS, load_cases

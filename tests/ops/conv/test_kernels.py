@@ -7,7 +7,7 @@ from helpers import ON_GPU, handle, sized
 
 from stridewise.device import arch as archs
 from stridewise.ops.common import walks
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.ops.conv.reference import make_trial
 from stridewise.ops.layout import repack

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import stridewise
 from stridewise.compiler import operators
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.device.arch import TARGETS
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import Moments
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.verify.spot_check import find_proxy

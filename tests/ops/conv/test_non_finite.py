@@ -6,7 +6,7 @@ from conv_helpers import best_of_each, case
 from helpers import ON_GPU, assert_right, handle, sized
 
 from stridewise.device.arch import TARGETS
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import W, X, Y
 from stridewise.ops.conv.reference import make_trial, reference
 from stridewise.runtime.jit.variant import lower

@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from helpers import ROOT, assert_right, cli, exact, only_ours, python, randn
 
 import stridewise
+from stridewise.core.errors import refusal, require
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
-from stridewise.ops.conv import family, policy
+from stridewise.ops.conv import policy
 from stridewise.ops.conv.configs import table
+from stridewise.ops.conv.family import family
 from stridewise.runtime import identity
 from stridewise.runtime.tuning import trials, tuner
 from stridewise.runtime.tuning.records import Store
@@ -29,7 +31,7 @@ H100, A100 = archs.TARGETS["sm_90"], archs.nvidia(80, 108, 163 << 10)
 def auto_takes(name, layout, which, arch, dtype="bf16"):
     problem = CASES[name].problem(layout, which, dtype)
     best = family.candidates(problem, arch, only_best=True)[0]
-    return family.leave_to_vendor(problem, arch, best.microseconds) is None
+    return family.gains(problem, arch, best.microseconds)
 
 
 @pytest.mark.parametrize("arch", archs.TARGETS.values(), ids=lambda arch: arch.name)
@@ -55,7 +57,7 @@ def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
         problem = case.problem("last", which, dtype)
         rates = policy.Rates(**table(H100.generation)[policy.kind_of(problem)])
         theirs = policy.vendor_time(problem, rates, H100.num_sms)
-        return family.leave_to_vendor(problem, H100, excess * theirs) is None
+        return family.gains(problem, H100, excess * theirs)
 
     assert takes(512, "bf16", 1.1)
     assert not takes(512, "bf16", 1.25)
@@ -72,7 +74,7 @@ def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
 def test_auto_takes_a_launch_bound_call(dtype, ours_us, taken):
     squeeze = CASES["resnet.1x1.up"]._replace(input=(64, 960, 1, 1), weight=(40, 960, 1, 1))
     problem = squeeze.problem("last", "fwd", dtype)
-    assert (family.leave_to_vendor(problem, H100, ours_us) is None) == taken
+    assert (family.gains(problem, H100, ours_us)) == taken
 
 
 def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
@@ -80,7 +82,7 @@ def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
     sliced = dense._replace(
         x=dense.x._replace(strides=tuple([2 * s - (s == 1) for s in dense.x.strides]))
     )
-    reasons = [family.leave_to_vendor(problem, H100, 400.0) for problem in (dense, sliced)]
+    reasons = [refusal(family.require_gain, problem, H100, 400.0) for problem in (dense, sliced)]
     assert reasons == ["auto: the vendor is expected to be faster", None]
 
 
@@ -105,7 +107,7 @@ def test_auto_on_amd_passes_no_convolution_to_miopen(target):
 
 
 def test_auto_takes_ours_when_pytorch_has_the_vendor_switched_off(monkeypatch, new_process):
-    monkeypatch.setattr(family, "leave_to_vendor", lambda *a: "auto: slower")
+    monkeypatch.setattr(family, "require_gain", lambda *a: require(False, "auto: slower"))
     with stridewise.enabled(), stridewise.trace() as trace:
         for enabled in (True, False):
             monkeypatch.setattr(torch.backends.cudnn, "enabled", enabled)
@@ -234,7 +236,7 @@ def test_tune_command_keeps_its_records_on_ctrl_c(tmp_path):
 
 AHEAD = """
 import sys, triton
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.device import arch
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.jit import triton_api, workers

@@ -9,7 +9,7 @@ from helpers import ON_GPU, assert_right, exact, handle, randn, sized
 import stridewise
 from stridewise.device import arch as archs
 from stridewise.eager import switch
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.runtime.settings import Settings
 from stridewise.tools.cases import LAYOUTS, PASSES
 

@@ -9,8 +9,8 @@ from helpers import assert_right, exact, handle, only_ours, poisoned, randn
 
 from stridewise.device.arch import TARGETS
 from stridewise.eager import switch
-from stridewise.ops.conv import family as conv
-from stridewise.ops.gemm import family as gemm
+from stridewise.ops.conv.family import family as conv
+from stridewise.ops.gemm.family import family as gemm
 from stridewise.ops.gemm.prepare import product
 from stridewise.runtime.settings import Settings
 from stridewise.tools.cases import LAYOUTS

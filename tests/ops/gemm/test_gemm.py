@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import stridewise
 from stridewise import functional
 from stridewise.device.arch import TARGETS
-from stridewise.ops.gemm import family
+from stridewise.ops.gemm.family import family
 from stridewise.ops.gemm.prepare import product
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.tuning import trials
@@ -177,7 +177,7 @@ def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
         a, b = (torch.empty(s, dtype=dtype, device="meta") for s in ((m, k), (n, k)))
         problem = problem_of(a, b.t())
         time = family.candidates(problem, arch, only_best=True)[0].microseconds
-        return family.leave_to_vendor(problem, arch, time) is None
+        return family.gains(problem, arch, time)
 
     assert taken(4096, 50257, 768)
     assert taken(4096, 768, 50257)

@@ -24,7 +24,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import stridewise
 from stridewise.core.view import dense_strides
 from stridewise.device import arch
-from stridewise.ops.layout import family
+from stridewise.ops.layout.family import family
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.verify import spot_check
 from stridewise.tools.layout_cases import LAYOUT_CASES

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from conv_helpers import best_of_each, case
 from helpers import DEVICE, assert_right, exact, handle, only_ours, randn, sized, with_gradients
 
-from stridewise.ops.conv import family
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import Moments
 from stridewise.ops.reduce.engine import tiling
 

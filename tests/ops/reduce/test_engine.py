@@ -149,7 +149,7 @@ def test_many_short_columns():
 )
 def test_what_auto_takes(op, shape, dim, on_h100, elsewhere):
     ((family, problem),) = problems(op, shape, dim)
-    taken = [not family.leave_to_vendor(problem, arch, 1.0) for arch in CARDS]
+    taken = [family.gains(problem, arch, 1.0) for arch in CARDS]
     assert taken == [on_h100, elsewhere, elsewhere]
 
 

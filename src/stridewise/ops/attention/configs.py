@@ -21,8 +21,8 @@ from stridewise.ops.attention.problem import AttentionProblem
 class Tile(NamedTuple):
     block_m: int  # queries
     block_n: int  # keys
-    warps: int
-    stages: int
+    num_warps: int
+    num_stages: int
     blocks_per_sm: int = 1
     block_k: int = 0  # columns of head_dim in one step of q @ k.T; 0 to hold them all
     block_d: int = 0  # the most columns of a result's head_dim that one block computes; 0 for all

@@ -1,28 +1,18 @@
-"""The attention family, as the runtime sees it."""
+"""The attention family."""
 
-from __future__ import annotations
+from stridewise.core.family import Family
+from stridewise.ops.attention import policy, problem, proxy, reference, solver
 
-from stridewise.ops.attention.policy import leave_to_vendor, vendor_call, vendor_fault
-from stridewise.ops.attention.problem import describe
-from stridewise.ops.attention.proxy import branches, proxies
-from stridewise.ops.attention.reference import make_trial
-from stridewise.ops.attention.solver import SOLVERS, build, candidates
-
-NAME = "attention"
-KERNEL_PACKAGES: tuple[str, ...] = tuple(
-    f"stridewise.ops.{package}" for package in ("attention", "layout", "common")
+family = Family(
+    name="attention",
+    packages=("attention", "layout", "common"),
+    candidates=solver.candidates,
+    build=solver.build,
+    describe=problem.describe,
+    proxies=proxy.proxies,
+    make_trial=reference.make_trial,
+    branches=proxy.branches,
+    require_gain=policy.require_gain,
+    vendor_is_faulty=policy.vendor_is_faulty,
+    vendor_call=policy.vendor_call,
 )
-
-
-__all__ = [
-    "SOLVERS",
-    "branches",
-    "build",
-    "candidates",
-    "describe",
-    "leave_to_vendor",
-    "make_trial",
-    "proxies",
-    "vendor_call",
-    "vendor_fault",
-]

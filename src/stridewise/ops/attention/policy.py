@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import scaled_dot_product_attention
 
+from stridewise.core.errors import Unsupported
 from stridewise.core.family import Trial
 from stridewise.core.tensors import unexpanded
 from stridewise.device.arch import Arch
@@ -70,11 +71,11 @@ def _may_meet_fault(nvidia: bool, grad_mode: bool, *sizes: Any) -> bool:
     traits: dict[str, Trait] = {"platform": "cuda" if nvidia else "hip", **_size_traits(*sizes)}
     if not grad_mode:
         traits["backward"] = False
-    return vendor_faults.find("attention", **traits) is not None
+    return vendor_faults.any_applies("attention", **traits)
 
 
-def vendor_fault(problem: AttentionProblem, arch: Arch) -> str | None:
-    return vendor_faults.find(
+def vendor_is_faulty(problem: AttentionProblem, arch: Arch) -> bool:
+    return vendor_faults.any_applies(
         "attention",
         platform=arch.platform,
         arch=arch.name,
@@ -86,16 +87,18 @@ def vendor_fault(problem: AttentionProblem, arch: Arch) -> str | None:
     )
 
 
-def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) -> str | None:
-    if vendor_fault(problem, arch):
-        return None
+def require_gain(problem: AttentionProblem, arch: Arch, microseconds: float) -> None:
+    if vendor_is_faulty(problem, arch):
+        return
     scores = problem.rows * problem.keys
     if not problem.vendor_is_fused and scores >= _MAX_MATH_SCORES.get(arch.platform, inf):
-        return None
+        return
     if problem.dropout:
-        return "auto: our dropout would draw another mask than stock's from the same seed"
+        raise Unsupported(
+            "auto: our dropout would draw another mask than stock's from the same seed"
+        )
     if arch.platform == "interpreter":
-        return None
+        return
     half = problem.q.dtype != "fp32"
     vectors = all(
         view.aligned and row_vector_width(view) == view.vector_width for view in problem[:3]
@@ -103,25 +106,26 @@ def leave_to_vendor(problem: AttentionProblem, arch: Arch, microseconds: float) 
     decoding = vectors and not problem.grad
     launch_bound = is_launch_bound(problem.queries, prod(problem.k.shape))
     if arch.platform == "cuda" and decoding and launch_bound:
-        return None
+        return
     if scores < _MIN_SCORES:
-        return _TOO_SMALL
+        raise Unsupported(_TOO_SMALL)
     if not half or (problem.vendor_is_fused and problem.head_dim <= _MAX_VENDOR_HEAD_DIM):
-        return _VENDORS_OWN
+        raise Unsupported(_VENDORS_OWN)
     if problem.vendor_is_fused and arch.generation != "hopper":
-        return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+        raise Unsupported(f"auto: no timings for this on {arch.name}; `stridewise tune` takes them")
     if problem.vendor_is_fused and min(problem.queries, problem.keys) < _MIN_LENGTH:
-        return _VENDORS_OWN
+        raise Unsupported(_VENDORS_OWN)
     if not vectors:
-        return "auto: PyTorch is expected to be faster on rows that are not whole vectors"
-    return None
+        raise Unsupported(
+            "auto: PyTorch is expected to be faster on rows that are not whole vectors"
+        )
 
 
 def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object] | None:
     if not problem.vendor_is_fused and problem.rows * problem.keys >= _MAX_MATH_SCORES["cuda"]:
         return None  # the math backend's scores may not fit in memory
     operands: list[Any] = trial.operands
-    if operands[0].is_cuda and vendor_fault(problem, arch_of(operands[0].get_device())):
+    if operands[0].is_cuda and vendor_is_faulty(problem, arch_of(operands[0].get_device())):
         return None
     leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:3]]
     mask = operands[3]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import DTYPE_NAMES, expanded_view, require_float, view_of
 from stridewise.core.view import View, dense_strides, make_view
-from stridewise.ops.attention import family
+from stridewise.ops.attention.family import family
 from stridewise.ops.attention.problem import (
     DK,
     DMASK,
@@ -218,7 +218,7 @@ def verdict(
         grad = first.problem.out._replace(slot=GRAD)
         calls.append(_with_gradients(first.problem, grad, (q, k, v), mask_with_grad))
     handle = handle_for(q.get_device())
-    if choice.backend == "auto" and family.vendor_fault(calls[-1].problem, handle.arch):
+    if choice.backend == "auto" and family.vendor_is_faulty(calls[-1].problem, handle.arch):
         choice = choice._replace(backend="triton")  # a faulty backward pass decides both
     for call in reversed(calls):  # the likelier refusal first, before anything is compiled
         planner.plan_for(handle, call.family, call.problem, choice)

@@ -77,8 +77,8 @@ def _proxy(
 ) -> tuple[AttentionProblem, Candidate]:
     (tiles, num_splits), decoding = candidate.config, candidate.solver == DECODE
     heads = key_heads * (3 if decoding else 2)
-    keys = max(tile.block_n * (2 if tile.block_k else tile.stages) for tile in tiles) + 37
-    queries = max(tile.block_m * (tile.stages if problem.grad else 1) for tile in tiles) + 21
+    keys = max(tile.block_n * (2 if tile.block_k else tile.num_stages) for tile in tiles) + 37
+    queries = max(tile.block_m * (tile.num_stages if problem.grad else 1) for tile in tiles) + 21
     if decoding:
         queries, keys = 7, keys + 2 * tiles[0].block_n
         steps = cdiv(keys, tiles[0].block_n)

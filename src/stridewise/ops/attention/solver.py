@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.errors import Unsupported
+from stridewise.core.family import Candidate
 from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Int, Recipe
 from stridewise.core.view import View, cdiv, dense_strides, make_view
 from stridewise.device.arch import Arch

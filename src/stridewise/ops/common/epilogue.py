@@ -7,16 +7,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.core.recipe import Number
 from stridewise.core.view import View
 
-ACTIVATIONS = ("relu", "leaky_relu", "silu", "gelu")
 LEAKY_SLOPE = 0.01  # PyTorch's default
 
 
 class Fused(NamedTuple):
     """The part of an epilogue that a kernel takes beside the two pointers."""
 
-    alpha: float
+    alpha: Number
     bias_stride: int
     ACTIVATION: str | None
     SCALED: bool  # each bias is followed in memory by its channel's scale
@@ -25,8 +25,9 @@ class Fused(NamedTuple):
 class Epilogue(NamedTuple):
     bias: View | None = None  # one value a channel, or a row of two: the bias and the scale
     residual: View | None = None  # shaped as the output
-    alpha: float = 1.0
-    activation: str | None = None
+    alpha: Number = 1.0
+    activation: str | None = None  # a key of `ACTIVATIONS`
+    slope: float = LEAKY_SLOPE  # of a leaky ReLU
 
     @property
     def fused(self) -> Fused:

@@ -9,10 +9,10 @@ from stridewise.device.arch import Arch
 
 class Block(Protocol):
     @property
-    def warps(self) -> int: ...
+    def num_warps(self) -> int: ...
 
     @property
-    def stages(self) -> int: ...
+    def num_stages(self) -> int: ...
 
     @property
     def blocks_per_sm(self) -> int:
@@ -20,20 +20,20 @@ class Block(Protocol):
 
 
 def launch_options(arch: Arch, tile: Block) -> dict[str, int]:
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
     if arch.warp_size == 64 and arch.matrix:
         options["matrix_instr_nonkdim"] = arch.matrix[0]
         # Without this option a large tile may take all of a SIMD's registers. It also caps the
         # occupancy, so small tiles do not set it.
-        if tile.blocks_per_sm * tile.warps == 8:
+        if tile.blocks_per_sm * tile.num_warps == 8:
             options["waves_per_eu"] = 2
-    if arch.platform == "cuda" and tile.blocks_per_sm * tile.warps > 8:
-        options["maxnreg"] = 2048 // (tile.blocks_per_sm * tile.warps) // 8 * 8
+    if arch.platform == "cuda" and tile.blocks_per_sm * tile.num_warps > 8:
+        options["maxnreg"] = 2048 // (tile.blocks_per_sm * tile.num_warps) // 8 * 8
     return options
 
 
 def pipeline_options(tile: Block) -> dict[str, int]:
     """The options of a warp-specialised Hopper kernel. Its producer warp is rounded up to a warp
     group, which then gives most of its registers to the consumers."""
-    registers = 2048 // (tile.blocks_per_sm * (tile.warps + 4)) // 8 * 8
-    return {"num_warps": tile.warps, "maxnreg": min(registers, 248)}
+    registers = 2048 // (tile.blocks_per_sm * (tile.num_warps + 4)) // 8 * 8
+    return {"num_warps": tile.num_warps, "maxnreg": min(registers, 248)}

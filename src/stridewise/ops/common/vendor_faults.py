@@ -28,11 +28,11 @@ def _holds(condition: Any, trait: Any) -> bool:
     )
 
 
-def find(family: str, **traits: Trait) -> str | None:
-    """The fault that a call with these traits meets, if any. A trait that is not given may have any
-    value, so a few traits are enough to rule the faults out."""
-    for row in _table():
-        known = [name for name in row["when"] if name in traits]
-        if row["family"] == family and all(_holds(row["when"][n], traits[n]) for n in known):
-            return str(row["fault"])
-    return None
+def any_applies(family: str, **traits: Trait) -> bool:
+    """Whether a call with these traits meets a fault. A trait that is not given may have any value,
+    so a few traits are enough to rule the faults out."""
+    return any(
+        all(_holds(row["when"][name], traits[name]) for name in row["when"] if name in traits)
+        for row in _table()
+        if row["family"] == family
+    )

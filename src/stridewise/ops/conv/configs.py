@@ -33,8 +33,8 @@ class Tile(NamedTuple):
     block_n: int  # channels of the result; in wgrad, of y
     block_m: int  # pixels; in wgrad, (tap, channel) pairs
     block_k: int  # (tap, channel) pairs in one step; in wgrad, pixels
-    warps: int
-    stages: int
+    num_warps: int
+    num_stages: int
     swap_ab: bool = False  # the kernel exchanges its operands and computes the transposed tile
     blocks_per_sm: int = 1
     extra: int = 0  # a kernel's own parameter: code and tables call it by one of the names below

@@ -1,31 +1,20 @@
-"""The convolution family, as the runtime sees it."""
+"""The convolution family."""
 
-from stridewise.core.torch_api import cudnn_enabled as vendor_is_on
-from stridewise.ops.conv.policy import leave_to_vendor, vendor_fault
-from stridewise.ops.conv.precompile import likely_next
-from stridewise.ops.conv.problem import describe
-from stridewise.ops.conv.proxy import proxies
-from stridewise.ops.conv.ranking import SOLVERS, build, candidates
-from stridewise.ops.conv.reference import make_trial
-from stridewise.ops.conv.stock import vendor_call
+from stridewise.core.family import Family
+from stridewise.core.torch_api import cudnn_enabled
+from stridewise.ops.conv import policy, precompile, problem, proxy, ranking, reference, stock
 
-NAME = "conv"
-KERNEL_PACKAGES: tuple[str, ...] = tuple(
-    f"stridewise.ops.{package}" for package in ("conv", "gemm", "layout", "reduce", "common")
+family = Family(
+    name="conv",
+    packages=("conv", "gemm", "layout", "reduce", "common"),
+    candidates=ranking.candidates,
+    build=ranking.build,
+    describe=problem.describe,
+    proxies=proxy.proxies,
+    make_trial=reference.make_trial,
+    likely_next=precompile.likely_next,
+    require_gain=policy.require_gain,
+    vendor_is_on=cudnn_enabled,
+    vendor_is_faulty=policy.vendor_is_faulty,
+    vendor_call=stock.vendor_call,
 )
-
-__all__ = [
-    "KERNEL_PACKAGES",
-    "NAME",
-    "SOLVERS",
-    "build",
-    "candidates",
-    "describe",
-    "leave_to_vendor",
-    "likely_next",
-    "make_trial",
-    "proxies",
-    "vendor_call",
-    "vendor_fault",
-    "vendor_is_on",
-]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from stridewise.core.errors import Unsupported, require
 from stridewise.core.view import cdiv
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
@@ -83,10 +84,10 @@ def _untimed(arch: Arch) -> str:
     return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
 
 
-def vendor_fault(problem: ConvProblem, arch: Arch) -> str | None:
+def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:
     if problem.direction == BIAS_GRAD:
-        return None
-    return vendor_faults.find(
+        return False
+    return vendor_faults.any_applies(
         "conv",
         platform=arch.platform,
         rank=len(problem.stride),
@@ -96,24 +97,24 @@ def vendor_fault(problem: ConvProblem, arch: Arch) -> str | None:
     )
 
 
-def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> str | None:
-    """The reason to fall back, if there is one, given our predicted time."""
+def require_gain(problem: ConvProblem, arch: Arch, microseconds: float) -> None:
     if problem.direction == BIAS_GRAD or arch.platform != "cuda":
-        return None  # any call that MIOpen gets can start its search
+        return  # any call that MIOpen gets can start its search
     microseconds -= _pytorchs_copies(problem) / (DRAM_BYTES_PER_SM_US * arch.num_sms)
     if problem.moments:
         microseconds -= reading_time(problem, arch)
     x, y, flat = problem.x, problem.y, flattened(problem)
     if flat is not problem:  # the vendor runs this as a plain GEMM only for channels-last dgrad
         if problem.direction != INPUT_GRAD or pixels_inner(x):
-            return None
-        return leave_to_vendor(flat, arch, microseconds * _CLOSE_CALL)
+            return
+        require_gain(flat, arch, microseconds * _CLOSE_CALL)
+        return
     if bound := time_to_beat(problem, arch):
         if microseconds <= bound:
-            return None
-        return _SLOWER if arch.generation == "hopper" else _untimed(arch)
+            return
+        raise Unsupported(_SLOWER if arch.generation == "hopper" else _untimed(arch))
     if problem.groups > 1:
-        return "auto: the vendor is expected to be faster on wide groups"
+        raise Unsupported("auto: the vendor is expected to be faster on wide groups")
     row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1
     rates = table(arch.generation).get(kind_of(problem))
     if rates is None:  # on an untimed card, take only what the portable solver won severalfold
@@ -122,10 +123,10 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
             and problem.precision == "half"
             and not any(n % 8 for n in problem.w.shape[:2])
         ):
-            return None
-        return _untimed(arch)
+            return
+        raise Unsupported(_untimed(arch))
     if microseconds <= _LAUNCH_BOUND_US and problem.precision == "half":
-        return None
+        return
     vendor_us = vendor_time(problem, Rates(**rates), arch.num_sms)
     rate = DRAM_BYTES_PER_SM_US * arch.num_sms
     if row_copies:
@@ -135,7 +136,7 @@ def leave_to_vendor(problem: ConvProblem, arch: Arch, microseconds: float) -> st
         vendor_us += _COPY_US * len(copied) + _COPY_SLOWDOWN[x.item_bytes] * 2 * sum(copied) / rate
     if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
         vendor_us += _COPY_US + 2 * problem.result.nbytes / rate
-    return None if microseconds <= _margin(problem) * vendor_us + _ALLOWANCE_US else _SLOWER
+    require(microseconds <= _margin(problem) * vendor_us + _ALLOWANCE_US, _SLOWER)
 
 
 def _margin(problem: ConvProblem) -> float:

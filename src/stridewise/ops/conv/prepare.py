@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.family import NotNow, Unsupported
+from stridewise.core.errors import NotNow, Unsupported
 from stridewise.core.tensors import (
     DTYPE_NAMES,
     is_channels_last,
@@ -20,7 +20,7 @@ from stridewise.core.tensors import (
 )
 from stridewise.core.view import View, dense_strides, make_view
 from stridewise.ops.common.epilogue import PLAIN, Epilogue
-from stridewise.ops.conv import family as conv
+from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.precision import with_tf32_allowed
 from stridewise.ops.conv.problem import (
     BIAS,
@@ -38,7 +38,8 @@ from stridewise.ops.conv.problem import (
     Y,
 )
 from stridewise.ops.conv.shapes import output_shape
-from stridewise.ops.layout import repack_family as layout
+from stridewise.ops.layout.repack_family import RepackProblem
+from stridewise.ops.layout.repack_family import family as layout
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.dispatch.calls import Call
 from stridewise.runtime.dispatch.entries import Step, Steps
@@ -178,7 +179,7 @@ def backward(
     step instead: the caller runs it once and calls again, so that every plan reads one copy."""
     calls, handle = gradients(grad, x, w, settings, mask, keep), handle_for(x.get_device())
     if not len(x):
-        return Steps(conv.NAME, [*calls, Unfinished(None, [])])
+        return Steps(conv.name, [*calls, Unfinished(None, [])])
     transposed, reasons = Geometry(*settings).transposed, {}
 
     def planned(i: int) -> Step | None:
@@ -196,13 +197,13 @@ def backward(
     first = planned(0)
     route = first.plan.candidate.config.route if first else ""
     if copies is None and mask[1] and ("x" if transposed else "y") in route:
-        repack = layout.RepackProblem(view_of(grad, 0))
+        repack = RepackProblem(view_of(grad, 0))
         plan = planner.first_plan(handle, layout, repack, layout.candidates(repack, handle.arch))
         return Step(plan, [Result(repack.dst.shape, repack.dst.strides, x.dtype, 1)], (0, None))
     items: list[Any] = [first, planned(1), planned(2)]
     if reasons:
         items.append(Unfinished(reasons[min(reasons)], [i in reasons for i in range(3)]))
-    return Steps(conv.NAME, items, copies or 0)
+    return Steps(conv.name, items, copies or 0)
 
 
 def _validated(

@@ -102,7 +102,7 @@ def _bias_proxy(problem: ConvProblem, rule: _Rule) -> ConvProblem:
 
 def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> ConvProblem:
     # K is long enough to wrap around the pipeline's stages, and to give every split some work.
-    loop = tile.block_k * max(tile.stages + 2, num_splits + 1)
+    loop = tile.block_k * max(tile.num_stages + 2, num_splits + 1)
     if problem.direction == WEIGHT_GRAD:
         pixels, per_tap, period = loop + 1, cdiv(tile.block_m + 1, problem.taps), 64
     else:

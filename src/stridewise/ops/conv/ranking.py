@@ -5,7 +5,8 @@ from __future__ import annotations
 from math import inf
 from typing import NamedTuple
 
-from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.errors import Unsupported
+from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US, predict, split_k_options

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stridewise.core.family import Answer, Trial
 from stridewise.core.tensors import DTYPES, random_tensor
+from stridewise.ops.common.activations import finish
 from stridewise.ops.conv.problem import (
     BIAS_GRAD,
     FORWARD,
@@ -52,10 +53,8 @@ def reference(
             w_part += torch.einsum("ngkp,ngcp->gkc", y_part.flatten(3), x_part.flatten(3))
     if bias is not None:
         result = add_bias(result, bias)
-    if residual is not None:
-        result += problem.epilogue.alpha * residual
-    activation = problem.epilogue.activation
-    return getattr(torch.nn.functional, activation)(result) if activation else result
+    epilogue = problem.epilogue
+    return finish(result, residual, float(epilogue.alpha), epilogue.activation, epilogue.slope)
 
 
 def _add_depthwise(direction: str, x: Tensor, w: Tensor, y: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stridewise.core.family import Trial
 from stridewise.core.view import dense_strides
+from stridewise.ops.common.activations import finish
 from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
 
 
@@ -34,7 +35,7 @@ def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | No
     last = 1 in (problem.x.strides[1], problem.y.strides[1])
     x, w, y = (as_allocated(t, last) for t in trial.operands[:3] if t is not None)
     bias, residual = trial.operands[3:]
-    _, _, alpha, activation = problem.epilogue
+    epilogue = problem.epilogue
     geometry = (
         problem.stride,
         problem.padding,
@@ -52,8 +53,6 @@ def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | No
             result = torch.ops.aten.convolution_backward(y, x, w, None, *geometry, mask)[mask[1]]
         if bias is not None:
             result = add_bias(result, bias)
-        if residual is not None:
-            result = torch.add(result, residual, alpha=alpha)
-        return getattr(torch.nn.functional, activation)(result) if activation else result
+        return finish(result, residual, float(epilogue.alpha), epilogue.activation, epilogue.slope)
 
     return call

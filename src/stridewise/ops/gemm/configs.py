@@ -25,8 +25,8 @@ class Tile(NamedTuple):
     block_m: int
     block_n: int
     block_k: int
-    warps: int
-    stages: int
+    num_warps: int
+    num_stages: int
     blocks_per_sm: int = 1
     store_buffers: int = 0  # Hopper: shared-memory buffers for the epilogue's TMA stores
 

@@ -1,55 +1,17 @@
-"""The GEMM family, as the runtime sees it."""
+"""The GEMM family."""
 
-from __future__ import annotations
+from stridewise.core.family import Family
+from stridewise.ops.gemm import policy, problem, ranking, reference
 
-from typing import NamedTuple
-
-from stridewise.core.family import Candidate, Unsupported
-from stridewise.core.recipe import Recipe
-from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import predict, split_k_options
-from stridewise.ops.gemm import hopper, pointer
-from stridewise.ops.gemm.configs import Tile
-from stridewise.ops.gemm.policy import leave_to_vendor
-from stridewise.ops.gemm.policy import vendor_is_trusted as vendor_is_on
-from stridewise.ops.gemm.problem import GemmProblem, describe
-from stridewise.ops.gemm.reference import make_trial, proxies, vendor_call
-
-NAME = "gemm"
-KERNEL_PACKAGES: tuple[str, ...] = tuple(
-    f"stridewise.ops.{package}" for package in ("gemm", "layout", "common")
+family = Family(
+    name="gemm",
+    packages=("gemm", "layout", "common"),
+    candidates=ranking.candidates,
+    build=ranking.build,
+    describe=problem.describe,
+    proxies=reference.proxies,
+    make_trial=reference.make_trial,
+    require_gain=policy.require_gain,
+    vendor_is_on=policy.vendor_is_trusted,
+    vendor_call=reference.vendor_call,
 )
-SOLVERS = {solver.NAME: solver for solver in (hopper, pointer)}
-
-
-class Config(NamedTuple):
-    tile: Tile
-    num_splits: int  # split-K
-
-
-def candidates(problem: GemmProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
-    options = [
-        Candidate(
-            penalty + predict(cost, tile.blocks_per_sm, work, num_splits, arch.num_sms),
-            name,
-            Config(tile, num_splits),
-        )
-        for name, solver in SOLVERS.items()
-        for tile, cost, work in solver.choices(problem, arch)
-        for num_splits, penalty in split_k_options(
-            work, tile.block_k, arch.num_sms * tile.blocks_per_sm
-        )
-        if work.blocks * num_splits < 1 << 31 and work.steps < 1 << 30
-    ]
-    if not options:
-        raise Unsupported("the product has too many tiles")
-    return [min(options)] if only_best else sorted(options)
-
-
-def build(problem: GemmProblem, arch: Arch, candidate: Candidate) -> Recipe:
-    recipe = Recipe()
-    SOLVERS[candidate.solver].build(recipe, problem, arch, *candidate.config)
-    return recipe
-
-
-__all__ = ["describe", "leave_to_vendor", "make_trial", "proxies", "vendor_call", "vendor_is_on"]

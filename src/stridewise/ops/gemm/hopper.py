@@ -91,7 +91,7 @@ def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, num_spli
         t_result=_tensor_map(result, block_m, _SUBTILE_N) if uses_tma_store else None,
         **common_arguments(problem, arch, tile, num_splits),
         tiles=tiles,
-        STAGES=Const(tile.stages),
+        STAGES=Const(tile.num_stages),
         STORE_BUFFERS=Const(tile.store_buffers),
         TRANS_A=trans_a,
         TRANS_B=trans_b,

@@ -42,7 +42,7 @@ def common_arguments(
     result, epilogue = (
         (_partial(problem), PLAIN) if num_splits > 1 else (problem.result, problem.epilogue)
     )
-    (bias, residual, _, _), steps = epilogue, counts(problem, tile)[1]
+    (bias, residual, _, _, _), steps = epilogue, counts(problem, tile)[1]
     split_stride = result.span * (num_splits > 1)
     strides = map(_batch_stride, (problem.a, problem.b, result, residual))
     return {

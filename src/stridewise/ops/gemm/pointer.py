@@ -53,7 +53,7 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
     tiles = tiles_for(arch.generation, NAME, problem.precision)
     for tile, cost in tiles:
         scalars = (tile.block_m * (a == item) + tile.block_n * (b == item)) * tile.block_k
-        would_spill = scalars > _MAX_SCALARS * tile.warps * arch.warp_size
+        would_spill = scalars > _MAX_SCALARS * tile.num_warps * arch.warp_size
         if not would_spill or tile == tiles[-1][0] or arch.platform == "interpreter":
             slowdown = _SLOWDOWN[a] + _SLOWDOWN[b] - 1
             work = Work(

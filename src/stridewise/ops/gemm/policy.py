@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import functools
 
+from stridewise.core.errors import Unsupported, require
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
 from stridewise.ops.gemm.pointer import MAX_GEMV_M, access_bytes, fits_gemv
@@ -24,7 +25,9 @@ _MAX_LAUNCH_BOUND = 1 << 24  # M * N * K up to which a call with a small M is mo
 def vendor_is_trusted() -> bool:
     """Whether the vendor's library has no known fault with the cards that are visible."""
     count = len({arch.name for arch in libraries.visible_archs()})
-    return not vendor_faults.find("gemm", platform=libraries.platform() or "", architectures=count)
+    return not vendor_faults.any_applies(
+        "gemm", platform=libraries.platform() or "", architectures=count
+    )
 
 
 def may_gain(rank: int, m: int, n: int, k: int) -> bool:
@@ -37,18 +40,19 @@ def may_gain(rank: int, m: int, n: int, k: int) -> bool:
     return m * n * k >= _MIN_VOLUME and min(m, n, k) >= _MIN_SIDE
 
 
-def leave_to_vendor(problem: GemmProblem, arch: Arch, microseconds: float) -> str | None:
+def require_gain(problem: GemmProblem, arch: Arch, microseconds: float) -> None:
     if arch.platform == "interpreter":
-        return None
+        return
     if arch.platform == "hip" and arch.matrix and problem.epilogue.activation:
-        return None if problem.precision == "half" else VENDORS_OWN  # stock cannot fuse it
+        require(problem.precision == "half", VENDORS_OWN)
+        return  # stock cannot fuse the activation
     batch, m, *sizes = problem.sizes
     worth_a_look = may_gain(2 if batch == 1 else 3, m, *sizes)
     if worth_a_look and arch.platform == "cuda" and fits_gemv(problem):
-        return None
+        return
     if arch.generation != "hopper":
-        return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
+        raise Unsupported(f"auto: no timings for this on {arch.name}; `stridewise tune` takes them")
     if problem.precision != "half" or not worth_a_look or m <= MAX_GEMV_M:
-        return VENDORS_OWN
+        raise Unsupported(VENDORS_OWN)
     rate = _CUBLAS_FLOPS_PER_US.get(min(map(access_bytes, problem[:3])))
-    return None if rate and _MARGIN * microseconds < problem.flops / rate else VENDORS_OWN
+    require(rate and _MARGIN * microseconds < problem.flops / rate, VENDORS_OWN)

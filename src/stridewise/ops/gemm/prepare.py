@@ -5,11 +5,11 @@ from __future__ import annotations
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import expanded_view, require_float, view_of
 from stridewise.core.view import dense_strides, make_view
 from stridewise.ops.common.epilogue import Epilogue
-from stridewise.ops.gemm import family
+from stridewise.ops.gemm.family import family
 from stridewise.ops.gemm.problem import BIAS, RESIDUAL, RESULT, A, B, GemmProblem
 from stridewise.runtime.dispatch.calls import Call
 from stridewise.runtime.handle import arch_of

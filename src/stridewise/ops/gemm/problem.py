@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.core.recipe import Number
 from stridewise.core.view import View
 from stridewise.ops.common.epilogue import PLAIN, Epilogue
 
@@ -15,7 +16,7 @@ class GemmProblem(NamedTuple):
     b: View  # [batch, K, N]
     result: View  # [batch, M, N], contiguous
     epilogue: Epilogue = PLAIN
-    scale: float = 1.0
+    scale: Number = 1.0
     tf32: bool = False
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stridewise.core.recipe import Int
+from stridewise.core.recipe import Int, Number
 from stridewise.core.view import View
 from stridewise.ops.common.walks import Addressing, Divisor, Walk, divisor
 
@@ -45,7 +45,7 @@ class Batch(NamedTuple):
     b: Int
     result: Int
     residual: Int
-    scale: float
+    scale: Number
 
 
 def order_of(tiles_m: int, tiles_n: int, num_splits: int, group_m: int = 1) -> Order:

@@ -14,21 +14,24 @@ from stridewise.core.family import Answer, Candidate, Trial
 from stridewise.core.tensors import random_tensor
 from stridewise.core.view import resized
 from stridewise.device.arch import Arch
+from stridewise.ops.common.activations import finish
 from stridewise.ops.common.proxy import alike
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
 
 
-def _in_pytorch(problem: GemmProblem, a: Tensor, b: Tensor, *added: Any) -> Tensor:
-    (bias, residual), (_, _, alpha, activation) = added, problem.epilogue
-    if bias is None and residual is None and problem.scale == 1:
-        result = torch.bmm(a, b)
+def _in_pytorch(
+    problem: GemmProblem, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    epilogue, scale, alpha = problem.epilogue, float(problem.scale), float(problem.epilogue.alpha)
+    if bias is not None:
+        result = torch.baddbmm(bias, a, b, alpha=scale)
+    elif residual is not None:
+        result, residual = torch.baddbmm(residual, a, b, beta=alpha, alpha=scale), None
+    elif scale != 1:
+        result = torch.baddbmm(a.new_zeros(()), a, b, beta=0, alpha=scale)
     else:
-        first, beta = (residual, alpha) if bias is None else (bias, 1)
-        first, beta = (a.new_zeros(()), 0) if first is None else (first, beta)
-        result = torch.baddbmm(first, a, b, beta=beta, alpha=problem.scale)
-    if bias is not None and residual is not None:
-        result.add_(residual, alpha=alpha)
-    return getattr(torch.nn.functional, activation)(result) if activation else result
+        result = torch.bmm(a, b)
+    return finish(result, residual, alpha, epilogue.activation, epilogue.slope)
 
 
 def make_trial(problem: GemmProblem, device: torch.device, on_host: bool = False) -> Trial:
@@ -43,14 +46,14 @@ def make_trial(problem: GemmProblem, device: torch.device, on_host: bool = False
     inputs: list[Any] = [t if t is None else t.to(place, dtype) for t in operands[:RESULT]]
     with torch.autocast(device.type, enabled=False):
         exact = _in_pytorch(problem, *inputs)
-    return Trial(operands, [Answer(RESULT, exact, abs(problem.scale))], problem.tf32)
+    return Trial(operands, [Answer(RESULT, exact, abs(float(problem.scale)))], problem.tf32)
 
 
 def vendor_call(problem: GemmProblem, trial: Trial) -> Callable[[], object]:
     operands: list[Any] = trial.operands[:RESULT]
     a, b, bias, residual = operands
     if len(a) == 1 and bias is not None and residual is None and not problem.epilogue.activation:
-        return lambda: torch.addmm(bias, a[0], b[0], alpha=problem.scale)  # fuses the bias
+        return lambda: torch.addmm(bias, a[0], b[0], alpha=float(problem.scale))  # fuses the bias
     return lambda: _in_pytorch(problem, *operands)
 
 
@@ -62,9 +65,9 @@ def proxies(
     num_splits = (
         min(num_splits, 2) if num_splits <= 8 else 9
     )  # past 8, the reduction kernel differs
-    steps = 3 * num_splits if num_splits > 1 else min(tile.stages + 2, 6)
+    steps = 3 * num_splits if num_splits > 1 else min(tile.num_stages + 2, 6)
     wanted = (2 * tile.block_m + 1, tile.block_n + 1, (steps - 1) * tile.block_k + 1)
-    bias, residual, _, _ = problem.epilogue
+    bias, residual = problem.epilogue.bias, problem.epilogue.residual
     batches: tuple[int, ...] = (
         max(2, gcd(whole_batch, 8)) if num_splits > 1 else 2,
         min(whole_batch, 2),

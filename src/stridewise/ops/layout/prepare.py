@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import DTYPE_NAMES, looks_channels_last, require_float, view_of
 from stridewise.core.view import dense_strides, make_view
 from stridewise.ops.common.walks import INDEX_LIMIT
-from stridewise.ops.layout import family
+from stridewise.ops.layout.family import family
 from stridewise.ops.layout.problem import (
     CONSTANT,
     NEAREST,

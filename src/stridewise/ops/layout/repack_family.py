@@ -8,16 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from stridewise.core.family import Answer, Candidate, Trial
+from stridewise.core.family import Answer, Candidate, Family, Trial
 from stridewise.core.recipe import Recipe
 from stridewise.core.tensors import random_tensor
 from stridewise.core.view import View, cdiv, resized
 from stridewise.device.arch import Arch
 from stridewise.ops.common.proxy import alike
 from stridewise.ops.layout.repack import add_repack, packed
-
-NAME = "layout"
-KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.layout", "stridewise.ops.common")
 
 
 class RepackProblem(NamedTuple):
@@ -36,10 +33,6 @@ def build(problem: RepackProblem, arch: Arch, candidate: Candidate) -> Recipe:
     recipe = Recipe(copies=1)
     add_repack(recipe, arch, problem.src, problem.dst)
     return recipe
-
-
-def leave_to_vendor(problem: RepackProblem, arch: Arch, microseconds: float) -> None:
-    return None
 
 
 def describe(problem: RepackProblem) -> str:
@@ -69,5 +62,12 @@ def make_trial(problem: RepackProblem, device: torch.device, on_host: bool = Fal
     return Trial([src, dst], [Answer(1, src.cpu().double() if on_host else src.float())])
 
 
-def vendor_call(problem: RepackProblem, trial: Trial) -> None:
-    return None
+family = Family(
+    name="layout",
+    packages=("layout", "common"),
+    candidates=candidates,
+    build=build,
+    describe=describe,
+    proxies=proxies,
+    make_trial=make_trial,
+)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.core.recipe import Number
+from stridewise.ops.common.epilogue import LEAKY_SLOPE
+
 # Inputs. MEAN and VAR_OR_RSTD are the running mean and variance; in the backward pass of a norm
 # that is not frozen, they are the saved mean and reciprocal standard deviation.
 X, WEIGHT, BIAS, RESIDUAL, MEAN, VAR_OR_RSTD, GRAD = range(7)
@@ -20,20 +23,21 @@ FORWARD, BACKWARD = "norm", "norm_backward"
 class Options(NamedTuple):
     """The user's settings, which are part of a problem."""
 
-    eps: float
-    momentum: float = 0.0
-    alpha: float = 1.0
+    eps: Number
+    momentum: Number = 0.0
+    alpha: Number = 1.0
     activation: str | None = None
     centred: bool = True  # whether the mean is subtracted; False for an RMS norm
     frozen: bool = False  # whether the running statistics are used, as in eval mode
+    slope: float = LEAKY_SLOPE  # of a leaky ReLU
 
 
 class Scalars(NamedTuple):
     """The scalar arguments that the formula's device functions take."""
 
-    eps: float
-    momentum: float
-    alpha: float
+    eps: Number
+    momentum: Number
+    alpha: Number
     inv_count: float  # 1 / count
     inv_dof: float  # 1 / (count - 1)
     ACTIVATION: str

@@ -31,7 +31,7 @@ _WEIGHTED_PARTIALS = _formula("sum", "weighted_partials", "means", None, sums=2,
 
 
 def arrange(program: Program, problem: Problem, form: str) -> None:
-    operands, (eps, momentum, alpha, activation, centred, frozen) = problem[2:]
+    operands, (eps, momentum, alpha, activation, centred, frozen, _) = problem[2:]
     count, has_residual = problem.count, operands[slots.RESIDUAL] is not None
     inverses = 1 / count, 1 / max(count - 1, 1)
     scalars = Scalars(

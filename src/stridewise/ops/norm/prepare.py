@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import (
     DTYPE_NAMES,
     is_channels_last,
@@ -19,8 +19,8 @@ from stridewise.core.tensors import (
 )
 from stridewise.core.view import VECTOR_BYTES, View, dense_strides, make_view
 from stridewise.ops.norm import arguments as slots
-from stridewise.ops.norm import family
 from stridewise.ops.norm.arguments import BACKWARD, FORWARD, Options
+from stridewise.ops.norm.family import family
 from stridewise.ops.reduce.engine.problem import Problem, broadcast_strides, simplified
 from stridewise.runtime.dispatch.calls import Call, in_order
 from stridewise.runtime.launch.plan import Result

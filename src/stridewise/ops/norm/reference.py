@@ -21,7 +21,7 @@ def _before_activation(problem: Problem, values: list[Any], normed: Tensor) -> T
     weight, bias, residual = values[slots.WEIGHT : slots.MEAN]
     normed = normed if weight is None else normed * weight
     normed = normed if bias is None else normed + bias
-    return normed if residual is None else normed + problem.options.alpha * residual
+    return normed if residual is None else normed + float(problem.options.alpha) * residual
 
 
 def _activated(problem: Problem, x: Tensor) -> Tensor:
@@ -38,15 +38,18 @@ def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, flo
     else:
         mean = total(x, problem.reduced) / count * options.centred
         variance = total((x - mean).square(), problem.reduced) / count
-    rstd = (variance + options.eps).rsqrt()
+    rstd = (variance + float(options.eps)).rsqrt()
     y = _activated(problem, _before_activation(problem, values, (x - mean) * rstd))
     expected = {slots.Y: (y, 1.0), slots.SAVED_MEAN: (mean, 1.0), slots.SAVED_RSTD: (rstd, 0.0)}
     expected[slots.X_COPY] = x, 0.0
     if values[slots.MEAN] is not None:
         unbiased = variance * count / max(count - 1, 1)
-        expected[slots.NEW_MEAN] = stored(values[slots.MEAN]).lerp(mean, options.momentum), 1.0
+        expected[slots.NEW_MEAN] = (
+            stored(values[slots.MEAN]).lerp(mean, float(options.momentum)),
+            1.0,
+        )
         expected[slots.NEW_VARIANCE] = (
-            stored(values[slots.VAR_OR_RSTD]).lerp(unbiased, options.momentum),
+            stored(values[slots.VAR_OR_RSTD]).lerp(unbiased, float(options.momentum)),
             1,
         )
     return expected
@@ -56,7 +59,7 @@ def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tu
     """Also zeroes the test input `grad` wherever the activation's input is near its kink."""
     options, reduced, weight = problem.options, problem.reduced, values[slots.WEIGHT]
     rstd = (
-        (values[slots.VAR_OR_RSTD] + options.eps).rsqrt()
+        (values[slots.VAR_OR_RSTD] + float(options.eps)).rsqrt()
         if options.frozen
         else values[slots.VAR_OR_RSTD]
     )
@@ -74,7 +77,7 @@ def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tu
         dx = weighted - mean / problem.count
         if options.centred and problem.count == 1:  # a real mean equals x; a test's is random
             dx = torch.zeros_like(dx)
-    expected = {slots.DX: (dx * rstd, 1.0), slots.D_RESIDUAL: (options.alpha * g, 0.0)}
+    expected = {slots.DX: (dx * rstd, 1.0), slots.D_RESIDUAL: (float(options.alpha) * g, 0.0)}
     for slot, terms in ((slots.D_WEIGHT, g * normed), (slots.D_BIAS, g)):
         if view := problem.operands[slot]:
             sums = total(terms, [stride == 0 for stride in view.strides])

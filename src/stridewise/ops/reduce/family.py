@@ -1,21 +1,20 @@
-"""The reduction family, as the runtime sees it."""
+"""The reduction family."""
 
-from __future__ import annotations
+from functools import partial
 
-import functools
-
-from stridewise.ops.reduce.engine import program, proxy
-from stridewise.ops.reduce.engine.problem import describe
+from stridewise.core.family import Family
+from stridewise.ops.reduce import policy, reference
+from stridewise.ops.reduce.engine import problem, program, proxy
 from stridewise.ops.reduce.formulas import arrange
-from stridewise.ops.reduce.policy import leave_to_vendor
-from stridewise.ops.reduce.reference import make_trial, proxy_options, vendor_call
 
-NAME = "reduce"
-KERNEL_PACKAGES: tuple[str, ...] = ("stridewise.ops.reduce", "stridewise.ops.common")
-
-candidates = functools.partial(program.candidates, arrange)
-build = functools.partial(program.build, arrange)
-proxies = functools.partial(proxy.proxies, arrange, proxy_options)
-
-
-__all__ = ["describe", "leave_to_vendor", "make_trial", "vendor_call"]
+family = Family(
+    name="reduce",
+    packages=("reduce", "common"),
+    candidates=partial(program.candidates, arrange),
+    build=partial(program.build, arrange),
+    describe=problem.describe,
+    proxies=partial(proxy.proxies, arrange, reference.proxy_options),
+    make_trial=reference.make_trial,
+    require_gain=policy.require_gain,
+    vendor_call=reference.vendor_call,
+)

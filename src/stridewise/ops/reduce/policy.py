@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stridewise.core.errors import Unsupported
 from stridewise.core.view import VECTOR_BYTES
 from stridewise.device.arch import Arch
 from stridewise.ops.reduce.engine.problem import Problem
@@ -18,17 +19,18 @@ TOO_SMALL = "auto: the tensor is too small to gain"
 _CLEAR_WINS = ("max", "min", "var", "std", "logsumexp", "softmax")
 
 
-def leave_to_vendor(problem: Problem, arch: Arch, microseconds: float) -> str | None:
+def require_gain(problem: Problem, arch: Arch, microseconds: float) -> None:
     """`auto` takes only the classes of problem in which our kernels won on an H100."""
     if arch.platform == "interpreter":
-        return None
+        return
     traits = traits_of(stage_of(problem))
     if traits.vector_bytes < VECTOR_BYTES or traits.transposes:
-        return "auto: PyTorch is expected to be faster on rows that are not whole vectors"
+        raise Unsupported(
+            "auto: PyTorch is expected to be faster on rows that are not whole vectors"
+        )
     if is_shallow(traits) and traits.reduced > 4:
-        return "auto: PyTorch is expected to be faster on many short columns"
+        raise Unsupported("auto: PyTorch is expected to be faster on many short columns")
     if problem.op == "vector_norm" and problem.options.order not in VECTOR_NORMS:
-        return "auto: PyTorch is expected to be faster at this order"
+        raise Unsupported("auto: PyTorch is expected to be faster at this order")
     if arch.generation != "hopper" and problem.op not in _CLEAR_WINS:
-        return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
-    return None
+        raise Unsupported(f"auto: no timings for this on {arch.name}; `stridewise tune` takes them")

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.core.family import Unsupported
+from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import DTYPE_NAMES, require_float, view_of
 from stridewise.core.view import View, make_view
 from stridewise.ops.common.walks import INDEX_LIMIT
-from stridewise.ops.reduce import family
 from stridewise.ops.reduce.arguments import OTHER, VALUE, Options, X, Y
 from stridewise.ops.reduce.engine.problem import Problem, broadcast_strides, simplified
+from stridewise.ops.reduce.family import family
 from stridewise.runtime.dispatch.calls import Call
 from stridewise.runtime.launch.plan import Result
 

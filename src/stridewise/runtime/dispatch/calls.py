@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stridewise.core import notices
-from stridewise.core.family import NotNow, Unsupported
+from stridewise.core.errors import NotNow, Unsupported
 from stridewise.runtime import isolation
 from stridewise.runtime.dispatch import entries, planner
 from stridewise.runtime.dispatch.entries import Entry, Step, Steps
@@ -101,7 +101,7 @@ def _planned(
             family, problem, results, slots = prepared
             plan = planner.plan_for(handle, family, problem, choice)
             slots = slots or in_order(len(tensors), len(problem.operands))
-            return Steps(family.NAME, [Step(plan, results, slots)])
+            return Steps(family.name, [Step(plan, results, slots)])
     except NotNow:
         raise
     except Unsupported as reason:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 
 from stridewise.core import notices
-from stridewise.core.family import Candidate, Family, NotNow, Unsupported
+from stridewise.core.errors import NotNow, Unsupported, refusal
+from stridewise.core.family import Candidate, Family, P
 from stridewise.core.recipe import Recipe
 from stridewise.runtime import identity
 from stridewise.runtime.handle import Handle, handle_for
@@ -43,32 +43,30 @@ def declining_on_failure() -> Iterator[None]:
 
 
 @declining_on_failure()
-def choose(handle: Handle, family: Family, problem: Any, choice: Choice) -> Candidate:
+def choose(handle: Handle, family: Family[P], problem: P, choice: Choice) -> Candidate:
     """The candidate to try first. Raises `Unsupported` if the call falls back."""
     if choice.backend not in ("auto", "triton"):
-        raise Unsupported(f"the {family.NAME} backend is set to {choice.backend}")
+        raise Unsupported(f"the {family.name} backend is set to {choice.backend}")
     auto = _is_auto(family, choice)
     if tuned := _tuned(handle, family, problem, choice):
         best, record = tuned
         slower = record.vendor_microseconds and record.vendor_microseconds < record.microseconds
-        faulty = hasattr(family, "vendor_fault") and family.vendor_fault(problem, handle.arch)
-        if auto and slower and not faulty:
+        if auto and slower and not family.vendor_is_faulty(problem, handle.arch):
             raise Unsupported("auto: the vendor was faster when this was tuned")
         return best
     best = family.candidates(problem, handle.arch, only_best=True)[0]
-    if auto and (reason := family.leave_to_vendor(problem, handle.arch, best.microseconds)):
-        raise Unsupported(reason)
+    if auto:
+        family.require_gain(problem, handle.arch, best.microseconds)
     return best
 
 
-def _is_auto(family: Family, choice: Choice) -> bool:
+def _is_auto(family: Family[P], choice: Choice) -> bool:
     """Whether to compare with the vendor. With its library off, stock is far slower than we are."""
-    is_on = not hasattr(family, "vendor_is_on") or family.vendor_is_on()
-    return choice.backend == "auto" and is_on
+    return choice.backend == "auto" and family.vendor_is_on()
 
 
 @declining_on_failure()
-def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Plan:
+def plan_for(handle: Handle, family: Family[P], problem: P, choice: Choice) -> Plan:
     """Raises `Unsupported` if the call falls back."""
     if choice.solver and choice.backend in ("auto", "triton"):
         ranked = family.candidates(problem, handle.arch)
@@ -80,7 +78,8 @@ def plan_for(handle: Handle, family: Family, problem: Any, choice: Choice) -> Pl
         """Compares a runner-up with the vendor, since `choose` compared only the best."""
         if not auto or candidate is best:
             return None
-        return family.leave_to_vendor(problem, handle.arch, candidate.microseconds)
+        reason = refusal(family.require_gain, problem, handle.arch, candidate.microseconds)
+        return str(reason) if reason else None
 
     ranked_from_best = _starting_with(best, handle, family, problem)
     plan = first_plan(handle, family, problem, ranked_from_best, objection=objection)
@@ -100,20 +99,20 @@ def goes_by_rule(choice: Choice, device: int) -> bool:
         return False
 
 
-def _compile_ahead(handle: Handle, family: Family, problem: Any, auto: bool) -> None:
-    if not hasattr(family, "likely_next") or workers.room_in_background() <= 0:
+def _compile_ahead(handle: Handle, family: Family[P], problem: P, auto: bool) -> None:
+    if workers.room_in_background() <= 0:
         return
     arch, variants = handle.arch, []
     for other in family.likely_next(problem, torch.is_grad_enabled()):
         with contextlib.suppress(Unsupported):
             best = family.candidates(other, arch, only_best=True)
-            if not (auto and family.leave_to_vendor(other, arch, best[0].microseconds)):
+            if not auto or family.gains(other, arch, best[0].microseconds):
                 variants += trials.variants_of(family, other, arch, best)
     workers.compile_in_background([v for v in variants if v not in handle.kernels], arch)
 
 
 def _tuned(
-    handle: Handle, family: Family, problem: Any, choice: Choice
+    handle: Handle, family: Family[P], problem: P, choice: Choice
 ) -> tuple[Candidate, Record] | None:
     try:
         if choice.tune or handle.store.names:
@@ -127,7 +126,7 @@ def _tuned(
 
 
 def _recorded_or_timed(
-    handle: Handle, family: Family, problem: Any, tune: bool
+    handle: Handle, family: Family[P], problem: P, tune: bool
 ) -> tuple[Candidate, Record] | None:
     key = identity.record_key(family, problem, handle.arch)
     record = handle.store.get(key, fresh=tune)
@@ -149,7 +148,9 @@ def _is_repeatable() -> bool:
     return bool(torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
 
 
-def _candidate_of(record: Record, handle: Handle, family: Family, problem: Any) -> Candidate | None:
+def _candidate_of(
+    record: Record, handle: Handle, family: Family[P], problem: P
+) -> Candidate | None:
     for candidate in family.candidates(problem, handle.arch):
         if candidate.solver == record.solver and identity.plain(candidate.config) == record.config:
             return candidate
@@ -158,7 +159,7 @@ def _candidate_of(record: Record, handle: Handle, family: Family, problem: Any) 
 
 
 def _starting_with(
-    best: Candidate, handle: Handle, family: Family, problem: Any
+    best: Candidate, handle: Handle, family: Family[P], problem: P
 ) -> Iterator[Candidate]:
     """`best`, then each solver's best in case a whole solver is broken, then the rest."""
     yield best
@@ -170,8 +171,8 @@ def _starting_with(
 @declining_on_failure()
 def first_plan(
     handle: Handle,
-    family: Family,
-    problem: Any,
+    family: Family[P],
+    problem: P,
     ranked: Iterable[Candidate],
     no_workspace: bool = False,
     objection: Callable[[Candidate], str | None] = lambda candidate: None,
@@ -209,7 +210,7 @@ def first_plan(
 
 
 def _checked_plan(
-    handle: Handle, family: Family, problem: Any, candidate: Candidate, recipe: Recipe
+    handle: Handle, family: Family[P], problem: P, candidate: Candidate, recipe: Recipe
 ) -> Plan:
     launches = handle.lower(recipe)
     variants = [launch.variant for launch in launches]
@@ -224,7 +225,7 @@ def _checked_plan(
 
 
 @declining_on_failure()
-def _plan_without_workspace(handle: Handle, family: Family, problem: Any) -> Plan:
+def _plan_without_workspace(handle: Handle, family: Family[P], problem: P) -> Plan:
     return first_plan(
         handle, family, problem, family.candidates(problem, handle.arch), no_workspace=True
     )

@@ -7,14 +7,14 @@ import importlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stridewise.core.recipe import Const, Function, Int, Launch, TensorMap
+from stridewise.core.recipe import Const, Function, Int, Launch, Scalar, TensorMap
 from stridewise.core.view import ITEM_BYTES, VECTOR_BYTES, View
 
 Path = tuple[int, ...]  # an argument's position, then its position within each tuple
 
 _I32, _I64, _FP32 = ("i32", 1), ("i64", 1), ("fp32", 1)
 _I32_LIMIT = 1 << 31
-_LEAVES = {Const, View, TensorMap, float, bool, str, type(None)}
+_LEAVES = {Const, View, TensorMap, Scalar, float, bool, str, type(None)}
 _constant = functools.cache(Const)
 
 
@@ -77,7 +77,7 @@ def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
             small = hip and item.span * item.item_bytes < _I32_LIMIT  # AMD's buffer loads
             form.append(("*" + item.dtype, VECTOR_BYTES if item.aligned else 1, small))
             values.append(item)
-        elif kind is float:
+        elif kind is float or kind is Scalar:
             form.append(_FP32)
             values.append(item)
         elif kind is TensorMap:

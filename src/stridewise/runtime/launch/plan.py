@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.errors import Unsupported
+from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe
 from stridewise.runtime.jit.triton_api import Launcher
 from stridewise.runtime.launch.cuda_driver import DriverKernel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stridewise.core.family import Candidate, Family, Trial
+from stridewise.core.family import Candidate, Family, P, Trial
 from stridewise.device.arch import Arch
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit.triton_api import KernelError
@@ -42,7 +42,7 @@ def shortlist(ranked: Sequence[Candidate], slack: float, alike: int = 2) -> list
 
 
 def variants_of(
-    family: Family, problem: Any, arch: Arch, candidates: Iterable[Candidate]
+    family: Family[P], problem: P, arch: Arch, candidates: Iterable[Candidate]
 ) -> list[Variant]:
     launches = [launch for c in candidates for launch in family.build(problem, arch, c).launches]
     return list(dict.fromkeys(lower(launch, arch.platform).variant for launch in launches))
@@ -50,8 +50,8 @@ def variants_of(
 
 def measure(
     handle: Handle,
-    family: Family,
-    problem: Any,
+    family: Family[P],
+    problem: P,
     trial: Trial,
     candidates: Sequence[Candidate],
     stopwatch: Stopwatch,

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import time
-from typing import Any
 
 import torch
 
 from stridewise.core import notices
-from stridewise.core.family import Candidate, Family
+from stridewise.core.family import Candidate, Family, P
 from stridewise.runtime import identity, isolation
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit import workers
@@ -26,7 +25,7 @@ _MAX_TIMED = 24  # candidates timed for one problem
 
 
 @isolation.isolated()
-def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | None:
+def tune(handle: Handle, family: Family[P], problem: P, key: Key) -> Record | None:
     """The record of the fastest candidate, or None if none could be timed."""
     start, summary = time.monotonic(), family.describe(problem)
     likely = trials.shortlist(family.candidates(problem, handle.arch), _SLACK)
@@ -54,7 +53,7 @@ def tune(handle: Handle, family: Family, problem: Any, key: Key) -> Record | Non
 
 
 def _race(
-    handle: Handle, family: Family, problem: Any, likely: list[Candidate], deadline: float
+    handle: Handle, family: Family[P], problem: P, likely: list[Candidate], deadline: float
 ) -> tuple[list[trials.Outcome], float | None]:
     trial, stopwatch = family.make_trial(problem, handle.device), Stopwatch(handle.device, 300)
     outcomes: list[trials.Outcome] = []

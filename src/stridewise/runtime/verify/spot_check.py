@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stridewise.core.family import Candidate, Family, NotNow, Unsupported
+from stridewise.core.errors import NotNow, Unsupported
+from stridewise.core.family import Candidate, Family, P
 from stridewise.core.notices import warn_once
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import View
@@ -45,7 +45,7 @@ class NoProxy(Unsupported):
 
 
 def require_checked(
-    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+    handle: Handle, family: Family[P], problem: P, candidate: Candidate, variants: Sequence[Variant]
 ) -> None:
     """Raises `KernelError` unless each of these loaded kernels has passed, or now passes."""
     if handle.checked.issuperset(variants):
@@ -77,14 +77,14 @@ def require_checked(
         handle.checked.update(suspects)
 
 
-def _path(handle: Handle, family: Family, variants: Sequence[Variant]) -> Path:
-    source = identity.source_digest(family.KERNEL_PACKAGES)
+def _path(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> Path:
+    source = identity.kernels_digest(family)
     kernels = [handle.fingerprint(variant) for variant in variants]
     key = [kernels, source, identity.compiler(), handle.driver]
     return cache_files.verdict_folder() / f"{cache_files.digest(key)}.json"
 
 
-def _stored(handle: Handle, family: Family, variants: Sequence[Variant]) -> str | None:
+def _stored(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> str | None:
     """The fault, "" for a pass, or None if there is no verdict."""
     path = _path(handle, family, variants)
     try:
@@ -100,8 +100,8 @@ def _stored(handle: Handle, family: Family, variants: Sequence[Variant]) -> str 
 
 
 def find_proxy(
-    arch: Arch, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
-) -> tuple[Any, Recipe, list[Lowered]]:
+    arch: Arch, family: Family[P], problem: P, candidate: Candidate, variants: Sequence[Variant]
+) -> tuple[P, Recipe, list[Lowered]]:
     """The first proxy problem within the limits that can be launched through `variants`.
 
     A small problem may be its own proxy. Raises `NoProxy`.
@@ -122,7 +122,7 @@ def find_proxy(
     raise NoProxy("its kernels cannot be checked on a problem of a modest size")
 
 
-def _is_within_limits(problem: Any) -> bool:
+def _is_within_limits(problem: object) -> bool:
     views = list(views_in(problem))
     return (
         sum([prod(view.shape) for view in views]) <= MAX_ELEMENTS
@@ -132,7 +132,7 @@ def _is_within_limits(problem: Any) -> bool:
     )
 
 
-def views_in(item: Any) -> Iterator[View]:
+def views_in(item: object) -> Iterator[View]:
     if isinstance(item, View):
         yield item
     elif isinstance(item, tuple):
@@ -142,17 +142,17 @@ def views_in(item: Any) -> Iterator[View]:
 
 @isolation.isolated()
 def run_check(
-    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+    handle: Handle, family: Family[P], problem: P, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:
     """What went wrong, or "" if nothing did."""
-    for branch in family.branches(candidate) if hasattr(family, "branches") else [candidate]:
+    for branch in family.branches(candidate):
         if fault := _run_proxy(handle, family, problem, branch, variants):
             return fault
     return ""
 
 
 def _run_proxy(
-    handle: Handle, family: Family, problem: Any, candidate: Candidate, variants: Sequence[Variant]
+    handle: Handle, family: Family[P], problem: P, candidate: Candidate, variants: Sequence[Variant]
 ) -> str:
     proxy, recipe, launches = find_proxy(handle.arch, family, problem, candidate, variants)
     trial = family.make_trial(proxy, torch.device("cpu"), on_host=True)

@@ -97,7 +97,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     ]
     for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
         rows, columns, steps = (cdiv(*extent) for extent in _extents(problem, tile))
-        shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.stages
+        shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.num_stages
         if shared <= arch.shared_bytes and rows * columns < 1 << 30:
             split_bytes = 4 * prod(problem.w.shape) * is_wgrad
             slowdown = 6.0 if problem.tf32 else 1.0

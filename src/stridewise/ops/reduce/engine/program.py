@@ -15,7 +15,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stridewise.core.family import Candidate, Unsupported
+from stridewise.core.errors import Unsupported
+from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import VECTOR_BYTES, View
 from stridewise.device.arch import Arch

@@ -90,7 +90,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     misalignment = (source.vector_width / narrowest - 1) / 3
     for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
         pieces = _pieces(problem, tile)
-        shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.stages
+        shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.num_stages
         if not pieces or pieces.rows >= 1 << 30 or shared > arch.shared_bytes:
             continue
         if is_wgrad:

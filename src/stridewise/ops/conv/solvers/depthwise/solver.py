@@ -107,7 +107,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         slowdown *= _CROSSED if crossed else min(outs, 4) ** 0.5 if not planar else 1
         slowdown *= _SHORT_LOADS if tile.block_n < _WHOLE_VECTOR and arch.platform == "hip" else 1
         registers = 2 * strips.rows + max(30, 2.5 * length)
-        if planar and not is_wgrad and registers * tile.blocks_per_sm * tile.warps > 2048:
+        if planar and not is_wgrad and registers * tile.blocks_per_sm * tile.num_warps > 2048:
             slowdown *= _SPILLING
         steps: float
         if is_wgrad:
@@ -134,7 +134,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
 
 
 def _threads(tile: Tile, arch: Arch) -> int:
-    return tile.warps * arch.warp_size
+    return tile.num_warps * arch.warp_size
 
 
 def _block_columns(tile: Tile, vector_width: int) -> int:

@@ -87,12 +87,13 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         held = strips.strip.LENGTH.value * tile.block_m * columns
         held += strips.rows * row // 2 if vector_width * item < 4 or problem.tf32 else 0
         if arch.platform != "interpreter" and (
-            loaded * tile.stages > arch.shared_bytes or held > 168 * tile.warps * arch.warp_size
+            loaded * tile.num_stages > arch.shared_bytes
+            or held > 168 * tile.num_warps * arch.warp_size
         ):
             continue
         steps: float = cdiv(source.shape[1], tile.block_k) * strips.across.taps[1]
         slowdown = (strips.products * (1 + columns / 64) + 2 * strips.rows) / 24 * item / 2
-        registers = min(255 * tile.warps * arch.warp_size, arch.registers // tile.blocks_per_sm)
+        registers = min(255 * tile.num_warps * arch.warp_size, arch.registers // tile.blocks_per_sm)
         slowdown *= _SPILLING if 2 * held > registers else 1
         misalignment = strips.rows * (source.vector_width / vector_width - 1) / 7 / strips.products
         steps += (columns / _MIN_COLUMNS - 1) / 2  # the final sum over the shifts

@@ -263,7 +263,7 @@ def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Til
         partials=partials,
         sizes=partials and four(problem.result.shape[:1:-1], problem.result.shape[0]),
         BLOCK_N=Const(tile.block_n),
-        STAGES=Const(tile.stages),
+        STAGES=Const(tile.num_stages),
         BUFFERS=Const(tile.store_buffers),
         OUTS_INNER=outs_inner,
         SWAP_AB=tile.swap_ab,
@@ -315,7 +315,7 @@ def _add_wgrad(
         outs=outs,
         BLOCK_M=Const(tile.block_m),
         TAIL=Const(tile.block_m - (1 << (tile.block_m.bit_length() - 1))),
-        STAGES=Const(tile.stages),
+        STAGES=Const(tile.num_stages),
         PIXELS_INNER=rows_in,
     )
     if not direct:

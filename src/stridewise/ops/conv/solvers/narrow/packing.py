@@ -70,7 +70,7 @@ def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None
     if strided or taps == 1 or taps * packing.chunks > _MAX_HELD or per_tap < groups * ins:
         return None
     shifted = _in_windows(problem, packing) if tile.strip_length == SHIFTING else packing
-    return shifted and _lengthened(shifted, num_sms * tile.blocks_per_sm, taps + tile.stages)
+    return shifted and _lengthened(shifted, num_sms * tile.blocks_per_sm, taps + tile.num_stages)
 
 
 def _packs(problem: ConvProblem, strips: Cut, groups: int, per_tap: int) -> Packs:

@@ -55,13 +55,13 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
         out_vec, windows.OUT_VEC.value if windows else strips.vector_width(problem.target)
     )
     row, factor = tile.block_m * tile.block_k, tile.block_n * tile.block_k
-    shared = (rows * row + (length if is_wgrad else taps * (not slides)) * factor) * tile.stages
+    shared = (rows * row + (length if is_wgrad else taps * (not slides)) * factor) * tile.num_stages
     shared += chunks * (taps * factor * slides + tile.block_m**2 * bool(windows))
     held = (taps if is_wgrad else length or taps + 1) * tile.block_n * tile.block_m
     held += rows * row // 2 if in_vec * item < 4 or problem.tf32 else 0  # through registers
     if arch.platform != "interpreter" and (
         shared * item + 4 * tile.block_n * tile.block_m > arch.shared_bytes
-        or held > 168 * tile.warps * arch.warp_size
+        or held > 168 * tile.num_warps * arch.warp_size
     ):
         return None
     misalignment = rows * (problem.y.vector_width / in_vec - 1) / 7 / products
