@@ -56,24 +56,24 @@ def _workload(name: str, layout: torch.memory_format) -> Callable[..., object]:
 
 def _further_sizes(decode: Callable[..., object]) -> dict[str, float]:
     """Compiling, and the median planning of those problems that needed no new kernel."""
-    handle, plan_for = handle_for(), planner.plan_for
+    handle, solve = handle_for(), planner.solve
     seconds, kernels = handle.compile_seconds, len(handle.kernels)
     planning: dict[str, list[float]] = defaultdict(list)  # by family
     stalls: list[float] = []
 
     def timed(*arguments: Any) -> Any:
         known, start = len(handle.checked), time.perf_counter()
-        plan = plan_for(*arguments)
+        plan = solve(*arguments)
         took = time.perf_counter() - start
-        (planning[arguments[1].NAME] if len(handle.checked) == known else stalls).append(took)
+        (planning[arguments[1].name] if len(handle.checked) == known else stalls).append(took)
         return plan
 
-    planner.plan_for = timed  # type: ignore[assignment]
+    planner.solve = timed  # type: ignore[assignment]
     try:
         for size in LATENTS:
             decode(size)
     finally:
-        planner.plan_for = plan_for
+        planner.solve = solve
     return {
         "further_kernels": len(handle.kernels) - kernels,
         "further_compile_s": handle.compile_seconds - seconds,

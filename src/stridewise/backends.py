@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import torch
 
+from stridewise.core.errors import refusal
 from stridewise.eager import switch
 from stridewise.ops.families import selection
 from stridewise.runtime.dispatch.selection import BackendUnavailable, normalised
@@ -41,7 +42,9 @@ def available(family: str, device: torch.device | str | int | None = None) -> li
     """
     family, index = normalised(family, selection.vendors, "family"), _index_of(device)
     return [
-        n for n in selection.names(family) if selection.unsupported_reason(family, n, index) is None
+        n
+        for n in selection.names(family)
+        if not refusal(selection.require_available, family, n, index)
     ]
 
 

@@ -6,12 +6,13 @@ import re
 import pytest
 from helpers import cli
 
+from stridewise.core.errors import refusal
 from stridewise.device import arch as archs
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention.solver import SOLVERS as ATTENTION
 from stridewise.ops.conv.ranking import SOLVERS
 from stridewise.ops.reduce.engine.program import FORMS
-from stridewise.runtime.jit.triton_api import dropped_target
+from stridewise.runtime.jit.triton_api import require_target
 
 # The benchmarks' vae.128, mobilenet.dw3, resnext.g32.14, vae.out, vit.patch and replk.dw31, and a
 # batch norm of small planes.
@@ -65,7 +66,7 @@ def faults(plan, arch):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_solver_suits_every_card(target, tmp_path):
     (log := tmp_path / "log").write_text(LOG)
-    if dropped_target(TARGETS[target]):
+    if refusal(require_target, TARGETS[target]):
         done = cli("inspect", "--arch", target, log)
         assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr[:300]
         assert f"has dropped {target}" in done.stderr

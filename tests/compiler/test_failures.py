@@ -81,10 +81,10 @@ def _refuse(monkeypatch, refuses):
     def refusing(handle, family, problem, choice):
         if refuses(problem):
             raise Unsupported("refused")
-        return plan_for(handle, family, problem, choice)
+        return solve(handle, family, problem, choice)
 
-    plan_for = planner.plan_for
-    monkeypatch.setattr(planner, "plan_for", refusing)
+    solve = planner.solve
+    monkeypatch.setattr(planner, "solve", refusing)
 
 
 def _mask(kind):

@@ -291,10 +291,10 @@ def test_what_the_planner_refuses_goes_to_stock(when, monkeypatch, new_process):
     def refuse(*arguments):
         if when == "compiling" or backend.graphs:
             raise Unsupported("refused")
-        return plan_for(*arguments)
+        return solve(*arguments)
 
-    backend, plan_for = Rewriting(), planner.plan_for
-    monkeypatch.setattr(planner, "plan_for", refuse)
+    backend, solve = Rewriting(), planner.solve
+    monkeypatch.setattr(planner, "solve", refuse)
     _, calls = check(mixed, operands(), backend=backend)
     assert {call.reason for call in calls if call.op != "copy"} == {"refused"}
 

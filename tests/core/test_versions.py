@@ -24,7 +24,7 @@ MESSAGE = "torch 2.8.0+rocm6.4 is too old, and 2.9 or newer is needed"
 )
 def test_the_oldest_version(monkeypatch, version, supported):
     monkeypatch.setattr(torch, "__version__", version)
-    assert (versions.unsupported_reason() is None) == supported
+    assert versions.is_supported() == supported
 
 
 # The names that 2.8 lacks are taken away, so that a use of one shows.

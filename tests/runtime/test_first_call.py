@@ -97,15 +97,15 @@ def test_a_failure_in_tuning_leaves_the_default_plan(monkeypatch, owner, name):
 
 def test_a_plan_that_fails_at_its_first_launch_is_not_tried_again(monkeypatch):
     assert convolve(5) == ["triton"]
-    launches, plan_for = [], planner.plan_for
+    launches, solve = [], planner.solve
 
     def unlaunchable(*arguments):
-        plan = plan_for(*arguments)
+        plan = solve(*arguments)
         plan.start = lambda *given: launches.append(given) or 1 / 0
         return plan
 
-    monkeypatch.setattr(planner, "plan_for", unlaunchable)
-    handle().calls.clear()
+    monkeypatch.setattr(planner, "solve", unlaunchable)
+    handle().plans.clear()
     with pytest.warns(StridewiseWarning, match="launching failed"):
         assert convolve(5, 5) == ["vendor"] * 2
     assert len(launches) == 1
@@ -118,10 +118,10 @@ def test_a_failure_to_compile_ahead_leaves_the_plan(monkeypatch):
         card.checks_run += 1
         return plan
 
-    monkeypatch.setattr(planner, "_checked_plan", newly_checked)
+    monkeypatch.setattr(planner, "_checked", newly_checked)
     monkeypatch.setattr(workers, "room_in_background", raising(ZeroDivisionError()))
     with pytest.warns(StridewiseWarning, match="compiling ahead failed"):
-        assert planner.plan_for(card, family, load_cases()[0].problem("last", "fwd"), OURS) is plan
+        assert planner.solve(card, family, load_cases()[0].problem("last", "fwd"), OURS) is plan
 
 
 def test_a_worker_starts_whatever_is_in_sys_path(monkeypatch):
@@ -152,7 +152,7 @@ def test_no_memory_to_plan_in_is_quiet_and_is_not_remembered(monkeypatch, name, 
 
 def test_no_memory_for_the_result_is_raised(monkeypatch):
     assert convolve(5) == ["triton"]
-    handle().calls.clear()
+    handle().plans.clear()
     monkeypatch.setattr(Plan, "empty", raising(torch.OutOfMemoryError()))
     monkeypatch.setattr(torch_api, "empty", raising(torch.OutOfMemoryError()))
     with pytest.raises(torch.OutOfMemoryError):
@@ -230,7 +230,7 @@ def test_auto_judges_the_next_kernel_against_the_vendor(monkeypatch, tuned, vend
             raise KernelError("the_best does not compile")
         return candidate
 
-    monkeypatch.setattr(planner, "_checked_plan", plan_of)
+    monkeypatch.setattr(planner, "_checked", plan_of)
     monkeypatch.setattr(family, "require_gain", lambda p, a, time: require(time <= limit, "slower"))
     if tuned:
         record(card, problem, best, ours=1.0, vendors=2.0)
@@ -239,8 +239,8 @@ def test_auto_judges_the_next_kernel_against_the_vendor(monkeypatch, tuned, vend
         pytest.warns(StridewiseWarning, match="set aside"),
         refusal if vendor_is_between else contextlib.nullcontext(),
     ):
-        assert planner.plan_for(card, family, problem, Choice("auto")) in ranked[1:]
-    assert planner.plan_for(card, family, problem, OURS) in ranked[1:]
+        assert planner.solve(card, family, problem, Choice("auto")) in ranked[1:]
+    assert planner.solve(card, family, problem, OURS) in ranked[1:]
 
 
 class Ops(TorchDispatchMode):
@@ -338,7 +338,7 @@ def test_every_family_passes_its_check_under_all_modes_at_once():
             stack.enter_context(switched(torch.cuda.set_sync_debug_mode, "error", "default"))
         ops = stack.enter_context(Ops())
         for kind, problem in problems:
-            planner.plan_for(card, kind, problem, OURS)
+            planner.solve(card, kind, problem, OURS)
     assert (card.checks_run, ops.seen) == (len(problems), [])
     assert all(map(torch.equal, before, [generator() for generator in generators]))
 

@@ -69,7 +69,7 @@ def two_cards(monkeypatch, new_process):
 def test_two_architectures_in_one_process(two_cards):
     problem = load_cases()[0].problem("last", "fwd")
     for index in (0, 1, 0):
-        planner.plan_for(handles.handle_for(index), family, problem, Choice("triton")).run([0] * 5)
+        planner.solve(handles.handle_for(index), family, problem, Choice("triton")).run([0] * 5)
     first, second = ("gfx942", 0, True, 0, 100), ("gfx1100", 1, False, 1, 101)
     assert (two_cards.launches, two_cards.current) == ([first, second, first], 0)
 
@@ -93,7 +93,7 @@ def test_no_c_compiler_warns_once(two_cards, monkeypatch):
 def test_a_long_compile_prints_one_notice(two_cards, monkeypatch, capsys):
     monkeypatch.setattr(handles, "_NOTICE_SECONDS", 0)
     for which in ("fwd", "dgrad"):
-        planner.plan_for(
+        planner.solve(
             handles.handle_for(0), family, load_cases()[0].problem("last", which), Choice("triton")
         )
     assert capsys.readouterr().err.count("compiling kernels") == 1
@@ -195,7 +195,7 @@ def test_caches_are_bounded_and_keep_no_tensor(monkeypatch, new_process):
             references += [weakref.ref(x), weakref.ref(F.conv1d(x, w))]
     del x
     gc.collect()
-    assert len(handle().calls) <= 4
+    assert len(handle().plans) <= 4
     assert [reference() for reference in references] == [None] * len(references)
 
 
@@ -238,8 +238,8 @@ def test_a_cache_of_binaries_alone_costs_one_warning(tmp_path):
 
 def test_one_tensor_may_be_several_operands_and_is_planned_once(monkeypatch, new_process):
     x, w, plans = randn(4, 4, 3), randn(4, 4, 3), []
-    plan_for = planner.plan_for
-    monkeypatch.setattr(planner, "plan_for", lambda *a: plans.append(a) or plan_for(*a))
+    solve = planner.solve
+    monkeypatch.setattr(planner, "solve", lambda *a: plans.append(a) or solve(*a))
     for weight in (x, w, x):
         with only_ours():
             y = F.conv1d(x, weight)

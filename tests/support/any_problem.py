@@ -8,15 +8,19 @@ import torch
 from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import DTYPE_NAMES, view_of
 from stridewise.core.view import dense_strides
-from stridewise.ops.attention import prepare as attentions
+from stridewise.device.arch import INTERPRETER
+from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
+from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.epilogue import Epilogue
+from stridewise.ops.common.layouts import CONTIGUOUS, KEPT
 from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, ConvProblem, Moments, W, X, Y
-from stridewise.ops.gemm import prepare as products
-from stridewise.ops.layout import prepare as layouts
+from stridewise.ops.gemm.operator import GEMM, GemmArgs
 from stridewise.ops.layout import repack_family
-from stridewise.ops.norm import prepare as norms
-from stridewise.ops.reduce import prepare as reductions
+from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
+from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
+from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
 from stridewise.tools.cases import PASSES, ConvCase
 
 SIZES = [1, 2, 3, 7, 8, 24, 49, 64, 184, 197, 256, 320, 1001, 2048, 4099, 12288, 50257, 1 << 20]
@@ -43,6 +47,22 @@ def tensor(rng, shape, dtype, odd=0.35):
             reach *= rng.choice([shape[dim]] * 4 + [shape[dim] + 1, 3 * shape[dim], shape[dim] + 8])
     span = 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
     return torch.empty(span + 1, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+
+
+def _tasks(operator, args):
+    return operator.describe(args, INTERPRETER).tasks
+
+
+def _both_passes(operator, backward, args, wanted, grad=None):
+    """The gradient is laid out as the output, unless one is given."""
+    call = operator.describe(args, INTERPRETER)
+    outputs = [
+        o and args[0].new_empty_strided(o.shape, o.strides, dtype=o.dtype) for o in call.outputs
+    ]
+    saved = operator.save(args, outputs)._replace(
+        grad=outputs[0] if grad is None else grad, wanted=wanted
+    )
+    return [*call.tasks, *_tasks(backward, saved)]
 
 
 def _conv(rng, dtype):
@@ -90,7 +110,7 @@ def _gemm(rng, dtype):
     bias, residual = (
         tensor(rng, shape, dtype) if rng.random() < 0.3 else None for shape in ([n], [batch, m, n])
     )
-    return [products.product(left, right, bias, residual, 3, 1.0, 1.0, None, False)]
+    return _tasks(GEMM, GemmArgs(left, right, bias, residual))
 
 
 def _attention(rng, dtype):
@@ -109,11 +129,11 @@ def _attention(rng, dtype):
     q, k, v = rows(heads * group, queries), rows(heads, keys), rows(heads, keys)
     shape = [rng.choice([1, n]) for n in (batch, heads * group, queries, keys)]
     mask = tensor(rng, shape, rng.choice([dtype, torch.bool])) if rng.random() < 0.4 else None
-    options = (0.0, mask is None and rng.random() < 0.5, None, True, False)
-    forward = attentions.forward(q, k, v, mask, None, *options)
-    out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
-    wanted = mask is not None and mask.is_floating_point() and rng.random() < 0.5
-    return [forward, attentions.backward(q, k, v, mask, None, out, stats, out, wanted, *options)]
+    args = AttentionArgs(
+        q, k, v, mask, Options(0.0, mask is None and rng.random() < 0.5, None, True)
+    )
+    of_mask = mask is not None and mask.is_floating_point() and rng.random() < 0.5
+    return _both_passes(ATTENTION, ATTENTION_BACKWARD, args, (True, True, True, of_mask))
 
 
 def _reduce(rng, dtype):
@@ -122,8 +142,8 @@ def _reduce(rng, dtype):
     op = rng.choice(["sum", "argmax", "var_mean", "logsumexp", "softmax", "softmax_backward"])
     if "softmax" in op:
         y = tensor(rng, x.shape, dtype) if "backward" in op else None
-        return [reductions.softmax(x, y, op, dims[0], dtype)]
-    return [reductions.reduction(x, op, dims, False, None, 2, 0)]
+        return _tasks(SOFTMAX, SoftmaxArgs(x, op, dims[0], dtype, y))
+    return _tasks(REDUCTION, ReductionArgs(x, op, dims))
 
 
 def _norm(rng, dtype):
@@ -134,14 +154,11 @@ def _norm(rng, dtype):
         sizes = shape[-rng.choice([1, 1, len(shape) - 1]) :]
     elif kind == "group":
         groups = rng.choice([n for n in (1, 2, 8, 32, shape[1]) if shape[1] % n == 0])
-    layout = rng.choice([norms.KEPT, norms.CONTIGUOUS])
-    norm, options = (layout, groups, sizes if kind == "layer" else None), (1e-5, 0.1, 1.0, None)
+    norm = Norm(rng.choice([KEPT, CONTIGUOUS]), groups, sizes if kind == "layer" else None)
     weight = tensor(rng, sizes, dtype, 0) if rng.random() < 0.8 else None
-    first, settings = (x, weight, weight, None), (norm, (*options, True, False))
-    forward = norms.forward(*first, None, None, *settings, True)
-    stats = torch.empty(forward.results[-1].shape, device="meta")
-    wanted = (True, weight is not None, weight is not None)
-    return [forward, norms.backward(*first, stats, stats, grad, *settings, wanted)]
+    args = NormArgs(x, weight, weight, norm, 1e-5, saves_stats=True)
+    wanted = (True, weight is not None, weight is not None, False)
+    return _both_passes(NORM, NORM_BACKWARD, args, wanted, grad)
 
 
 def _layout(rng, dtype):
@@ -158,10 +175,12 @@ def _layout(rng, dtype):
         return []
     x, given = tensor(rng, grown if backward else shape, dtype), shape if backward else None
     if kind == "constant":
-        return [layouts.constant_pad(x, pads, (0.0).hex(), keep)]
+        return _tasks(PAD, PadArgs(x, pads, "constant", keep=keep))
     if kind == "edge":
-        return [layouts.edge_pad(x, rng.random() < 0.5, rank, pads, given, keep)]
-    return [layouts.nearest(x, rng.random() < 0.5, sizes, [None] * rank, given, keep)]
+        return _tasks(
+            PAD, PadArgs(x, pads, "reflect" if rng.random() < 0.5 else "replicate", 0, given, keep)
+        )
+    return _tasks(UPSAMPLE, UpsampleArgs(x, sizes, [None] * rank, rng.random() < 0.5, given, keep))
 
 
 def _repack(rng, dtype):

@@ -9,10 +9,10 @@ import torch
 from hypothesis import strategies as st
 
 import stridewise
-from stridewise.core import torch_api
 from stridewise.core.view import dense_strides, make_view
+from stridewise.device.arch import INTERPRETER
 from stridewise.runtime.handle import CPU, handle_for, interpreting
-from stridewise.runtime.launch.plan import Plan
+from stridewise.runtime.launch import solution
 from stridewise.runtime.verify.tolerance import poison
 
 ROOT = Path(__file__).parents[2]
@@ -87,22 +87,15 @@ def poisoned(pytorchs_too=True):
     """
     bands = []
 
-    def empty(shape, strides, dtype):
+    def allocate(shape, strides, dtype, device):
         span = make_view(0, "u8", shape, strides).span
         memory = poison(torch.empty(span + 2 * GUARD, dtype=dtype, device=DEVICE))
         bands.extend((band, band.clone()) for band in (memory[:GUARD], memory[-GUARD:]))
         return memory.new_empty(0).set_(memory.untyped_storage(), GUARD, shape, strides)
 
-    def workspace(plan):
-        return empty((plan.workspace_bytes,), (1,), torch.uint8)
-
     torch.use_deterministic_algorithms(pytorchs_too, warn_only=True)
     try:
-        with (
-            mock.patch.object(torch_api, "empty", empty),
-            mock.patch.object(Plan, "empty", staticmethod(empty)),
-            mock.patch.object(Plan, "_allocate_workspace", workspace),
-        ):
+        with mock.patch.object(solution, "allocate", allocate):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
@@ -151,6 +144,12 @@ def check_convolution(x, w, bias, geometry, grad_layout="first"):
         assert result.dtype == x.dtype
         assert_right(result, answer)
     return results, trace
+
+
+def described(operator, args, arch=None):
+    """The only task of a call."""
+    (task,) = operator.describe(args, arch or INTERPRETER).tasks
+    return task
 
 
 def python(*arguments, cwd=None, **variables):

@@ -32,7 +32,7 @@ def doctor(
     typer.echo("\n".join(lines))
     if not self_test:
         return
-    if versions.unsupported_reason():
+    if not versions.is_supported():
         fail("the self-test cannot run on this PyTorch")
     from stridewise.tools.self_test import run_self_test
 

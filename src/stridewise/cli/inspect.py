@@ -21,6 +21,7 @@ from stridewise.cli.common import (
     fail,
     logged_calls,
 )
+from stridewise.core.errors import refusal
 from stridewise.device import arch as archs
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def inspect(
 ) -> None:
     """Show each plan, and what its kernels use of the card. Needs no GPU."""
     os.environ.pop("TRITON_INTERPRET", None)  # a process that interprets cannot compile
-    from stridewise.runtime.jit.triton_api import dropped_target
+    from stridewise.runtime.jit.triton_api import require_target
     from stridewise.runtime.jit.workers import compiles
     from stridewise.tools.bench import needed_kernels
 
@@ -52,8 +53,8 @@ def inspect(
         target = archs.named(arch, units)
     except ValueError as error:
         fail(str(error), 2)
-    if why := dropped_target(target):
-        fail(why, 2)
+    if why := refusal(require_target, target):
+        fail(str(why), 2)
     jobs = _jobs(names or [], layout, passes, dtype, solver)
     variants = needed_kernels([job for _, job in jobs], target, solver)
     if variants and not target.is_known and not compiles(variants[0], target):

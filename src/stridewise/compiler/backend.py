@@ -10,19 +10,18 @@ from typing import Any
 from torch.fx import GraphModule
 
 from stridewise.compiler import (
-    ahead,
     failures,
     fusions,
     inductor,
     late_fusions,
     layouts,
+    policy,
     pooling,
     reading,
-    verdicts,
 )
 from stridewise.compiler.nodes import changes_shapes
 from stridewise.eager import guards
-from stridewise.functional._eligibility import choice_for
+from stridewise.ops.families import choice_for
 from stridewise.runtime import identity
 
 
@@ -33,7 +32,7 @@ def rewrite(module: GraphModule) -> Counter[str]:
         return Counter()
     reading.find_steps(graph)
     fired = fusions.fuse(graph)
-    verdicts.ask_planner(graph)
+    policy.ask_planner(graph)
     layouts.restore_strides(graph)
     graph.lint()
     module.recompile()
@@ -50,7 +49,7 @@ def _choices() -> Any:
 
 
 def _cached_apart(choices: Any) -> contextlib.AbstractContextManager[None]:
-    version = identity.source_digest(("stridewise.compiler", "stridewise.ops.reduce"), "")
+    version = identity.source_digest(("stridewise.compiler", "stridewise.ops"), "")
     return inductor.cached_apart(f"stridewise {version} {choices is not None}")
 
 
@@ -69,7 +68,7 @@ def _compile_pass(module: GraphModule, *arguments: Any, **named: Any) -> Any:
     def ours() -> Any:
         late_fusions.fuse(module)
         pooling.make_channels_first(module)
-        failures.or_none("compilation ahead", lambda: ahead.start_compiling(module.graph))
+        failures.or_none("compilation ahead", lambda: policy.compile_ahead(module.graph))
         with our_reductions():
             return plain()
 

@@ -19,8 +19,10 @@ from stridewise.compiler.nodes import (
     replace,
     value,
 )
+from stridewise.ops.common.activations import ACTIVATIONS, Activation
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
-from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.runtime.dispatch.operator import fits_fp32
 
 _EITHER = (steps.convolution, steps.norm)
 
@@ -170,28 +172,35 @@ def residual(step: Node) -> bool:
     return _absorb(step, add, residual=other, alpha=float(alpha))
 
 
-_ACTIVATIONS: dict[str, Callable[..., bool]] = {
-    "relu": lambda input, inplace=False: True,
-    "silu": lambda input, inplace=False: True,
-    "leaky_relu": lambda input, negative_slope=LEAKY_SLOPE, inplace=False: (
-        negative_slope == LEAKY_SLOPE
-    ),
-    "gelu": lambda input, approximate="none": approximate == "none",
-}
+def _options_of(user: Node, activation: Activation) -> dict[str, object] | None:
+    """The call's arguments after its input, if it is a call of this activation."""
+    required = dict(activation.options)
+    given = dict(zip(required, user.args[1:], strict=False)) | user.kwargs
+    given.pop("input", None)
+    fits = len(user.args) <= 1 + len(required) and given.keys() <= required.keys()
+    defaults = {"approximate": "none"}
+    differs = any(
+        v is not ... and given.get(k, defaults.get(k, v)) != v for k, v in required.items()
+    )
+    return dict(given) if fits and not differs else None
 
 
 def activation(step: Node) -> bool:
     user = _next(step)
-    if user is None or called(user) not in _ACTIVATIONS:
-        return False
-    saved: Any = step.kwargs.get("residual")  # for the activation's derivative
-    if step.target is steps.convolution:
-        saved = user if called(user) == "leaky_relu" else None
-    if saved is not None and value(user).requires_grad and is_callers(saved):
-        return False
-    if not read_as(_ACTIVATIONS[called(user)], user):
-        return False
-    return _absorb(step, user, activation=called(user))
+    for name, kind in ACTIVATIONS.items() if user else ():
+        assert user is not None
+        if called(user) != (kind.function or name) or (given := _options_of(user, kind)) is None:
+            continue
+        slope: Any = given.get("negative_slope", LEAKY_SLOPE)
+        saved: Any = step.kwargs.get("residual")  # for the activation's derivative
+        if step.target is steps.convolution:  # stock's ReLU and sigmoid save their output too
+            saved = user if name == "leaky_relu" else None
+        if not fits_fp32(slope) or (
+            saved is not None and value(user).requires_grad and is_callers(saved)
+        ):
+            return False
+        return _absorb(step, user, activation=name, slope=float(slope))
+    return False
 
 
 def rounding(norm: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
@@ -56,8 +56,13 @@ def on_fakes(function: Callable[..., Any], *arguments: Any, **named: Any) -> Any
         return function(*arguments, **named)
 
 
-def call_of(node: Node) -> tuple[Any, dict[str, Any]]:
-    """The operator that a node of Inductor's graph calls, and all its arguments in their order."""
+class NodeCall(NamedTuple):
+    target: Any
+    arguments: dict[str, Any]  # all of them, in their order
+
+
+def call_of(node: Node) -> NodeCall:
+    """The operator that a node of Inductor's graph calls, also if it is wrapped."""
     target: Any = node.target
     wrappers, positional, named = _torch.ops.higher_order, node.args, dict[str, Any](node.kwargs)
     if target in (wrappers.auto_functionalized, wrappers.auto_functionalized_v2):
@@ -67,7 +72,18 @@ def call_of(node: Node) -> tuple[Any, dict[str, Any]]:
         if (index := named.get(f"_{name}_base_index")) is not None:
             named[name] = named["_all_bases"][index]
     named |= dict(zip(names, positional, strict=False))
-    return target, {name: named.get(name) for name in names}
+    return NodeCall(target, {name: named.get(name) for name in names})
+
+
+def set_arguments(node: Node, **changes: Any) -> None:
+    """Of a call of our operators, wrapped or not."""
+    target, names = call_of(node)
+    for name, argument in changes.items():
+        if target is node.target and name not in node.kwargs:
+            node.update_arg(list(names).index(name), argument)
+        else:
+            node.update_kwarg(name, argument)
+    keep_strides(node)
 
 
 def keep_strides(node: Node) -> None:

@@ -8,38 +8,43 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from stridewise.compiler import inductor, operators, verdicts
+from stridewise.compiler import inductor, operators, policy
+from stridewise.compiler.custom_ops import CustomOp, flattened
 from stridewise.compiler.nodes import insert_late, value
 from stridewise.core.view import dense_strides
+from stridewise.runtime.dispatch.operator import A
 
 
-def _call(before: Node, function: Callable[..., Any], *arguments: Any) -> Node:
-    node = insert_late(before, function, *arguments)
-    if function is not operator.getitem:
-        inductor.keep_strides(node)
-    return node
+def _call(before: Node, op: CustomOp[A], args: A) -> list[Node]:
+    """Inserts a call of an op that has several results, and gives those."""
+    node = insert_late(before, op.target, *flattened(args))
+    inductor.keep_strides(node)
+    return [insert_late(before, operator.getitem, node, i) for i in range(len(value(node)))]
+
+
+def _args_of(node: object, ops: Sequence[CustomOp[Any]]) -> Any:
+    """With nodes in place of tensors. None if the node calls none of these ops."""
+    return next(filter(None, [op.args_of(node) for op in ops]), None)
 
 
 def statistics(norm: Node) -> bool:
-    """The convolution before a norm measures its result, which saves the norm its first pass."""
-    target, given = inductor.call_of(norm)
-    if target not in (operators.norm, operators.updating_norm):
+    """The convolution before a norm takes its result's moments, which saves the norm a pass."""
+    given = _args_of(norm, operators.NORMS)
+    if not (plain := given and operators.convolution.args_of(conv := given.x)):
         return False
-    conv, groups = given["x"], given["groups"]
-    if conv.target is not operators.convolution or not verdicts.measuring_pays(conv, groups):
+    args = plain._replace(moments=True, norm_groups=given.norm.groups)
+    if not policy.moments_pay(args):
         return False
-    measuring = _call(conv, operators.measured_convolution, *conv.args, groups)
-    y, mean, variance = (_call(conv, operator.getitem, measuring, i) for i in range(3))
+    y, mean, variance = _call(conv, operators.convolution_with_moments, args)
     conv.replace_all_uses_with(y)
     conv.graph.erase_node(conv)
-    norm.kwargs = {**norm.kwargs, "known_mean": mean, "known_variance": variance}
-    inductor.keep_strides(norm)
+    inductor.set_arguments(norm, known_mean=mean, known_variance=variance)
     return True
 
 
@@ -51,14 +56,17 @@ def accumulation(add: Node) -> bool:
     if not all(inductor.is_plain(value(n)) and _alike(value(n), total) for n in addends):
         return False
     for ours, other in (addends[::-1], addends):
-        if backward := _as_input_gradient(ours):
-            grad, _, w, *geometry, _ = backward.args
-            if not verdicts.accumulating_pays(grad, w, other, geometry):
-                continue
-            fused = _call(add, operators.input_gradient, grad, w, other, *geometry)
+        backward = _first_result_of(ours)
+        given = _args_of(backward, [operators.convolution_backward])
+        if not (backward and given and given.wanted[0] and given.addend is None):
+            continue
+        args = given._replace(wanted=[True, False, False], addend=other)
+        firsts = [user for user in backward.users if _first_result_of(user)]
+        if len(ours.users) == len(firsts) == 1 and policy.addend_pays(args):
+            (fused,) = _call(add, operators.convolution_backward, args)
             add.replace_all_uses_with(fused)
             add.graph.erase_node(add)
-            _drop(backward, 0)
+            _drop(backward, given.wanted, 0)
             return True
     return False
 
@@ -70,27 +78,24 @@ def _alike(addend: Any, total: Any) -> bool:
     return last and addend.dtype == total.dtype and inductor.hints(addend.stride())[1] == 1
 
 
-def _as_input_gradient(item: Any) -> Any:
-    """The backward pass whose input gradient it is, if nothing else wants that."""
-    if item.target is not operator.getitem or len(item.users) != 1:
-        return None
-    source, index = item.args
-    fits = source.target is operators.convolution_backward and index == 0 and source.args[-1][0]
-    return source if fits and [u.args[1] for u in source.users].count(0) == 1 else None
+def _first_result_of(item: Node) -> Node | None:
+    is_first = item.target is operator.getitem and item.args[1] == 0
+    return item.all_input_nodes[0] if is_first else None
 
 
-def cancelled_bias(backward: Any) -> bool:
+def cancelled_bias(backward: Node) -> bool:
     """A batch or instance norm takes each channel's mean away, and with it the bias before it.
     So that gradient is zero, and summing for it would give only rounding error."""
-    if backward.target is not operators.convolution_backward or not backward.args[-1][2]:
+    given = _args_of(backward, [operators.convolution_backward])
+    if not (given and given.wanted[2]):
         return False
-    grad = backward.args[0]
-    if grad.target is not operator.getitem or grad.args[1] != 0:
+    norm = _args_of(_first_result_of(given.grad), operators.NORMS_BACKWARD)
+    if not (norm and norm.wanted[0]):
         return False
-    target, norm = inductor.call_of(grad.args[0])
-    if target is not operators.norm_backward or not norm["wanted"][0]:
-        return False
-    if type(channels := value(grad).shape[1]) is not int or norm["groups"] not in (None, channels):
+    if type(channels := value(given.grad).shape[1]) is not int or norm.norm.groups not in (
+        None,
+        channels,
+    ):
         return False
     for item in [user for user in backward.users if user.args[1] == len(value(backward)) - 1]:
         fake = value(item)
@@ -99,14 +104,13 @@ def cancelled_bias(backward: Any) -> bool:
             zeros = item.graph.call_function(torch.ops.aten.full.default, ([channels], 0), like)
         zeros.meta["val"] = fake
         item.replace_all_uses_with(zeros)
-    _drop(backward, 2)
+    _drop(backward, given.wanted, 2)
     return True
 
 
-def _drop(backward: Any, which: int) -> None:
+def _drop(backward: Any, wanted: Sequence[bool], which: int) -> None:
     """Stops asking for one of a convolution's three gradients, which has no user left."""
-    wanted = list(backward.args[-1])
-    place, wanted[which] = sum(wanted[:which]), False
+    place = sum(wanted[:which])
     for item in list(backward.users):
         if item.args[1] == place:
             backward.graph.erase_node(item)
@@ -115,9 +119,8 @@ def _drop(backward: Any, which: int) -> None:
     if not backward.users:
         backward.graph.erase_node(backward)
         return
-    backward.args = (*backward.args[:-1], wanted)
-    backward.meta["val"] = [made for i, made in enumerate(value(backward)) if i != place]
-    inductor.keep_strides(backward)
+    backward.meta["val"] = [fake for i, fake in enumerate(value(backward)) if i != place]
+    inductor.set_arguments(backward, wanted=[w and i != which for i, w in enumerate(wanted)])
 
 
 RULES: list[Callable[[Node], bool]] = [statistics, accumulation, cancelled_bias]

@@ -6,8 +6,6 @@ and a C++ wrapper's call does not pass the dispatcher, where `eager/guards.py` w
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.fx import GraphModule
 
@@ -22,7 +20,7 @@ def make_channels_first(module: GraphModule) -> None:
     Where Inductor generates the gradient itself, neither that tensor nor the copy is ever made."""
     target = _aten.avg_pool2d_backward.default
     for node in module.graph.find_nodes(op="call_function", target=target):
-        given: dict[str, Any] = inductor.call_of(node)[1]
+        given = inductor.call_of(node).arguments
         if value(node).dim() != 4 or not any(given["padding"]):
             continue
         grad, x, *settings = given.values()

@@ -14,10 +14,12 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import called, read_as, replace, value
+from stridewise.core.errors import refusal
 from stridewise.core.tensors import DTYPE_NAMES
-from stridewise.functional._conv import geometry_of
-from stridewise.functional._eligibility import choice_for
 from stridewise.ops.attention.problem import MAX_HEAD_DIM
+from stridewise.ops.attention.signature import Options
+from stridewise.ops.conv.geometry import Settings, geometry_of
+from stridewise.ops.families import choice_for
 from stridewise.runtime import handle
 
 Step = tuple[Callable[..., Any], dict[str, Any]] | None
@@ -33,7 +35,7 @@ def _conv(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> Step:
-    return _convolution(node, input, weight, bias, (stride, padding, dilation, 0), groups)
+    return _convolution(node, input, weight, bias, Settings(stride, padding, dilation, groups))
 
 
 def _conv_transpose(
@@ -47,16 +49,16 @@ def _conv_transpose(
     groups: Any = 1,
     dilation: Any = 1,
 ) -> Step:
-    sizes = (stride, padding, dilation, output_padding)
-    return _convolution(node, input, weight, bias, sizes, groups)
+    given = Settings(stride, padding, dilation, groups, True, output_padding)
+    return _convolution(node, input, weight, bias, given)
 
 
-def _convolution(node: Node, x: Node, w: Node, bias: Any, sizes: Any, groups: Any) -> Step:
+def _convolution(node: Node, x: Node, w: Node, bias: Any, given: Settings) -> Step:
     weight = value(w)
     if value(x).dim() != weight.dim() or not all(type(n) is int for n in weight.shape[2:]):
         return None
     try:
-        geometry = geometry_of(weight.dim() - 2, weight, "transpose" in called(node), sizes, groups)
+        geometry = geometry_of(weight.dim() - 2, weight, given)
     except TypeError:  # a setting is only known when the graph runs
         return None
     arguments = {"x": x, "weight": w, "bias": bias, "geometry": tuple(geometry)}
@@ -130,20 +132,18 @@ def _attention(
     if dropout_p != 0 or any(isinstance(setting, Node) for setting in settings):
         return None
     operands = {"q": query, "k": key, "v": value, "mask": attn_mask}
-    return _attending(node, operands, settings)
+    return _attending(node, operands, Options(0.0, *settings, like_operands=True))
 
 
-def _attending(node: Node, operands: dict[str, Any], settings: tuple[Any, ...]) -> Step:
+def _attending(node: Node, operands: dict[str, Any], options: Options) -> Step:
     q, k, v, mask = map(value, operands.values())
     if not q.dim() == k.dim() == v.dim() == 4 or (mask is not None and mask.requires_grad):
         return None
     if not inductor.same_sizes(q.shape[:1], k.shape[:1]):
         return None
-    if (
-        q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM
-    ):  # with dynamic sizes, this is a guard
+    if q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:  # a guard, if sizes are dynamic
         return None
-    return steps.attention, operands | {"settings": settings, "dtype": value(node).dtype}
+    return steps.attention, operands | {"options": tuple(options), "dtype": value(node).dtype}
 
 
 _READERS: dict[str, tuple[str, Callable[..., Step]]] = {
@@ -166,7 +166,7 @@ def _may_be_ours(node: Node, family: str) -> bool:
     return (
         served
         and 0 not in inductor.hints(result.shape)
-        and not handle.unsupported_reason(result.get_device())
+        and not refusal(handle.require_supported, result.get_device())
     )
 
 

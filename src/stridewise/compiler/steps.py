@@ -6,19 +6,43 @@ Inference takes no view of an operand: PyTorch 2.11 cannot trace that under `inf
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stridewise.compiler import operators
+from stridewise.compiler.custom_ops import CustomOp
 from stridewise.core.tensors import unexpanded
-from stridewise.functional._epilogue import FUSED_IN_TRAINING, activation_backward, finish
-from stridewise.functional._fused_conv import stock_convolution
-from stridewise.ops.conv.prepare import Geometry
+from stridewise.ops.attention.operator import ATTENTION
+from stridewise.ops.attention.signature import AttentionArgs, Options
+from stridewise.ops.common.activations import finish
+from stridewise.ops.common.epilogue import LEAKY_SLOPE
+from stridewise.ops.common.layouts import CHANNELS_LAST
+from stridewise.ops.conv.fallback import stock_convolution
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
 from stridewise.ops.conv.stock import add_bias
+from stridewise.ops.norm.operator import NORM
+from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.runtime.dispatch.operator import A, Explicit
+from stridewise.runtime.launch.plan import Outputs
+
+_Operand = TypeVar("_Operand", bound=Tensor | None)
+
+
+class _Traced(NamedTuple):
+    """A backward pass that calls one op of the graph."""
+
+    op: CustomOp[Any]
+    copied: Collection[str]
+    arranged: Callable[[Tensor], Tensor]
+
+    def run(self, operator: Explicit[A], args: A) -> Outputs:
+        assert operator is self.op.operator
+        return self.op(args)
 
 
 def in_order(x: Tensor, order: list[int]) -> Tensor:
@@ -27,27 +51,12 @@ def in_order(x: Tensor, order: list[int]) -> Tensor:
     return x if target.stride() == x.stride() else target.copy_(x)
 
 
-def _last(tensor: Any, dtype: torch.dtype) -> Any:
+def _last(tensor: _Operand, dtype: torch.dtype | None = None) -> _Operand:
     """Slices of a channels-last tensor are read in place."""
     if tensor is None:
-        return None
-    tensor = tensor.to(dtype)
-    return tensor if tensor.stride(1) == 1 else in_order(tensor, [0, *range(2, tensor.dim()), 1])
-
-
-def _copy_to_save(tensor: Tensor | None) -> Tensor | None:
-    """Stock would not have saved this operand, so the program is free to overwrite it. If it does
-    not, Inductor drops the copy."""
-    return None if tensor is None else unexpanded(tensor).clone().expand(tensor.shape)
-
-
-def _spread(made: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    left = iter(made)
-    return [next(left) if is_wanted else None for is_wanted in wanted]
-
-
-def _recording(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+        return tensor
+    x = tensor.to(dtype or tensor.dtype)
+    return x if x.stride(1) == 1 else in_order(x, [0, *range(2, x.dim()), 1])  # type: ignore[return-value]
 
 
 def convolution(
@@ -60,49 +69,28 @@ def convolution(
     residual: Tensor | None = None,
     alpha: float = 1.0,
     activation: str | None = None,
+    slope: float = LEAKY_SLOPE,
     folded: bool = False,
     ours: bool = True,
 ) -> Tensor:
     """`folded` says that stock's convolution would have read a tensor made from `x`. If the forward
     pass is not `ours`, each gradient still may be."""
-    x, weight, residual = (_last(t, dtype) for t in (x, weight, residual))
-    geometry = Geometry(*geometry)
     if bias is not None and bias.dim() == 1:  # a folded batch norm's table stays in fp32
         bias = bias.to(dtype)
-    if ours and not _recording(x, weight, bias, residual):
-        return operators.convolution(x, weight, bias, residual, *geometry, alpha, activation)  # type: ignore[no-any-return]
-    settings = (geometry, folded and _recording(x, weight), ours)
-    if not ours:
-        y = _Convolution.apply(x, weight, None, None, 1.0, None, settings)
-        y = y if bias is None else add_bias(y, bias.clone())
-        return finish(y, residual, alpha, activation)
-    fused = activation if activation in FUSED_IN_TRAINING else None
-    y = _Convolution.apply(x, weight, bias, residual, alpha, fused, settings)
-    return finish(y, None, 1.0, None if fused else activation)
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, *rest: Any) -> Any:
-        bias, residual, alpha, activation, (geometry, folded, ours) = rest
-        if ours:
-            y = operators.convolution(x, w, bias, residual, *geometry, alpha, activation)
-        else:
-            y = stock_convolution(x, w, None, geometry)
-        ctx.save_for_backward(
-            _copy_to_save(x) if folded else x, w, _copy_to_save(y if activation else None)
+    args = ConvArgs(_last(x, dtype), _last(weight, dtype), None, Geometry(*geometry), CHANNELS_LAST)
+    way = _Traced(operators.convolution_backward, ("x", "y") if folded else ("y",), _last)
+    residual = _last(residual, dtype)
+    if ours:
+        args = args._replace(
+            bias=bias, residual=residual, alpha=alpha, activation=activation, slope=slope
         )
-        ctx.settings = geometry, alpha, activation
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, w, y), (geometry, alpha, activation) = ctx.saved_tensors, ctx.settings
-        grad = _last(activation_backward(grad, y, activation) if activation else grad, x.dtype)
-        wanted = ctx.needs_input_grad[:3]
-        made = operators.convolution_backward(grad, x, w, *geometry, wanted) if any(wanted) else ()
-        passed = (grad if alpha == 1 else alpha * grad) if ctx.needs_input_grad[3] else None
-        return *_spread(made, wanted), passed, None, None, None
+        return CONVOLUTION.apply(args, operators.convolution, way)
+    y = CONVOLUTION.apply(
+        args, lambda a: (stock_convolution(a.x, a.w, None, a.geometry), None, None), way
+    )
+    return finish(
+        y if bias is None else add_bias(y, bias.clone()), residual, alpha, activation, slope
+    )
 
 
 def norm(
@@ -118,41 +106,21 @@ def norm(
     residual: Tensor | None = None,
     alpha: float = 1.0,
     activation: str | None = None,
+    slope: float = LEAKY_SLOPE,
 ) -> Tensor:
     """A group norm, or with no `groups` a batch norm that learns from the batch."""
     if any(t is not None and t.dtype != dtype for t in (weight, bias)):
         weight, bias = (t if t is None else t.float() for t in (weight, bias))
-    settings = (groups, float(eps), float(momentum), alpha, activation)
-    operands = (_last(x, dtype), weight, bias, _last(residual, dtype))
-    if not _recording(*operands):
-        return _normalise(operands, running, settings)[0]
-    return _Norm.apply(*operands, running, settings)  # type: ignore[no-any-return]
-
-
-def _normalise(operands: Sequence[Any], running: Sequence[Any], settings: Any) -> Sequence[Tensor]:
-    operator = operators.updating_norm if running else operators.norm
-    return operator(*operands, *running, *settings)  # type: ignore[no-any-return]
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, *rest: Any) -> Any:
-        running, ctx.settings = rest
-        y, *stats = _normalise((x, weight, bias, residual), running, ctx.settings)
-        groups, *_, activation = ctx.settings
-        others = _copy_to_save(bias), _copy_to_save(residual if activation else None)
-        ctx.save_for_backward(_copy_to_save(x) if groups else x, weight, *others, *stats)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (*_, alpha, activation) = ctx.saved_tensors, ctx.settings
-        grad, wanted, passed = _last(grad, saved[0].dtype), list(ctx.needs_input_grad[:4]), None
-        if wanted[3] and not activation:
-            wanted[3], passed = False, grad if alpha == 1 else alpha * grad
-        made = operators.norm_backward(*saved, grad, *ctx.settings, wanted) if any(wanted) else ()
-        gradients = _spread(made, wanted)
-        return *gradients[:3], gradients[3] if passed is None else passed, None, None
+    mean, variance = running or (None, None)
+    args = NormArgs(
+        _last(x, dtype), weight, bias, Norm(CHANNELS_LAST, groups), float(eps), mean, variance,
+        float(momentum), _last(residual, dtype), alpha, activation, slope, saves_stats=True,
+    )  # fmt: skip
+    if groups:
+        way = _Traced(operators.group_norm_backward, ("x", "bias", "residual"), _last)
+        return NORM.apply(args, operators.group_norm, way)
+    way = _Traced(operators.batch_norm_backward, ("bias", "residual"), _last)
+    return NORM.apply(args, operators.updating_batch_norm if running else operators.batch_norm, way)
 
 
 def frozen_norm(
@@ -163,25 +131,20 @@ def frozen_norm(
 
 
 def attention(
-    *, q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: Sequence[Any], dtype: torch.dtype
+    *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    options: Sequence[Any],
+    dtype: torch.dtype,
 ) -> Tensor:
     if mask is not None and mask.dtype != torch.bool and q.dtype != dtype:  # as autocast does
         mask = (unexpanded(mask) if 0 in mask.stride() else mask).to(dtype).expand(mask.shape)
-    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
-    if not _recording(q, k, v):
-        return operators.attention(q, k, v, mask, *settings)[0]  # type: ignore[no-any-return]
-    return _Attention.apply(q, k, v, mask, settings)  # type: ignore[no-any-return]
+    args = AttentionArgs(q.to(dtype), k.to(dtype), v.to(dtype), mask, Options(*options))
+    way = _Traced(operators.attention_backward, ("mask", "out"), _with_dense_rows)
+    return ATTENTION.apply(args, operators.attention, way)
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: Any) -> Any:
-        out, stats = operators.attention(q, k, v, mask, *settings)
-        ctx.save_for_backward(q, k, v, _copy_to_save(mask), _copy_to_save(out), stats)
-        ctx.settings = settings
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = grad if grad.stride(3) == 1 else grad.contiguous()
-        return *operators.attention_backward(*ctx.saved_tensors, grad, *ctx.settings), None, None
+def _with_dense_rows(grad: Tensor) -> Tensor:
+    return grad if grad.stride(3) == 1 else grad.contiguous()

@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from stridewise.core.errors import Unsupported
+
 _given: set[object] = set()
 
 
@@ -32,11 +34,11 @@ def print_escalated(message: str) -> None:
     tell(message)
 
 
-def warn_of(error: Exception, work: str, outcome: str) -> str:
-    """Warns once for each type of unexpected error in `work`, and returns its description."""
+def warn_of(error: Exception, work: str, outcome: str) -> Unsupported:
+    """Warns once for each type of unexpected error in `work`, and returns it as a fallback."""
     failure = f"{work} failed with {type(error).__name__}: {error}"
     warn_once(f"{failure}. {outcome}", (work, type(error)))
-    return failure
+    return Unsupported(failure)
 
 
 @contextlib.contextmanager

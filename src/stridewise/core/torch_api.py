@@ -32,8 +32,11 @@ cudnn_enabled = _C._get_cudnn_enabled
 # A CPU-only build lacks these two functions, and never calls them.
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
-# Inductor's allocator for (shape, strides, dtype) on the current GPU. It skips the dispatcher.
-empty = _C._dynamo.guards._empty_strided_cuda
+# Inductor's allocators for (shape, strides, dtype) on the current device. They skip the dispatcher.
+empty: dict[str, Callable[..., Tensor]] = {
+    "cuda": _C._dynamo.guards._empty_strided_cuda,
+    "cpu": _C._dynamo.guards._empty_strided_cpu,
+}
 math_attention = torch._scaled_dot_product_attention_math
 # A `view` without autograd's limits on views, for a new tensor that nothing else holds.
 reshaped_result = torch.ops.aten._unsafe_view.default
@@ -180,20 +183,14 @@ def without_spare_key(keys: Any) -> Any:
     return keys.remove(_C._parse_dispatch_key(SPARE_KEY))
 
 
-def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
-    """A quick test that other tensors have these shapes, strides, dtypes and devices.
+def dispatch_keys(tensor: Tensor) -> int:
+    return _C._dispatch_keys(tensor).raw_repr()  # type: ignore[no-any-return]
 
-    The test holds no tensor. It may also reject a change of autograd state, or a repeated tensor.
-    """
-    if len(set(map(id, tensors))) < len(tensors):
-        each = [tensor_guard(tensor) for tensor in tensors]
-        return lambda *others: all(fits(t) for fits, t in zip(each, others, strict=True))
-    guards = _C._dynamo.guards.TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
-    )
-    return guards.check  # type: ignore[no-any-return]
+
+def defaults_of(op: str) -> list[tuple[str, object]]:
+    """The name and the default of each argument of an ATen op, such as "sum.dim_IntList"."""
+    name, _, overload = op.partition(".")
+    return [(a.name, a.default_value) for a in _C._get_schema(f"aten::{name}", overload).arguments]
 
 
 def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -> bool:
@@ -267,12 +264,6 @@ def attention_backend(
     return str(_C._SDPBackend(chosen).name).removesuffix("_ATTENTION")
 
 
-def convolution_flags() -> tuple[bool, bool, bool, bool]:
-    """What `aten::convolution` adds to its arguments to call `aten::_convolution`."""
-    deterministic = _C._get_cudnn_deterministic() or _C._get_deterministic_algorithms()
-    return _C._get_cudnn_benchmark(), deterministic, cudnn_enabled(), _allows_tf32("conv")
-
-
 def autocasts_to_fp32(op: str, device_type: str) -> bool:
     """Whether autocast widens this op to fp32. Some PyTorch versions leave it alone."""
     if not torch.is_autocast_enabled(device_type):
@@ -330,7 +321,7 @@ def gpu_sleep(cycles: int) -> None:
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Acts as `torch.compiler.disable`, but adds no wrapper and does not import Dynamo."""
-    if versions.unsupported_reason():
+    if not versions.is_supported():
         return
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from stridewise.core.tensors import looks_channels_last
-from stridewise.eager.registry import override_backend
 from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.hooks import override_backend
 
 
 def _avg_pool2d_backward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -31,7 +31,7 @@ def _avg_pool2d_backward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if not (any(padding) and x.dim() == 4 and looks_channels_last(x)):
             return stock(grad, x, window, stride, padding, *options)
         copies = 1 if grad.is_contiguous() else 2
-        tracing.decline("copy", "layout", "padded average pooling needs channels-first", copies)
+        tracing.count_copy("padded average pooling needs channels-first", copies)
         # The kernel reads only the shape and the layout of its input.
         dx = stock(grad.contiguous(), x.new_empty(x.shape), window, stride, padding, *options)
         return torch.empty_like(dx, memory_format=torch.channels_last).copy_(dx)

@@ -9,22 +9,17 @@ from collections.abc import Iterator
 import torch
 
 from stridewise.core import versions
+from stridewise.core.errors import refusal
 from stridewise.core.notices import warn_once
 from stridewise.core.torch_api import SUGGEST_NHWC
-from stridewise.eager import attention, conv, conversion, gemm, kept, layout, norm, reduce
+from stridewise.eager import conversion
+from stridewise.ops import families
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch.selection import normalised
 from stridewise.runtime.settings import Settings
 
-_HOOKS = {
-    "conv": conv,
-    "gemm": gemm,
-    "attention": attention,
-    "norm": norm,
-    "reduce": reduce,
-    "layout": layout,
-}
+_HOOKS = {name: families.module_of(name, "aten") for name in families.NAMES}
 _earlier: dict[str, str | None] = {}  # its own value, while it is ours
 
 
@@ -43,7 +38,7 @@ def enable(
     """
     if backend is not None:
         backend = normalised(backend, settings.BACKENDS, "backend")
-    if why := versions.unsupported_reason():
+    if why := refusal(versions.require_supported):
         warn_once(f"{why}. PyTorch's own kernels are used.")
         return
     settings.forget_exclusions()
@@ -93,15 +88,9 @@ def install_hooks() -> None:
     active = settings.active
     if active is None:
         return
-    ours = {
-        name for name, choice in settings.choices.items() if choice.backend in ("auto", "triton")
-    }
     for name, hooks in _HOOKS.items():
-        if name in ours or (hooks is conv and active.keep_channels_last):
-            hooks.install(active)
+        hooks.install(active, settings.choices[name].backend in ("auto", "triton"))
     conversion.install()  # a model or a checkpoint that is loaded may have been converted
-    if active.keep_channels_last:
-        kept.install("layout" in ours)
 
 
 def _suggest_channels_last(wanted: bool) -> None:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
-
 import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.functional._eligibility import autocast, choice_for, may_be_ours, snapshot_for
-from stridewise.ops.attention.autograd import OP, attention
-from stridewise.runtime import settings
-from stridewise.runtime.dispatch import recomputation, tracing
+from stridewise.functional._eligibility import autocast, may_be_ours, snapshot_for
+from stridewise.ops.attention.aten import attention
+from stridewise.ops.attention.signature import OP, AttentionArgs, Options
+from stridewise.ops.families import choice_for
+from stridewise.runtime.dispatch import dispatcher, recomputation
 
 
 def scaled_dot_product_attention(
@@ -28,29 +27,28 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, in memory linear in the lengths."""
     operands = (query, key, value, attn_mask)
 
-    def ours() -> Any:
-        if value is None or not may_be_ours(*operands):
-            return NotImplemented
-        q, k, v, mask = autocast(*operands)
-        out = attention(
-            choice_for("attention"), q, k, v, mask, dropout_p, is_causal, scale, enable_gqa
+    def stock() -> Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-        if not isinstance(out, str):
-            return out
-        if settings.active is None:  # or else the hook records it
-            tracing.decline(OP, "attention", out)
-        return NotImplemented
+
+    def ours() -> Tensor | None:
+        if value is None or not may_be_ours(*operands):
+            return None
+        args = AttentionArgs(*autocast(*operands))
+        options = Options(dropout_p, is_causal, scale, enable_gqa)
+        return attention(args._replace(options=options), choice_for("attention"))
+
+    def followed() -> Tensor | None:
+        if not (dropout_p or torch_api.saved_tensor_hooks(False)):
+            return ours()
+        now, arguments = snapshot_for("attention"), (*operands, is_causal)
+        return recomputation.follow(f"functional.{OP}", arguments, now, ours, dropout_p != 0)
 
     numbers = isinstance(dropout_p, int | float) and isinstance(scale, int | float | None)
-    flags = type(is_causal) is type(enable_gqa) is bool
-    if numbers and flags and not torch.compiler.is_compiling():
-        if dropout_p or torch_api.saved_tensor_hooks(False):
-            now, arguments = snapshot_for("attention"), (*operands, is_causal)
-            out = recomputation.follow(f"functional.{OP}", arguments, now, ours, dropout_p != 0)
-        else:
-            out = ours()
-        if out is not NotImplemented:
-            return cast("Tensor", out)
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    if (
+        not (numbers and type(is_causal) is type(enable_gqa) is bool)
+        or torch.compiler.is_compiling()
+    ):
+        return stock()
+    return dispatcher.or_else(OP, "attention", followed, stock)

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api, versions
-from stridewise.ops.families import selection
+from stridewise.ops.families import choice_for
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch import recomputation
+from stridewise.runtime.dispatch import dispatcher, recomputation
+from stridewise.runtime.dispatch.autograd import Differentiable, Eager, Saved
+from stridewise.runtime.dispatch.operator import A
 from stridewise.runtime.handle import interpreting
 
-_TOO_OLD = versions.unsupported_reason() is not None
+_TOO_OLD = not versions.is_supported()
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
@@ -26,7 +28,7 @@ def recomputable(family: str) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> Tensor:
             if torch.compiler.is_compiling() or not torch_api.saved_tensor_hooks(False):
                 return function(*args, **kwargs)
             now = snapshot_for(family) if is_eager() else None
@@ -35,7 +37,7 @@ def recomputable(family: str) -> Callable[[Function], Function]:
                 f"functional.{function.__name__}",
             )
             result = recomputation.follow(op, (*args, *kwargs.values()), now, call)
-            if result is not NotImplemented:
+            if result is not None:
                 return result
             with contextlib.nullcontext() if now is None else settings.passing_on():
                 return call()
@@ -79,6 +81,8 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     )
 
 
-def choice_for(family: str) -> settings.Choice:
-    """Also while Stridewise is disabled."""
-    return settings.choice_here(family) or selection.choice(family)
+def explicit_call(operator: Differentiable[A, Saved], op: str, backward_op: str, args: A) -> Tensor:
+    """Records our own backward pass, whichever side takes the forward pass."""
+    choice = choice_for(operator.family.name)
+    forward = functools.partial(dispatcher.call, operator, op, choice=choice)
+    return operator.apply(args, forward, Eager(backward_op, choice))

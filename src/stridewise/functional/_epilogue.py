@@ -1,55 +1,63 @@
-"""The epilogue in PyTorch's own ops: for calls that we do not fuse, and for the backward pass."""
+"""The arguments that every fused call ends with."""
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 from torch import Tensor
 
-from stridewise.core.tensors import looks_channels_last
-from stridewise.core.view import dense_strides
-from stridewise.ops.common.activations import ACTIVATIONS
+from stridewise.core.tensors import fits
+from stridewise.ops.common.activations import ACTIVATIONS, finish
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
-from stridewise.runtime.dispatch import tracing
+from stridewise.runtime.dispatch.operator import A, fits_fp32
 
-# The activations whose derivative can be read from their output.
-FUSED_IN_TRAINING = (None, "relu", "leaky_relu")
+Activation = str | tuple[str, float] | None
 
-
-def check_epilogue(alpha: object, activation: str | None) -> None:
-    if not isinstance(alpha, (int, float, Tensor)):
-        raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(
-            f"unknown activation {activation!r}: choose one of {', '.join(ACTIVATIONS)}"
-        )
+ACTIVATION_DOC = (
+    f"`activation` is None, or one of {', '.join(ACTIVATIONS)}.\n"
+    'A leaky ReLU has the slope 0.01, unless it is given as in `("leaky_relu", 0.2)`.'
+)
 
 
-def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
-    """`y`, copied if `x` is channels-last and it is not."""
-    if y.dim() == x.dim() > 2 and looks_channels_last(x) and y.stride(1) != 1 and y.shape[1] > 1:
-        count_copy()
-        return y.new_empty_strided(y.shape, dense_strides(y.shape, True)).copy_(y)
-    return y
+class Ending(NamedTuple):
+    residual: Tensor | None = None
+    alpha: float | Tensor = 1.0
+    activation: str | None = None
+    slope: float = LEAKY_SLOPE
 
+    @classmethod
+    def of(cls, residual: Tensor | None, alpha: float | Tensor, activation: Activation) -> Ending:
+        if not isinstance(alpha, int | float | Tensor):
+            raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
+        slope = LEAKY_SLOPE
+        if isinstance(activation, tuple | list):
+            if (
+                len(activation) != 2
+                or activation[0] != "leaky_relu"
+                or not fits_fp32(activation[1])
+            ):
+                raise ValueError(
+                    f'the activation {activation!r} is not ("leaky_relu", a finite slope)'
+                )
+            activation, slope = activation
+        if activation is not None and not (
+            isinstance(activation, str) and activation in ACTIVATIONS
+        ):
+            raise ValueError(
+                f"unknown activation {activation!r}: choose one of {', '.join(ACTIVATIONS)}"
+            )
+        return cls(residual, 1.0 if residual is None else alpha, activation, float(slope))
 
-def count_copy() -> None:
-    if not torch.compiler.is_compiling():
-        tracing.decline("copy", "layout", "stock's result was not in the input's layout", copies=1)
+    def after(self, y: Tensor) -> Tensor:
+        """In PyTorch's own ops."""
+        return finish(y, *self)
 
-
-def finish(
-    y: Tensor, residual: Tensor | None, alpha: float | Tensor, activation: str | None
-) -> Tensor:
-    if residual is not None:
-        y = (
-            y + alpha * residual
-            if isinstance(alpha, Tensor)
-            else torch.add(y, residual, alpha=alpha)
-        )
-    return getattr(torch.nn.functional, activation)(y) if activation else y
-
-
-def activation_backward(grad: Tensor, output: Tensor, activation: str) -> Tensor:
-    if activation == "relu":
-        return torch.ops.aten.threshold_backward(grad, output, 0)  # type: ignore[no-any-return]
-    return torch.ops.aten.leaky_relu_backward(grad, output, LEAKY_SLOPE, True)  # type: ignore[no-any-return]
+    def fused_into(self, run: Callable[[A], Tensor], args: A, shape: Sequence[int]) -> Tensor:
+        """Has the operator apply it, unless that would change the result's shape or dtype."""
+        (x, *_), residual = args, self.residual
+        if residual is None:
+            return run(args._replace(**self._asdict()))
+        if isinstance(self.alpha, Tensor) or not fits(residual, shape, x):
+            return self.after(run(args))
+        return run(args._replace(**self._replace(residual=residual.expand(shape))._asdict()))

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.tensors import fits, looks_channels_last
-from stridewise.functional._eligibility import choice_for, is_eager, recomputable
-from stridewise.functional._epilogue import check_epilogue, count_copy, finish, in_layout_of
-from stridewise.ops.norm import autograd
-from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, Running
-from stridewise.ops.norm.prepare import KEPT
-from stridewise.runtime import settings
-from stridewise.runtime.dispatch import tracing
+from stridewise.core.tensors import looks_channels_last
+from stridewise.functional._eligibility import is_eager, recomputable
+from stridewise.functional._epilogue import Activation, Ending
+from stridewise.ops.common.layouts import KEPT, count_copy, in_layout_of
+from stridewise.ops.families import choice_for
+from stridewise.ops.norm import operator
+from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs
+from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.handle import interpreting
 
 
@@ -35,7 +34,7 @@ def batch_norm(
     *,
     residual: Tensor | None = None,
     alpha: float = 1.0,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
     """`activation(torch.nn.functional.batch_norm(...) + alpha * residual)`, fused."""
 
@@ -43,8 +42,9 @@ def batch_norm(
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
     valid = not training or prod((*input.shape[:1], *input.shape[2:])) > 1
-    call = _Call("batch_norm", stock, valid, (KEPT,), eps, momentum, frozen=not training)
-    return call.run(input, weight, bias, (running_mean, running_var), residual, alpha, activation)
+    norm = Norm(KEPT, frozen=not training)
+    args = NormArgs(input, weight, bias, norm, eps, running_mean, running_var, momentum)
+    return _run("batch_norm", args, Ending.of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -57,7 +57,7 @@ def group_norm(
     *,
     residual: Tensor | None = None,
     alpha: float = 1.0,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
     """`activation(torch.nn.functional.group_norm(...) + alpha * residual)`, fused."""
 
@@ -65,8 +65,8 @@ def group_norm(
         return F.group_norm(input, num_groups, weight, bias, eps)
 
     valid = type(num_groups) is int and input.numel() > num_groups
-    call = _Call("group_norm", stock, valid, (KEPT, num_groups), eps)
-    return call.run(input, weight, bias, NOT_RUNNING, residual, alpha, activation)
+    args = NormArgs(input, weight, bias, Norm(KEPT, num_groups), eps)
+    return _run("group_norm", args, Ending.of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -82,7 +82,7 @@ def instance_norm(
     *,
     residual: Tensor | None = None,
     alpha: float = 1.0,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
     """`activation(torch.nn.functional.instance_norm(...) + alpha * residual)`, fused."""
     running = (running_mean, running_var)
@@ -91,8 +91,10 @@ def instance_norm(
         return F.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
 
     valid = not use_input_stats or prod(input.shape[2:]) > 1
-    call = _Call("instance_norm", stock, valid, (KEPT,), eps, momentum, frozen=not use_input_stats)
-    return call.run(input, weight, bias, running, residual, alpha, activation)
+    args = NormArgs(
+        input, weight, bias, Norm(KEPT, frozen=not use_input_stats), eps, *running, momentum
+    )
+    return _run("instance_norm", args, Ending.of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -105,7 +107,7 @@ def layer_norm(
     *,
     residual: Tensor | None = None,
     alpha: float = 1.0,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
     """`activation(torch.nn.functional.layer_norm(...) + alpha * residual)`, fused."""
 
@@ -113,8 +115,8 @@ def layer_norm(
         return F.layer_norm(input, normalized_shape, weight, bias, eps)
 
     sizes = _sizes(normalized_shape)
-    call = _Call("layer_norm", stock, bool(sizes), (KEPT, None, sizes), eps)
-    return call.run(input, weight, bias, NOT_RUNNING, residual, alpha, activation)
+    args = NormArgs(input, weight, bias, Norm(KEPT, sizes=sizes), eps)
+    return _run("layer_norm", args, Ending.of(residual, alpha, activation), stock, bool(sizes))
 
 
 @recomputable("norm")
@@ -127,7 +129,7 @@ def rms_norm(
     dim: int | None = None,
     residual: Tensor | None = None,
     alpha: float = 1.0,
-    activation: str | None = None,
+    activation: Activation = None,
 ) -> Tensor:
     """`activation(torch.nn.functional.rms_norm(...) + alpha * residual)`, fused.
 
@@ -146,14 +148,12 @@ def rms_norm(
         count_copy()
         return y.contiguous()
 
-    norm = (KEPT, None, sizes, dim)
-    call = _Call(
-        "rms_norm", stock, bool(sizes), norm, RMS_EPS if eps is None else eps, centred=False
-    )
-    return call.run(input, weight, None, NOT_RUNNING, residual, alpha, activation)
+    norm = Norm(KEPT, sizes=sizes, first=dim, centred=False)
+    args = NormArgs(input, weight, None, norm, RMS_EPS if eps is None else eps)
+    return _run("rms_norm", args, Ending.of(residual, alpha, activation), stock, bool(sizes))
 
 
-def _sizes(shape: Any) -> tuple[int, ...]:
+def _sizes(shape: object) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, tuple | list) else ()
 
 
@@ -167,54 +167,27 @@ def _dims_from(dim: int, sizes: tuple[int, ...], x: Tensor) -> tuple[int, ...]:
     return tuple(range(first, first + len(sizes)))
 
 
-class _Call(NamedTuple):
-    op: str
-    stock: Callable[[], Tensor]
-    valid: bool  # as far as the checks go that `torch.nn.functional` makes itself
-    norm: tuple[Any, ...]
-    eps: float
-    momentum: float = 0.0
-    centred: bool = True
-    frozen: bool = False
+def _run(
+    op: str, args: NormArgs, ending: Ending, stock: Callable[[], Tensor], valid: bool
+) -> Tensor:
+    """`valid` covers the checks that `torch.nn.functional` makes itself."""
+    x, weight, bias, eps = args.x, args.weight, args.bias, args.eps
+    plain = is_eager(x, weight, bias, ending.residual, args.running_mean, args.running_var)
+    served = plain and (x.is_cuda or (x.is_cpu and interpreting()))
+    valid = (
+        valid
+        and isinstance(args.momentum, int | float)
+        and isinstance(eps, int | float)
+        and eps > 0
+    )
+    if not (served and valid):
+        return ending.after(stock())
+    if x.dtype != torch.float64 and torch_api.autocasts_to_fp32(op, x.device.type):
+        weight, bias = (t if t is None else t.float() for t in (weight, bias))
+        args = args._replace(x=x.float(), weight=weight, bias=bias)
+    run = operator.instance_norm if op == "instance_norm" else operator.normalise
 
-    def run(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running: Running,
-        residual: Tensor | None,
-        alpha: float,
-        activation: str | None,
-    ) -> Tensor:
-        check_epilogue(alpha, activation)
-        plain = is_eager(x, weight, bias, residual, *running)
-        numbers = isinstance(self.eps, int | float) and isinstance(self.momentum, int | float)
-        served = plain and (x.is_cuda or (x.is_cpu and interpreting()))
-        if not (served and numbers and self.eps > 0 and self.valid):
-            return finish(self.stock(), residual, alpha, activation)
-        if x.dtype != torch.float64 and torch_api.autocasts_to_fp32(self.op, x.device.type):
-            x, weight, bias = x.float(), *(t if t is None else t.float() for t in (weight, bias))
-        if residual is None or (not isinstance(alpha, Tensor) and fits(residual, x.shape, x)):
-            fused = None if residual is None else residual.expand(x.shape)
-            y = self._ours(
-                (x, weight, bias, fused), running, 1.0 if fused is None else alpha, activation
-            )
-            if not isinstance(y, str):
-                return y
-        else:
-            y = self._ours((x, weight, bias, None), running, 1.0, None)
-        if isinstance(y, str):
-            if settings.active is None:  # or else the hook records it
-                tracing.decline(self.op, "norm", y)
-            y = self.stock()
-        return in_layout_of(x, finish(y, residual, alpha, activation))
+    def ours() -> Tensor:
+        return ending.fused_into(lambda given: run(op, given, choice_for("norm")), args, x.shape)
 
-    def _ours(
-        self, operands: autograd.Operands, running: Running, alpha: float, activation: str | None
-    ) -> Tensor | str:
-        choice = choice_for("norm")
-        options = (self.eps, self.momentum, alpha, activation, self.centred, self.frozen)
-        if self.op == "instance_norm":
-            return autograd.instance_norm(choice, operands, running, KEPT, options)
-        return autograd.normalise(self.op, choice, operands, running, self.norm, options)
+    return in_layout_of(x, dispatcher.or_else(op, "norm", ours, lambda: ending.after(stock())))

@@ -1,25 +1,39 @@
-"""The list of families, and the process's choice of backend for each."""
+"""The list of families, and the process's choice of backend for each.
+
+A family is a folder beside this file. `CONTRIBUTING.md` says what its modules hold.
+"""
+
+from __future__ import annotations
 
 import importlib
+import importlib.util
+from types import ModuleType
 from typing import Any
 
 from stridewise.core.family import Family
-from stridewise.ops.attention import vendors as attention
-from stridewise.ops.conv import vendors as conv
-from stridewise.ops.gemm import vendors as gemm
+from stridewise.runtime import settings
 from stridewise.runtime.dispatch.selection import Selection
 
-selection = Selection(
-    {
-        "conv": conv.LIBRARIES,
-        "gemm": gemm.LIBRARIES,
-        "attention": attention.LIBRARIES,
-        "norm": {},
-        "reduce": {},
-        "layout": {},
-    }
-)
+NAMES = ("conv", "gemm", "attention", "norm", "reduce", "layout")
+
+
+def module_of(family: str, module: str) -> ModuleType:
+    return importlib.import_module(f"stridewise.ops.{family}.{module}")
 
 
 def family_named(name: str) -> Family[Any]:
-    return importlib.import_module(f"stridewise.ops.{name}.family").family  # type: ignore[no-any-return]
+    return module_of(name, "family").family  # type: ignore[no-any-return]
+
+
+def _has_vendors(family: str) -> bool:
+    return importlib.util.find_spec(f"stridewise.ops.{family}.vendors") is not None
+
+
+selection = Selection(
+    {n: module_of(n, "vendors").LIBRARIES if _has_vendors(n) else {} for n in NAMES}
+)
+
+
+def choice_for(family: str) -> settings.Choice:
+    """For an explicit call, which also runs while Stridewise is disabled."""
+    return settings.choice_here(family) or selection.choice(family)

@@ -8,28 +8,30 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
-from stridewise.core import notices, versions
-from stridewise.core.errors import Unsupported
+from stridewise.core import notices, torch_api, versions
+from stridewise.core.errors import Unsupported, require
 from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe
 from stridewise.device import arch as archs
 from stridewise.runtime import isolation
 from stridewise.runtime.jit import triton_api
-from stridewise.runtime.jit.triton_api import KernelError
+from stridewise.runtime.jit.triton_api import BoundKernel, Kernel, KernelError
 from stridewise.runtime.jit.variant import Lowered, Variant, lower
 from stridewise.runtime.launch import cuda_driver
-from stridewise.runtime.launch.plan import Plan
+from stridewise.runtime.launch.plan import Fallback, Plan
+from stridewise.runtime.launch.solution import Solution
 from stridewise.runtime.tuning.records import Store
 
 CPU = -1  # the index that `Tensor.get_device` gives a CPU tensor
-CACHE_ENTRIES = 4096
+CACHE_ENTRIES = 8192
 _NOTICE_SECONDS = 3.0
+_V = TypeVar("_V")
 
 MISSING_TRITON = (
     "Triton is not installed. Install the one that goes with your PyTorch: `triton` for NVIDIA on "
@@ -41,15 +43,29 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-class Cache(dict[Any, Any]):
-    """A dictionary that forgets its oldest entries."""
+class Cache(Generic[_V]):
+    """Keeps what was used lately. Entries age by generations, so that a hit seldom writes."""
 
-    def remember(self, key: Any, value: Any) -> Any:
-        if len(self) >= CACHE_ENTRIES:
-            for old in list(self)[: CACHE_ENTRIES // 4 + 1]:
-                self.pop(old, None)
-        self[key] = value
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._young: dict[Hashable, _V] = {}
+        self._old: dict[Hashable, _V] = {}
+
+    def __len__(self) -> int:
+        return len(self._young.keys() | self._old.keys())
+
+    def get(self, key: Hashable) -> _V | None:
+        value = self._young.get(key)
+        if value is None and (value := self._old.get(key)) is not None:
+            self.put(key, value)
         return value
+
+    def put(self, key: Hashable, value: _V) -> None:
+        if 2 * len(self._young) >= CACHE_ENTRIES:
+            self._young, self._old = {}, self._young
+        self._young[key] = value
 
 
 class Handle:
@@ -57,8 +73,9 @@ class Handle:
 
     def __init__(self, device: torch.device, arch: archs.Arch) -> None:
         self.device, self.arch = device, arch
-        self.calls = Cache()  # a call's arguments -> what to launch
-        self.kernels: dict[Variant, Any] = {}  # a loaded kernel, or why there is none
+        self.plans: Cache[Plan | Fallback] = Cache()  # by their guards
+        self.kernels: dict[Variant, Kernel] = {}
+        self.broken: dict[Variant, str] = {}  # the error of each that does not compile or load
         self.checked: set[Variant] = set()
         self.faults: dict[tuple[Variant, ...], str] = {}
         self.compile_seconds, self.checks_run = 0.0, 0
@@ -82,46 +99,41 @@ class Handle:
         with torch.cuda.device(self.device):
             return torch.cuda.is_current_stream_capturing()
 
-    def fingerprint(self, variant: Variant) -> str:
-        """Names the binary of a loaded kernel."""
-        return str(self.kernels[variant].fingerprint)
-
     def lower(self, recipe: Recipe) -> list[Lowered]:
         return [lower(launch, self.arch.platform) for launch in recipe.launches]
 
     def bind(
-        self,
-        candidate: Candidate,
-        recipe: Recipe,
-        launches: Sequence[Lowered] | None = None,
-        no_workspace: Callable[[], Plan] | None = None,
-    ) -> Plan:
+        self, candidate: Candidate, recipe: Recipe, launches: Sequence[Lowered] | None = None
+    ) -> Solution:
         """Compile and load what the recipe needs, unchecked. Raises `KernelError`."""
         bound = []
         launches = launches or self.lower(recipe)
         for launch in launches:
-            kernel = self.kernels.get(launch.variant)
-            if kernel is None:
+            if launch.variant not in self.kernels:
                 self.load(other.variant for other in launches)
-                kernel = self.kernels[launch.variant]
-            if type(kernel) is str:
-                raise KernelError(kernel)
+            if (kernel := self.kernels.get(launch.variant)) is None:
+                raise KernelError(self.broken[launch.variant])
             if launch.grid:
-                bound.append((kernel, kernel.bind(launch)))
-        return Plan(self.device, candidate, recipe, bound, no_workspace)
+                bound.append(BoundKernel(kernel, kernel.bind(launch)))
+        return Solution(self.device, candidate, recipe, bound)
+
+    def unknown(self, variants: Iterable[Variant]) -> list[Variant]:
+        """Those that have not been compiled yet, each once."""
+        return [
+            v for v in dict.fromkeys(variants) if v not in self.kernels and v not in self.broken
+        ]
 
     def load(self, variants: Iterable[Variant]) -> None:
         """Compile the new variants in parallel, and load them."""
         with self.lock:
-            new = [variant for variant in dict.fromkeys(variants) if variant not in self.kernels]
-            start = time.monotonic()
+            new, start = self.unknown(variants), time.monotonic()
             with warnings.catch_warnings():  # Triton's edits to the filters leak from threads
                 jobs = _in_parallel([functools.partial(self._compile, v) for v in new])
             for variant, job in zip(new, jobs, strict=True):
                 try:
                     self.kernels[variant] = self._open(job(), variant)
                 except KernelError as error:
-                    self.kernels[variant] = str(error)
+                    self.broken[variant] = str(error)
             self.compile_seconds += time.monotonic() - start
         if self.compile_seconds > _NOTICE_SECONDS and self.arch.platform != "interpreter":
             notices.tell_once("compiling kernels for this GPU. They are cached for later runs.")
@@ -131,7 +143,7 @@ class Handle:
             return None
         return triton_api.compile_variant(variant, self.arch)
 
-    def _open(self, compiled: Any, variant: Variant) -> Any:
+    def _open(self, compiled: Any, variant: Variant) -> Kernel:
         if self.arch.platform == "interpreter":
             from stridewise.runtime.launch.interpreter import InterpretedKernel
 
@@ -142,7 +154,7 @@ class Handle:
             return triton_api.TritonKernel(compiled)
 
 
-def _in_parallel(jobs: Sequence[Callable[[], Any]]) -> Sequence[Callable[[], Any]]:
+def _in_parallel(jobs: Sequence[Callable[[], _V]]) -> Sequence[Callable[[], _V]]:
     """Runs the jobs in threads, and gives functions that return or raise as they did."""
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -159,28 +171,24 @@ def arch_of(index: int) -> archs.Arch:
     return archs.nvidia(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-def unsupported_reason(index: int) -> str | None:
-    """Why our kernels cannot run on a device, if they cannot."""
-    if why := versions.unsupported_reason():
-        return why
-    if index == CPU and not interpreting():
-        return "the tensor is not on a GPU"
-    if index != CPU and interpreting():
-        return "with TRITON_INTERPRET=1 our kernels take CPU tensors only"
-    if importlib.util.find_spec("triton") is None:
-        return MISSING_TRITON
-    if index == CPU:
-        return None
-    arch = arch_of(index)
-    if not arch.is_supported:
-        return f"Triton does not support the architecture {arch.name}"
-    if arch.platform != "hip":
-        return None
-    return triton_api.dropped_target(arch) or triton_api.launcher_unsupported_reason()
+def require_supported(index: int) -> None:
+    """Raises `Unsupported` if our kernels cannot run on a device."""
+    versions.require_supported()
+    require(index != CPU or interpreting(), "the tensor is not on a GPU")
+    require(
+        index == CPU or not interpreting(),
+        "with TRITON_INTERPRET=1 our kernels take CPU tensors only",
+    )
+    require(importlib.util.find_spec("triton"), MISSING_TRITON)
+    if index != CPU:
+        arch = arch_of(index)
+        require(arch.is_supported, f"Triton does not support the architecture {arch.name}")
+        if arch.platform == "hip":
+            triton_api.require_target(arch)
+            triton_api.require_c_compiler()
 
 
-_handles: dict[int, Handle | str] = {}
-known_calls: dict[int, Cache] = {}  # each handle's `calls`, by device, to save a lookup
+_handles: dict[int, Handle | Fallback] = {}
 
 
 def handle_for(index: int | None = None) -> Handle:
@@ -191,29 +199,29 @@ def handle_for(index: int | None = None) -> Handle:
     if index is None:
         index = CPU if interpreting() else torch.cuda.current_device()
     handle = _handles.get(index) or _handles.setdefault(index, _make_handle(index))
-    if isinstance(handle, str):
-        raise Unsupported(handle)
-    known_calls[index] = handle.calls
+    if isinstance(handle, Fallback):
+        raise Unsupported(handle.reason)
     return handle
 
 
 def forget_handles() -> None:
     _handles.clear()
-    known_calls.clear()
 
 
-def _make_handle(index: int) -> Handle | str:
+def _make_handle(index: int) -> Handle | Fallback:
+    outcome = "PyTorch's own kernels are used."
     try:
-        if why := unsupported_reason(index):
-            if index != CPU or interpreting():
-                notices.warn_once(f"{why}. PyTorch's own kernels are used.")
-            return why
-        with isolation.without_torch_function():
+        require_supported(index)
+        with torch_api.without_torch_function():
             if index == CPU:
                 return Handle(torch.device("cpu"), archs.INTERPRETER)
             return Handle(torch.device("cuda", index), arch_of(index))
+    except Unsupported as reason:
+        if index != CPU or interpreting():
+            notices.warn_once(f"{reason}. {outcome}")
+        return Fallback(str(reason))
     except Exception as error:
-        return notices.warn_of(error, "examining the device", "PyTorch's own kernels are used.")
+        return Fallback(str(notices.warn_of(error, "examining the device", outcome)))
 
 
 if hasattr(os, "register_at_fork"):  # a child inherits neither GPU contexts nor unlocked locks

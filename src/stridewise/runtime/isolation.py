@@ -22,8 +22,6 @@ from stridewise.runtime.launch import cuda_driver
 _C: Any = torch._C
 _RELAXED = 2  # a stream capture mode, in CUDA and HIP alike
 
-without_torch_function = _C.DisableTorchFunction
-
 
 def _keys(*names: str) -> Any:
     sets = [_C.DispatchKeySet(_C._parse_dispatch_key(name)) for name in names]
@@ -50,7 +48,7 @@ def isolated() -> Iterator[None]:
     hooks_were_muted = _C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
         with (
-            without_torch_function(),
+            _C.DisableTorchFunction(),
             _C._InferenceMode(False),
             _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
             settings.passing_on(),

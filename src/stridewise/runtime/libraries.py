@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stridewise.core.errors import require
 from stridewise.device.arch import Arch
 from stridewise.runtime import handle
 
@@ -43,7 +44,7 @@ def visible_archs() -> list[Arch]:
     return [handle.arch_of(index) for index in range(torch.cuda.device_count())]
 
 
-def unsupported_reason(library: Library) -> str | None:
+def require_usable(library: Library) -> None:
     """Lists each unmet condition. Switches are process-wide, so every visible GPU must pass."""
     archs, failed = visible_archs(), []
     unfit = [f"device {i} is {a.name}" for i, a in enumerate(archs) if not library.supports(a)]
@@ -57,7 +58,7 @@ def unsupported_reason(library: Library) -> str | None:
         failed.append("no GPU is visible")
     elif unfit:
         failed.append(f"its architectures are {library.needs}, and {', '.join(unfit)}")
-    return "; ".join(failed) or None
+    require(not failed, "; ".join(failed))
 
 
 def accepts(switch: Switch, value: Any, name: str) -> bool:

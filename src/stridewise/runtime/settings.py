@@ -25,6 +25,7 @@ class Choice(NamedTuple):
     backend: str
     tune: bool = False
     solver: str | None = None
+    no_workspace: bool = False  # set after a call has found no memory for its workspace
 
 
 class Snapshot(NamedTuple):

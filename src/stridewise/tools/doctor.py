@@ -12,6 +12,7 @@ import torch
 
 import stridewise
 from stridewise.core import versions
+from stridewise.core.errors import refusal
 from stridewise.ops.families import selection
 from stridewise.runtime import cache_files, handle, identity, libraries
 from stridewise.runtime.jit import triton_api
@@ -37,7 +38,9 @@ def describe_installation() -> Iterator[str]:
     ):
         yield title
         yield from (f"  {line}" for line in section())
-        if why := versions.unsupported_reason():  # then the other sections have nothing to add
+        if why := refusal(
+            versions.require_supported
+        ):  # then the other sections have nothing to add
             yield f"{why}. PyTorch's own kernels are used."
             return
 
@@ -54,7 +57,7 @@ def _versions() -> Iterator[str]:
 
 def _devices() -> Iterator[str]:
     for index, arch in enumerate(libraries.visible_archs()):
-        status = handle.unsupported_reason(index) or handle.handle_for(index).driver
+        status = refusal(handle.require_supported, index) or handle.handle_for(index).driver
         card = f"{arch.name}, {arch.num_sms} compute units, waves of {arch.warp_size}"
         yield f"{index}: {card}: {status}"
         if arch.platform == "hip":
@@ -69,14 +72,14 @@ def _backends() -> Iterator[str]:
     for family in selection.vendors:
         yield f"{family}: using {selection.preferred(family)}"
         for name in selection.names(family):
-            why = selection.unsupported_reason(family, name)
+            why = refusal(selection.require_available, family, name)
             if name not in ("auto", "vendor"):
                 yield f"  {name:<10} {f'unavailable: {why}' if why else 'available'}"
 
 
 def _launchers() -> Iterator[str]:
-    yield (
-        triton_api.launcher_unsupported_reason()
+    yield str(
+        refusal(triton_api.require_c_compiler)
         or "Triton can build its launchers: a C compiler is found"
     )
     if libraries.platform() == "cuda":

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from stridewise.core.tensors import DTYPES
 from stridewise.core.view import dense_strides
-from stridewise.ops.layout import prepare
+from stridewise.device.arch import INTERPRETER
+from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch.calls import Call
+from stridewise.runtime.dispatch.operator import Task
 
 
 class LayoutCase(NamedTuple):
@@ -58,18 +59,20 @@ class LayoutCase(NamedTuple):
 
         return backward
 
-    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
+    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Task]:
         """The calls that the hooks would make for a pass. This needs no device."""
         (x, grad), keep = self.operands(layout, dtype, "meta"), layout == "last"
         source, shape = (x, None) if which == "fwd" else (grad, x.shape)
-        if self.mode == "constant":
-            pads = [pad if shape is None else -pad for pad in self.amounts]
-            return [prepare.constant_pad(source, pads, (0.0).hex(), keep)]
         if self.mode.startswith("nearest"):
-            exact = self.mode != "nearest"
-            return [prepare.nearest(source, exact, grad.shape[2:], self.amounts, shape, keep)]
-        rank = len(self.amounts) // 2
-        return [prepare.edge_pad(source, self.mode == "reflect", rank, self.amounts, shape, keep)]
+            args = UpsampleArgs(
+                source, grad.shape[2:], self.amounts, self.mode != "nearest", shape, keep
+            )
+            return [*UPSAMPLE.describe(args, INTERPRETER).tasks]
+        return [
+            *PAD.describe(
+                PadArgs(source, self.amounts, self.mode, 0.0, shape, keep), INTERPRETER
+            ).tasks
+        ]
 
 
 LAYOUT_CASES = [

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from stridewise.core.tensors import DTYPES
-from stridewise.ops.attention import prepare as attention
-from stridewise.ops.gemm.prepare import product
-from stridewise.runtime.dispatch.calls import Call
+from stridewise.device.arch import INTERPRETER
+from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
+from stridewise.ops.attention.signature import AttentionArgs, AttentionGradArgs, Options
+from stridewise.ops.gemm.operator import GEMM, GemmArgs
+from stridewise.runtime.dispatch.operator import Task
 
 Step = Callable[[], tuple[Tensor, ...]]
 
@@ -56,9 +58,9 @@ class GemmCase(NamedTuple):
     def step(self, which: str, operands: list[Tensor]) -> Step:
         return lambda: (torch.matmul(*operands),)
 
-    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
+    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Task]:
         a, b = self.operands(dtype, "meta")
-        return [product(a, b, None, None, a.dim(), 1, 1, None, False)]
+        return [*GEMM.describe(GemmArgs(a, b), INTERPRETER).tasks]
 
 
 class AttentionCase(NamedTuple):
@@ -105,16 +107,18 @@ class AttentionCase(NamedTuple):
 
         return run
 
-    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
+    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Task]:
         q, k, v, mask, grad = self.operands(dtype, "meta")
-        options = (0.0, self.causal, None, True, False)
-        calls = [attention.forward(q, k, v, mask, None, *options)]
+        options = Options(causal=self.causal, grouped=True)
+        tasks = [*ATTENTION.describe(AttentionArgs(q, k, v, mask, options), INTERPRETER).tasks]
         if which == "train":
-            stats = torch.empty(calls[0].results[1].shape, device="meta")
-            calls.append(
-                attention.backward(q, k, v, mask, None, grad, stats, grad, False, *options)
+            stats, wanted = (
+                torch.empty(2, prod(q.shape[:3]), device="meta"),
+                (True, True, True, False),
             )
-        return calls
+            args = AttentionGradArgs(q, k, v, mask, options, grad, stats, None, grad, wanted)
+            tasks += ATTENTION_BACKWARD.describe(args, INTERPRETER).tasks
+        return tasks
 
 
 MATRIX_CASES: tuple[GemmCase | AttentionCase, ...] = (

@@ -14,10 +14,13 @@ from torch import Tensor
 
 from stridewise.core.tensors import DTYPES
 from stridewise.core.view import ITEM_BYTES, dense_strides
-from stridewise.ops.norm import prepare as norms
-from stridewise.ops.reduce import prepare as reductions
+from stridewise.device.arch import INTERPRETER
+from stridewise.ops.common.layouts import KEPT
+from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
+from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch.calls import Call
+from stridewise.runtime.dispatch.operator import Task
 
 _ROW_NORMS = ("layer_norm", "rms_norm")
 
@@ -105,33 +108,51 @@ class ReductionCase(NamedTuple):
 
         return train if which == "train" else backward
 
-    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Call]:
+    def calls(self, layout: str, which: str, dtype: str = "bf16") -> list[Task]:
         """The calls that the hooks would make for a step. This needs no device."""
         x, *rest = self.operands(layout, dtype, "meta")
         if "softmax" in self.op:
             y, op = (x, f"{self.op}_backward") if which == "bwd" else (None, self.op)
-            return [reductions.softmax(x, y, op, self.setting, x.dtype)]
+            return [
+                *SOFTMAX.describe(SoftmaxArgs(x, op, self.setting, x.dtype, y), INTERPRETER).tasks
+            ]
         if self.family == "reduce":
             dims = self.setting if isinstance(self.setting, tuple) else (self.setting,)
             op, order = "vector_norm" if self.op in _ORDERS else self.op, _ORDERS.get(self.op, 2)
-            return [reductions.reduction(x, op, dims, False, None, order, int(op == "var_mean"))]
+            return [
+                *REDUCTION.describe(
+                    ReductionArgs(x, op, dims, order=order, correction=int(op == "var_mean")),
+                    INTERPRETER,
+                ).tasks
+            ]
         grad, weight, bias, *running = rest[0], *self._affine(rest[1:])
         centred, batch = self.op != "rms_norm", "batch_norm" in self.op
         frozen, affine = self.op == "frozen_batch_norm", weight is not None
         groups = {"group_norm": self.setting, "instance_norm": x.shape[1]}.get(self.op)
-        norm = (norms.KEPT, groups, self.input[-1:] if self.op in _ROW_NORMS else None)
-        options = (1e-5, 0.1, 1.0, None, centred, frozen)
-        first = (x, weight, bias if centred else None, None)
+        norm = Norm(
+            KEPT, groups, self.input[-1:] if self.op in _ROW_NORMS else None, None, centred, frozen
+        )
         saves = which != "fwd" or self.op == "layer_norm" or (batch and layout == "first")
         mean, variance = running if batch else (None, None)
-        calls = [norms.forward(*first, mean, variance, norm, options, saves and not frozen)]
-        if which != "fwd":
-            rstd = torch.empty(calls[0].results[-1].shape, device="meta")
-            stats: tuple[Any, Any] = (rstd if centred else None, rstd)
-            stats = (mean, variance) if frozen else stats
-            wanted = (True, affine, affine and centred)
-            calls.append(norms.backward(*first, *stats, grad, norm, options, wanted))
-        return calls[which == "bwd" :]
+        args = NormArgs(
+            x,
+            weight,
+            bias if centred else None,
+            norm,
+            1e-5,
+            mean,
+            variance,
+            0.1,
+            saves_stats=saves and not frozen,
+        )
+        forward = NORM.describe(args, INTERPRETER)
+        if which == "fwd":
+            return [*forward.tasks]
+        outputs = [torch.empty(o.shape, device="meta") if o else None for o in forward.outputs]
+        saved = NORM.save(args, outputs)._replace(
+            grad=grad, wanted=(True, affine, affine and centred, False)
+        )
+        return [*forward.tasks, *NORM_BACKWARD.describe(saved, INTERPRETER).tasks][which == "bwd" :]
 
 
 def load_reduction_cases() -> list[ReductionCase]:

@@ -95,7 +95,8 @@ def _test_device(handle: Handle) -> Iterator[tuple[str, bool]]:
             recipe = family.build(problem, handle.arch, candidate)
             handle.bind(candidate, recipe)
             variants = [launch.variant for launch in handle.lower(recipe)]
-            fault = run_check(handle, family, problem, candidate, variants)
+            run_check(handle, family, problem, candidate, variants)
+            fault = ""
         except KernelError as error:
             fault = str(error)
         what = " ".join(family.describe(problem).split()[:4])

@@ -121,8 +121,8 @@ def test_decoding_splits_the_keys(queries, head_dim):
 def test_decoding_from_a_short_cache_is_one_launch_with_no_workspace(
     monkeypatch, queries, head_dim
 ):
-    plans, plan_for = [], planner.plan_for
-    monkeypatch.setattr(planner, "plan_for", lambda *a: plans.append(plan_for(*a)) or plans[-1])
+    plans, solve = [], planner.solve
+    monkeypatch.setattr(planner, "solve", lambda *a: plans.append(solve(*a)) or plans[-1])
     mask = some_mask(2, 6, queries, 29)
     mask[:, 3] = False
     check(*qkv(2, 6, queries, 29, head_dim, HALF, 2), mask, enable_gqa=True)

@@ -1,9 +1,8 @@
-"""From a problem to a plan: preference, stored tuning, ranking, compilation, spot check."""
+"""From a problem to a solution: preference, stored tuning, ranking, compilation, spot check."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -13,16 +12,15 @@ from stridewise.core.errors import NotNow, Unsupported, refusal
 from stridewise.core.family import Candidate, Family, P
 from stridewise.core.recipe import Recipe
 from stridewise.runtime import identity
-from stridewise.runtime.handle import Handle, handle_for
+from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit import workers
 from stridewise.runtime.jit.triton_api import KernelError
-from stridewise.runtime.launch.plan import Plan
+from stridewise.runtime.launch.solution import Solution
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tuning import trials, tuner
 from stridewise.runtime.tuning.records import Record
 from stridewise.runtime.verify.spot_check import NoProxy, find_proxy, require_checked
 
-_UNTUNED = Choice("auto")
 _ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
 _MAX_PASSED_OVER = 12  # after so many have no proxy problem, the problem itself is the cause
 
@@ -39,7 +37,7 @@ def declining_on_failure() -> Iterator[None]:
     except (torch.OutOfMemoryError, MemoryError):
         raise NotNow("there is no memory to plan a new kind of call in") from None
     except Exception as error:
-        raise Unsupported(notices.warn_of(error, "planning", STOCK_TAKES_IT)) from error
+        raise notices.warn_of(error, "planning", STOCK_TAKES_IT) from error
 
 
 @declining_on_failure()
@@ -66,37 +64,33 @@ def _is_auto(family: Family[P], choice: Choice) -> bool:
 
 
 @declining_on_failure()
-def plan_for(handle: Handle, family: Family[P], problem: P, choice: Choice) -> Plan:
+def solve(handle: Handle, family: Family[P], problem: P, choice: Choice) -> Solution:
     """Raises `Unsupported` if the call falls back."""
     if choice.solver and choice.backend in ("auto", "triton"):
-        ranked = family.candidates(problem, handle.arch)
-        return first_plan(handle, family, problem, (c for c in ranked if c.solver == choice.solver))
+        forced = (c for c in family.candidates(problem, handle.arch) if c.solver == choice.solver)
+        return first_solution(handle, family, problem, forced, choice.no_workspace)
     best, checks = choose(handle, family, problem, choice), handle.checks_run
     auto = _is_auto(family, choice)
 
-    def objection(candidate: Candidate) -> str | None:
-        """Compares a runner-up with the vendor, since `choose` compared only the best."""
-        if not auto or candidate is best:
-            return None
-        reason = refusal(family.require_gain, problem, handle.arch, candidate.microseconds)
-        return str(reason) if reason else None
+    def require_gain(candidate: Candidate) -> None:
+        """Compares a runner-up with the vendor, since `choose` compared only the best. With memory
+        short, a slow kernel is better than the vendor's, which may need a workspace too."""
+        if auto and candidate is not best and not choice.no_workspace:
+            family.require_gain(problem, handle.arch, candidate.microseconds)
 
-    ranked_from_best = _starting_with(best, handle, family, problem)
-    plan = first_plan(handle, family, problem, ranked_from_best, objection=objection)
+    ranked = _starting_with(best, handle, family, problem)
+    solution = first_solution(handle, family, problem, ranked, choice.no_workspace, require_gain)
     if handle.checks_run > checks and handle.arch.platform != "interpreter":
         with notices.dispensable("compiling ahead"):  # a new kernel here means a cold cache
             _compile_ahead(handle, family, problem, auto)
-    return plan
+    return solution
 
 
-def goes_by_rule(choice: Choice, device: int) -> bool:
-    """Whether `auto`'s heuristics are final on this GPU: no tuning could overrule a fallback."""
-    if choice != _UNTUNED or device < 0:
-        return False
-    try:
-        return not handle_for(device).store.names
-    except Exception:  # planning the call hits the same error, and reports it
-        return False
+def is_tuned(handle: Handle, family: Family[P], choice: Choice) -> bool:
+    """Whether anything but the family's heuristics may decide a call."""
+    with contextlib.suppress(Exception):  # solving a problem meets the same error, and reports it
+        return choice.tune or bool(choice.solver) or family.name in handle.store.families
+    return False
 
 
 def _compile_ahead(handle: Handle, family: Family[P], problem: P, auto: bool) -> None:
@@ -108,7 +102,7 @@ def _compile_ahead(handle: Handle, family: Family[P], problem: P, auto: bool) ->
             best = family.candidates(other, arch, only_best=True)
             if not auto or family.gains(other, arch, best[0].microseconds):
                 variants += trials.variants_of(family, other, arch, best)
-    workers.compile_in_background([v for v in variants if v not in handle.kernels], arch)
+    workers.compile_in_background(handle.unknown(variants), arch)
 
 
 def _tuned(
@@ -163,23 +157,27 @@ def _starting_with(
 ) -> Iterator[Candidate]:
     """`best`, then each solver's best in case a whole solver is broken, then the rest."""
     yield best
-    others = [c for c in family.candidates(problem, handle.arch) if c[1:] != best[1:]]
+    others = [
+        c
+        for c in family.candidates(problem, handle.arch)
+        if (c.solver, c.config) != (best.solver, best.config)
+    ]
     leaders = list({c.solver: c for c in reversed(others)}.values())
     yield from sorted(others, key=lambda candidate: candidate not in leaders)
 
 
 @declining_on_failure()
-def first_plan(
+def first_solution(
     handle: Handle,
     family: Family[P],
     problem: P,
     ranked: Iterable[Candidate],
     no_workspace: bool = False,
-    objection: Callable[[Candidate], str | None] = lambda candidate: None,
-) -> Plan:
-    """The plan of the first candidate whose kernels work. Raises `Unsupported` if there is none.
+    require_gain: Callable[[Candidate], None] = lambda candidate: None,
+) -> Solution:
+    """Binds the first candidate whose kernels work. Raises `Unsupported` if there is none.
 
-    A candidate is skipped if `objection` gives a reason, or if it needs workspace and
+    A candidate is skipped if `require_gain` refuses it, or if it needs workspace and
     `no_workspace` is set.
     """
     failures: list[str] = []
@@ -187,14 +185,14 @@ def first_plan(
     objections: list[str] = []
     try:
         for candidate in ranked:
-            if reason := objection(candidate):
-                objections.append(reason)
+            if reason := refusal(require_gain, candidate):
+                objections.append(str(reason))
                 continue
             recipe = family.build(problem, handle.arch, candidate)
             if no_workspace and recipe.scratch:
                 continue
             try:
-                return _checked_plan(handle, family, problem, candidate, recipe)
+                return _checked(handle, family, problem, candidate, recipe)
             except NoProxy as error:
                 passed_over.append(str(error))
             except KernelError as error:
@@ -202,30 +200,23 @@ def first_plan(
             if len(failures) == _ATTEMPTS or len(passed_over) == _MAX_PASSED_OVER:
                 break
         reasons = [*failures[:1], *passed_over[:1], *objections[:1]]
-        raise Unsupported("; then ".join(reasons) or "no solver applies")
+        otherwise = "there is no memory for the workspace" if no_workspace else "no solver applies"
+        raise Unsupported("; then ".join(reasons) or otherwise)
     finally:
         if failures:
             kernel = failures[0].split()[0]
             notices.warn_once(f"{failures[0]}. It is set aside, and results stay right.", kernel)
 
 
-def _checked_plan(
+def _checked(
     handle: Handle, family: Family[P], problem: P, candidate: Candidate, recipe: Recipe
-) -> Plan:
+) -> Solution:
     launches = handle.lower(recipe)
     variants = [launch.variant for launch in launches]
     # Find the proxy problem first, so as not to compile what cannot be checked. A deterministic run
     # always does, since its plan must not depend on which kernels earlier calls have checked.
     if not handle.checked.issuperset(variants) or _is_repeatable():
         find_proxy(handle.arch, family, problem, candidate, variants)
-    fallback = functools.partial(_plan_without_workspace, handle, family, problem)
-    plan = handle.bind(candidate, recipe, launches, fallback)
+    solution = handle.bind(candidate, recipe, launches)
     require_checked(handle, family, problem, candidate, variants)
-    return plan
-
-
-@declining_on_failure()
-def _plan_without_workspace(handle: Handle, family: Family[P], problem: P) -> Plan:
-    return first_plan(
-        handle, family, problem, family.candidates(problem, handle.arch), no_workspace=True
-    )
+    return solution

@@ -35,24 +35,24 @@ def follow(
     op: str,
     arguments: Sequence[Any],
     now: Snapshot | None,
-    ours: Callable[[], Any],
+    ours: Callable[[], Tensor | None],
     random: bool = False,
     may_keep: bool = False,
-) -> Any:
-    """The result of `ours`, or NotImplemented if the call is stock's.
+) -> Tensor | None:
+    """The result of `ours`, or None if the call is stock's.
 
     Args:
         op: the call's name.
         arguments: the call's own, which start with a tensor.
         now: the settings that apply, or None if they leave the call to stock.
-        ours: makes the call. It may give NotImplemented too.
+        ours: makes the call. It may give None too, or raise `Unsupported`.
         random: whether the call draws random numbers.
         may_keep: whether `keep_channels_last` can change the layout of its result.
     """
     frame = torch_api.checkpoint_frame()
     place = frame and _place_in(frame, op)
     if not settings.is_users():
-        return NotImplemented
+        return None
     if frame is not None and frame.recomputation is not None:
         return _replay(frame.notes.get(place), ours)
     hooked, in_backward = torch_api.saved_tensor_hooks(False), torch_api.is_in_backward()
@@ -60,19 +60,20 @@ def follow(
     recomputing = key is not None and in_backward
     if may_keep and not in_backward:
         _note_layout(op, arguments[0], now)
-    if recomputing:
-        now = _unframed.get(key)
-        result = _replay(now, ours)
-    elif may_keep and in_backward:  # in a reentrant or an outer checkpoint's recomputation
-        now = _with_noted_layout(op, arguments[0], now)
-        result = _replay(now, ours)
-    else:
-        result = NotImplemented if now is None else ours()
-    taken = None if result is NotImplemented else now
-    if frame is not None and taken is not None:
-        frame.notes[place] = taken
-    if key is not None and not recomputing and _may_be_recomputed(taken is not None):
-        _note(key, taken)
+    result = None
+    try:
+        if recomputing:
+            result = _replay(now := _unframed.get(key), ours)
+        elif may_keep and in_backward:  # in a reentrant or an outer checkpoint's recomputation
+            result = _replay(now := _with_noted_layout(op, arguments[0], now), ours)
+        elif now is not None:
+            result = ours()
+    finally:
+        taken = None if result is None else now
+        if frame is not None and taken is not None:
+            frame.notes[place] = taken
+        if key is not None and not recomputing and _may_be_recomputed(taken is not None):
+            _note(key, taken)
     return result
 
 
@@ -83,7 +84,7 @@ def _place_in(frame: CheckpointFrame, op: str) -> Hashable:
     return op, frame.position, frame.notes[counter]
 
 
-def _key(op: str, arguments: Sequence[Any], random: bool) -> Hashable:
+def _key(op: str, arguments: Sequence[object], random: bool) -> Hashable:
     """The key of a call's note. A random call is identified by the generator's state, which a
     recomputation restores. Any other call shares the note of the last call with like arguments."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
@@ -136,8 +137,8 @@ def _note(key: Hashable, taken: Snapshot | None) -> None:
             del _unframed[next(iter(_unframed))]
 
 
-def _replay(then: Snapshot | None, ours: Callable[[], Any]) -> Any:
+def _replay(then: Snapshot | None, ours: Callable[[], Tensor | None]) -> Tensor | None:
     if then is None:
-        return NotImplemented
+        return None
     with settings.replaying(then), torch_api.without_dispatch_modes():
         return ours()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import torch
 
+from stridewise.core.errors import refusal, require
 from stridewise.core.notices import warn_once
 from stridewise.runtime import handle, libraries, settings
 from stridewise.runtime.libraries import Library, Switch
@@ -21,7 +21,7 @@ class BackendUnavailable(RuntimeError):
     """A known backend that this PyTorch or these devices cannot use."""
 
 
-def normalised(name: object, known: Any, kind: str) -> str:
+def normalised(name: object, known: Collection[str], kind: str) -> str:
     plain = name.strip().lower() if isinstance(name, str) else None
     if plain is None or plain not in known:
         raise ValueError(f"unknown {kind} {name!r}: choose one of {', '.join(known)}")
@@ -33,25 +33,23 @@ class Selection:
         """`vendors` has every family's libraries by name."""
         self.vendors = vendors
         self._preferences: dict[str, str] = {}
-        self._changed: dict[str, dict[Switch, Any]] = {}  # by family: the values to restore
+        self._changed: dict[str, dict[Switch, object]] = {}  # by family: the values to restore
         self.lock = threading.RLock()
 
     def names(self, family: str) -> tuple[str, ...]:
         return (*BACKENDS, *self.vendors[family])
 
-    def unsupported_reason(self, family: str, backend: str, index: int | None = None) -> str | None:
-        """Why a backend is unavailable. Ours is judged on device `index`, or else on any."""
+    def require_available(self, family: str, backend: str, index: int | None = None) -> None:
+        """Raises `Unsupported`. Our backend is judged on device `index`, or else on any."""
         if backend in self.vendors[family]:
-            return libraries.unsupported_reason(self.vendors[family][backend])
-        if backend != "triton":
-            return None
-        if index is not None:
-            return handle.unsupported_reason(index)
-        indices = [handle.CPU] if handle.interpreting() else range(torch.cuda.device_count())
-        reasons = [handle.unsupported_reason(index) for index in indices]
-        if not reasons:
-            return "no GPU is visible, and TRITON_INTERPRET=1 is not set"
-        return None if None in reasons else reasons[0]
+            libraries.require_usable(self.vendors[family][backend])
+        elif backend == "triton" and index is not None:
+            handle.require_supported(index)
+        elif backend == "triton":
+            indices = [handle.CPU] if handle.interpreting() else range(torch.cuda.device_count())
+            require(indices, "no GPU is visible, and TRITON_INTERPRET=1 is not set")
+            if all(refusal(handle.require_supported, index) for index in indices):
+                handle.require_supported(indices[0])
 
     def preferred(self, family: str) -> str:
         active = settings.active
@@ -67,13 +65,13 @@ class Selection:
         if name not in self.names(family):
             if general and any(name in known for known in self.vendors.values()):
                 return DEFAULT  # it names a library of other families
-            why: str | None = (
+            why: object = (
                 f"the choices are {', '.join(BACKENDS if general else self.names(family))}"
             )
         elif name == "triton" and torch.cuda.device_count():
             return name  # each device is judged on first use: asking now would start CUDA
         else:
-            why = self.unsupported_reason(family, name)
+            why = refusal(self.require_available, family, name)
         if why is None:
             return name
         warn_once(f"{variable}={value} is ignored, and {DEFAULT} used: {why}", (variable, name))
@@ -88,7 +86,7 @@ class Selection:
         with self.lock:
             if backend is None:
                 self._preferences.pop(family, None)
-            elif why := self.unsupported_reason(family, backend):
+            elif why := refusal(self.require_available, family, backend):
                 raise BackendUnavailable(f"the {family} backend {backend!r} is unavailable: {why}")
             else:
                 self._preferences[family] = backend

@@ -98,6 +98,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 
 open_traces: list[Trace] = []
+_counts = threading.local()
 
 
 @contextlib.contextmanager
@@ -117,17 +118,28 @@ def trace(copies: bool = False) -> Iterator[Trace]:
         open_traces.remove(opened)
 
 
+def is_open() -> bool:
+    return bool(open_traces) and not torch.compiler.is_dynamo_compiling()
+
+
 def record(
     op: str, family: str, solver: str | None, reason: str | None = None, copies: int = 0
 ) -> None:
     backend = "triton" if reason is None else "vendor"
     for opened in tuple(open_traces):
         opened.calls.append(Call(op, family, backend, solver, reason, copies, opened._source()))
+        setattr(_counts, family, recorded_here(family) + 1)
 
 
-def decline(op: str, family: str, reason: str, copies: int = 0) -> None:
-    if open_traces and not torch.compiler.is_dynamo_compiling():
-        record(op, family, None, reason, copies)
+def recorded_here(family: str) -> int:
+    """A number that grows whenever this thread records a call of the family."""
+    return getattr(_counts, family, 0)
+
+
+def count_copy(reason: str, copies: int = 1) -> None:
+    """Records a layout copy that we make outside any plan."""
+    if open_traces and not torch.compiler.is_compiling():
+        record("copy", "layout", None, reason, copies)
 
 
 def _source(frame: FrameType | None) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import functools
 import json
-import operator
 import os
 import shutil
 import struct
@@ -13,16 +12,33 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+from stridewise.core.errors import Unsupported
 from stridewise.core.notices import warn_once
+from stridewise.core.recipe import Scalar
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
 from stridewise.runtime.jit.variant import Lowered, Variant, imported, nest, signature
 
-Launcher = Callable[[Sequence[int], int], None]  # (address of each slot, stream)
+Scalars = Mapping[str, float]  # a call's value for each `Scalar`, by name
+Launcher = Callable[[Sequence[int], Scalars, int], None]  # takes addresses, scalars and a stream
+
+
+class Kernel(Protocol):
+    """A compiled kernel that is loaded on a device."""
+
+    fingerprint: str  # names its binary
+
+    def bind(self, lowered: Lowered) -> Launcher: ...
+
+
+class BoundKernel(NamedTuple):
+    kernel: Kernel
+    launch: Launcher
+
 
 _CACHE_ERRORS = (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, StopIteration)
 _PRIVATE_CACHE = threading.Lock()
@@ -122,24 +138,25 @@ def resource_usage(compiled: Any) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def dropped_target(arch: Arch) -> str | None:
-    """Why this Triton cannot compile for a card that earlier ones could. It would print each
-    kernel's whole IR before it failed."""
-    if not arch.name.startswith("gfx103"):
-        return None
+def require_target(arch: Arch) -> None:
+    """Refuses a card that only earlier Tritons can compile for. This one would print each kernel's
+    whole IR before it failed."""
     import triton
 
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
-        return None
-    return f"Triton {triton.__version__} has dropped {arch.name}, which needs Triton 3.8 or older"
+    version = triton.__version__
+    if arch.name.startswith("gfx103") and tuple(map(int, version.split(".")[:2])) >= (3, 9):
+        raise Unsupported(
+            f"Triton {version} has dropped {arch.name}, which needs Triton 3.8 or older"
+        )
 
 
-def launcher_unsupported_reason() -> str | None:
-    """Why Triton could not build the C code that it launches kernels with, if so."""
+def require_c_compiler() -> None:
+    """Triton builds C code to launch kernels with. On Windows it brings its own compiler."""
     names = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang", "cl"]
-    if sys.platform == "win32" or any(map(shutil.which, names)):  # there Triton brings its own
-        return None
-    return f"Triton needs a C compiler for its launchers, and none of {', '.join(names)} is found"
+    if sys.platform != "win32" and not any(map(shutil.which, names)):
+        raise Unsupported(
+            f"Triton needs a C compiler for its launchers, and none of {', '.join(names)} is found"
+        )
 
 
 class TritonKernel:
@@ -161,24 +178,28 @@ class TritonKernel:
         fixed = (self._compiled.function, self._compiled.packed_metadata, None, None, None)
         assert fill is not None
 
-        def launch(addresses: Sequence[int], stream: int) -> None:
-            run(grid, 1, 1, stream, *fixed, *fill(addresses))
+        def launch(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
+            run(grid, 1, 1, stream, *fixed, *fill(addresses, scalars))
 
         return launch
 
 
-def _filler(item: Any) -> Callable[[Sequence[int]], Any] | None:
-    """A function that replaces each view in `item` by its address; None if it holds no view."""
+def _filler(item: object) -> Callable[[Sequence[int], Scalars], Any] | None:
+    """A function that fills in each view and scalar of `item`; None if it holds neither."""
     if type(item) is View:
-        return operator.itemgetter(item.slot)
-    inner = enumerate(map(_filler, item)) if isinstance(item, tuple) else ()
+        return lambda addresses, scalars: addresses[item.slot]
+    if type(item) is Scalar:
+        return lambda addresses, scalars: scalars[item.name]
+    if not isinstance(item, tuple):
+        return None
+    inner = enumerate(map(_filler, item))
     if not (fillers := [(index, filler) for index, filler in inner if filler]):
         return None
 
-    def fill(addresses: Sequence[int]) -> Any:
+    def fill(addresses: Sequence[int], scalars: Scalars) -> Any:
         filled = list(item)
         for index, filler in fillers:
-            filled[index] = filler(addresses)
+            filled[index] = filler(addresses, scalars)
         return tuple(filled)
 
     return fill

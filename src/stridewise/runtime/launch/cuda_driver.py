@@ -14,13 +14,13 @@ import re
 import struct
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from stridewise.core.recipe import TensorMap
+from stridewise.core.recipe import Scalar, TensorMap
 from stridewise.core.view import ITEM_BYTES, VECTOR_BYTES
-from stridewise.runtime.jit.triton_api import KernelError, Launcher
+from stridewise.runtime.jit.triton_api import KernelError, Launcher, Scalars
 from stridewise.runtime.jit.variant import Lowered, Variant, value_types
 
 # Values of the enumerations in cuda.h.
@@ -109,7 +109,7 @@ def check_interface(compiled: Any, variant: Variant) -> None:
 class DriverKernel:
     """A compiled kernel loaded on `device`, which must be the current one.
 
-    Its plans share one block of arguments, which the driver copies before a launch returns.
+    Its solutions share one block of arguments, which the driver copies before a launch returns.
     """
 
     def __init__(self, compiled: Any, variant: Variant, device: int) -> None:
@@ -136,6 +136,7 @@ class DriverKernel:
             for i, code in enumerate(codes)
         ]
         self._pointers = [(i, offsets[i] // 8) for i, kind in enumerate(types) if kind[0] == "*"]
+        self._floats = [(i, offsets[i] // 4) for i, kind in enumerate(types) if kind == "fp32"]
         self._numbers = operator.itemgetter(*[i for i, t in enumerate(types) if t in _FORMATS])
         # Addresses are left blank, and so are the two null pointers at the end.
         self._fixed = struct.Struct(_CONFIG + "".join(codes).replace("Q", "0Q8x") + "0Q16x")
@@ -160,19 +161,28 @@ class DriverKernel:
         self._function, self._lock = function, threading.Lock()
 
     def bind(self, lowered: Lowered) -> Launcher:
-        _, grid, values = lowered
-        fixed = self._fixed.pack(grid, *self._shape, *self._numbers(values))
+        values = lowered.values
+        numbers = self._numbers([0.0 if type(value) is Scalar else value for value in values])
+        fixed = self._fixed.pack(lowered.grid, *self._shape, *numbers)
+        named = [(word, values[i].name) for i, word in self._floats if type(values[i]) is Scalar]
         pointers = [(word, values[index].slot) for index, word in self._pointers]
         maps = [(place, _EncodedMap(values[index], self._device)) for index, place in self._maps]
-        block, words = self._bytes, self._bytes.cast("Q")
+        block, words, floats = self._bytes, self._bytes.cast("Q"), self._bytes.cast("f")
         table, lock = self._table, self._lock
 
-        def launch(addresses: Sequence[int], stream: int, submit: Any = self._submit) -> None:
+        def launch(
+            addresses: Sequence[int],
+            scalars: Scalars,
+            stream: int,
+            submit: Callable[[], int] = self._submit,
+        ) -> None:
             with lock:
                 block[:] = fixed
                 words[_STREAM_WORD] = stream
                 for word, slot in pointers:
                     words[word] = addresses[slot]
+                for word, name in named:
+                    floats[word] = scalars[name]
                 for place, encoded in maps:
                     if addresses[encoded.slot] != encoded.address:
                         encoded.point_at(addresses[encoded.slot])

@@ -1,4 +1,4 @@
-"""Turns a plan's launches into one CUDA graph, once they keep coming back with the same addresses.
+"""Turns a solution's launches into one CUDA graph, once they recur with the same addresses.
 
 In a loop, PyTorch's allocator hands out the same addresses step after step. A graph runs the very
 same kernels on the very same arguments, and costs the host what one launch does.
@@ -13,12 +13,11 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from ctypes import byref, c_uint64, c_void_p
-from typing import Any
+from typing import cast
 
 from stridewise.runtime.isolation import relaxed_capture
+from stridewise.runtime.jit.triton_api import BoundKernel, Scalars
 from stridewise.runtime.launch.cuda_driver import DriverKernel, check, driver
-
-Launches = Sequence[tuple[DriverKernel, Any]]  # each kernel, with its bound launcher
 
 _SIGHTINGS = 3  # launches with the same addresses before a graph is made
 _MAX_GRAPHS = 512  # each holds 117 KB of an H100's memory, outside PyTorch's allocator
@@ -35,15 +34,20 @@ class Graph:
 
     used = 0  # the call count at its last replay
 
-    def __init__(self, launches: Launches, addresses: Sequence[int]) -> None:
+    def __init__(
+        self, launches: Sequence[BoundKernel], addresses: Sequence[int], scalars: Scalars
+    ) -> None:
         cuda, graph, last, self._ready = driver(), c_void_p(), c_void_p(), c_void_p()
         with relaxed_capture():
             while _discarded:
                 cuda.cuGraphExecDestroy(_discarded.pop())
             check(cuda.cuGraphCreate(byref(graph), 0), "making a graph")
             try:
-                for kernel, launch in launches:
-                    launch(addresses, 0, functools.partial(kernel.add_node, graph, last))
+                for bound in launches:
+                    submit = functools.partial(
+                        cast("DriverKernel", bound.kernel).add_node, graph, last
+                    )
+                    cast("Callable[..., None]", bound.launch)(addresses, scalars, 0, submit)
                 status = cuda.cuGraphInstantiateWithFlags(byref(self._ready), graph, c_uint64(0))
                 check(status or cuda.cuGraphUpload(self._ready, None), "making a graph")
             finally:
@@ -78,7 +82,13 @@ class Replays:
         graph.used = self._calls
         return True
 
-    def note(self, key: Hashable, launches: Launches, addresses: Sequence[int]) -> None:
+    def note(
+        self,
+        key: Hashable,
+        launches: Sequence[BoundKernel],
+        addresses: Sequence[int],
+        scalars: Scalars,
+    ) -> None:
         """Counts a run of separate launches, and makes their graph once they recur enough."""
         if len(self._sightings) > _MAX_SIGHTED:
             self._sightings = {}
@@ -91,7 +101,7 @@ class Replays:
             if key in self.graphs or not (self._may_try() and self._make_room(seen[0])):
                 return
             try:
-                self.graphs[key] = graph = Graph(launches, addresses)
+                self.graphs[key] = graph = Graph(launches, addresses, scalars)
                 graph.used = self._calls
             except Exception:  # such as no memory: stop making graphs, which are optional
                 self._paid_off = math.inf

@@ -19,8 +19,9 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from stridewise.core.recipe import Scalar
 from stridewise.core.view import View
-from stridewise.runtime.jit.triton_api import Launcher, kernel_of
+from stridewise.runtime.jit.triton_api import Launcher, Scalars, kernel_of
 from stridewise.runtime.jit.variant import Lowered, Variant, nest, value_types
 
 _NUMPY_TYPES = {"i32": np.int32, "u32": np.uint32, "i64": np.int64, "fp32": np.float32}
@@ -44,9 +45,9 @@ class InterpretedKernel:
         self.fingerprint = repr(variant)
 
     def bind(self, lowered: Lowered) -> Launcher:
-        def launch(addresses: Sequence[int], stream: int) -> None:
+        def launch(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
             values = [
-                _scalar(kind, value, addresses)
+                _scalar(kind, scalars[value.name] if type(value) is Scalar else value, addresses)
                 for kind, value in zip(self._types, lowered.values, strict=True)
             ]
             arguments = nest(lowered.variant, values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -66,6 +67,11 @@ class Store:
         self.names = {path.name for path in cache_files.json_files(self.folder)}
         self._own: dict[str, Record] = {}  # this process's records, even if writing them failed
 
+    @functools.cached_property
+    def families(self) -> set[str]:
+        """Those that have a record."""
+        return {record.key.family for record in self.records()} if self.names else set()
+
     def path_of(self, key: Key) -> Path:
         return self.folder / f"{cache_files.digest(key)}.json"
 
@@ -79,6 +85,7 @@ class Store:
     def put(self, record: Record) -> None:
         path = self.path_of(record.key)
         self._own[path.name] = record
+        self.families.add(record.key.family)
         self.names.add(path.name)
         cache_files.write_or_warn(path, record.to_json())
 

@@ -59,8 +59,8 @@ def measure(
 ) -> Iterator[Outcome]:
     for candidate in candidates:
         try:
-            plan = handle.bind(candidate, family.build(problem, handle.arch, candidate))
-            run = functools.partial(plan.run, trial.addresses)
+            solution = handle.bind(candidate, family.build(problem, handle.arch, candidate))
+            run = functools.partial(solution.run, trial.addresses)
             results = [poison(result) for result in trial.results]
             run()
             excess = trial_error(trial, results)

@@ -63,7 +63,7 @@ def _race(
         if position % _BATCH == 0:
             batch = likely[position : position + _BATCH]
             variants = trials.variants_of(family, problem, handle.arch, batch)
-            new = [variant for variant in variants if variant not in handle.kernels]
+            new = handle.unknown(variants)
             if len(new) > 2 and handle.arch.platform != "interpreter":
                 list(workers.compile_on_every_core(new, handle.arch))
             handle.load(new)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from math import prod
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +45,14 @@ class NoProxy(Unsupported):
     """No problem within the limits runs on a candidate's kernels."""
 
 
+class WrongResult(KernelError):
+    """A kernel has run on its proxy problem, and failed."""
+
+
+class _Verdict(NamedTuple):
+    fault: str  # empty for a pass
+
+
 def require_checked(
     handle: Handle, family: Family[P], problem: P, candidate: Candidate, variants: Sequence[Variant]
 ) -> None:
@@ -52,18 +61,22 @@ def require_checked(
         return
     with handle.lock:
         for variant in set(variants) - handle.checked:
-            if _stored(handle, family, [variant]) == "":
+            if _stored(handle, family, [variant]) == _Verdict(""):
                 handle.checked.add(variant)
         # A failure is recorded against the new kernels as a group: each may pass in another plan.
         suspects = [v for v in dict.fromkeys(variants) if v not in handle.checked]
         if not suspects:
             return
-        fault = handle.faults.get(tuple(suspects)) or _stored(handle, family, suspects)
+        fault = handle.faults.get(tuple(suspects), "")
+        if not fault and (stored := _stored(handle, family, suspects)):
+            fault = stored.fault
         if not fault:
             if handle.capturing():
                 raise NotNow("a kernel that is not yet checked cannot be used during graph capture")
             try:
-                fault = run_check(handle, family, problem, candidate, variants)
+                run_check(handle, family, problem, candidate, variants)
+            except WrongResult as error:
+                fault = str(error)
             except (torch.OutOfMemoryError, MemoryError):
                 raise NotNow("there is no memory to check a new kernel in") from None
             handle.checks_run += 1
@@ -79,18 +92,17 @@ def require_checked(
 
 def _path(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> Path:
     source = identity.kernels_digest(family)
-    kernels = [handle.fingerprint(variant) for variant in variants]
+    kernels = [handle.kernels[variant].fingerprint for variant in variants]
     key = [kernels, source, identity.compiler(), handle.driver]
     return cache_files.verdict_folder() / f"{cache_files.digest(key)}.json"
 
 
-def _stored(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> str | None:
-    """The fault, "" for a pass, or None if there is no verdict."""
+def _stored(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> _Verdict | None:
     path = _path(handle, family, variants)
     try:
         verdict = cache_files.read(path)
         if verdict["format"] == FORMAT and isinstance(verdict["fault"], str):
-            return verdict["fault"]
+            return _Verdict(verdict["fault"])
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):
@@ -143,17 +155,15 @@ def views_in(item: object) -> Iterator[View]:
 @isolation.isolated()
 def run_check(
     handle: Handle, family: Family[P], problem: P, candidate: Candidate, variants: Sequence[Variant]
-) -> str:
-    """What went wrong, or "" if nothing did."""
+) -> None:
+    """Raises `WrongResult`, or another `KernelError` if a kernel does not launch."""
     for branch in family.branches(candidate):
-        if fault := _run_proxy(handle, family, problem, branch, variants):
-            return fault
-    return ""
+        _run_proxy(handle, family, problem, branch, variants)
 
 
 def _run_proxy(
     handle: Handle, family: Family[P], problem: P, candidate: Candidate, variants: Sequence[Variant]
-) -> str:
+) -> None:
     proxy, recipe, launches = find_proxy(handle.arch, family, problem, candidate, variants)
     trial = family.make_trial(proxy, torch.device("cpu"), on_host=True)
     operands = [t if t is None else isolation.to_device(t, handle.device) for t in trial.operands]
@@ -170,10 +180,11 @@ def _run_proxy(
     memories = isolation.to_host(memories)
     results = [_within(*pair) for pair in zip(memories, trial.results, strict=True)]
     if (excess := trial_error(trial, results)) > 1:
-        return f"its error is {excess:.3g} times what is allowed"
+        raise WrongResult(f"its error is {excess:.3g} times what is allowed")
     for result in results:
         poison(result)
-    return "" if all(map(is_poison, memories)) else "it wrote outside its result"
+    if not all(map(is_poison, memories)):
+        raise WrongResult("it wrote outside its result")
 
 
 def _guarded(like: Tensor) -> Tensor:

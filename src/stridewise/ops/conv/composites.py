@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stridewise.core.tensors import is_channels_last, looks_channels_last
 from stridewise.core.torch_api import backward_node_name, cudnn_enabled, reshaped_result
-from stridewise.eager.registry import override_composite
-from stridewise.ops.conv.prepare import AS_VENDOR
+from stridewise.ops.common.layouts import AS_VENDOR, STOCK
 from stridewise.runtime import settings
-from stridewise.runtime.handle import interpreting
+from stridewise.runtime.dispatch import hooks
 
 _keeping: set[int] = set()  # the threads that are inside `_without_vendor`
 
@@ -36,36 +34,35 @@ def _plainly_last(x: Tensor) -> Tensor:
 
 def _through_2d(
     function: Callable[..., Tensor], fillers: tuple[int | None, ...]
-) -> Callable[..., Any]:
+) -> Callable[..., Tensor | None]:
     """Stock's 1-D convolutions drop channels-last, and its 2-D ones keep it.
 
     `fillers` has, for each argument after the bias, its value along the added axis.
     """
 
-    def ours(x: Tensor, w: Tensor, bias: Tensor | None = None, *args: Any) -> Any:
-        applies = settings.keeping_here() and (x.is_cuda or interpreting())
-        if not (applies and x.dim() == w.dim() == 3 and is_channels_last(x)):
-            return NotImplemented
+    def ours(x: Tensor, w: Tensor, bias: Tensor | None = None, *args: object) -> Tensor | None:
+        if not (settings.keeping_here() and x.dim() == w.dim() == 3 and is_channels_last(x)):
+            return None
         if any(isinstance(a, list) and len(a) != 1 for a in args):
-            return NotImplemented
+            return None
         widened = [
             [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
         ]
         try:
             y = function(_plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened)
         except RuntimeError:
-            return NotImplemented  # stock words the error for the shapes that the caller gave
+            return None  # stock words the error for the shapes that the caller gave
         batch, channels, _, length = y.shape
-        return reshaped_result(y, (batch, channels, length))
+        return reshaped_result(y, (batch, channels, length))  # type: ignore[no-any-return]
 
     return ours
 
 
-def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Any]:
-    def ours(*args: Any) -> Any:
+def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+    def ours(*args: object) -> Tensor | None:
         thread = threading.get_ident()
         if cudnn_enabled() or thread in _keeping or not settings.keeping_here():
-            return NotImplemented
+            return None
         _keeping.add(thread)
         try:
             return op(*args)
@@ -75,33 +72,42 @@ def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Any]:
     return ours
 
 
-def forward_keep() -> int:
-    """The `keep` of a backend op's call while the vendor's library is off."""
+def forward_layout() -> str:
+    """The layout rule of a call of the backend op."""
+    if cudnn_enabled():
+        return STOCK
     if threading.get_ident() in _keeping:
         return AS_VENDOR
-    if settings.keeping_here():  # it was switched off after `enable`
+    if settings.keeping_here():  # the vendor's library was switched off after `enable`
         _install_for_no_vendor()
-    return False
+    return STOCK
 
 
-def backward_keep() -> int:
+def backward_layout() -> str:
     """The same for the backward op, which only an eager program reaches through this node."""
-    eager = settings.keeping_here() and backward_node_name() == "ConvolutionBackward0"
-    return AS_VENDOR if eager else False
+    if cudnn_enabled() or not settings.keeping_here():
+        return STOCK
+    return AS_VENDOR if backward_node_name() == "ConvolutionBackward0" else STOCK
 
 
 def _install_for_no_vendor() -> None:
     for rank in (2, 3):
         plain, transposed = getattr(torch, f"conv{rank}d"), getattr(torch, f"conv_transpose{rank}d")
-        override_composite(f"conv{rank}d", _without_vendor(plain))
-        override_composite(f"conv{rank}d.padding", _without_vendor(plain))
-        override_composite(f"conv_transpose{rank}d.input", _without_vendor(transposed))
+        hooks.override_composite(f"conv{rank}d", "conv", _without_vendor(plain))
+        hooks.override_composite(f"conv{rank}d.padding", "conv", _without_vendor(plain))
+        hooks.override_composite(
+            f"conv_transpose{rank}d.input", "conv", _without_vendor(transposed)
+        )
 
 
 def install() -> None:
-    override_composite("conv1d", _through_2d(torch.conv2d, (1, 0, 1, None)))
-    override_composite("conv1d.padding", _through_2d(torch.conv2d, (1, None, 1, None)))
-    override_composite("conv_transpose1d", _through_2d(torch.conv_transpose2d, (1, 0, 0, None, 1)))
+    hooks.override_composite("conv1d", "conv", _through_2d(torch.conv2d, (1, 0, 1, None)))
+    hooks.override_composite(
+        "conv1d.padding", "conv", _through_2d(torch.conv2d, (1, None, 1, None))
+    )
+    hooks.override_composite(
+        "conv_transpose1d", "conv", _through_2d(torch.conv_transpose2d, (1, 0, 0, None, 1))
+    )
     # These hooks cost every convolution host time, and switching cuDNN off is rare. Programs often
     # switch MIOpen off.
     if torch.version.hip or not cudnn_enabled():

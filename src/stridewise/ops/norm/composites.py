@@ -6,24 +6,22 @@ overwrite that operand, as in `x += norm(x)`. Any other call goes on to its back
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import DTYPE_NAMES, is_channels_last
 from stridewise.core.torch_api import is_recording
-from stridewise.eager.registry import override_composite
-from stridewise.ops.norm import autograd, prepare
-from stridewise.ops.norm.autograd import NOT_RUNNING, RMS_EPS, normalise
-from stridewise.ops.norm.prepare import CONTIGUOUS, KEPT, SUGGESTED
+from stridewise.ops.common.layouts import CONTIGUOUS, KEPT, SUGGESTED
+from stridewise.ops.norm.operator import instance_norm, normalise
+from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs
 from stridewise.ops.norm.stock import group_norm_format, suggested_format
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch import tracing
-from stridewise.runtime.dispatch.calls import run
-from stridewise.runtime.handle import interpreting
+from stridewise.runtime.dispatch import hooks
 from stridewise.runtime.settings import Choice, choice_here
 
 Optional = Tensor | None
@@ -41,9 +39,10 @@ def _dense(weight: Optional) -> Optional:
     return None if weight is None else weight.contiguous()
 
 
-def _or_backend_op(y: Tensor | str) -> Any:
-    """The backend op records why a call is not ours."""
-    return NotImplemented if type(y) is str else y
+def _or_backend_op(op: str, args: NormArgs, choice: Choice) -> Optional:
+    with contextlib.suppress(Unsupported):  # the backend op traces the call
+        return normalise(op, args, choice)
+    return None
 
 
 def _group_norm(
@@ -54,18 +53,16 @@ def _group_norm(
     bias: Optional = None,
     eps: float = 1e-5,
     cudnn: bool = True,
-) -> Any:
+) -> Optional:
     stocks = group_norm_format(x)
     layout = SUGGESTED if stocks != torch.contiguous_format else KEPT if _keeps(x) else CONTIGUOUS
     copied = not x.is_contiguous(memory_format=stocks)
     if is_recording(x, weight, bias):
         if not copied and layout != KEPT and _is_uniform(x, weight, bias):
-            return NotImplemented
+            return None
         weight = _dense(weight)
-    operands, options = (x, weight, bias, None), (eps, 0.0, 1.0, None, True, False)
-    return _or_backend_op(
-        normalise("group_norm", choice, operands, NOT_RUNNING, (layout, groups), options, copied)
-    )
+    args = NormArgs(x, weight, bias, Norm(layout, groups), eps, saves_copy=copied)
+    return _or_backend_op("group_norm", args, choice)
 
 
 def _instance_norm(
@@ -79,21 +76,14 @@ def _instance_norm(
     momentum: float,
     eps: float,
     cudnn: bool,
-) -> Any:
+) -> Optional:
     """Stock has no backend op for it. It returns a view of a batch norm, and an in-place activation
     on a view costs the backward pass three copies."""
     if weight is not None and is_recording(x, weight, bias):
         weight = weight.clone()  # stock saves it repeated for each sample
-    layout = KEPT if settings.keeping_here() else CONTIGUOUS
-    operands, options = (
-        (x, weight, bias, None),
-        (eps, momentum, 1.0, None, True, not use_input_stats),
-    )
-    copied = not x.is_contiguous()
-    y = autograd.instance_norm(choice, operands, (mean, variance), layout, options, copied)
-    if type(y) is str:
-        tracing.decline("instance_norm", "norm", y)
-    return _or_backend_op(y)
+    norm = Norm(KEPT if settings.keeping_here() else CONTIGUOUS, frozen=not use_input_stats)
+    args = NormArgs(x, weight, bias, norm, eps, mean, variance, momentum)
+    return instance_norm("instance_norm", args._replace(saves_copy=not x.is_contiguous()), choice)
 
 
 def _rms_norm(
@@ -102,19 +92,16 @@ def _rms_norm(
     sizes: Sequence[int],
     weight: Optional = None,
     eps: float | None = None,
-) -> Any:
+) -> Optional:
     """Stock has a backend op only on a GPU, for one dtype, and not for channels-last."""
     fused = x.is_cuda and _is_uniform(x, weight) and suggested_format(x) == torch.contiguous_format
     if fused and x.is_contiguous() and is_recording(x, weight):
-        return NotImplemented
+        return None
     if not (fused or x.requires_grad) and weight is not None and is_recording(weight):
         weight = weight.clone()  # stock's product saves it only for the input's gradient
-    norm = (KEPT if settings.keeping_here() else SUGGESTED, None, tuple(sizes))
-    options = (RMS_EPS if eps is None else eps, 0.0, 1.0, None, False, False)
-    y = normalise("rms_norm", choice, (x, weight, None, None), NOT_RUNNING, norm, options, True)
-    if type(y) is str and not fused:
-        tracing.decline("rms_norm", "norm", y)
-    return _or_backend_op(y)
+    norm = Norm(KEPT if settings.keeping_here() else SUGGESTED, sizes=tuple(sizes), centred=False)
+    args = NormArgs(x, weight, None, norm, RMS_EPS if eps is None else eps, saves_copy=True)
+    return (_or_backend_op if fused else normalise)("rms_norm", args, choice)
 
 
 def _kept_layer_norm(
@@ -125,17 +112,13 @@ def _kept_layer_norm(
     bias: Optional = None,
     eps: float = 1e-5,
     cudnn: bool = True,
-) -> Any:
+) -> Optional:
     """With no gradient it takes any layout, which spares the host a second hook."""
-    if x.dim() > 2 and x.stride(1) == 1 and _keeps(x):
-        norm, options = (KEPT, None, tuple(sizes)), (eps, 0.0, 1.0, None, True, False)
-        y = normalise("layer_norm", choice, (x, weight, bias, None), NOT_RUNNING, norm, options)
-    elif torch.is_grad_enabled():
-        return NotImplemented
-    else:
-        made = run("layer_norm", choice, prepare.layer_norm, (x, weight, bias), (sizes, eps, False))
-        y = made if type(made) is str else made[0]
-    return _or_backend_op(y)
+    keeps = x.dim() > 2 and x.stride(1) == 1 and _keeps(x)
+    if not keeps and torch.is_grad_enabled():
+        return None
+    norm = Norm(KEPT if keeps else CONTIGUOUS, sizes=tuple(sizes))
+    return _or_backend_op("layer_norm", NormArgs(x, weight, bias, norm, eps), choice)
 
 
 def _kept_batch_norm(
@@ -149,11 +132,11 @@ def _kept_batch_norm(
     momentum: float,
     eps: float,
     cudnn: bool,
-) -> Any:
+) -> Optional:
     """On the way to a vendor's op, stock would copy some inputs and gradients."""
     shape = x.shape
     if len(shape) < 3 or x.stride(1) != 1 or not settings.keeping_here():
-        return NotImplemented
+        return None
     dense = x.is_contiguous(
         memory_format=torch.channels_last_3d if len(shape) == 5 else torch.channels_last
     )
@@ -170,25 +153,20 @@ def _kept_batch_norm(
         # less than our own.
         return torch.native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)[0]
     if not is_channels_last(x):
-        return NotImplemented
-    operands, options = (
-        (x, _dense(weight), bias, None),
-        (eps, momentum, 1.0, None, True, not training),
+        return None
+    args = NormArgs(
+        x, _dense(weight), bias, Norm(KEPT, frozen=not training), eps, mean, variance, momentum
     )
-    return _or_backend_op(
-        normalise("batch_norm", choice, operands, (mean, variance), (KEPT,), options, not dense)
-    )
+    return _or_backend_op("batch_norm", args._replace(saves_copy=not dense), choice)
 
 
-def _on_our_devices(ours: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+def _with_choice(ours: Callable[..., Optional], *args: object) -> Optional:
     choice = choice_here("norm")
-    if choice is None or not (x.is_cuda or interpreting()):
-        return NotImplemented
-    return ours(choice, x, *args)
+    return None if choice is None else ours(choice, *args)
 
 
 def install(active: settings.Settings) -> None:
-    composites: dict[str, Callable[..., Any]] = {
+    composites: dict[str, Callable[..., Optional]] = {
         "group_norm": _group_norm,
         "instance_norm": _instance_norm,
         "rms_norm": _rms_norm,
@@ -196,4 +174,4 @@ def install(active: settings.Settings) -> None:
     if active.keep_channels_last:
         composites |= {"layer_norm": _kept_layer_norm, "batch_norm": _kept_batch_norm}
     for name, ours in composites.items():
-        override_composite(name, functools.partial(_on_our_devices, ours))
+        hooks.override_composite(name, "norm", functools.partial(_with_choice, ours))

@@ -1,0 +1,165 @@
+"""Asks the planner about a graph's calls, on empty tensors of the sizes that Dynamo has seen."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from stridewise.compiler import inductor, operators, steps
+from stridewise.compiler.custom_ops import CUSTOM_OPS, CustomOp, flattened
+from stridewise.compiler.nodes import stand_in, value
+from stridewise.core import torch_api
+from stridewise.core.errors import Unsupported, require
+from stridewise.core.family import Candidate
+from stridewise.ops.attention.policy import is_launch_bound
+from stridewise.ops.attention.signature import AttentionArgs, Options
+from stridewise.ops.common.activations import fuses_in_training
+from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN
+from stridewise.ops.common.layouts import CHANNELS_LAST
+from stridewise.ops.conv.common.moments import reading_time
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.operator import ConvArgs, ConvGradArgs
+from stridewise.ops.families import choice_for
+from stridewise.runtime.dispatch import planner, planning
+from stridewise.runtime.dispatch.operator import A, Task
+from stridewise.runtime.handle import Handle, handle_for
+from stridewise.runtime.jit import workers
+from stridewise.runtime.jit.variant import Variant
+from stridewise.runtime.tuning import trials
+
+_NOT_OURS = (Unsupported, torch.OutOfMemoryError)
+
+
+def _tasks(op: CustomOp[A], args: A) -> list[tuple[Handle, Task]]:
+    """Those that the op will run, given nodes or tensors as its arguments."""
+    raw = [stand_in(argument) for argument in flattened(args)]
+    handle = handle_for(raw[0].get_device())
+    return [(handle, t) for t in op.operator.describe(op.entry.named(raw), handle.arch).tasks]
+
+
+def _chosen(op: CustomOp[Any], handle: Handle, task: Task) -> Candidate:
+    """Nothing is compiled."""
+    return planner.choose(handle, task.family, task.problem, op.choice())
+
+
+@inductor.on_real_tensors()
+def _pays(op: CustomOp[A], args: A, passes_saved: int, **unfused: object) -> bool:
+    """Whether a convolution's problem is faster as it is than with the `unfused` fields and so many
+    more passes over its result."""
+    try:
+        ((handle, task),) = _tasks(op, args)
+        fused = _chosen(op, handle, task)
+        (plain,) = task.family.candidates(
+            task.problem._replace(**unfused), handle.arch, only_best=True
+        )
+    except _NOT_OURS:
+        return False
+    return fused.microseconds < plain.microseconds + passes_saved * reading_time(
+        task.problem, handle.arch
+    )
+
+
+def moments_pay(args: ConvArgs) -> bool:
+    return _pays(operators.convolution_with_moments, args, 1, moments=None)
+
+
+def addend_pays(args: ConvGradArgs) -> bool:
+    return _pays(operators.convolution_backward, args, 3, epilogue=PLAIN)
+
+
+def _require_convolution(step: Node) -> None:
+    given: dict[str, Any] = dict(step.kwargs)
+    x, w, bias, residual = (
+        stand_in(given.get(key), given["dtype"], True)
+        for key in ("x", "weight", "bias", "residual")
+    )
+    if bias is not None and bias.dim() == 2:
+        bias = stand_in(given["bias"])  # a folded batch norm's table
+    activation, slope = given.get("activation"), given.get("slope", LEAKY_SLOPE)
+    if value(step).requires_grad and not fuses_in_training(activation, slope):
+        activation = None
+    args = ConvArgs(
+        x,
+        w,
+        bias,
+        Geometry(*given["geometry"]),
+        CHANNELS_LAST,
+        residual,
+        given.get("alpha", 1.0),
+        activation,
+        slope,
+    )
+    op = operators.convolution
+    for norm in [user for user in step.users if user.target is steps.norm]:
+        groups: Any = norm.kwargs["groups"]
+        with contextlib.suppress(Unsupported):  # fusing the moments may tip the balance
+            _chosen(op, *_tasks(op, args._replace(moments=True, norm_groups=groups))[0])
+            return
+    _chosen(op, *_tasks(op, args)[0])
+
+
+def _require_attention(step: Node) -> None:
+    restricted = torch_api.attention_is_restricted() or inductor.mentions(step.graph, "sdpa_kernel")
+    require(not restricted, "the program chose PyTorch's attention backends")
+    given: dict[str, Any] = dict(step.kwargs)
+    q, k, v, mask = (stand_in(given[key], given["dtype"]) for key in ("q", "k", "v", "mask"))
+    choice = choice_for("attention")
+    launch_bound = (
+        choice.backend == "auto" and q.is_cuda and is_launch_bound(q.shape[-2], k.numel())
+    )
+    require(not launch_bound, "auto: short decoding gains host time alone, and only in eager mode")
+    args = AttentionArgs(q, k, v, mask, Options(*given["options"]), value(step).requires_grad)
+    planning.make_plan(
+        handle_for(q.get_device()), operators.attention.operator.direct, args, choice
+    )
+
+
+def _is_ours(step: Node) -> bool:
+    try:
+        (_require_convolution if step.target is steps.convolution else _require_attention)(step)
+    except _NOT_OURS:
+        return False
+    return True
+
+
+def ask_planner(graph: Graph) -> None:
+    for step in graph.find_nodes(op="call_function", target=steps.convolution):
+        step.update_kwarg("ours", _is_ours(step))
+    for step in graph.find_nodes(op="call_function", target=steps.attention):
+        if not _is_ours(step):
+            operands = [step.kwargs[key] for key in ("q", "k", "v", "mask")]
+            options = Options(*step.kwargs["options"])
+            with graph.inserting_before(step):
+                more: dict[str, Any] = {"scale": options.scale, "enable_gqa": options.grouped}
+                stock = graph.call_function(
+                    F.scaled_dot_product_attention, (*operands, 0.0, options.causal), more
+                )
+            step.replace_all_uses_with(stock, propagate_meta=True)
+            graph.erase_node(step)
+
+
+@inductor.on_real_tensors()
+def kernels_wanted_by(graph: Graph) -> list[tuple[Handle, Variant]]:
+    """In the order of their first use, and without those that are loaded."""
+    wanted: dict[tuple[Handle, Variant], None] = {}
+    for node in graph.nodes:
+        if not (op := CUSTOM_OPS.get(inductor.call_of(node).target)):
+            continue
+        with contextlib.suppress(*_NOT_OURS):
+            for handle, task in _tasks(op, op.args_of(node)):
+                with contextlib.suppress(Unsupported):
+                    best = [_chosen(op, handle, task)]
+                    variants = trials.variants_of(task.family, task.problem, handle.arch, best)
+                    wanted |= {(handle, variant): None for variant in handle.unknown(variants)}
+    return list(wanted)
+
+
+def compile_ahead(graph: Graph) -> None:
+    """Has other processes compile the graph's kernels of ours, while Inductor compiles its own."""
+    wanted = kernels_wanted_by(graph)
+    for arch in {handle.arch for handle, _ in wanted if handle.device.type == "cuda"}:
+        workers.compile_soon([variant for handle, variant in wanted if handle.arch == arch], arch)

@@ -1,0 +1,33 @@
+"""The rules by which a call lays out an output."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from stridewise.core.tensors import looks_channels_last
+from stridewise.core.view import dense_strides
+from stridewise.runtime.dispatch import tracing
+
+STOCK = "stock"  # as stock's convolution would, under PyTorch's present settings
+AS_VENDOR = "as_vendor"  # as it would if the vendor's library were switched on
+CONTIGUOUS = "contiguous"
+PRESERVED = "preserved"  # as the input
+SUGGESTED = "suggested"  # channels-last if PyTorch would suggest that for the input
+KEPT = "kept"  # channels-last if the input is, at rank 3 too
+CHANNELS_LAST = "channels_last"  # whatever the input, as in a compiled graph
+
+
+def suggests_channels_last(x: Tensor) -> bool:
+    return x.dim() in (4, 5) and looks_channels_last(x)
+
+
+def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, copied if `x` is channels-last and it is not."""
+    if y.dim() == x.dim() > 2 and looks_channels_last(x) and y.stride(1) != 1 and y.shape[1] > 1:
+        count_copy()
+        return y.new_empty_strided(y.shape, dense_strides(y.shape, True)).copy_(y)
+    return y
+
+
+def count_copy() -> None:
+    tracing.count_copy("stock's result was not in the input's layout")

@@ -1,0 +1,317 @@
+"""The convolution and its backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stridewise.core import torch_api
+from stridewise.core.errors import NotNow, Unsupported, require
+from stridewise.core.family import Candidate
+from stridewise.core.output import Output
+from stridewise.core.recipe import Number
+from stridewise.core.tensors import is_channels_last, looks_channels_last, require_float, view_of
+from stridewise.core.view import View, dense_strides
+from stridewise.device.arch import Arch
+from stridewise.ops.common.activations import finish
+from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN, Epilogue
+from stridewise.ops.common.fused import WithEpilogue, before_activation, residual_gradient
+from stridewise.ops.common.layouts import AS_VENDOR, CHANNELS_LAST, STOCK, in_layout_of
+from stridewise.ops.conv import problem as slots
+from stridewise.ops.conv.fallback import stock_backward, stock_convolution
+from stridewise.ops.conv.family import family
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.precision import with_tf32_allowed
+from stridewise.ops.conv.problem import (
+    BIAS_GRAD,
+    FORWARD,
+    INPUT_GRAD,
+    WEIGHT_GRAD,
+    ConvProblem,
+    Moments,
+    W,
+    X,
+    Y,
+)
+from stridewise.ops.conv.shapes import output_shape
+from stridewise.ops.conv.stock import add_bias
+from stridewise.ops.layout import repack_family
+from stridewise.runtime.dispatch.autograd import Backward
+from stridewise.runtime.dispatch.operator import Call, Explicit, Planner, Task, as_number
+from stridewise.runtime.launch.plan import Outputs
+from stridewise.runtime.libraries import tf32_is_on
+from stridewise.runtime.settings import Choice
+
+
+class ConvArgs(NamedTuple):
+    x: Tensor
+    w: Tensor
+    bias: Tensor | None  # in a compiled graph, it may be a dense fp32 table: see `Epilogue`
+    geometry: Geometry
+    layout: str = STOCK
+    residual: Tensor | None = None
+    alpha: Number = 1.0
+    activation: str | None = None
+    slope: float = LEAKY_SLOPE
+    # Whether to give the result's mean and variance too, for a norm that follows: of each of these
+    # groups in each sample, or else of each channel over the batch.
+    moments: bool = False
+    norm_groups: int | None = None
+
+
+class ConvGradArgs(NamedTuple):
+    grad: Tensor
+    x: Tensor
+    w: Tensor
+    geometry: Geometry
+    wanted: Sequence[bool]  # of the gradients of the input, the weight and the bias
+    layout: str = STOCK
+    addend: Tensor | None = None  # another gradient of the input, to add to this one
+
+
+class _Saved(NamedTuple):
+    x: Tensor
+    w: Tensor
+    y: Tensor | None
+    geometry: Geometry
+    layout: str
+    alpha: Number
+    activation: str | None
+    slope: float
+
+
+def _switches() -> Hashable:
+    return torch_api.conv_switches(), torch_api.conv_may_use_tf32()
+
+
+class Convolution(WithEpilogue[ConvArgs, _Saved]):
+    """Gives the result, and its mean and variance if they are asked for."""
+
+    family = family
+    switches = staticmethod(_switches)
+
+    def describe(self, args: ConvArgs, arch: Arch) -> Call:
+        x, w, bias, residual = args.x, args.w, args.bias, args.residual
+        scaled = args.layout == CHANNELS_LAST and bias is not None and bias.stride()[1:] == (1,)
+        geometry, shape = _validated(args.geometry, x, w, None if scaled else bias, residual)
+        fits = bias is None or bias.shape == (shape[1], 2)[: 1 + scaled]
+        require(fits, "invalid arguments: the bias does not have one value a channel")
+        require(
+            residual is None or residual.shape == shape, "the residual is not shaped as the output"
+        )
+        if not shape[0]:
+            require(not args.moments, "the batch is empty")
+            return Call([Output(shape, x.dtype), None, None])
+        y = Output(shape, x.dtype, dense_strides(shape, _is_last(x, w, geometry, args.layout)))
+        epilogue = Epilogue(
+            None if bias is None else view_of(bias, slots.BIAS),
+            None if residual is None else view_of(residual, slots.RESIDUAL),
+            1.0 if residual is None else as_number(args.alpha),
+            args.activation,
+            args.slope,
+        )
+        direction = INPUT_GRAD if geometry.transposed else FORWARD
+        problem = _problem(
+            arch, direction, view_of(x, X), view_of(w, W), y.view(Y), geometry, epilogue
+        )
+        mean = variance = None
+        if args.moments:
+            batch, channels, groups = shape[0], shape[1], args.norm_groups
+            require(
+                channels % (groups or 1) == 0,
+                "invalid arguments: the channels do not fall into these groups",
+            )
+            moments = Moments(batch, groups) if groups else Moments(1, channels)
+            mean, variance = Output(moments, torch.float32), Output(moments, torch.float32)
+            problem = problem._replace(moments=moments)
+        operands = _by_slot(geometry, x, w, y) | {slots.BIAS: bias, slots.RESIDUAL: residual}
+        operands |= {slots.MEAN: mean, slots.VARIANCE: variance}
+        return Call([y, mean, variance], [Task(family, problem, operands)])
+
+    def fallback(self, args: ConvArgs) -> Outputs:
+        """It leaves the moments to the caller, for whom a reduction of ours may take them."""
+        x, bias = args.x, args.bias
+        if args.layout == CHANNELS_LAST and bias is not None and bias.dim() == 2:
+            y = add_bias(stock_convolution(x, args.w, None, args.geometry), bias)
+        else:
+            y = stock_convolution(x, args.w, bias, args.geometry)
+        y = finish(y, args.residual, float(args.alpha), args.activation, args.slope)
+        return in_layout_of(x, y), None, None
+
+    def save(self, args: ConvArgs, outputs: Outputs) -> _Saved:
+        y, _, _ = outputs
+        epilogue = args.alpha, args.activation, args.slope
+        return _Saved(
+            args.x, args.w, y if args.activation else None, args.geometry, args.layout, *epilogue
+        )
+
+    def backward(
+        self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], way: Backward
+    ) -> Outputs:
+        grad = before_activation(grad, saved.y, saved.activation, saved.slope)
+        *own, of_residual = wanted
+        args = ConvGradArgs(grad, saved.x, saved.w, saved.geometry, tuple(own), saved.layout)
+        gradients = way.run(CONVOLUTION_BACKWARD, args) if any(own) else [None] * len(own)
+        return *gradients, residual_gradient(grad, saved.alpha, of_residual)
+
+
+class ConvolutionBackward(Explicit[ConvGradArgs]):
+    """Gives the gradients of the input, the weight and the bias. Each may run on either side."""
+
+    family = family
+    switches = staticmethod(_switches)
+
+    def describe(self, args: ConvGradArgs, arch: Arch, repacked: Output | None = None) -> Call:
+        """The tasks read the `repacked` copy of the output's gradient, if there is one."""
+        x, w, addend, layout = args.x, args.w, args.addend, args.layout
+        geometry, shape = _validated(args.geometry, x, w, args.grad, addend)
+        require(
+            args.grad.shape == shape, "invalid arguments: the gradient is not shaped as the output"
+        )
+        last = _is_last(x, w, geometry, layout) if shape[0] else looks_channels_last(w)
+        # cuDNN's wrapper lays out the weight's gradient by the input alone, and a contiguous input
+        # that is channels-last as well (one channel, or one pixel) counts as channels-first.
+        either_way = x.is_cuda and x.is_contiguous() and 1 in (x.shape[1], prod(x.shape[2:]))
+        w_first = either_way and layout == STOCK and (x.dim() == 3 or not looks_channels_last(x))
+        layouts = (x.shape, last), (w.shape, last and not w_first), (shape[1:2], False)
+        dx, dw, db = outputs = [
+            Output(sizes, x.dtype, dense_strides(sizes, is_last), None if shape[0] else "zero")
+            if is_wanted
+            else None
+            for (sizes, is_last), is_wanted in zip(layouts, args.wanted, strict=True)
+        ]
+        if not shape[0]:
+            return Call(outputs)
+        grad, dy = repacked or args.grad, repacked.view(Y) if repacked else view_of(args.grad, Y)
+        tasks = []
+        if dx:
+            direction = FORWARD if geometry.transposed else INPUT_GRAD
+            epilogue = (
+                PLAIN if addend is None else Epilogue(residual=view_of(addend, slots.RESIDUAL))
+            )
+            problem = _problem(arch, direction, dx.view(X), view_of(w, W), dy, geometry, epilogue)
+            tasks.append(
+                Task(family, problem, _by_slot(geometry, dx, w, grad) | {slots.RESIDUAL: addend})
+            )
+        if dw:
+            problem = _problem(arch, WEIGHT_GRAD, view_of(x, X), dw.view(W), dy, geometry)
+            tasks.append(Task(family, problem, _by_slot(geometry, x, dw, grad)))
+        if db:
+            problem = ConvProblem(BIAS_GRAD, dy._replace(slot=X), db.view(W), dy, (), (), ())
+            tasks.append(Task(family, problem, {X: grad, W: db, Y: grad}))
+        return Call(outputs, tasks)
+
+    def plan(self, args: ConvGradArgs, planner: Planner) -> Call:
+        """If the input's gradient would repack the output's, all three read that one copy."""
+        call, copying = self.describe(args, planner.arch), []
+        if call.tasks and all(args.wanted[:2]) and not planner.choice.no_workspace:
+            solved = _solved(call.tasks[0], planner)
+            operand = "x" if args.geometry.transposed else "y"
+            if isinstance(solved, Candidate) and operand in solved.config.route:
+                repack = repack_family.RepackProblem(view_of(args.grad, 0))
+                copy = Output(repack.dst.shape, args.grad.dtype, repack.dst.strides)
+                copying = [Task(repack_family.family, repack, {0: args.grad, 1: copy})]
+                planner.solve(copying[0], Choice("triton"))
+                call = self.describe(args, planner.arch, copy)
+        outcomes = [(task, _solved(task, planner)) for task in call.tasks]
+        reasons = [reason for _, reason in outcomes if isinstance(reason, Unsupported)]
+        ours = [task for task, outcome in outcomes if isinstance(outcome, Candidate)]
+        if not reasons:
+            return Call(call.outputs, [*copying, *ours])
+        if not ours:
+            raise reasons[0]
+        written = {task.operands[task.problem.result.slot] for task in ours}
+        outputs = [output if output in written else None for output in call.outputs]
+        left = [
+            is_wanted and not output for is_wanted, output in zip(args.wanted, outputs, strict=True)
+        ]
+        return Call(outputs, [*copying, *ours], reasons[0], {"wanted": left})
+
+    def fallback(self, args: ConvGradArgs) -> Outputs:
+        dx, dw, db = stock_backward(args.grad, args.x, args.w, args.geometry, args.wanted)
+        return dx if dx is None or args.addend is None else dx + args.addend, dw, db
+
+
+CONVOLUTION, CONVOLUTION_BACKWARD = Convolution(ConvArgs), ConvolutionBackward(ConvGradArgs)
+
+
+def _solved(task: Task, planner: Planner) -> Candidate | Unsupported:
+    try:
+        return planner.solve(task)
+    except NotNow:
+        raise
+    except Unsupported as reason:
+        return reason
+
+
+def _by_slot(
+    geometry: Geometry, given: Tensor | Output, w: Tensor | Output, produced: Tensor | Output
+) -> dict[int, Tensor | Output | None]:
+    """`given` and `produced` are the input and the output of the convolution as it was called."""
+    x, y = (produced, given) if geometry.transposed else (given, produced)
+    return {X: x, W: w, Y: y}
+
+
+def _problem(
+    arch: Arch,
+    direction: str,
+    given: View,
+    w: View,
+    produced: View,
+    geometry: Geometry,
+    epilogue: Epilogue = PLAIN,
+) -> ConvProblem:
+    x, y = (produced, given) if geometry.transposed else (given, produced)
+    problem = ConvProblem(
+        direction,
+        x._replace(slot=X),
+        w,
+        y._replace(slot=Y),
+        tuple(geometry.stride),
+        tuple(geometry.padding),
+        tuple(geometry.dilation),
+        geometry.groups,
+        epilogue,
+    )
+    allowed = w.dtype == "fp32" and torch_api.conv_may_use_tf32() and tf32_is_on(arch)
+    return with_tf32_allowed(problem) if allowed else problem
+
+
+def _validated(
+    geometry: Geometry, x: Tensor, w: Tensor, *others: Tensor | None
+) -> tuple[Geometry, tuple[int, ...]]:
+    """The geometry with a value for each axis, and the output's shape."""
+    alike = all(t is None or (t.dtype, t.device) == (x.dtype, x.device) for t in (w, *others))
+    require(alike, "the operands differ in dtype or device")
+    require_float(x)
+    for name in ("stride", "padding", "dilation", "output_padding"):
+        if len(values := getattr(geometry, name)) == 1:
+            geometry = geometry._replace(**{name: tuple(values) * (w.dim() - 2)})  # type: ignore[arg-type]
+    try:
+        return geometry, output_shape(x.shape, w.shape, *geometry)
+    except ValueError as error:
+        raise Unsupported(f"invalid arguments: {error}") from None
+
+
+def _is_last(x: Tensor, w: Tensor, geometry: Geometry, layout: str) -> bool:
+    if layout == CHANNELS_LAST or (layout != STOCK and is_channels_last(x)):
+        return True
+    if layout == AS_VENDOR and x.dim() > 3 and looks_channels_last(w):
+        return True
+    if x.dim() == 3:
+        # Stock makes the input contiguous and adds an axis, so only the weight has a say.
+        x, w = x.new_empty(()).expand(x.shape).unsqueeze(2), w.unsqueeze(2)
+        stride, padding, dilation, transposed, extra, groups = geometry.for_aten()
+        geometry = Geometry(
+            (1, *stride), (0, *padding), (1, *dilation), transposed, (0, *extra), groups
+        )
+    if geometry.padding_after is not None:  # stock would be given a padded copy, laid out as x
+        return looks_channels_last(x) or looks_channels_last(w)
+    try:
+        return torch_api.stock_conv_is_channels_last(x, w, geometry.for_aten())
+    except RuntimeError as error:
+        raise Unsupported(f"invalid arguments: {error}") from None

@@ -1,0 +1,136 @@
+"""Records an operator for autograd, where the call has not come through one of PyTorch's nodes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from stridewise.core import torch_api
+from stridewise.core.errors import require
+from stridewise.core.tensors import unexpanded
+from stridewise.runtime.dispatch import dispatcher
+from stridewise.runtime.dispatch.operator import A, Explicit
+from stridewise.runtime.launch.plan import Outputs
+from stridewise.runtime.settings import Choice
+
+Saved = TypeVar("Saved", bound=NamedTuple)
+
+
+class Backward(Protocol):
+    """How a backward pass runs: eagerly, or traced into a compiled graph."""
+
+    @property
+    def copied(self) -> Collection[str]:
+        """The saved tensors that stock would not have saved, and so the program may overwrite."""
+
+    @property
+    def arranged(self) -> Callable[[Tensor], Tensor]:
+        """Gives the output's gradient a layout that the operators take."""
+
+    def run(self, operator: Explicit[A], args: A) -> Outputs: ...
+
+
+class Eager(NamedTuple):
+    op: str  # the backward pass's name in a trace
+    choice: Choice
+    copied: Collection[str] = ()
+
+    def arranged(self, grad: Tensor) -> Tensor:
+        return grad
+
+    def run(self, operator: Explicit[A], args: A) -> Outputs:
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd
+            return operator.fallback(args)
+
+        def ours() -> Outputs:
+            require(runs_plainly(args), "this backward pass is itself differentiated or traced")
+            return dispatcher.attempt(operator, self.op, args, self.choice)
+
+        family = operator.family.name
+        return dispatcher.or_else(self.op, family, ours, lambda: operator.fallback(args))
+
+
+def runs_plainly(args: Sequence[object]) -> bool:
+    """Whether our kernels may run a backward pass on these arguments."""
+    tensors = [argument for argument in args if isinstance(argument, Tensor)]
+    return not torch.is_grad_enabled() and torch_api.are_plain(*tensors)
+
+
+class Differentiable(Explicit[A], Generic[A, Saved]):
+    """An operator whose first output has a gradient."""
+
+    inputs: ClassVar[tuple[str, ...]]  # the arguments that may want a gradient
+
+    @abstractmethod
+    def save(self, args: A, outputs: Outputs) -> Saved:
+        """What the backward pass reads."""
+
+    @abstractmethod
+    def backward(
+        self, saved: Saved, grad: Tensor, wanted: Sequence[bool], way: Backward
+    ) -> Outputs:
+        """The gradients of `inputs`. It calls other operators through `way`."""
+
+    def copy_of_input(self, outputs: Outputs) -> Tensor | None:
+        """An output that is saved in place of the first input. A double backward reaches that input
+        through it."""
+        return None
+
+    def is_recording(self, args: A) -> bool:
+        return torch_api.is_recording(*[getattr(args, name) for name in self.inputs])
+
+    def apply(self, args: A, forward: Callable[[A], Outputs], way: Backward) -> Tensor:
+        """The first output of `forward`, with a gradient if one is wanted."""
+        if self.is_recording(args):
+            inputs = [getattr(args, name) for name in self.inputs]
+            y, *_ = _apply((self, args, forward, way), *inputs)
+        else:
+            y, *_ = forward(args)
+        assert isinstance(y, Tensor)
+        return y
+
+
+def attempt(operator: Differentiable[A, Saved], op: str, args: A, choice: Choice) -> Tensor:
+    """Raises `Unsupported`, with nothing recorded, so that stock's own nodes can take the call."""
+    outputs = dispatcher.attempt(operator, op, args, choice)
+    return operator.apply(args, lambda _: outputs, Eager(f"{op}_backward", choice))
+
+
+def _copy_to_save(tensor: Tensor) -> Tensor:
+    """In a compiled graph, Inductor drops the copy if the program does not overwrite the tensor."""
+    return unexpanded(tensor).clone().expand(tensor.shape)
+
+
+class StridewiseFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        ctx.operator, args, forward, ctx.way = call
+        outputs = forward(args)
+        saved = ctx.operator.save(args, outputs)
+        tensors = {k: v for k, v in saved._asdict().items() if isinstance(v, Tensor)}
+        ctx.names, ctx.rest = tuple(tensors), saved._replace(**dict.fromkeys(tensors))
+        ctx.save_for_backward(
+            *[_copy_to_save(t) if name in ctx.way.copied else t for name, t in tensors.items()]
+        )
+        ctx.set_materialize_grads(False)
+        copy = ctx.operator.copy_of_input(outputs)
+        return (outputs[0],) if copy is None else (outputs[0], copy)
+
+    @staticmethod
+    @torch_api.ignoring_subclasses
+    def backward(ctx: Any, grad: Tensor | None, of_copy: Tensor | None = None) -> Outputs:
+        wanted = tuple(ctx.needs_input_grad[1:])
+        first, *others = [None] * len(wanted)
+        if grad is not None:
+            saved = ctx.rest._replace(**dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
+            first, *others = ctx.operator.backward(saved, ctx.way.arranged(grad), wanted, ctx.way)
+        if of_copy is not None and wanted[0]:
+            first = of_copy if first is None else first + of_copy
+        return None, *[g if w else None for g, w in zip([first, *others], wanted, strict=True)]
+
+
+_apply = torch_api.direct_apply(StridewiseFunction)

@@ -1,0 +1,123 @@
+"""Finds a call's plan and runs it. Only this module falls back to stock, or traces a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from stridewise.core import notices
+from stridewise.core.errors import NotNow, Unsupported
+from stridewise.runtime.dispatch import planner, planning, tracing
+from stridewise.runtime.dispatch.operator import A, Entry, Explicit
+from stridewise.runtime.handle import handle_for
+from stridewise.runtime.launch import plan as executor
+from stridewise.runtime.launch.plan import RUN_TIME, Arguments, Fallback, Guards, Outputs, Plan
+from stridewise.runtime.settings import Choice
+
+_T = TypeVar("_T")
+
+
+def attempt(operator: Explicit[A], op: str, args: A, choice: Choice) -> Outputs:
+    """Calls an operator directly. Raises `Unsupported` if the call is not ours."""
+    return run(operator.direct, op, args, choice, lambda *a: operator.fallback(type(args)(*a)))
+
+
+def call(operator: Explicit[A], op: str, args: A, choice: Choice) -> Outputs:
+    """As `attempt`, but a call that is not ours goes to the operator's fallback."""
+    return or_else(
+        op,
+        operator.family.name,
+        lambda: attempt(operator, op, args, choice),
+        lambda: operator.fallback(args),
+    )
+
+
+def or_else(
+    op: str,
+    family: str,
+    ours: Callable[[], _T | None],
+    stock: Callable[[], _T],
+    above_hooks: bool = True,
+) -> _T:
+    """The result of `ours`, or of `stock` if that raises `Unsupported` or gives None.
+
+    The trace shows the reason. From `above_hooks`, stock's ops may reach the family's hooks, and
+    then the trace shows what those did instead.
+    """
+    try:
+        result, reason = ours(), ""
+    except Unsupported as declined:
+        result, reason = None, str(declined)
+    if result is not None:
+        return result
+    if not (reason and tracing.is_open()):
+        return stock()
+    if not above_hooks:
+        tracing.record(op, family, None, reason)
+        return stock()
+    before = tracing.recorded_here(family)
+    try:
+        return stock()
+    finally:
+        if tracing.recorded_here(family) == before:
+            tracing.record(op, family, None, reason)
+
+
+def run(
+    entry: Entry[A],
+    op: str,
+    arguments: Arguments,
+    choice: Choice,
+    stock: Callable[..., Outputs] | None = None,
+) -> Outputs:
+    """Raises `Unsupported` if the call is not ours, or if our own code fails on its first one.
+
+    `stock` takes raw arguments, and computes any outputs that the plan leaves to it.
+    """
+    plan, outputs = _executed(entry, arguments, choice)
+    family, remainder = entry.operator.family.name, plan.remainder
+    if tracing.open_traces:
+        tracing.record(op, family, plan.solver, None, plan.copies)
+    if remainder is None:
+        return outputs
+    assert stock is not None
+    tracing.record(op, family, None, remainder.reason)
+    others = stock(*[remainder.changes.get(i, argument) for i, argument in enumerate(arguments)])
+    return [theirs if ours is None else ours for ours, theirs in zip(outputs, others, strict=True)]
+
+
+def _executed(entry: Entry[A], arguments: Arguments, choice: Choice) -> tuple[Plan, Outputs]:
+    try:
+        each = [executor.guard_of(argument) for argument in arguments]
+        for position in entry.run_time_scalars(arguments).values():
+            each[position] = RUN_TIME
+        guards = Guards(entry, choice, entry.switches(), tuple(each))
+        handle = handle_for(arguments[0].get_device())
+        plan = handle.plans.get(guards)
+    except (RuntimeError, TypeError):  # such as a tensor with no strides, or a list of lists
+        raise Unsupported("an argument is not a plain tensor or value") from None
+    if is_new := plan is None:
+        try:
+            plan = planning.make_plan(handle, entry, arguments, choice)
+        except NotNow:
+            raise
+        except Unsupported as reason:
+            plan = Fallback(str(reason))
+        handle.plans.put(guards, plan)
+    assert plan is not None
+    if isinstance(plan, Fallback):
+        raise Unsupported(plan.reason)
+    try:
+        return plan, executor.execute(plan, arguments)
+    except executor.NoWorkspace:
+        if choice.no_workspace:
+            raise Unsupported("there is no memory for the workspace") from None
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError) or not is_new:
+            raise
+        failure = notices.warn_of(error, "launching", planner.STOCK_TAKES_IT)
+        handle.plans.put(guards, Fallback(str(failure)))
+        raise failure from error
+    return _executed(entry, arguments, choice._replace(no_workspace=True))

@@ -1,0 +1,156 @@
+"""The one description of an op, which the hooks, `functional` and the compile backend all use."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from stridewise.core.errors import Unsupported, require
+from stridewise.core.family import Candidate, Family
+from stridewise.core.output import Output
+from stridewise.core.recipe import Number, Scalar
+from stridewise.device.arch import Arch
+from stridewise.runtime.launch.plan import Arguments, Outputs
+from stridewise.runtime.settings import Choice
+
+A = TypeVar("A", bound=NamedTuple)  # an operator's named arguments; the first is a tensor
+AtenKernel = Callable[..., Any]
+
+_FP32_MAX = 3.4028234e38
+
+
+def fits_fp32(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) <= _FP32_MAX
+
+
+def as_number(value: Number) -> Number:
+    """A scalar argument, as a problem holds it."""
+    if isinstance(value, Scalar):
+        return value
+    require(fits_fp32(value), "a scalar argument is not a real number within float32")
+    return float(value)
+
+
+class Task(NamedTuple):
+    """A problem, and the tensor that fills each of its slots: an argument, or one to allocate."""
+
+    family: Family[Any]
+    problem: Any
+    operands: Mapping[int, Tensor | Output | None]
+
+
+class Call(NamedTuple):
+    """What an operator makes of its arguments."""
+
+    outputs: Sequence[Output | None]
+    tasks: Sequence[Task] = ()  # in the order of their launches
+    # If stock has to compute some outputs: why, and the arguments that ask it for only those.
+    declined: Unsupported | None = None
+    changes: Mapping[str, object] = {}
+
+
+class Planner(Protocol):
+    arch: Arch
+    choice: Choice
+
+    def solve(self, task: Task, choice: Choice | None = None) -> Candidate:
+        """Settles how the task runs, and compiles and checks its kernels. Raises `Unsupported`."""
+
+
+class Operator(ABC, Generic[A]):
+    """A method raises `Unsupported` for a call that is not ours. That goes for invalid arguments
+    too, so that stock raises its own error."""
+
+    family: ClassVar[Family[Any]]
+    # The arguments that kernels read at run time, each with the values that are planned apart.
+    scalars: ClassVar[Mapping[str, tuple[float, ...]]] = {}
+
+    def __init__(self, named: Callable[..., A]) -> None:
+        self.direct = Entry(self, named)  # for a caller that has the named arguments
+        self.entries: list[Entry[A]] = []
+
+    def aten(self, *names: str, op: str = "", **options: Any) -> Callable[[_Reader], _Reader]:
+        """Declares ATen entry points. The function reads their arguments, in the schema's order."""
+
+        def declare(read: _Reader) -> _Reader:
+            self.entries += [Entry(self, read, name, op or name, **options) for name in names]
+            return read
+
+        return declare
+
+    def switches(self) -> Hashable:
+        """Every setting outside the arguments on which a plan depends."""
+        return None
+
+    def refuse_early(self, args: A, tuned: bool) -> None:
+        """Spares `auto` the planning of a call that is stock's at a glance. `tuned` says that
+        timings of the family could overrule its heuristics."""
+
+    @abstractmethod
+    def describe(self, args: A, arch: Arch) -> Call:
+        """Checks the arguments, lays out the outputs and states the problems. It reads no data."""
+
+    def plan(self, args: A, planner: Planner) -> Call:
+        """`describe`, for an operator whose tasks depend on how they are solved."""
+        return self.describe(args, planner.arch)
+
+
+class Explicit(Operator[A]):
+    """An operator that is also called directly, where no kernel of stock's is at hand."""
+
+    @abstractmethod
+    def fallback(self, args: A) -> Outputs:
+        """The call in PyTorch's own ops. For a backward pass, these can be differentiated."""
+
+
+_Reader = TypeVar("_Reader", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Entry(Generic[A]):
+    """One signature by which an operator is called."""
+
+    operator: Operator[A]
+    read: Callable[..., A]  # from the raw arguments to the named ones; runs only to plan
+    aten: str = ""  # the backend op that it replaces
+    op: str = ""  # that op's name in a trace
+    returns: Callable[..., Sequence[Output | None]] = lambda *outputs: outputs
+    # Whatever else decides the named arguments. `read` gets its result as the keyword `context`.
+    context: Callable[[], Hashable] | None = None
+    on_cpu: bool = True  # whether the CPU has this backend op too, for the interpreter to take
+    # The last three run in Python on each call. They let either side take the backward pass.
+    before: Callable[..., Arguments] | None = None  # maps the raw arguments, for us alone
+    after: Callable[..., Outputs] | None = None  # takes our outputs, then the raw arguments
+    adapt_stock: Callable[[AtenKernel], AtenKernel] = lambda stock: stock
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return list(inspect.signature(self.read).parameters)
+
+    @functools.cached_property
+    def _scalars(self) -> list[tuple[str, int, tuple[float, ...]]]:
+        scalars = self.operator.scalars
+        return [(name, i, scalars[name]) for i, name in enumerate(self.names) if name in scalars]
+
+    def switches(self) -> Hashable:
+        return self.operator.switches(), self.context and self.context()
+
+    def run_time_scalars(self, arguments: Arguments) -> dict[str, int]:
+        """The positions of the arguments whose values no plan depends on."""
+        return {
+            name: i
+            for name, i, apart in self._scalars
+            if fits_fp32(arguments[i]) and arguments[i] not in apart
+        }
+
+    def named(self, arguments: Arguments) -> A:
+        """The arguments as planning sees them."""
+        scalars = {i: Scalar(name) for name, i in self.run_time_scalars(arguments).items()}
+        read = functools.partial(self.read, context=self.context()) if self.context else self.read
+        return read(*[scalars.get(i, argument) for i, argument in enumerate(arguments)])

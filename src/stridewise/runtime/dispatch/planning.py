@@ -1,0 +1,101 @@
+"""From a call's raw arguments to its plan. Done once for each kind of call."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from stridewise.core import torch_api
+from stridewise.core.errors import require
+from stridewise.core.family import Candidate
+from stridewise.core.output import Output
+from stridewise.runtime import isolation
+from stridewise.runtime.dispatch import planner
+from stridewise.runtime.dispatch.operator import A, Call, Entry, Task
+from stridewise.runtime.handle import Handle
+from stridewise.runtime.launch.plan import Arguments, Fallback, Plan, Step
+from stridewise.runtime.launch.solution import Solution
+from stridewise.runtime.settings import Choice
+
+
+class _Planner:
+    def __init__(self, handle: Handle, choice: Choice) -> None:
+        self.handle, self.arch, self.choice = handle, handle.arch, choice
+        self._solved: dict[Hashable, Solution] = {}
+
+    def solution(self, task: Task, choice: Choice | None = None) -> Solution:
+        if (key := (task.family, task.problem)) not in self._solved:
+            choice = choice or self.choice
+            self._solved[key] = planner.solve(self.handle, task.family, task.problem, choice)
+        return self._solved[key]
+
+    def solve(self, task: Task, choice: Choice | None = None) -> Candidate:
+        return self.solution(task, choice).candidate
+
+
+@planner.declining_on_failure()
+def make_plan(handle: Handle, entry: Entry[A], arguments: Arguments, choice: Choice) -> Plan:
+    """Raises `Unsupported` if the call falls back, also for an error in our own code."""
+    operator, solver = entry.operator, _Planner(handle, choice)
+    with isolation.isolated():
+        arguments = _distinct(arguments)
+        args = entry.named(arguments)
+        if choice.backend == "auto" and handle.arch.platform != "interpreter":
+            operator.refuse_early(args, planner.is_tuned(handle, operator.family, choice))
+        call = operator.plan(args, solver)
+        solutions = [solver.solution(task) for task in call.tasks]
+        return _assembled(handle.device, entry, arguments, call, solutions)
+
+
+def _distinct(arguments: Arguments) -> Arguments:
+    """Gives each tensor argument an object of its own, by which a task can name it. The plan must
+    also serve a call in which they differ."""
+    distinct: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            require(torch_api.is_ordinary(argument), "an operand is not a plain tensor")
+            if any(argument is earlier for earlier in distinct):
+                argument = argument.as_strided(argument.shape, argument.stride())
+        distinct.append(argument)
+    return distinct
+
+
+def _assembled(
+    device: torch.device, entry: Entry[A], arguments: Arguments, call: Call, solved: list[Solution]
+) -> Plan:
+    returned = entry.returns(*call.outputs)
+    outputs = [output for output in returned if output is not None]
+    operands = [operand for task in call.tasks for operand in task.operands.values()]
+    temporaries = list({o: None for o in operands if isinstance(o, Output) and o not in outputs})
+    if workspace := max([solution.workspace_bytes for solution in solved], default=0):
+        temporaries.append(Output((workspace,), torch.uint8))
+    places = {id(value): i for i, value in enumerate([*arguments, *outputs, *temporaries])}
+
+    def place_of(value: Tensor | Output | None) -> int | None:
+        return None if value is None else places[id(value)]
+
+    steps = [
+        Step(
+            solution, tuple([place_of(task.operands.get(s)) for s in range(max(task.operands) + 1)])
+        )
+        for task, solution in zip(call.tasks, solved, strict=True)
+    ]
+    solvers = {
+        solution.candidate.solver: None
+        for task, solution in zip(call.tasks, solved, strict=True)
+        if any(isinstance(o, Output) and o in outputs for o in task.operands.values())
+    }
+    changes = {entry.names.index(name): value for name, value in call.changes.items()}
+    return Plan(
+        device,
+        tuple(outputs),
+        tuple(temporaries),
+        entry.run_time_scalars(arguments),
+        tuple(steps),
+        tuple(map(place_of, returned)),
+        Fallback(str(call.declined), changes) if call.declined else None,
+        "+".join(solvers) or "empty",
+        sum([solution.copies for solution in solved]),
+    )
