@@ -67,17 +67,6 @@ def _no_unexpected_warning(monkeypatch):
     monkeypatch.setattr(notices, "print_escalated", pytest.fail)
 
 
-@pytest.fixture(autouse=True)
-def _only_the_families_under_test(request, monkeypatch):
-    """A test's own sums are PyTorch's, unless it is marked as a test of ours."""
-    from stridewise.eager import attention, gemm, layout, norm, norm_composites, reduce
-
-    marker = request.node.get_closest_marker("families")
-    for hooks in (attention, gemm, layout, norm, norm_composites, reduce):
-        if not marker or hooks.__name__.rpartition(".")[2].partition("_")[0] not in marker.args:
-            monkeypatch.setattr(hooks, "choice_here", lambda family: None)
-
-
 @pytest.fixture(params=["persistent", "looped", "split"])
 def form(request, monkeypatch):
     """Forces one form of the reduction engine wherever it applies, with the smallest tiles.
@@ -85,14 +74,12 @@ def form(request, monkeypatch):
     The test fails if none of its calls takes that form. A test to which some form cannot apply
     lists the others: `@pytest.mark.parametrize("form", [...], indirect=True)`.
     """
-    from helpers import ON_GPU
+    from helpers import ON_GPU, handle
 
     from stridewise.ops.reduce.engine import program, tiling
-    from stridewise.runtime.handle import known_calls
 
     def forget():
-        for calls in known_calls.values():
-            calls.clear()
+        handle().plans.clear()
         program.by_default.cache_clear()
 
     def in_the_form_if_it_applies(arrange, problem, arch, only_best=False):

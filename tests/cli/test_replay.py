@@ -318,7 +318,6 @@ def test_a_log_is_streamed_in_flat_memory():
     assert peak < 1_000_000
 
 
-@pytest.mark.families("gemm", "norm", "reduce")
 @pytest.mark.usefixtures("unchecked_when_interpreted")
 @pytest.mark.parametrize(
     "line",
@@ -348,7 +347,6 @@ def test_each_kind_of_problem_runs_on_the_planned_solver_and_agrees(line, monkey
     assert set(outcome.solver.split("+")) == {best.solver for *_, best in plans}
 
 
-@pytest.mark.families("reduce")
 @pytest.mark.usefixtures("unchecked_when_interpreted")
 @pytest.mark.parametrize("line", ["conv -n 1 -H 4 -W 4 -k 4 -F 1", "reduce -D 4,5,6"])
 @pytest.mark.parametrize("ours_is_wrong", [False, True])

@@ -16,7 +16,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 import stridewise
-from stridewise.compiler import backend, inductor, late_fusions, verdicts
+from stridewise.compiler import backend, inductor, late_fusions, policy
 from stridewise.compiler.backend import compile_graph
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
@@ -57,7 +57,7 @@ def step(model, run, x):
 )
 def test_a_model_trains_as_stock(options, monkeypatch):
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
-    monkeypatch.setattr(verdicts, "reading_time", lambda problem, arch: 1e6)
+    monkeypatch.setattr(policy, "reading_time", lambda problem, arch: 1e6)
     fired, fuse = Counter(), late_fusions.fuse
     monkeypatch.setattr(late_fusions, "fuse", lambda module: fired.update(fuse(module)))
     model = Net(8).to(DEVICE)
@@ -89,7 +89,10 @@ def test_inductors_options_are_passed_on():
     for asserts in (True, False):
         compiled = torch.compile(function, backend=compile_graph, options={"size_asserts": asserts})
         y, (code,) = run_and_get_code(compiled, x)
-        assert ("stridewise.norm" in code, "assert_size_stride(arg" in code) == (True, asserts)
+        assert ("stridewise.group_norm" in code, "assert_size_stride(arg" in code) == (
+            True,
+            asserts,
+        )
         assert_close([y], [function(x.double())])
     with pytest.raises(RuntimeError, match="Unexpected optimization option speed"):
         torch.compile(function, backend=compile_graph, options={"speed": 11})(x)

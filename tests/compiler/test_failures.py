@@ -12,17 +12,17 @@ from torch._inductor.graph import GraphLowering
 
 import stridewise
 from stridewise.compiler import (
-    ahead,
-    attention_fallback,
     choices,
     late_fusions,
     layouts,
     operators,
+    policy,
     reductions,
 )
 from stridewise.compiler.backend import compile_graph
 from stridewise.core.errors import Unsupported
 from stridewise.core.notices import StridewiseWarning
+from stridewise.ops.attention import fallback as attention_fallback
 from stridewise.runtime.dispatch import planner
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
@@ -49,7 +49,7 @@ FAULTS = {
     "a rule, half way through the graph": lambda p: p.setattr(layouts, "restore_strides", _fail),
     "tracing a step": lambda p: p.setattr(operators, "output_shape", _fail),
     "a late rule": lambda p: p.setattr(late_fusions, "fuse", _spoil),
-    "compiling ahead": lambda p: p.setattr(ahead, "wanted_by", _fail),
+    "compiling ahead": lambda p: p.setattr(policy, "kernels_wanted_by", _fail),
     "a split": lambda p: p.setattr(reductions, "num_splits", _fail),
     "a config": lambda p: p.setattr(reductions, "config", _fail),
     "Inductor's use of a config": lambda p: p.setattr(choices._Config, "__getitem__", _fail),

@@ -8,7 +8,7 @@ from helpers import handle, randn
 from torch.utils import _pytree as pytree
 
 import stridewise
-from stridewise.compiler import ahead, verdicts
+from stridewise.compiler import policy
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 @pytest.fixture(autouse=True)
 def _ours_at_any_size(monkeypatch):
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
-    monkeypatch.setattr(verdicts, "reading_time", lambda problem, arch: 1e6)
+    monkeypatch.setattr(policy, "reading_time", lambda problem, arch: 1e6)
 
 
 def fired_in(function, training=True):
@@ -120,7 +120,7 @@ def test_the_kernels_compiled_ahead_are_those_that_run(new_process):
     class Watching(Rewriting):
         def late(self, module, inputs):
             run = super().late(module, inputs)
-            wanted.update(variant for _, variant in ahead.wanted_by(module.graph))
+            wanted.update(variant for _, variant in policy.kernels_wanted_by(module.graph))
             return run
 
     def function(x, w, b):
@@ -133,7 +133,7 @@ def test_the_kernels_compiled_ahead_are_those_that_run(new_process):
 
 
 def test_neither_fires_where_it_would_not_pay(monkeypatch):
-    monkeypatch.setattr(verdicts, "reading_time", lambda problem, arch: -1e6)
+    monkeypatch.setattr(policy, "reading_time", lambda problem, arch: -1e6)
     assert fired_in(residual_block) == fired_in(with_running_statistics) == {}
 
 

@@ -4,7 +4,6 @@ cross-compilation and by every interpreted kernel."""
 import ctypes
 import itertools
 import struct
-import weakref
 
 import pytest
 import torch
@@ -31,22 +30,15 @@ def test_plain_tensors():
             assert not torch_api.are_plain(x)
 
 
-def test_a_tensor_guard_tells_every_trait_apart_and_holds_no_tensor():
-    x = torch.ones(2, 1, 2)
-    fits, reference = torch_api.tensor_guard(x), weakref.ref(x)
-    assert fits(x + 1)
-    others = [None, x.half(), x.to("meta"), x[:1], x[0], x.transpose(0, 2)]
-    assert not any(map(fits, [*others, x.as_strided(x.shape, (2, 1, 1))]))
-    del x, others
-    assert reference() is None
+def test_dispatch_keys_tell_a_negated_view_apart():
+    x = torch.ones(2)
+    assert torch_api.dispatch_keys(x) == torch_api.dispatch_keys(x + 1)
+    assert torch_api.dispatch_keys(x) != torch_api.dispatch_keys(x._neg_view())
 
 
-def test_a_guard_of_several_tensors_takes_the_same_one_twice_if_it_was_made_so():
-    x, y = torch.ones(2), torch.ones(3)
-    assert torch_api.tensor_guard(x, y)(x + 1, y + 1)
-    assert not torch_api.tensor_guard(x, y)(x, y.half())
-    twice = torch_api.tensor_guard(x, x)
-    assert [twice(x, x), twice(x, x + 1), twice(x, y)] == [True, True, False]
+def test_an_ops_defaults_are_those_of_its_schema():
+    expected = [("self", None), ("dim", None), ("keepdim", False), ("dtype", None)]
+    assert torch_api.defaults_of("sum.dim_IntList") == expected
 
 
 def test_is_profiling():
@@ -115,18 +107,6 @@ def test_tf32_follows_both_of_pytorchs_switches():
         assert torch_api.conv_may_use_tf32() == (precision == "tf32")
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no JIT tracer")
-@pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=4)))
-def test_convolution_flags_are_those_that_pytorch_passes(flags):
-    x = torch.ones(1, 1, 1)
-    enabled, benchmark, deterministic, tf32 = flags
-    with torch.backends.cudnn.flags(enabled, benchmark, None, deterministic, tf32):
-        graph = torch.jit.trace(lambda x: torch.conv1d(x, x), x, check_trace=False).graph
-        passed = [value.toIValue() for value in graph.findNode("aten::_convolution").inputs()]
-        assert tuple(passed[-4:]) == torch_api.convolution_flags()
-
-
 def test_tf32_follows_matmul_when_cudnn_is_off():
     with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
         assert not torch_api.conv_may_use_tf32()
@@ -136,7 +116,7 @@ def test_tf32_follows_matmul_when_cudnn_is_off():
 def test_gpu_names_exist():
     assert callable(torch_api.current_device)
     assert callable(torch_api.current_stream)
-    assert callable(torch_api.empty)
+    assert callable(torch_api.empty["cuda"])
     assert callable(torch.cuda._sleep)
     assert callable(torch._C._select_conv_backend)
     assert callable(torch._C._conv_determine_backend_memory_format)
@@ -167,6 +147,6 @@ def test_the_driver_gets_parameters_laid_out_as_in_c(monkeypatch, types):
     kernel._lay_out(types, None)
     slots = range(len(types))
     values = [View(i, "fp16", (), ()) if types[i][0] == "*" else i + 1 for i in slots]
-    kernel.bind(Lowered(None, 1, values))([i + 1 for i in slots], 0)
+    kernel.bind(Lowered(None, 1, values))([i + 1 for i in slots], {}, 0)
     codes = "".join({"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}.get(t, "Q") for t in types)
     assert seen == [struct.pack(codes + "QQ", *[i + 1 for i in slots], 0, 0)]

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from conv_helpers import case
 from helpers import DEVICE, assert_right, exact, handle, randn
+from stridewise.ops.gemm.prepare import product
 
 import stridewise
 from stridewise.core.errors import refusal
@@ -19,7 +20,6 @@ from stridewise.ops.attention import prepare as attention
 from stridewise.ops.attention import solver as attention_solver
 from stridewise.ops.common.indexing_kernel import block_index
 from stridewise.ops.gemm import policy
-from stridewise.ops.gemm.prepare import product
 from stridewise.runtime import libraries
 from stridewise.runtime.jit.workers import compile_on_every_core
 from stridewise.runtime.verify.tolerance import poison, trial_error
@@ -183,7 +183,6 @@ def test_auto_on_amd_takes_the_products_that_stock_cannot_fuse(target, dtype, ac
     assert (refusal(policy.require_gain, problem, TARGETS[target], 1.0) is None) == taken
 
 
-@pytest.mark.families("gemm")
 @pytest.mark.parametrize(("second", "ours"), [("gfx1100", False), ("gfx1030", True)])
 def test_with_two_amd_architectures_auto_takes_every_product(
     second, ours, monkeypatch, new_process

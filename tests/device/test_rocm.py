@@ -7,14 +7,15 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ON_GPU, assert_right, exact, randn, with_gradients
+from helpers import ON_GPU, assert_right, described, exact, randn, with_gradients
 
 import stridewise
 from stridewise.core import torch_api
 from stridewise.core.tensors import looks_channels_last
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention import policy as stock_attention
-from stridewise.ops.conv import prepare
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
 from stridewise.runtime import handle as handles
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.jit.triton_api import KernelError, TritonKernel
@@ -23,7 +24,6 @@ from stridewise.runtime.launch.interpreter import InterpretedKernel
 
 pytestmark = [
     pytest.mark.skipif(ON_GPU, reason="the stand-in runs in the interpreter"),
-    pytest.mark.families("norm", "gemm", "attention"),
 ]
 
 
@@ -93,8 +93,8 @@ def test_small_attention_is_ours_only_where_the_vendor_has_been_wrong(card, widt
 def test_a_convolution_uses_tf32_only_if_the_program_asks(card):
     def uses_tf32():
         x, w = torch.empty(8, 64, 32, 32, device="meta"), torch.empty(64, 64, 3, 3, device="meta")
-        geometry = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
-        return prepare.forward(x, w, None, None, geometry, 1.0, None, False).problem.tf32
+        geometry = Geometry((1, 1), (1, 1), (1, 1), False, (0, 0), 1)
+        return described(CONVOLUTION, ConvArgs(x, w, None, geometry), card.arch).problem.tf32
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):  # PyTorch's default
         assert not uses_tf32()

@@ -163,7 +163,6 @@ class Flattening(nn.Module):
         return self.norm(own).view(len(x), -1)
 
 
-@pytest.mark.families("norm")
 @pytest.mark.parametrize("how", ["name", "type", "module"])
 def test_an_excluded_module_may_call_view(how):
     model, x = nn.Sequential(nn.Conv2d(4, 8, 3), Flattening()).to(DEVICE), randn(2, 4, 7, 7)
@@ -197,7 +196,6 @@ def test_on_rocm_the_mode_sets_and_restores_pytorchs_variable(monkeypatch, earli
     assert os.environ.get(name) == earlier
 
 
-@pytest.mark.families("norm")
 def test_a_trace_lists_copies_largest_first_with_their_lines():
     small, large = randn(2, 4, 3, 3, layout="last").requires_grad_(), randn(2, 4, 9, 9)
     with stridewise.enabled(keep_channels_last=True), stridewise.trace(copies=True) as trace:

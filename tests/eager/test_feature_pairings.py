@@ -29,10 +29,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import stridewise
 from stridewise import functional
-from stridewise.ops.attention import prepare
+from stridewise.ops.attention import operator as attention
 
 pytestmark = [
-    pytest.mark.families("attention", "gemm", "layout", "norm", "reduce"),
     pytest.mark.usefixtures("unchecked_when_interpreted"),
 ]
 
@@ -322,7 +321,7 @@ def test_a_reentrant_checkpoint_keeps_our_dropout_mask(trouble, monkeypatch, new
                 block(x)
         with monkeypatch.context() as patch:
             if trouble == "no backward plan":
-                patch.setattr(prepare, "_with_gradients", refuse)
+                patch.setattr(attention, "_backward", refuse)
             loss.backward()
         with seeded(0), only_ours():
             (expected,) = torch.autograd.grad(block(x).square().sum(), x)

@@ -15,7 +15,6 @@ import stridewise
 
 pytestmark = [
     pytest.mark.usefixtures("unchecked_when_interpreted"),
-    pytest.mark.families("attention", "gemm", "layout", "norm", "reduce"),
 ]
 
 CARD = "cuda:0" if ON_GPU else "cpu"  # as PyTorch's own tests name it, which some samples test

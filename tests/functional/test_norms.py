@@ -8,7 +8,7 @@ from helpers import DEVICE, assert_right, check_training, exact, randn, sized
 import stridewise
 from stridewise import functional
 
-pytestmark = [pytest.mark.families("norm"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
 C = 8
 CALLS = {

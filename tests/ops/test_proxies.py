@@ -8,14 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from any_problem import MAKERS, any_problems
-from helpers import assert_right, exact, handle, only_ours, randn
+from helpers import assert_right, described, exact, handle, only_ours, randn
 
 import stridewise
 from stridewise.device.arch import TARGETS
-from stridewise.ops.attention import prepare as attentions
 from stridewise.ops.attention import proxy as attention_proxy
+from stridewise.ops.attention.operator import ATTENTION
+from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.conv.family import family as conv
-from stridewise.ops.layout import prepare as layouts
+from stridewise.ops.layout.operator import UPSAMPLE, UpsampleArgs
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.verify import spot_check
 from stridewise.runtime.verify.spot_check import NoProxy, find_proxy, views_in
@@ -28,7 +29,7 @@ def meta(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
-def miniature_of(arch, family, problem, best=None):
+def proxy_of(arch, family, problem, best=None):
     best = best or family.candidates(problem, arch, only_best=True)[0]
     launches = family.build(problem, arch, best).launches
     variants = [lower(launch, arch.platform).variant for launch in launches]
@@ -55,7 +56,7 @@ def test_any_problem_is_checked_on_a_small_one_or_not_at_all(kind, target):
     arch, passed_over = TARGETS[target], []
     for family, problem, best in itertools.islice(any_problems(kind, random.Random(1), arch), 150):
         try:
-            small, recipe = miniature_of(arch, family, problem, best)
+            small, recipe = proxy_of(arch, family, problem, best)
         except NoProxy:
             passed_over.append(family.describe(problem))
             continue
@@ -70,27 +71,30 @@ def test_any_problem_is_checked_on_a_small_one_or_not_at_all(kind, target):
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_problems_of_real_programs_that_shrink_awkwardly(target):
     wide = meta(2, 4096, 3 * 128, 128).transpose(1, 2)[:, :128]  # of a fused projection
-    causal = (None, None, 0.0, True, None, False, False)
+    causal, long = Options(causal=True), meta(8, 32, 8192, 128)
     vast = ConvCase("", "", (512, 96, 224, 224), (96, 1, 7, 7), *[(1, 1)] * 3, False, (0, 0), 96)
     for family, problem, *_ in (
-        layouts.nearest(meta(32, 184, 256, 256), False, (8, 8), [None] * 2, None, False),
-        layouts.nearest(meta(8, 64, 1024, 1024), False, (1024, 1024), [None] * 2, (8, 64, 2, 2), 0),
-        attentions.forward(*[meta(8, 32, 8192, 128)] * 3, *causal),
-        attentions.forward(wide, wide, wide, *causal),
+        described(UPSAMPLE, UpsampleArgs(meta(32, 184, 256, 256), (8, 8), [None] * 2, False)),
+        described(
+            UPSAMPLE,
+            UpsampleArgs(meta(8, 64, 1024, 1024), (1024, 1024), [None] * 2, False, (8, 64, 2, 2)),
+        ),
+        described(ATTENTION, AttentionArgs(long, long, long, None, causal)),
+        described(ATTENTION, AttentionArgs(wide, wide, wide, None, causal)),
         (conv, vast.problem("last", "fwd")),
     ):
-        assert elements(miniature_of(TARGETS[target], family, problem)[0]) < 8e6, problem
+        assert elements(proxy_of(TARGETS[target], family, problem)[0]) < 8e6, problem
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_every_benchmarked_product_and_attention_has_a_miniature(target):
+def test_every_benchmarked_product_and_attention_has_a_proxy(target):
     for case in MATRIX_CASES:
         for layout, which in itertools.product(case.layouts, case.passes):
             for family, problem, *_ in case.calls(layout, which):
-                assert elements(miniature_of(TARGETS[target], family, problem)[0]) < 12e6, case
+                assert elements(proxy_of(TARGETS[target], family, problem)[0]) < 12e6, case
 
 
-def test_a_miniature_with_new_scales_and_paddings_is_a_sound_problem():
+def test_a_proxy_with_new_scales_and_paddings_is_a_sound_problem():
     arch, solved = handle().arch, 0
     for family, problem, best in any_problems("layout", random.Random(2), arch):
         *_, (small, adapted) = (problem, best), *family.proxies(problem, arch, best)
@@ -102,14 +106,14 @@ def test_a_miniature_with_new_scales_and_paddings_is_a_sound_problem():
 
 def test_two_batches_may_share_the_gaps_between_rows():
     q = meta(2, 50, 24, 16).transpose(1, 2)
-    family, problem, *_ = attentions.forward(q, q, q, None, None, 0.0, False, None, False, False)
+    family, problem, *_ = described(ATTENTION, AttentionArgs(q, q, q))
     best = family.candidates(problem, handle().arch, only_best=True)[0]
     small, adapted = attention_proxy._proxy(problem, best, 2, 1)
     assert small.q.strides[0] < 2 * small.q.strides[2]
     assert_solved(family, small, adapted)
 
 
-def test_a_candidate_with_no_miniature_is_passed_over_uncompiled(monkeypatch, new_process):
+def test_a_candidate_with_no_proxy_is_passed_over_uncompiled(monkeypatch, new_process):
     x, w, refused, build = randn(1, 4, 5, 5), randn(4, 4, 3, 3), [], conv.build
 
     def with_a_vast_workspace_at_first(problem, arch, candidate):
@@ -127,7 +131,7 @@ def test_a_candidate_with_no_miniature_is_passed_over_uncompiled(monkeypatch, ne
     assert_right(y, F.conv2d(exact(x), exact(w)))
 
 
-def test_with_no_miniature_at_all_stock_answers_quietly(monkeypatch, new_process):
+def test_with_no_proxy_at_all_stock_answers_quietly(monkeypatch, new_process):
     monkeypatch.setattr(spot_check, "MAX_TAPS", 8)
     x, w = randn(1, 4, 5, 5), randn(4, 4, 3, 3)
     with stridewise.enabled(backend="triton"), stridewise.trace() as trace:

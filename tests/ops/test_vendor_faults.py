@@ -15,8 +15,6 @@ from stridewise.ops.conv.family import family as conv
 from stridewise.tools.cases import ConvCase
 from tests.ops.attention.test_contract import problems
 
-pytestmark = pytest.mark.families("attention", "norm")
-
 attend = F.scaled_dot_product_attention
 
 

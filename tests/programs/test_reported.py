@@ -23,7 +23,6 @@ from stridewise.core.recipe import WORKSPACE_LIMIT
 
 pytestmark = [
     pytest.mark.usefixtures("unchecked_when_interpreted"),
-    pytest.mark.families("attention", "gemm", "layout", "norm"),
 ]
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 K3, K5 = (3, 3, 3), (5, 5, 5)
@@ -210,7 +209,6 @@ def test_an_empty_batch_changes_nothing():
     assert not torch.cat([norm.weight.grad, norm.bias.grad]).any()
 
 
-@pytest.mark.families("reduce")
 def test_a_maximum_is_the_nan():
     """triton#10291"""
     x = torch.tensor([torch.nan, 6.0, 8.0], device=DEVICE)

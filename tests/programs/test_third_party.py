@@ -12,7 +12,6 @@ from stridewise.tools.third_party import workloads
 
 pytestmark = [
     pytest.mark.usefixtures("unchecked_when_interpreted"),
-    pytest.mark.families("attention", "gemm", "layout", "norm", "reduce"),
     pytest.mark.xdist_group("third party"),  # importing the libraries takes longest
 ]
 SMALL = workloads(small=True)

@@ -8,7 +8,6 @@ from train_shapes import network, train
 
 
 @pytest.mark.usefixtures("unchecked_when_interpreted")
-@pytest.mark.families("gemm", "norm", "reduce")
 def test_a_network_trains_to_stocks_loss():
     stock = train(network(), sized(14, 100))
     with only_ours():

@@ -21,7 +21,6 @@ def blocks(page, language):
 
 
 @pytest.mark.usefixtures("unchecked_when_interpreted")
-@pytest.mark.families("gemm", "norm")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_a_pages_examples_run(page):
     if page.name == "compile.md" and not INSTALLED:

@@ -7,15 +7,14 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_right, exact, only_ours, randn
 
-from stridewise.runtime.launch import cuda_graphs, plan
+from stridewise.runtime.launch import cuda_graphs, solution
 
-pytestmark = pytest.mark.families("norm")
 on_nvidia = pytest.mark.skipif(bool(torch.version.hip), reason="needs CUDA's graphs")
 
 
 @pytest.fixture
 def replays(monkeypatch):
-    monkeypatch.setattr(plan, "replays", fresh := cuda_graphs.Replays())
+    monkeypatch.setattr(solution, "replays", fresh := cuda_graphs.Replays())
     return fresh
 
 
@@ -25,7 +24,7 @@ def made(monkeypatch):
     found = []
 
     class Graph:
-        def __init__(self, launches, addresses):
+        def __init__(self, launches, addresses, scalars):
             found.append(addresses)
             if addresses < 0:
                 raise RuntimeError
@@ -39,7 +38,7 @@ def made(monkeypatch):
 
 def replayed(keys):
     replays = cuda_graphs.Replays()
-    return [bool(replays.replay(key) or replays.note(key, (), key)) for key in keys]
+    return [bool(replays.replay(key) or replays.note(key, (), key, {})) for key in keys]
 
 
 def test_a_graph_is_made_at_the_third_sighting(made):
@@ -70,7 +69,7 @@ def test_a_failure_leaves_single_launches(made):
 def test_a_graph_that_does_not_launch_is_not_made_again(made):
     replays = cuda_graphs.Replays()
     for _ in range(9):
-        replays.note(1, (), 1)
+        replays.note(1, (), 1, {})
     assert made == [1]
 
 

@@ -11,7 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, ON_GPU, assert_right, exact, handle, only_ours, randn
+from helpers import (
+    DEVICE,
+    ON_GPU,
+    assert_right,
+    described,
+    exact,
+    handle,
+    no_memory_for_workspace,
+    only_ours,
+    randn,
+)
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,22 +29,25 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import stridewise
-from stridewise.core import notices, torch_api
+from stridewise.core import notices
 from stridewise.core.errors import Unsupported, require
 from stridewise.core.notices import StridewiseWarning, print_escalated
 from stridewise.device.arch import TARGETS
-from stridewise.ops.attention import prepare as attentions
-from stridewise.ops.conv import prepare
+from stridewise.ops.attention.operator import ATTENTION
+from stridewise.ops.attention.signature import AttentionArgs
+from stridewise.ops.conv import operator
 from stridewise.ops.conv.family import family
-from stridewise.ops.gemm import prepare as products
-from stridewise.ops.layout import prepare as layouts
-from stridewise.ops.reduce import prepare as reductions
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
+from stridewise.ops.gemm.operator import GEMM, GemmArgs
+from stridewise.ops.layout.operator import UPSAMPLE, UpsampleArgs
+from stridewise.ops.reduce.operator import SOFTMAX, SoftmaxArgs
 from stridewise.runtime import cache_files, identity, isolation
 from stridewise.runtime import handle as handles
-from stridewise.runtime.dispatch import calls, entries, planner
+from stridewise.runtime.dispatch import dispatcher, planner, planning
 from stridewise.runtime.jit import workers
 from stridewise.runtime.jit.triton_api import KernelError
-from stridewise.runtime.launch.plan import Plan
+from stridewise.runtime.launch import solution
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tuning import tuner
 from stridewise.runtime.tuning.records import Record, Store
@@ -45,7 +58,7 @@ from stridewise.tools.reduction_cases import ReductionCase
 pytestmark = pytest.mark.usefixtures("new_process")
 
 OURS = Choice("triton")
-OPTIONS = (([1], [0], [1], False, [0], 1), 1.0, None, False)  # of a plain 1-D convolution
+PLAIN = Geometry((1,), (0,), (1,), False, (0,), 1)
 
 
 def raising(error):
@@ -68,16 +81,16 @@ def convolve(*lengths, **settings):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (handles, "unsupported_reason"),
+        (handles, "require_supported"),
         (isolation, "relaxed_capture"),
-        (prepare, "_validated"),
+        (operator, "_validated"),
         (family, "candidates"),
         (family, "build"),
         (family, "proxies"),
         (family, "make_trial"),
         (handles.Handle, "_open"),
         (cache_files, "read"),
-        (entries, "make"),
+        (planning, "_assembled"),
     ],
 )
 def test_a_failure_of_ours_costs_one_warning_and_stock_answers(monkeypatch, owner, name):
@@ -101,7 +114,7 @@ def test_a_plan_that_fails_at_its_first_launch_is_not_tried_again(monkeypatch):
 
     def unlaunchable(*arguments):
         plan = solve(*arguments)
-        plan.start = lambda *given: launches.append(given) or 1 / 0
+        plan.launch = lambda *given: launches.append(given) or 1 / 0
         return plan
 
     monkeypatch.setattr(planner, "solve", unlaunchable)
@@ -153,8 +166,7 @@ def test_no_memory_to_plan_in_is_quiet_and_is_not_remembered(monkeypatch, name, 
 def test_no_memory_for_the_result_is_raised(monkeypatch):
     assert convolve(5) == ["triton"]
     handle().plans.clear()
-    monkeypatch.setattr(Plan, "empty", raising(torch.OutOfMemoryError()))
-    monkeypatch.setattr(torch_api, "empty", raising(torch.OutOfMemoryError()))
+    monkeypatch.setattr(solution, "allocate", raising(torch.OutOfMemoryError()))
     with pytest.raises(torch.OutOfMemoryError):
         convolve(5)
 
@@ -167,8 +179,9 @@ def test_no_memory_for_any_plans_workspace_is_left_to_stock(monkeypatch):
 
     monkeypatch.setattr(family, "build", build)
     assert convolve(5) == ["triton"]
-    monkeypatch.setattr(Plan, "_allocate_workspace", raising(torch.OutOfMemoryError()))
-    assert convolve(5) == ["vendor"]
+    with no_memory_for_workspace():
+        assert convolve(5) == ["vendor"]
+    assert convolve(5) == ["triton"]
 
 
 def test_a_warning_that_is_made_an_error_is_printed(monkeypatch, capsys):
@@ -317,11 +330,11 @@ def test_isolation_lifts_a_mode_and_puts_it_back(mode):
 def one_of_each_family():
     x, q = randn(2, 4, 6), randn(1, 1, 3, 8)
     found = [
-        prepare.forward(x, randn(4, 4, 3), None, None, *OPTIONS),
-        products.product(x, x.mT, None, None, 3, 1.0, 1.0, None, False),
-        attentions.forward(q, q, q, q[..., :3] > 0, None, 0.0, False, None, False, False),
-        reductions.softmax(x, None, "softmax", 1, x.dtype),
-        layouts.nearest(x, False, [6], [None], (2, 4, 3), False),
+        described(CONVOLUTION, ConvArgs(x, randn(4, 4, 3), None, PLAIN)),
+        described(GEMM, GemmArgs(x, x.mT)),
+        described(ATTENTION, AttentionArgs(q, q, q, q[..., :3] > 0)),
+        described(SOFTMAX, SoftmaxArgs(x, "softmax", 1, x.dtype)),
+        described(UPSAMPLE, UpsampleArgs(x, [6], [None], False, (2, 4, 3))),
         *ReductionCase("norm", "", "layer_norm", (2, 8), 0).calls("first", "bwd"),
     ]
     return [call[:2] for call in found]
@@ -348,7 +361,7 @@ def test_a_mode_sees_of_a_first_call_only_what_it_sees_of_the_next(watcher):
     x, w, seen = randn(1, 4, 5), randn(4, 4, 3), []
     for _ in range(2):
         with watcher() as mode:
-            (y,) = calls.run("conv", OURS, prepare.forward, (x, w, None, None), OPTIONS)
+            y, _, _ = dispatcher.attempt(CONVOLUTION, "conv", ConvArgs(x, w, None, PLAIN), OURS)
         seen.append(mode.seen)
         assert_right(y, F.conv1d(exact(x), exact(w)))
     assert set(seen[0]) == set(seen[1])

@@ -50,7 +50,9 @@ def two_cards(monkeypatch, new_process):
                 self.loaded_on,
                 "matrix_instr_nonkdim" in dict(lowered.variant.options),
             )
-            return lambda addresses, stream: state.launches.append((*facts, state.current, stream))
+            return lambda addresses, scalars, stream: state.launches.append(
+                (*facts, state.current, stream)
+            )
 
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(

@@ -53,7 +53,16 @@ def break_kernels(monkeypatch, name, everywhere=False):
 def checks(monkeypatch):
     """The faults found, one entry for each check that is run."""
     found, run = [], spot_check.run_check
-    monkeypatch.setattr(spot_check, "run_check", lambda *a: found.append(run(*a)) or found[-1])
+
+    def noting(*arguments):
+        found.append("")
+        try:
+            run(*arguments)
+        except spot_check.WrongResult as fault:
+            found[-1] = str(fault)
+            raise
+
+    monkeypatch.setattr(spot_check, "run_check", noting)
     return found
 
 
@@ -142,7 +151,7 @@ def test_an_unchecked_kernel_is_not_used_during_capture(monkeypatch):
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
-def test_miniatures_are_small_and_reach_many_tiles(target):
+def test_proxys_are_small_and_reach_many_tiles(target):
     arch = archs.TARGETS[target]
     for case, layout, which in itertools.product(
         load_cases() + load_cases(REAL_MODELS)[::9], LAYOUTS, PASSES
@@ -163,7 +172,7 @@ def test_miniatures_are_small_and_reach_many_tiles(target):
         ), case
 
 
-def test_a_miniature_is_one_that_its_solver_accepts():
+def test_a_proxy_is_one_that_its_solver_accepts():
     """Growing this batch of one would give TMA a stride that is not whole vectors."""
     arch, case = archs.TARGETS["sm_90"], load_cases()[17]
     problem = case._replace(input=(1, 64, 22050), weight=(1, 64, 7)).problem("last", "wgrad")
@@ -185,7 +194,6 @@ def test_sums_that_cancel_by_chance_do_not_fail_a_right_kernel():
     assert trial_error(trial, [result]) <= 1
 
 
-@pytest.mark.families("norm")
 @pytest.mark.parametrize("rows", [1, 5])
 def test_a_norm_of_lone_values_passes_its_check(rows, checks):
     x, weight = randn(rows, 1).requires_grad_(), randn(1).requires_grad_()
@@ -196,7 +204,7 @@ def test_a_norm_of_lone_values_passes_its_check(rows, checks):
 
 
 def test_the_checks_own_sums_do_not_overflow_fp16(monkeypatch):
-    """The gradient of a sum is one value, expanded, and a miniature adds up many thousands."""
+    """The gradient of a sum is one value, expanded, and a proxy adds up many thousands."""
     monkeypatch.setattr(proxy, "_SUM_PIXELS", 40_000)
     x, w = randn(1, 1, 9, dtype=torch.float16), randn(64, 1, 1, dtype=torch.float16)
     grad = x.new_ones(1, 64, 1).expand(3, 64, 9)
@@ -206,7 +214,6 @@ def test_the_checks_own_sums_do_not_overflow_fp16(monkeypatch):
     assert sums.tolist() == [27] * 64
 
 
-@pytest.mark.families("gemm")
 def test_a_first_check_may_fall_in_a_batched_backward_pass(new_process):
     x, w = randn(2, 8), randn(8, 8)
     with only_ours():

@@ -4,6 +4,7 @@ import contextlib
 from math import prod
 
 import torch
+from helpers import both_passes
 
 from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import DTYPE_NAMES, view_of
@@ -51,18 +52,6 @@ def tensor(rng, shape, dtype, odd=0.35):
 
 def _tasks(operator, args):
     return operator.describe(args, INTERPRETER).tasks
-
-
-def _both_passes(operator, backward, args, wanted, grad=None):
-    """The gradient is laid out as the output, unless one is given."""
-    call = operator.describe(args, INTERPRETER)
-    outputs = [
-        o and args[0].new_empty_strided(o.shape, o.strides, dtype=o.dtype) for o in call.outputs
-    ]
-    saved = operator.save(args, outputs)._replace(
-        grad=outputs[0] if grad is None else grad, wanted=wanted
-    )
-    return [*call.tasks, *_tasks(backward, saved)]
 
 
 def _conv(rng, dtype):
@@ -133,7 +122,7 @@ def _attention(rng, dtype):
         q, k, v, mask, Options(0.0, mask is None and rng.random() < 0.5, None, True)
     )
     of_mask = mask is not None and mask.is_floating_point() and rng.random() < 0.5
-    return _both_passes(ATTENTION, ATTENTION_BACKWARD, args, (True, True, True, of_mask))
+    return both_passes(ATTENTION, ATTENTION_BACKWARD, args, (True, True, True, of_mask))
 
 
 def _reduce(rng, dtype):
@@ -158,7 +147,7 @@ def _norm(rng, dtype):
     weight = tensor(rng, sizes, dtype, 0) if rng.random() < 0.8 else None
     args = NormArgs(x, weight, weight, norm, 1e-5, saves_stats=True)
     wanted = (True, weight is not None, weight is not None, False)
-    return _both_passes(NORM, NORM_BACKWARD, args, wanted, grad)
+    return both_passes(NORM, NORM_BACKWARD, args, wanted, grad)
 
 
 def _layout(rng, dtype):

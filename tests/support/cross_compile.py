@@ -8,10 +8,12 @@ import re
 import sys
 
 import torch
+from helpers import both_passes
 
 from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
-from stridewise.ops.attention import prepare as attention
+from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
+from stridewise.ops.attention.signature import AttentionArgs
 from stridewise.ops.common.epilogue import Epilogue
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, W
@@ -88,8 +90,7 @@ def reductions(arch):
 def mask_gradient():
     """The backward pass of attention with a learned bias."""
     q, bias = (torch.empty(2, 4, 256, n, dtype=torch.half, device="meta") for n in (64, 256))
-    options, stats = (0.0, False, None, False, False), q.new_empty(2, 2048, dtype=torch.float32)
-    return attention.backward(q, q, q, bias, None, q, stats, q, True, *options)
+    return both_passes(ATTENTION, ATTENTION_BACKWARD, AttentionArgs(q, q, q, bias), [True] * 4)[-1]
 
 
 def matrices(arch):

@@ -164,9 +164,10 @@ def fault_of(handle, job):
     """What went wrong, or "" if nothing did."""
     try:
         handle.bind(job.candidate, job.module.build(job.problem, H100, job.candidate))
-        return run_check(handle, job.module, job.problem, job.candidate, job.variants)
+        run_check(handle, job.module, job.problem, job.candidate, job.variants)
     except triton_api.KernelError as error:
         return str(error)
+    return ""
 
 
 def in_worker(path, index):

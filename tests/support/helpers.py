@@ -103,6 +103,15 @@ def poisoned(pytorchs_too=True):
         assert torch.equal(band.view(torch.uint8), before.view(torch.uint8)), "a stray write"
 
 
+def no_memory_for_workspace():
+    def allocate(shape, strides, dtype, device, plenty=solution.allocate):
+        if dtype == torch.uint8:
+            raise torch.OutOfMemoryError
+        return plenty(shape, strides, dtype, device)
+
+    return mock.patch.object(solution, "allocate", allocate)
+
+
 @contextlib.contextmanager
 def only_ours(**settings):
     """Enables our kernels, and asserts that they took every call."""
@@ -150,6 +159,19 @@ def described(operator, args, arch=None):
     """The only task of a call."""
     (task,) = operator.describe(args, arch or INTERPRETER).tasks
     return task
+
+
+def both_passes(operator, backward, args, wanted, grad=None):
+    """The tasks of a forward pass and of its backward pass. The gradient is laid out as the output,
+    unless one is given."""
+    call = operator.describe(args, INTERPRETER)
+    y, *others = [
+        o and args[0].new_empty_strided(o.shape, o.strides, dtype=o.dtype) for o in call.outputs
+    ]
+    saved = operator.save(args, [y, *others])._replace(
+        grad=y if grad is None else grad, wanted=wanted
+    )
+    return [*call.tasks, described(backward, saved)]
 
 
 def python(*arguments, cwd=None, **variables):

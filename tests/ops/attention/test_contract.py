@@ -6,7 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_helpers import assert_near, qkv, seeded, some_mask, step
-from helpers import DEVICE, MAIN_TARGETS, exact, handle, only_ours, randn, sized
+from helpers import (
+    DEVICE,
+    MAIN_TARGETS,
+    both_passes,
+    described,
+    exact,
+    handle,
+    only_ours,
+    randn,
+    sized,
+)
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,16 +26,15 @@ import stridewise
 from stridewise import functional
 from stridewise.core.errors import Unsupported
 from stridewise.device.arch import TARGETS
-from stridewise.eager import attention as hook
-from stridewise.ops.attention import prepare
 from stridewise.ops.attention.family import family
+from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
 from stridewise.ops.attention.policy import quick_refusal
+from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.runtime.settings import passing_on
 from stridewise.runtime.tuning import trials, tuner
-from stridewise.runtime.verify.spot_check import find_proxy, run_check
+from stridewise.runtime.verify.spot_check import WrongResult, find_proxy, require_checked, run_check
 
 pytestmark = [
-    pytest.mark.families("attention"),
     pytest.mark.usefixtures("unchecked_when_interpreted"),
 ]
 
@@ -38,12 +47,10 @@ def problems(
     """The forward and backward problems, on meta tensors."""
     shapes = [(2, heads, queries, head_dim), *[(2, key_heads, keys, head_dim)] * 2]
     q, k, v = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
-    options = (dropout, False, None, True, False)
-    forward = prepare.forward(q, k, v, mask, None, *options)
-    out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
-    wants = mask is not None and mask.is_floating_point()
-    backward = prepare.backward(q, k, v, mask, None, out, stats, out, wants, *options)
-    return [call.problem._replace(library="FLASH") for call in (forward, backward)]
+    args = AttentionArgs(q, k, v, mask, Options(dropout, grouped=True))
+    wanted = (True, True, True, mask is not None and mask.is_floating_point())
+    tasks = both_passes(ATTENTION, ATTENTION_BACKWARD, args, wanted)
+    return [task.problem._replace(library="FLASH") for task in tasks]
 
 
 def default_kernels(problem, arch):
@@ -93,12 +100,13 @@ def test_memory_grows_linearly(head_dim):
     ("queries", "mask_shape", "dropout"),
     [(500, None, 0), (500, (1, 8, 500, 900), 0.1), (2, None, 0)],
 )
-def test_the_spot_check_passes(queries, mask_shape, dropout):
+def test_the_spot_check_passes(queries, mask_shape, dropout, new_process):
     mask, card = mask_shape and torch.empty(mask_shape, device="meta"), handle()
     for problem in problems(queries, 900, 40, 8, 4, mask, dropout):
         best = family.candidates(problem, card.arch, True)[0]
         card.load(variants := default_kernels(problem, card.arch))
-        assert run_check(card, family, problem, best, variants) == ""
+        require_checked(card, family, problem, best, variants)
+        assert card.checked.issuperset(variants)
 
 
 @pytest.mark.parametrize("keys", [3, 900])
@@ -112,7 +120,8 @@ def test_the_spot_check_of_decoding_runs_one_split_and_several(monkeypatch, keys
     card.load(variants := default_kernels(problem, card.arch))
     monkeypatch.setattr(family, "build", build)
     best = family.candidates(problem, card.arch, True)[0]
-    assert "its error is" in run_check(card, family, problem, best, variants)
+    with pytest.raises(WrongResult, match="its error is"):
+        run_check(card, family, problem, best, variants)
 
 
 ORDERS = list(itertools.permutations(range(4)))
@@ -129,17 +138,15 @@ ORDERS = list(itertools.permutations(range(4)))
 def test_any_layout_is_checked_on_a_small_problem_with_many_tiles(
     sizes, head_dim, orders, kept, arch
 ):
-    (batch, heads, *lengths), options = sizes, (0.0, False, None, False, False)
+    batch, heads, *lengths = sizes
     q, k = (
         torch.empty_permuted((batch, heads, n, head_dim), order, dtype=torch.half, device="meta")
         for n, order in zip(lengths, orders, strict=True)
     )
     shape = kept and [size if keep else 1 for size, keep in zip(sizes, kept, strict=False)]
     mask = kept and torch.empty(shape, dtype=torch.half if kept[4] else torch.bool, device="meta")
-    forward = prepare.forward(q, k, k, mask, None, *options)
-    out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
-    backward = prepare.backward(q, k, k, mask, None, out, stats, q, kept and kept[4], *options)
-    for problem in (forward.problem, backward.problem):
+    args, wanted = AttentionArgs(q, k, k, mask), (True, True, True, kept and kept[4])
+    for _, problem, _ in both_passes(ATTENTION, ATTENTION_BACKWARD, args, wanted, q):
         try:
             best, variants = family.candidates(problem, arch)[0], default_kernels(problem, arch)
         except Unsupported:  # a stride past 32 bits
@@ -150,19 +157,18 @@ def test_any_layout_is_checked_on_a_small_problem_with_many_tiles(
         assert min(small.queries, small.keys, small.group, *small.k.shape[:2]) > 1
 
 
-def test_the_spot_check_of_a_single_query_and_key_passes():
+def test_the_spot_check_of_a_single_query_and_key_passes(new_process):
     one, card = torch.empty(1, 1, 1, 8, device="meta"), handle()
-    problem = prepare.forward(one, one, one, None, None, 0.0, False, None, False, False).problem
+    problem = described(ATTENTION, AttentionArgs(one, one, one)).problem
     card.load(variants := default_kernels(problem, card.arch))
-    assert (
-        run_check(card, family, problem, family.candidates(problem, card.arch)[0], variants) == ""
-    )
+    require_checked(card, family, problem, family.candidates(problem, card.arch)[0], variants)
+    assert card.checked.issuperset(variants)
 
 
 def test_a_new_batch_size_compiles_nothing_if_the_sequence_comes_first():
     def kernels(batch, *heads):
         q = torch.empty(100, batch, *heads, 64, dtype=torch.half, device="meta").movedim(0, -2)
-        call = prepare.forward(q, q, q, None, None, 0.0, False, None, False, False)
+        call = described(ATTENTION, AttentionArgs(q, q, q))
         return default_kernels(call.problem, TARGETS["sm_90"])
 
     assert kernels(2) == kernels(24)
@@ -259,8 +265,8 @@ def test_strides_are_stocks(head_dim, masked, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:.*(nested|jit|trace|Converting a tensor)")
-def test_a_quickly_refused_call_is_stocks_also_when_traced_or_nested(monkeypatch):
-    monkeypatch.setattr(hook, "goes_by_rule", lambda choice, device: True)
+def test_a_quickly_refused_call_is_stocks_also_when_traced_or_nested(monkeypatch, new_process):
+    monkeypatch.setattr(handle(), "arch", TARGETS["sm_90"])
     x = randn(1, 2, 9, 16)
     nested = torch.nested.nested_tensor([x[0], x[0, :, :5]])
     expected = attend(x, x, x), attend(nested, nested, nested)[1]

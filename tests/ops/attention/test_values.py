@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from stridewise.runtime.dispatch import planner
 
 pytestmark = [
-    pytest.mark.families("attention"),
     pytest.mark.usefixtures("unchecked_when_interpreted"),
 ]
 
@@ -126,7 +125,9 @@ def test_decoding_from_a_short_cache_is_one_launch_with_no_workspace(
     mask = some_mask(2, 6, queries, 29)
     mask[:, 3] = False
     check(*qkv(2, 6, queries, 29, head_dim, HALF, 2), mask, enable_gqa=True)
-    decoding = {(len(p._launches), p.workspace_bytes) for p in plans if p.solver == "decode"}
+    decoding = {
+        (len(p.launches), p.workspace_bytes) for p in plans if p.candidate.solver == "decode"
+    }
     assert decoding == {(1, 0)}
 
 

@@ -12,6 +12,7 @@ from helpers import (
     assert_right,
     exact,
     handle,
+    no_memory_for_workspace,
     only_ours,
     randn,
     sized,
@@ -23,7 +24,6 @@ from stridewise.core.recipe import WORKSPACE_LIMIT
 from stridewise.device import arch as archs
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import PARTIALS
-from stridewise.runtime.launch import plan
 from stridewise.tools.cases import BENCHMARK, LAYOUTS, PASSES, REAL_MODELS, load_cases
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
@@ -207,12 +207,7 @@ def test_no_memory_for_workspace(monkeypatch, repacking):
     x, w = randn(2, 16, sized(6, 64), 8), randn(16, 16, 3, 3)
     with only_ours() as trace:
         F.conv2d(x, w)
-
-        def refuse(*args, **kwargs):
-            raise torch.OutOfMemoryError
-
-        with monkeypatch.context() as patch:
-            patch.setattr(plan.Plan, "_allocate_workspace", refuse)
+        with no_memory_for_workspace():
             y = F.conv2d(x, w)
     assert [call.copies for call in trace.calls] == [2, 0]
     assert_right(y, F.conv2d(exact(x), exact(w)))

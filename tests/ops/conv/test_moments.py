@@ -11,8 +11,12 @@ import stridewise
 from stridewise.compiler import operators
 from stridewise.core.errors import Unsupported
 from stridewise.device.arch import TARGETS
+from stridewise.ops.common.layouts import CHANNELS_LAST
 from stridewise.ops.conv.family import family
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.operator import ConvArgs
 from stridewise.ops.conv.problem import Moments
+from stridewise.ops.norm.signature import Norm, NormArgs
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.verify.spot_check import find_proxy
 from stridewise.runtime.verify.tolerance import poison, trial_error
@@ -71,15 +75,19 @@ def test_a_mean_far_from_zero_costs_no_precision(groups, side, monkeypatch):
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
     x, w = randn(2, 8, side, side, layout="last"), randn(8, 8, 1, 1)
     bias, running = randn(8) + 3000, [randn(8), randn(8).square()]
-    geometry = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1, None)
+    args = ConvArgs(x, w, bias, Geometry([1, 1], [0, 0], [1, 1], False, [0, 0], 1), CHANNELS_LAST)
     answers = [t.double() for t in running]
     with stridewise.trace() as trace, poisoned():
-        y, *known = operators.measured_convolution(x, w, bias, None, *geometry, 1.0, None, groups)
-        operands, settings = (y, None, None, None), (groups, 1e-5, 0.25, 1.0, None, *known)
-        if groups:
-            normed, *_ = operators.norm(*operands, *settings)
-        else:
-            normed, *_ = operators.updating_norm(*operands, *running, *settings)
+        y, mean, variance = operators.convolution_with_moments(
+            args._replace(moments=True, norm_groups=groups)
+        )
+        args = NormArgs(
+            y, None, None, Norm(CHANNELS_LAST, groups), 1e-5, *[] if groups else running
+        )
+        args = args._replace(
+            momentum=0.25, saves_stats=True, known_mean=mean, known_variance=variance
+        )
+        normed, *_ = (operators.group_norm if groups else operators.updating_batch_norm)(args)
     assert {call.backend for call in trace.calls} == {"triton"}
     assert side == 5 or len(trace.calls) == 2
     assert_right(y, torch.conv2d(exact(x), exact(w), exact(bias)))

@@ -7,10 +7,8 @@ from helpers import DEVICE, exact, only_ours, python, randn, with_gradients
 
 import stridewise
 from stridewise.device.arch import TARGETS
-from stridewise.ops.conv import prepare
-from stridewise.runtime import handle as handles
-
-pytestmark = pytest.mark.families("gemm", "attention")
+from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
 
 # The input's and the filter's shapes, the stride and the groups.
 EXACT = {
@@ -31,27 +29,25 @@ def _tf32_allowed(_fresh_state):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
 
 
-def planned_with_tf32(monkeypatch, x, w, stride, groups):
+def planned_with_tf32(x, w, stride, groups):
     """For each pass on an H100."""
-    card = handles.Handle(torch.device("cpu"), TARGETS["sm_90"])
-    monkeypatch.setattr(prepare, "handle_for", lambda index: card)
     x, w, rank = torch.empty(x, device="meta"), torch.empty(w, device="meta"), len(w) - 2
-    geometry = ((stride,) * rank, (0,) * rank, (1,) * rank, False, (0,) * rank, groups)
-    calls = [prepare.forward(x, w, None, None, geometry, 1.0, None, False)]
-    grad = x.new_empty(calls[0].results[0].shape)
-    calls += prepare.gradients(grad, x, w, geometry, [True, True, False], False)[:2]
-    return [call.problem.tf32 for call in calls]
+    geometry = Geometry((stride,) * rank, (0,) * rank, (1,) * rank, False, (0,) * rank, groups)
+    forward = CONVOLUTION.describe(ConvArgs(x, w, None, geometry), TARGETS["sm_90"])
+    args = ConvGradArgs(x.new_empty(forward.outputs[0].shape), x, w, geometry, (True, True, False))
+    backward = CONVOLUTION_BACKWARD.describe(args, TARGETS["sm_90"])
+    return [task.problem.tf32 for task in (*forward.tasks, *backward.tasks)]
 
 
 @pytest.mark.parametrize("name", EXACT)
 def test_classes_that_cudnn_runs_exactly_are_planned_so(name, monkeypatch):
-    assert planned_with_tf32(monkeypatch, *EXACT[name]) == [False] * 3
+    assert planned_with_tf32(*EXACT[name]) == [False] * 3
 
 
 def test_a_dense_layer_is_planned_with_tf32_unless_the_override_is_set(monkeypatch):
-    assert planned_with_tf32(monkeypatch, *DENSE) == [True] * 3
+    assert planned_with_tf32(*DENSE) == [True] * 3
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    assert planned_with_tf32(monkeypatch, *DENSE) == [False] * 3
+    assert planned_with_tf32(*DENSE) == [False] * 3
 
 
 def worst_error(function, tensors):

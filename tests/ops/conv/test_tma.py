@@ -5,13 +5,13 @@ import itertools
 import pytest
 import torch
 from conv_helpers import case
-from helpers import assert_right, exact, handle, only_ours, poisoned, randn
+from helpers import assert_right, described, exact, handle, only_ours, poisoned, randn
 
 from stridewise.device.arch import TARGETS
 from stridewise.eager import switch
 from stridewise.ops.conv.family import family as conv
 from stridewise.ops.gemm.family import family as gemm
-from stridewise.ops.gemm.prepare import product
+from stridewise.ops.gemm.operator import GEMM, GemmArgs
 from stridewise.runtime.settings import Settings
 from stridewise.tools.cases import LAYOUTS
 
@@ -34,12 +34,11 @@ def test_a_product_of_one_row(columns):
     left, right = (
         torch.empty(*s, dtype=torch.half, device="meta") for s in ((1, 64), (64, columns))
     )
-    problem = product(left, right, None, None, 2, 1, 1, None, False).problem
+    problem = described(GEMM, GemmArgs(left, right)).problem
     assert stored_rows(gemm, problem) == ({columns} if columns % 8 == 0 else set())
 
 
 @pytest.mark.gpu
-@pytest.mark.families("gemm")
 def test_nothing_is_written_past_such_a_row():
     if handle().arch.generation != "hopper":
         pytest.skip("needs TMA")

@@ -8,6 +8,7 @@ from helpers import (
     DTYPES,
     ON_GPU,
     assert_right,
+    described,
     exact,
     handle,
     only_ours,
@@ -22,13 +23,13 @@ import stridewise
 from stridewise import functional
 from stridewise.device.arch import TARGETS
 from stridewise.ops.gemm.family import family
-from stridewise.ops.gemm.prepare import product
+from stridewise.ops.gemm.operator import GEMM, GemmArgs
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.tuning.timing import Stopwatch
 from stridewise.runtime.verify.spot_check import find_proxy
 
-pytestmark = [pytest.mark.families("gemm"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
 LAYOUTS = ("plain", "transposed", "sliced", "unaligned", "expanded")
 
@@ -54,7 +55,8 @@ def check(function, *tensors, tf32=False):
 
 
 def problem_of(a, b, bias=None, residual=None, activation=None):
-    return product(a, b, bias, residual, a.dim(), 1, 0.5, activation, False).problem
+    problem = described(GEMM, GemmArgs(a, b, bias, residual, beta=0.5)).problem
+    return problem._replace(epilogue=problem.epilogue._replace(activation=activation))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -29,7 +29,7 @@ from stridewise.runtime.tuning import trials
 from stridewise.runtime.verify import spot_check
 from stridewise.tools.layout_cases import LAYOUT_CASES
 
-pytestmark = [pytest.mark.families("layout"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
 C, W = sized(5, 72), sized(6, 200)
 
@@ -111,7 +111,6 @@ def test_one_frame_with_any_stride_is_still_channels_last(function):
 
 @pytest.mark.parametrize("function", [F.softmax, F.log_softmax])
 @pytest.mark.parametrize("shape", [(2, 8, 5), (2, 8, 1, 5), (1, 4, 2, 3, 5)])
-@pytest.mark.families("layout", "reduce")
 def test_channel_softmax_keeps_the_layout(shape, function):
     x, grad = randn(*shape, layout="last"), randn(*shape, layout="last")
     results, _ = check_training(lambda x: function(x, 1), [x], grad, keep_channels_last=True)

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import stridewise
 from tests.ops.norm.test_values import NORMS, operands
 
-pytestmark = [pytest.mark.families("norm"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
 LAYOUTS = ["first", "last", "sliced last"]
 TRAINING = [name for name in NORMS if name != "frozen"]

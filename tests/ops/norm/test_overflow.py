@@ -12,7 +12,6 @@ from stridewise.ops.conv.problem import Moments
 from stridewise.ops.reduce.engine import tiling
 
 pytestmark = [
-    pytest.mark.families("norm", "reduce"),
     pytest.mark.usefixtures("unchecked_when_interpreted"),
 ]
 

@@ -7,7 +7,7 @@ from helpers import DEVICE, DTYPES, assert_right, check_training, exact, only_ou
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-pytestmark = [pytest.mark.families("norm"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
 
 def frozen_batch_norm(x, w=None, b=None):

@@ -199,7 +199,6 @@ def test_the_reference_of_a_fused_norm_agrees_with_the_kernels(activation):
             check(family, problem, family.candidates(problem, handle().arch)[0])
 
 
-@pytest.mark.families("norm", "reduce")
 def test_kernels_pass_their_spot_checks(new_process):
     x = randn(2, 4, 6, 5, dtype=torch.float16, layout="last").requires_grad_()
     with only_ours():
@@ -208,7 +207,6 @@ def test_kernels_pass_their_spot_checks(new_process):
     assert not handle().faults
 
 
-@pytest.mark.families("norm", "reduce")
 def test_a_users_extreme_options_do_not_fail_a_right_kernel(new_process):
     with only_ours():
         randn(5, 1).log_softmax(1)
@@ -217,7 +215,6 @@ def test_a_users_extreme_options_do_not_fail_a_right_kernel(new_process):
     assert not handle().faults
 
 
-@pytest.mark.families("reduce")
 def test_a_kernel_that_is_wrong_in_its_second_result_is_set_aside(monkeypatch, new_process):
     monkeypatch.setitem(formulas.RULES, "max", formulas.RULES["max"]._replace(kind="max"))
     monkeypatch.setattr(tiling, "other_tiles", lambda *arguments: ())
@@ -230,7 +227,6 @@ def test_a_kernel_that_is_wrong_in_its_second_result_is_set_aside(monkeypatch, n
     assert torch.equal(result.indices, exact(x).argmax(1))
 
 
-@pytest.mark.families("reduce")
 def test_tuning(monkeypatch, new_process):
     monkeypatch.setattr(trials, "shortlist", lambda ranked, slack: ranked[:2])
     x = randn(40, 64)
@@ -246,7 +242,6 @@ def test_tuning(monkeypatch, new_process):
 
 
 @pytest.mark.gpu
-@pytest.mark.families("norm", "reduce")
 @pytest.mark.xdist_group("memory")
 def test_every_row_past_2_to_the_31_elements():
     """The shape at which layer norm has left rows unwritten on ROCm."""

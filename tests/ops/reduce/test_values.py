@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import stridewise
 from stridewise.ops.reduce import policy
 
-pytestmark = [pytest.mark.families("reduce"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
 
 def norm(order):
