@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import pi, sqrt
 from typing import NamedTuple, cast
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
 
 _aten = torch.ops.aten
-_TANH_SCALE, _TANH_CUBIC = sqrt(2 / pi), 0.044715
 
 
 class Activation(NamedTuple):
@@ -31,14 +29,12 @@ class Activation(NamedTuple):
     options: tuple[tuple[str, object], ...] = (("inplace", ...),)
 
 
-def _gelu_backward(grad: Tensor, x: Tensor, _: float) -> Tensor:
-    return grad * (0.5 + 0.5 * torch.erf(x / sqrt(2)) + x * (-x * x / 2).exp() / sqrt(2 * pi))
-
-
-def _gelu_tanh_backward(grad: Tensor, x: Tensor, _: float) -> Tensor:
-    tanh = torch.tanh(_TANH_SCALE * (x + _TANH_CUBIC * x**3))
-    inner = _TANH_SCALE * (1 + 3 * _TANH_CUBIC * x * x)
-    return grad * (0.5 + 0.5 * tanh + 0.5 * x * (1 - tanh * tanh) * inner)
+def _silu_backward(grad: Tensor, x: Tensor, _: float) -> Tensor:
+    """ATen's kernel rounds only once, but has no derivative. Autograd makes the same choice."""
+    if not torch.is_grad_enabled():
+        return cast("Tensor", _aten.silu_backward(grad, x))
+    gate = x.sigmoid()
+    return grad * gate * (1 + x * (1 - gate))
 
 
 ACTIVATIONS = {
@@ -70,19 +66,20 @@ ACTIVATIONS = {
         lambda grad, x, _: _aten.sigmoid_backward(grad, x.sigmoid()),
         lambda grad, y, _: _aten.sigmoid_backward(grad, y),
     ),
-    "silu": Activation(
-        lambda x, _: F.silu(x),
-        lambda grad, x, _: grad * x.sigmoid() * (1 + x * (-x).sigmoid()),
-    ),
+    "silu": Activation(lambda x, _: F.silu(x), _silu_backward),
     "hardswish": Activation(
         lambda x, _: F.hardswish(x),
         lambda grad, x, _: _aten.hardswish_backward(grad, x),
         kinks=(-3, 3),
     ),
-    "gelu": Activation(lambda x, _: F.gelu(x), _gelu_backward, options=(("approximate", "none"),)),
+    "gelu": Activation(
+        lambda x, _: F.gelu(x),
+        lambda grad, x, _: _aten.gelu_backward(grad, x),
+        options=(("approximate", "none"),),
+    ),
     "gelu_tanh": Activation(
         lambda x, _: F.gelu(x, approximate="tanh"),
-        _gelu_tanh_backward,
+        lambda grad, x, _: _aten.gelu_backward(grad, x, approximate="tanh"),
         function="gelu",
         options=(("approximate", "tanh"),),
     ),

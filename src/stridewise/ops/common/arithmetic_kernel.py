@@ -1,40 +1,7 @@
-"""Arithmetic on tiles: activations and matrix multiply-accumulate."""
+"""Arithmetic on tiles: conversions and matrix multiply-accumulate."""
 
 import triton
 import triton.language as tl
-
-# No kernel reads a global constant: with one, Triton's cache key depends on which kernel the
-# process compiled first, and a later run compiles again.
-
-
-@triton.jit
-def activate(b_x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Every activation propagates NaN, which `maximum` would not."""
-    if ACTIVATION == "relu":
-        b_x = tl.where(b_x < 0, 0.0, b_x)
-    elif ACTIVATION == "leaky_relu":
-        b_x = tl.where(b_x < 0, b_x * 0.01, b_x)
-    elif ACTIVATION == "silu":
-        b_x = b_x / (1 + tl.exp(-b_x))
-    elif ACTIVATION == "gelu":
-        b_x = 0.5 * b_x * (1 + tl.erf(b_x * 0.7071067811865476))
-    return b_x
-
-
-@triton.jit
-def activation_backward(b_grad: tl.tensor, b_x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """The gradient of `activate`'s input `b_x`."""
-    if ACTIVATION == "relu":
-        b_grad = tl.where(b_x <= 0, 0.0, b_grad)
-    elif ACTIVATION == "leaky_relu":
-        b_grad = tl.where(b_x > 0, b_grad, b_grad * 0.01)
-    elif ACTIVATION == "silu":
-        b_gate = 1 / (1 + tl.exp(-b_x))
-        b_grad = b_grad * b_gate * (1 + b_x * (1 - b_gate))
-    elif ACTIVATION == "gelu":
-        b_density = tl.exp(-0.5 * b_x * b_x) * 0.3989422804014327
-        b_grad = b_grad * (0.5 * (1 + tl.erf(b_x * 0.7071067811865476)) + b_x * b_density)
-    return b_grad
 
 
 @triton.jit

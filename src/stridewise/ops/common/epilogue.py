@@ -13,10 +13,17 @@ from stridewise.core.view import View
 LEAKY_SLOPE = 0.01  # PyTorch's default
 
 
+def kernel_slope(activation: str | None, slope: float) -> float | None:
+    """The slope as a kernel's argument: fp32 at run time, so that one variant serves every slope.
+    The kernels of the other activations have no such argument."""
+    return float(slope) if activation == "leaky_relu" else None
+
+
 class Fused(NamedTuple):
     """The part of an epilogue that a kernel takes beside the two pointers."""
 
     alpha: Number
+    slope: float | None
     bias_stride: int
     ACTIVATION: str | None
     SCALED: bool  # each bias is followed in memory by its channel's scale
@@ -34,7 +41,8 @@ class Epilogue(NamedTuple):
         stride, scaled = (
             (self.bias.strides[0], len(self.bias.shape) > 1) if self.bias else (0, False)
         )
-        return Fused(self.alpha, stride, self.activation, scaled)
+        slope = kernel_slope(self.activation, self.slope)
+        return Fused(self.alpha, slope, stride, self.activation, scaled)
 
 
 PLAIN = Epilogue()

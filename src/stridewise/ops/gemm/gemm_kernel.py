@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate, multiply_add
+from stridewise.ops.common.arithmetic_kernel import multiply_add
+from stridewise.ops.common.epilogue_kernel import activate, add_residual, load_and_add_bias
 from stridewise.ops.common.indexing_kernel import along_rows, block_index, divide, line, walk
 
 if TYPE_CHECKING:
@@ -119,14 +120,12 @@ def stridewise_gemm(
         b_acc *= batch.scale
     if p_bias is not None:
         o_bias, m_bias = walk(bias, i_n, line(BLOCK_N, True))
-        if fused.SCALED:
-            b_acc *= tl.load(p_bias + o_bias + 1, m_bias)
-        b_acc += tl.load(p_bias + o_bias, m_bias).to(tl.float32)
+        b_acc = load_and_add_bias(b_acc, p_bias + o_bias, m_bias, fused)
     if p_residual is not None:
         b_residual = _load_tile(p_residual, residual, i_m, i_n, BLOCK_M, BLOCK_N)
-        b_acc += fused.alpha * b_residual.to(tl.float32)
+        b_acc = add_residual(b_acc, b_residual, fused.alpha)
     o_result, m_result = _locate(result, i_m, i_n, BLOCK_M, BLOCK_N)
-    b_result = activate(b_acc, fused.ACTIVATION).to(p_result.dtype.element_ty)
+    b_result = activate(b_acc, fused.ACTIVATION, fused.slope).to(p_result.dtype.element_ty)
     tl.store(
         p_result + (o_result + i_split * split_stride), along_rows(b_result, result.FLAT), m_result
     )

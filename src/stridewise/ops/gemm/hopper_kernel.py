@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from stridewise.ops.common.arithmetic_kernel import activate
+from stridewise.ops.common.epilogue_kernel import activate, add_bias, add_residual
 from stridewise.ops.common.indexing_kernel import walk
 from stridewise.ops.common.pipeline_kernel import (
     accumulator_layout,
@@ -168,15 +168,15 @@ def _consumer(
 
         b_acc *= batch.scale
         if p_bias is not None:
-            b_acc += b_bias.to(gl.float32)
+            b_acc = add_bias(b_acc, b_bias, None)
         subtiles = sliced(b_acc, SUBTILES)
         for i in gl.static_range(SUBTILES):
             b_subtile, i_subtile = subtiles[i], i_n * SUBTILES + i
             if p_residual is not None:
                 o_tile, m_tile = _locate(residual, i_m, i_subtile, b_subtile)
                 b_residual = gl.load(p_residual + i_batch * batch.residual + o_tile, m_tile)
-                b_subtile += fused.alpha * b_residual.to(gl.float32)
-            b_subtile = activate(b_subtile, fused.ACTIVATION).to(DTYPE)
+                b_subtile = add_residual(b_subtile, b_residual, fused.alpha)
+            b_subtile = activate(b_subtile, fused.ACTIVATION, fused.slope).to(DTYPE)
             if t_result is not None:
                 tma.store_wait(STORE_BUFFERS - 1)
                 barrier()

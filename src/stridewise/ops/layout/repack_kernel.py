@@ -7,8 +7,8 @@ which always adds in the same order.
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate
 from stridewise.ops.common.epilogue import Fused
+from stridewise.ops.common.epilogue_kernel import activate, add_bias, add_residual, load_scale
 from stridewise.ops.common.indexing_kernel import along_rows, divide, line, walk
 from stridewise.ops.common.walks import Divisor, Matrix
 
@@ -67,18 +67,17 @@ def stridewise_repack(
 
     if p_bias is not None:
         o_bias = i_channels * BLOCK_CHANNELS + line(BLOCK_CHANNELS, not DST_PIXELS_INNER)
-        b_bias = tl.load(p_bias + o_bias * fused.bias_stride, o_bias < channels)
-        if fused.SCALED:
-            b_value *= tl.load(p_bias + o_bias * fused.bias_stride + 1, o_bias < channels)
-        b_value = b_value.to(tl.float32) + b_bias.to(tl.float32)
+        p_own, m_bias = p_bias + o_bias * fused.bias_stride, o_bias < channels
+        b_bias = tl.load(p_own, m_bias)
+        b_value = add_bias(b_value, b_bias, load_scale(p_own, m_bias) if fused.SCALED else None)
     if p_residual is not None:
         o_residual, m_residual = _locate(
             residual, i_pixels, i_channels, BLOCK_PIXELS, BLOCK_CHANNELS, DST_PIXELS_INNER
         )
         b_residual = tl.load(p_residual + o_residual, m_residual)
-        b_value = b_value.to(tl.float32) + fused.alpha * b_residual.to(tl.float32)
+        b_value = add_residual(b_value, b_residual, fused.alpha)
     if fused.ACTIVATION is not None:
-        b_value = activate(b_value.to(tl.float32), fused.ACTIVATION)
+        b_value = activate(b_value.to(tl.float32), fused.ACTIVATION, fused.slope)
     o_dst, m_dst = _locate(
         dst, i_pixels, i_channels, BLOCK_PIXELS, BLOCK_CHANNELS, DST_PIXELS_INNER
     )

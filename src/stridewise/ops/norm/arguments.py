@@ -38,9 +38,10 @@ class Scalars(NamedTuple):
     eps: Number
     momentum: Number
     alpha: Number
+    slope: float | None
     inv_count: float  # 1 / count
     inv_dof: float  # 1 / (count - 1)
-    ACTIVATION: str
+    ACTIVATION: str | None
     CENTRED: bool
     FROZEN: bool
     RESIDUAL: bool

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.core.view import View
+from stridewise.ops.common.epilogue import kernel_slope
 from stridewise.ops.norm import arguments as slots
 from stridewise.ops.norm.arguments import FORWARD, Scalars
 from stridewise.ops.reduce.engine.problem import Problem
@@ -31,11 +32,18 @@ _WEIGHTED_PARTIALS = _formula("sum", "weighted_partials", "means", None, sums=2,
 
 
 def arrange(program: Program, problem: Problem, form: str) -> None:
-    operands, (eps, momentum, alpha, activation, centred, frozen, _) = problem[2:]
-    count, has_residual = problem.count, operands[slots.RESIDUAL] is not None
-    inverses = 1 / count, 1 / max(count - 1, 1)
+    operands, options = problem.operands, problem.options
     scalars = Scalars(
-        eps, momentum, alpha, *inverses, activation or "", centred, frozen, has_residual
+        eps=options.eps,
+        momentum=options.momentum,
+        alpha=options.alpha,
+        slope=kernel_slope(options.activation, options.slope),
+        inv_count=1 / problem.count,
+        inv_dof=1 / max(problem.count - 1, 1),
+        ACTIVATION=options.activation,
+        CENTRED=options.centred,
+        FROZEN=options.frozen,
+        RESIDUAL=operands[slots.RESIDUAL] is not None,
     )
     inputs = [Input(view) for view in operands[: slots.GRAD]]
     inputs[slots.X] = Input(problem.x, 0.0, True)
@@ -61,7 +69,7 @@ def _deferred(problem: Problem, channels: tuple[bool, ...]) -> tuple[bool, ...]:
 
 
 def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
-    operands, options = problem[2:]
+    operands, options = problem.operands, problem.options
     outputs = tuple([view for view in (operands[slots.Y], operands[slots.X_COPY]) if view])
     stage = stage._replace(stats=operands[slots.SAVED_MEAN : slots.X_COPY], outputs=outputs)
     if known := operands[slots.KNOWN_MEAN :]:
@@ -97,7 +105,7 @@ def _output_pass_only(program: Program, stage: Stage, form: str) -> None:
 
 
 def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
-    operands, options = problem[2:]
+    operands, options = problem.operands, problem.options
     outputs, sums = operands[slots.DX : slots.D_WEIGHT], operands[slots.D_WEIGHT : slots.D_BIAS + 1]
     channels = _varying(problem, slots.WEIGHT, slots.BIAS, slots.D_WEIGHT, slots.D_BIAS)
     others = tuple([not varies for varies in channels])
@@ -134,7 +142,7 @@ def _through_residual(program: Program, stage: Stage) -> None:
     inputs = list(stage.inputs)
     inputs[slots.BIAS] = inputs[slots.RESIDUAL] = Input(None)
     inputs[slots.GRAD] = Input(passed, 0.0, True)
-    scalars = stage.scalars._replace(ACTIVATION="", RESIDUAL=False)
+    scalars = stage.scalars._replace(ACTIVATION=None, RESIDUAL=False)
     stage = stage._replace(scalars=scalars, inputs=tuple(inputs), outputs=(dx,))
     program.output_pass(stage, stage.reduced)
 

@@ -12,7 +12,7 @@ the output's gradient.
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate, activation_backward
+from stridewise.ops.common.epilogue_kernel import activate, activation_backward, add_residual
 from stridewise.ops.common.indexing_kernel import Tensors
 from stridewise.ops.norm.arguments import Scalars
 from stridewise.ops.reduce.engine.states_kernel import mean_and_squares
@@ -63,22 +63,22 @@ def _centred(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> tl.tenso
 def _before_activation(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> tl.tensor:
     b_y = _centred(tiles, stats, scalars) * (stats[1] * tiles[1]) + tiles[2]
     if scalars.RESIDUAL:
-        b_y += scalars.alpha * tiles[3]
+        b_y = add_residual(b_y, tiles[3], scalars.alpha)
     return b_y
 
 
 @triton.jit
 def output(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensors":
     """y, and then x again for a call that saves a copy of it."""
-    return activate(_before_activation(tiles, stats, scalars), scalars.ACTIVATION), tiles[0]
+    b_before = _before_activation(tiles, stats, scalars)
+    return activate(b_before, scalars.ACTIVATION, scalars.slope), tiles[0]
 
 
 @triton.jit
 def _g_and_n(tiles: "Tensors", scalars: "Scalars") -> "Tensors":
     stats = stored_statistics(tiles, tiles, scalars)
-    b_g = activation_backward(
-        tiles[6], _before_activation(tiles, stats, scalars), scalars.ACTIVATION
-    )
+    b_before = _before_activation(tiles, stats, scalars)
+    b_g = activation_backward(tiles[6], b_before, scalars.ACTIVATION, scalars.slope)
     return b_g, _centred(tiles, stats, scalars) * stats[1]
 
 

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from stridewise.core.family import Answer, Trial
+from stridewise.ops.common.activations import ACTIVATIONS, finish
 from stridewise.ops.norm import arguments as slots
 from stridewise.ops.norm.arguments import FORWARD, Options
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.trials import random_operands, stored, total, widened
 
-_KINK = 1e-3  # nearer to zero than this, rounding may decide which side of a ReLU an input is on
+# Nearer to a kink than this, rounding may decide which side of it an input is on.
+_KINK_MARGIN = 1e-3
 
 
 def _before_activation(problem: Problem, values: list[Any], normed: Tensor) -> Tensor:
@@ -22,11 +24,6 @@ def _before_activation(problem: Problem, values: list[Any], normed: Tensor) -> T
     normed = normed if weight is None else normed * weight
     normed = normed if bias is None else normed + bias
     return normed if residual is None else normed + float(problem.options.alpha) * residual
-
-
-def _activated(problem: Problem, x: Tensor) -> Tensor:
-    name = problem.options.activation
-    return getattr(torch.nn.functional, name)(x) if name else x
 
 
 def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, float]]:
@@ -39,7 +36,8 @@ def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, flo
         mean = total(x, problem.reduced) / count * options.centred
         variance = total((x - mean).square(), problem.reduced) / count
     rstd = (variance + float(options.eps)).rsqrt()
-    y = _activated(problem, _before_activation(problem, values, (x - mean) * rstd))
+    before = _before_activation(problem, values, (x - mean) * rstd)
+    y = finish(before, activation=options.activation, slope=options.slope)
     expected = {slots.Y: (y, 1.0), slots.SAVED_MEAN: (mean, 1.0), slots.SAVED_RSTD: (rstd, 0.0)}
     expected[slots.X_COPY] = x, 0.0
     if values[slots.MEAN] is not None:
@@ -56,7 +54,7 @@ def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, flo
 
 
 def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tuple[Tensor, float]]:
-    """Also zeroes the test input `grad` wherever the activation's input is near its kink."""
+    """Also zeroes the test input `grad` wherever the activation's input is near a kink."""
     options, reduced, weight = problem.options, problem.reduced, values[slots.WEIGHT]
     rstd = (
         (values[slots.VAR_OR_RSTD] + float(options.eps)).rsqrt()
@@ -67,8 +65,10 @@ def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tu
     g = values[slots.GRAD]
     if options.activation:
         before = _before_activation(problem, values, normed)
-        _avoid_kink(before, g, grad)
-        g = g * _slope(options.activation, before)
+        activation = ACTIVATIONS[options.activation]
+        for kink in activation.kinks:
+            _zero_where((before - kink).abs() < _KINK_MARGIN, g, grad)
+        g = activation.backward(g, before, options.slope)
     dx = weighted = g if weight is None else g * weight
     if not options.frozen:
         mean = total(weighted, reduced) * options.centred + normed * total(
@@ -85,26 +85,18 @@ def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tu
     return expected
 
 
-def _avoid_kink(before: Tensor, *gradients: Tensor) -> None:
+def _zero_where(mask: Tensor, *gradients: Tensor) -> None:
+    """An element of a broadcast gradient is zeroed if the mask holds at any of its places."""
     for gradient in gradients:
-        near = total(before.abs() < _KINK, [stride == 0 for stride in gradient.stride()])
-        stored(gradient).masked_fill_(near.to(gradient.device, torch.bool), 0)
-
-
-def _slope(activation: str, x: Tensor) -> Tensor:
-    if activation == "silu":
-        return x.sigmoid() * (1 + x * (-x).sigmoid())
-    if activation == "gelu":
-        return torch.special.ndtr(x) + x * (-x.square() / 2).exp() / (2 * torch.pi) ** 0.5  # type: ignore[no-any-return]
-    return torch.where(x > 0, 1.0, 0.01 * (activation == "leaky_relu")).to(x.dtype)
+        hits = total(mask, [stride == 0 for stride in gradient.stride()])
+        stored(gradient).masked_fill_(hits.to(gradient.device, torch.bool), 0)
 
 
 def proxy_options(options: Options) -> Options:
-    relu_residual = (options.activation, options.alpha) == (
-        "relu",
-        1,
-    )  # this case has its own launches
-    return options._replace(eps=1e-3, momentum=0.3, alpha=1.0 if relu_residual else 0.5)
+    """Run-time values that are large enough for a kernel that misreads one to fail its check."""
+    # A ReLU after an unscaled residual has launches of its own, which the proxy must keep.
+    alpha = 1.0 if (options.activation, options.alpha) == ("relu", 1) else 0.5
+    return options._replace(eps=1e-3, momentum=0.3, alpha=alpha, slope=0.2)
 
 
 def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate
+from stridewise.ops.common.epilogue_kernel import activate, add_residual, load_and_add_bias
 
 if TYPE_CHECKING:
     from stridewise.ops.common.epilogue import Fused
@@ -82,10 +82,9 @@ def stridewise_conv_nan_fixup(
                             b_w = tl.load(p_taps + (o_tap + c * weights[2]), m_term, 0.0)
                             b_sum += b_x.to(tl.float32) * b_w.to(tl.float32)
             if p_bias is not None:
-                if fused.SCALED:
-                    b_sum *= tl.load(p_bias + o_out * fused.bias_stride + 1, m_wanted)
-                b_sum += tl.load(p_bias + o_out * fused.bias_stride, m_wanted).to(tl.float32)
+                p_own_bias = p_bias + o_out * fused.bias_stride
+                b_sum = load_and_add_bias(b_sum, p_own_bias, m_wanted, fused)
             if p_residual is not None:
-                b_sum += fused.alpha * tl.load(p_residual + o_result, m_wanted).to(tl.float32)
-            b_sum = activate(b_sum, fused.ACTIVATION)
+                b_sum = add_residual(b_sum, tl.load(p_residual + o_result, m_wanted), fused.alpha)
+            b_sum = activate(b_sum, fused.ACTIVATION, fused.slope)
             tl.store(p_result + o_result, b_sum.to(p_result.dtype.element_ty), m_wanted)

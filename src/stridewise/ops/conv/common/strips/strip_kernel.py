@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate, multiply_add, widen
+from stridewise.ops.common.arithmetic_kernel import multiply_add, widen
+from stridewise.ops.common.epilogue_kernel import activate, add_bias, add_residual, load_scale
 from stridewise.ops.common.indexing_kernel import digits, within
 
 if TYPE_CHECKING:
@@ -160,19 +161,17 @@ def store_results(
 ) -> None:
     o_strip, m_strip = locate_results(result, phasings, phases, place, o_channel, m_channel)
     if p_bias is not None:
-        b_bias = tl.load(p_bias + o_channel * fused.bias_stride, m_channel).to(tl.float32)
-        if fused.SCALED:
-            b_scale = tl.load(p_bias + o_channel * fused.bias_stride + 1, m_channel)
+        p_own = p_bias + o_channel * fused.bias_stride
+        b_bias = tl.load(p_own, m_channel).to(tl.float32)
+        b_scale = load_scale(p_own, m_channel) if fused.SCALED else None
     p_strip = p_result + o_strip
     for i in tl.static_range(len(sums)):
         o_row = i * strip.spacing * result.along
         m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
         b_sum = sums[i]
-        if fused.SCALED:
-            b_sum *= b_scale
         if p_bias is not None:
-            b_sum += b_bias
+            b_sum = add_bias(b_sum, b_bias, b_scale)
         if p_residual is not None:
-            b_sum += fused.alpha * tl.load(p_residual + o_strip + o_row, m_row).to(tl.float32)
-        b_sum = activate(b_sum, fused.ACTIVATION)
+            b_sum = add_residual(b_sum, tl.load(p_residual + o_strip + o_row, m_row), fused.alpha)
+        b_sum = activate(b_sum, fused.ACTIVATION, fused.slope)
         tl.store(p_strip + o_row, b_sum.to(p_result.dtype.element_ty), m_row)

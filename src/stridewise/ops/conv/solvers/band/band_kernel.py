@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate, multiply_add
+from stridewise.ops.common.arithmetic_kernel import multiply_add
+from stridewise.ops.common.epilogue_kernel import activate, add_residual, load_and_add_bias
 from stridewise.ops.common.indexing_kernel import along_rows, block_index, digits, line, within
 from stridewise.ops.conv.common.nan_fixup_kernel import flag_any_nan
 from stridewise.ops.conv.common.phases_kernel import resolve_phase
@@ -144,12 +145,10 @@ def stridewise_conv_band_fprop_dgrad(
     )
     m_result &= m_rows
     if p_bias is not None:
-        if fused.SCALED:
-            b_sum *= tl.load(p_bias + i_channel * fused.bias_stride + 1)
-        b_sum += tl.load(p_bias + i_channel * fused.bias_stride).to(tl.float32)
+        b_sum = load_and_add_bias(b_sum, p_bias + i_channel * fused.bias_stride, None, fused)
     if p_residual is not None:
-        b_sum += fused.alpha * tl.load(p_residual + o_result, m_result).to(tl.float32)
-    b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
+        b_sum = add_residual(b_sum, tl.load(p_residual + o_result, m_result), fused.alpha)
+    b_result = activate(b_sum, fused.ACTIVATION, fused.slope).to(p_result.dtype.element_ty)
     SCALAR: tl.constexpr = result.VEC == 1
     p_tile = p_result + along_rows(o_result, SCALAR)
     tl.store(p_tile, along_rows(b_result, SCALAR), along_rows(m_result, SCALAR))

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from stridewise.ops.common.arithmetic_kernel import activate
+from stridewise.ops.common.epilogue_kernel import activate, add_bias, add_residual
 from stridewise.ops.common.indexing_kernel import digits
 from stridewise.ops.common.pipeline_kernel import (
     accumulator_layout,
@@ -218,10 +218,9 @@ def _consumer(
         b_sum = hopper.warpgroup_mma_wait(0, deps=(b_sum,))
         release_previous(s_empty, i_stage, steps > 0)
 
-        if fused.SCALED:
-            b_sum *= gl.expand_dims(b_scale, 1 if SWAP_AB else 0)
         if p_bias is not None:
-            b_sum += gl.expand_dims(b_bias.to(gl.float32), 1 if SWAP_AB else 0)
+            b_factor = gl.expand_dims(b_scale, 1 if SWAP_AB else 0) if fused.SCALED else None
+            b_sum = add_bias(b_sum, gl.expand_dims(b_bias, 1 if SWAP_AB else 0), b_factor)
         if t_residual is not None:
             mbarrier.wait(s_fetched.index(0), fetch_parity)
             fetch_parity ^= 1
@@ -230,11 +229,11 @@ def _consumer(
             s_slice = s_staged.index(i % BUFFERS)
             b_slice = slices[i].permute(1, 0) if SWAP_AB != PIXELS_INNER else slices[i]
             if t_residual is not None:
-                b_slice += fused.alpha * s_slice.load(b_slice.type.layout).to(gl.float32)
+                b_slice = add_residual(b_slice, s_slice.load(b_slice.type.layout), fused.alpha)
             else:
                 tma.store_wait(BUFFERS - 1)
                 barrier()
-            b_slice = activate(b_slice, fused.ACTIVATION).to(DTYPE)
+            b_slice = activate(b_slice, fused.ACTIVATION, fused.slope).to(DTYPE)
             s_slice.store(b_slice)
             hopper.fence_async_shared()
             barrier()

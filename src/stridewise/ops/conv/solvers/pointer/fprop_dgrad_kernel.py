@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate, multiply_add
+from stridewise.ops.common.arithmetic_kernel import multiply_add
+from stridewise.ops.common.epilogue_kernel import activate, add_residual, load_and_add_bias
 from stridewise.ops.common.indexing_kernel import (
     along_rows,
     block_index,
@@ -151,9 +152,7 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
         outs = weights.outs.runs * weights.outs.VEC
         o_bias = i_outs * BLOCK_N + line(BLOCK_N, not SWAP_AB)
         p_own = p_bias + (i_group * outs + o_bias) * fused.bias_stride
-        if fused.SCALED:
-            b_sum *= tl.load(p_own + 1, o_bias < outs)
-        b_sum += tl.load(p_own, o_bias < outs).to(tl.float32)
+        b_sum = load_and_add_bias(b_sum, p_own, o_bias < outs, fused)
     if SWAP_AB != PIXELS_INNER:
         b_sum = tl.trans(b_sum)
     o_pixels, o_outs = line(BLOCK_M, PIXELS_INNER), line(BLOCK_N, not PIXELS_INNER)
@@ -168,8 +167,8 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
         o_other, m_other = _locate(residual, i_pixels, i_outs, i_group, phases, o_pixels, o_outs)
         if phasings is not None:
             m_other = m_result
-        b_sum += fused.alpha * tl.load(p_residual + o_other, m_other).to(tl.float32)
-    b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
+        b_sum = add_residual(b_sum, tl.load(p_residual + o_other, m_other), fused.alpha)
+    b_result = activate(b_sum, fused.ACTIVATION, fused.slope).to(p_result.dtype.element_ty)
     SCALAR: tl.constexpr = result.pixels.VEC * result.outs.VEC == 1
     o_result = along_rows(o_result + i_split * split_stride, SCALAR)
     tl.store(p_result + o_result, along_rows(b_result, SCALAR), along_rows(m_result, SCALAR))
