@@ -6,11 +6,14 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, check_training, only_ours, poisoned, randn
+from conv_helpers import case, with_epilogue
+from helpers import DEVICE, check_training, handle, only_ours, poisoned, randn
 
 from stridewise import functional
 from stridewise.ops.common.activations import ACTIVATIONS, fuses_in_training
 from stridewise.ops.common.epilogue import LEAKY_SLOPE, Epilogue
+from stridewise.ops.conv.family import family
+from stridewise.ops.conv.reference import make_trial
 
 SLOPES = (0.2, 0, -0.5)
 # The keys are what `functional` takes as `activation`.
@@ -118,6 +121,16 @@ def test_training_through_a_norm(activation):
         return STOCK[activation](F.layer_norm(x, [24], weight, bias) + 3 * residual)
 
     check_training(ours, [randn(5, 24), randn(24), randn(24), randn(5, 24)], randn(5, 24), stock)
+
+
+def test_a_kernel_refuses_an_unknown_activation():
+    plain = case((1, 8, 4, 4), (8, 8, 3, 3)).problem("last", "fwd", "fp16")
+    trial = make_trial(with_epilogue(plain, None), handle().device)
+    problem = with_epilogue(plain, "swish")
+    candidate = family.candidates(problem, handle().arch)[0]
+    recipe = family.build(problem, handle().arch, candidate)
+    with pytest.raises(Exception, match="unknown activation"):
+        handle().bind(candidate, recipe).run(trial.addresses)
 
 
 def test_a_slope_is_a_run_time_float():

@@ -106,7 +106,7 @@ def stridewise_attention_forward(
     if p_seed is not None:
         b_factor *= dropout.keep_scale
     acc, m_stats = scale_subtiles(acc, b_factor), q_rows[1] & (i_slice == 0)
-    if p_partials is not None:  # a compile-time test, unlike the next one
+    if p_partials is not None:  # This test is static, so it cannot join the next one.
         if order[1].value > 1:
             partial_rows = find_rows(p_partials, partial, head, i_first, o_local, rules.queries)
             store_subtiles(partial_rows, partial, i_slice, acc)

@@ -20,7 +20,7 @@ def widen(b_x: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_to_tf32(b_x: tl.tensor) -> tl.tensor:
-    """The tensor cores drop the low 13 bits, which would bias every sum towards zero."""
+    """Rounds to nearest. The tensor cores would drop the low 13 bits, biasing sums towards zero."""
     b_bits = (b_x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(b_x == b_x, b_bits.to(tl.float32, bitcast=True), float("nan"))
 

@@ -35,8 +35,9 @@ def load_and_add_bias(
     b_sum: tl.tensor, p_bias, m_bias: "tl.tensor | None", fused: "Fused"
 ) -> tl.tensor:
     """`p_bias` points to the bias of each channel, in a shape that broadcasts against the tile."""
-    b_scale = load_scale(p_bias, m_bias) if fused.SCALED else None
-    return add_bias(b_sum, tl.load(p_bias, m_bias), b_scale)
+    if fused.SCALED:
+        b_sum *= load_scale(p_bias, m_bias)
+    return add_bias(b_sum, tl.load(p_bias, m_bias), None)
 
 
 @triton.jit
@@ -52,7 +53,7 @@ def _clamp_0_6(b_x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _expm1(b_x: tl.tensor) -> tl.tensor:
     """exp(x) - 1 for x <= 0. Near zero the subtraction would cancel, so a Taylor series takes over.
-    The interpreter and Gluon cannot call libdevice's `expm1`."""
+    The interpreter cannot call libdevice's `expm1`."""
     b_tail = 1 / 120 + b_x * (1 / 720 + b_x * (1 / 5040 + b_x * (1 / 40320)))
     b_series = 1 + b_x * (1 / 2 + b_x * (1 / 6 + b_x * (1 / 24 + b_x * b_tail)))
     return tl.where(b_x > -0.5, b_x * b_series, tl.exp(b_x) - 1)
@@ -125,7 +126,7 @@ def activation_backward(
         b_grad = b_grad * (0.5 * (1 + tl.erf(b_x * 0.7071067811865476)) + b_x * b_density)
     elif ACTIVATION == "gelu_tanh":
         b_gate, b_gate_slope = _sigmoid_and_derivative(_gelu_tanh_logit(b_x))
-        b_logit_slope = 1.5957691216057308 + 0.21406444881780073 * (b_x * b_x)
+        b_logit_slope = 1.5957691216057308 + 0.21406444881780076 * (b_x * b_x)
         # For a huge x the gate's slope is 0. It is multiplied in first, or x**3 would overflow.
         b_grad = b_grad * (b_gate + b_x * b_gate_slope * b_logit_slope)
     else:

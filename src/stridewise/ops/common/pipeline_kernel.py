@@ -1,30 +1,31 @@
 """On Hopper: the ring of shared-memory stages between the producer and the consumer warps."""
 
-from typing import Any
+from typing import TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from stridewise.runtime.jit.triton_compat import barrier
 
-Shared = Any  # a shared-memory descriptor
+Descriptor: TypeAlias = tma.tensor_descriptor
+Shared: TypeAlias = gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
-def flat_layout(layout: Any) -> Any:
+def flat_layout(layout: gl.NVMMASharedLayout) -> gl.NVMMASharedLayout:
     """The layout of a TMA block, for the same bytes seen as a matrix."""
     return gl.NVMMASharedLayout(layout.swizzle_byte_width, layout.element_bitwidth, 2)
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int, warps: int, bits: int) -> Any:
+def accumulator_layout(columns: int, warps: int, bits: int) -> gl.NVMMADistributedLayout:
     """The accumulator's layout: the rows are divided among the warps."""
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def ring_shape(count: int, block: Any) -> list[int]:
+def ring_shape(count: int, block: list[int]) -> list[int]:
     return [count, *block]
 
 

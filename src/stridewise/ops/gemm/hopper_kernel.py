@@ -5,7 +5,7 @@ tiles, while the consumer warps run wgmma. The epilogue stores subtiles of 64 co
 through pointers if the tile is a split-K partial or its rows do not start on 16-byte boundaries.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -37,15 +37,13 @@ from stridewise.runtime.jit.triton_compat import (
 if TYPE_CHECKING:
     from stridewise.ops.common.epilogue import Fused
     from stridewise.ops.common.indexing_kernel import Tensors
-    from stridewise.ops.common.pipeline_kernel import Shared
+    from stridewise.ops.common.pipeline_kernel import Descriptor, Shared
     from stridewise.ops.common.walks import Walk
     from stridewise.ops.gemm.product import Batch, Order, Walks
 
-Map = Any  # a TMA descriptor
-
 
 @gluon.constexpr_function
-def _store_layout(vector_width: int, warps: int) -> Any:
+def _store_layout(vector_width: int, warps: int) -> gl.BlockedLayout:
     """Neighbouring threads take neighbouring vectors of a subtile's row."""
     across = min(32, 64 // vector_width)
     return gl.BlockedLayout([1, vector_width], [32 // across, across], [warps, 1], [1, 0])
@@ -74,8 +72,8 @@ def _locate(walks: "Walks", i_m: gl.tensor, i_n: gl.tensor, b_like: gl.tensor) -
 
 @gluon.jit
 def _producer(
-    t_a: "Map",
-    t_b: "Map",
+    t_a: "Descriptor",
+    t_b: "Descriptor",
     s_a: "Shared",
     s_b: "Shared",
     s_full: "Shared",
@@ -114,7 +112,7 @@ def _producer(
 
 @gluon.jit
 def _consumer(
-    t_result: "Map",
+    t_result: "Descriptor",
     p_result,
     p_bias,
     p_residual,
@@ -138,6 +136,7 @@ def _consumer(
 ) -> None:
     BLOCK_M: gl.constexpr = s_a.shape[2 if TRANS_A else 1]
     BLOCK_N: gl.constexpr = s_b.shape[1 if TRANS_B else 2]
+    gl.static_assert(not fused.SCALED, "this kernel has no scale for each channel")
     SUBTILES: gl.constexpr = BLOCK_N // 64
     DTYPE: gl.constexpr = p_result.dtype.element_ty
     LAYOUT: gl.constexpr = accumulator_layout(BLOCK_N, num_warps(), s_a.dtype.primitive_bitwidth)
@@ -198,9 +197,9 @@ def _consumer(
 
 @gluon.jit
 def stridewise_gemm_hopper(
-    t_a: "Map",
-    t_b: "Map",
-    t_result: "Map",  # None if the epilogue stores through `p_result`
+    t_a: "Descriptor",
+    t_b: "Descriptor",
+    t_result: "Descriptor",  # None if the epilogue stores through `p_result`
     p_result,
     p_bias,
     p_residual,

@@ -122,7 +122,8 @@ def gradients(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensor
     if not scalars.FROZEN:
         if scalars.CENTRED:
             b_dx -= stats[1]
-            # A lone value has no gradient, but a fused multiply-add would leave its rounding error.
+            # A norm over one element has a gradient of exactly 0. Without this factor, a fused
+            # multiply-add would leave a rounding error in its place.
             b_rstd *= (scalars.inv_count < 1).to(tl.float32)
         b_dx -= b_n * stats[0]
     return b_dx * b_rstd, b_g * scalars.alpha, b_g * b_n, b_g

@@ -10,7 +10,7 @@ from stridewise.ops.reduce.engine.states_kernel import finite_or_zero, mean_and_
 
 @triton.jit
 def _power(b_x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """In fp32 the logarithm's rounding would cost several digits."""
+    """x ** exponent, in fp64: in fp32, the logarithm's rounding would cost several digits."""
     return tl.exp2(exponent * tl.log2(b_x.to(tl.float64))).to(tl.float32)
 
 

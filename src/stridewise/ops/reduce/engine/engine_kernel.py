@@ -8,7 +8,7 @@ The three functions also get the formula's `scalars`. INNER says that the reduce
 one in memory. A tile is then [BLOCK_REDUCED, BLOCK_KEPT], and otherwise the transpose.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -40,7 +40,7 @@ def stridewise_reduce_persistent(
     stats: "Operands",
     outputs: "Operands",
     column_sums: "Operands",  # [block, reduced]: OUTPUT's last results, summed over the kept axis
-    scalars: "Any",
+    scalars: "NamedTuple",
     count: float,
     kept_tiles: int,
     split_stride: int,
@@ -84,7 +84,7 @@ def _whole_tile(
     inputs: "Operands",
     stats: "Operands",
     outputs: "Operands",
-    scalars: "Any",
+    scalars: "NamedTuple",
     count: tl.tensor,
     coords: "Tensors",
     invariant: "Tensors",
@@ -112,7 +112,7 @@ def stridewise_reduce_looped(
     inputs: "Operands",
     stats: "Operands",
     outputs: "Operands",
-    scalars: "Any",
+    scalars: "NamedTuple",
     steps: "Schedule",
     BLOCK_KEPT: tl.constexpr,
     BLOCK_REDUCED: tl.constexpr,
@@ -214,7 +214,7 @@ def _step(
     outputs: "Operands",
     step_coords: "tuple[Tensors, ...]",
     invariant: "Tensors",
-    scalars: "Any",
+    scalars: "NamedTuple",
     INSIDE: tl.constexpr,
     STATE_INPUTS: tl.constexpr,
     KIND: tl.constexpr,
@@ -237,7 +237,7 @@ def _tile_state(
     inputs: "Operands",
     tiles: "Tensors",
     coords: "Tensors",
-    scalars: "Any",
+    scalars: "NamedTuple",
     INSIDE: tl.constexpr,  # the tile is in bounds along the reduced axis
     STATE_INPUTS: tl.constexpr,
     KIND: tl.constexpr,
@@ -248,7 +248,8 @@ def _tile_state(
     else:
         m_tile, o_index = locate(inputs[0], coords)[1], coords[1] * coords[3].numel + coords[3]
         if INSIDE:
-            m_tile = tl.full((1, 1), 1, tl.int1)  # so one count serves the whole tile
+            # With a scalar mask, one Welford count serves the whole tile.
+            m_tile = tl.full((1, 1), 1, tl.int1)
         state = to_state(TERMS(tiles, m_tile, scalars), m_tile, o_index, KIND)
     return state
 

@@ -71,7 +71,7 @@ def stridewise_conv_band_pack_filter(
     i_chunk, i, j, i_channel = digits(tl.program_id(0), order)
     o_in, o_out = line(BLOCK_K, True), line(BLOCK_N, False)
     o_landing = (i_chunk * BLOCK_K + o_in) * band.phases - o_out * band.step + band.origin
-    # A landing near enough to meet a tap is small, so fp32 divides it exactly.
+    # Any `o_landing` that falls on a tap is small, so an fp32 division of it is exact.
     o_tap = tl.floor(o_landing.to(tl.float32) * (1.0 / band.reach) + 0.5).to(tl.int32)
     m_tap = (o_tap * band.reach == o_landing) & within(o_tap, band.taps)
     b_band = tl.load(p_w + (i * w[1] + j * w[2] + i_channel * w[3]) + o_tap * w[0], m_tap, 0.0)
@@ -87,8 +87,8 @@ def stridewise_conv_band_fprop_dgrad(
     p_bias,
     p_residual,  # with the result's strides
     p_flag,
-    order: "tuple[Divisor, ...]",  # programs go by phases, tiles of rows, channels
-    steps: "tuple[Divisor, ...]",  # by chunks, then the most taps of a phase along each axis
+    order: "tuple[Divisor, ...]",  # grid order: phases, tiles of rows, channels
+    steps: "tuple[Divisor, ...]",  # loop order: chunks, then a phase's most taps on each axis
     rows: "Rows",
     axes: "tuple[Axis, ...]",
     phasings: "tuple[Phasing, ...]",
@@ -159,7 +159,7 @@ def stridewise_conv_band_wgrad(
     p_x,
     p_y,
     p_w,  # [split, chunk] partial sums
-    order: "tuple[Divisor, ...]",  # programs go by chunks, the taps of each axis, channels, splits
+    order: "tuple[Divisor, ...]",  # grid order: chunks, the taps of each axis, channels, splits
     rows: "Rows",
     axes: "tuple[Axis, ...]",
     band: "Band",
@@ -172,7 +172,7 @@ def stridewise_conv_band_wgrad(
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    TAPS: tl.constexpr,  # no fewer than the band's
+    TAPS: tl.constexpr,  # at least `band.taps`
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:

@@ -31,7 +31,7 @@ def stridewise_conv_depthwise_fprop_dgrad(
     p_result,
     p_bias,
     p_residual,
-    order: "tuple[Divisor, ...]",  # programs go by phases, a group's result channels, threads
+    order: "tuple[Divisor, ...]",  # grid order: phases, a group's result channels, threads
     threads: "tuple[Divisor, ...]",  # by near groups, near strips, far groups, far strips
     frame: "Frame",
     strip: "Strip",
@@ -91,7 +91,7 @@ def stridewise_conv_depthwise_wgrad(
     p_x,
     p_y,
     p_w,
-    order: "tuple[Divisor, ...]",  # programs go by column tiles, a group's ins and outs, splits
+    order: "tuple[Divisor, ...]",  # grid order: column tiles, a group's ins and outs, splits
     columns: "tuple[Divisor, ...]",  # by near groups, the taps of each axis across, far groups
     pieces: "Divisor",  # of the taps along a strip; None for one
     last_piece: int,  # its first tap: it may overlap the one before

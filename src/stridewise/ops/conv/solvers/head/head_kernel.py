@@ -1,5 +1,7 @@
-"""Convolution to few channels. A tile is a row of BLOCK_M strips; the last `halo` give no
-result."""
+"""Convolution to few channels.
+
+A tile is a row of BLOCK_M strips, of which the last `halo` are read but give no result.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -41,7 +43,7 @@ def stridewise_conv_head_fprop_dgrad(
     p_result,
     p_bias,
     p_residual,
-    order: "tuple[Divisor, ...]",  # programs go by the second axis's phases, then strips
+    order: "tuple[Divisor, ...]",  # grid order: the second axis's phases, then strips
     frame: "Frame",
     strip: "Strip",
     axes: "tuple[Axis, ...]",

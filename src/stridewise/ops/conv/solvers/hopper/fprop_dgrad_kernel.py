@@ -8,7 +8,7 @@ that is the padding. One producer warp loads ahead, also across tiles. The consu
 and then store the tile through shared memory in slices of up to 64 columns.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -41,12 +41,10 @@ from stridewise.runtime.jit.triton_compat import (
 if TYPE_CHECKING:
     from stridewise.ops.common.epilogue import Fused
     from stridewise.ops.common.indexing_kernel import Tensors
-    from stridewise.ops.common.pipeline_kernel import Shared
+    from stridewise.ops.common.pipeline_kernel import Descriptor, Shared
     from stridewise.ops.conv.common.geometry import Axis, Phasing
     from stridewise.ops.conv.common.moments import WelfordPartials
     from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Schedule
-
-Map = Any  # a TMA descriptor
 
 
 @gluon.jit
@@ -63,8 +61,8 @@ def _find_tile(
 
 @gluon.jit
 def _producer(
-    t_source: "Map",
-    t_filter: "Map",
+    t_source: "Descriptor",
+    t_filter: "Descriptor",
     s_source: "Shared",
     s_filter: "Shared",
     s_full: "Shared",
@@ -130,8 +128,8 @@ def _slice_corner(
 
 @gluon.jit
 def _consumer(
-    t_result: "Map",
-    t_residual: "Map",
+    t_result: "Descriptor",
+    t_residual: "Descriptor",
     p_bias,
     s_source: "Shared",
     s_filter: "Shared",
@@ -255,10 +253,10 @@ def _consumer(
 
 @gluon.jit
 def stridewise_conv_hopper_fprop_dgrad(
-    t_source: "Map",
-    t_filter: "Map",
-    t_result: "Map",
-    t_residual: "Map",
+    t_source: "Descriptor",
+    t_filter: "Descriptor",
+    t_result: "Descriptor",
+    t_residual: "Descriptor",
     p_bias,
     schedule: "Schedule",
     boxes: "Boxes",

@@ -57,7 +57,8 @@ def add_slice(
         o_pixels = FIRST + gl.arange(0, PIXELS, gl.SliceLayout(1 - AXIS, b_slice.type.layout))
         m_pixels, shift = o_pixels >= 0, 0
         for i in gl.static_range(4):
-            # `bits` varies by tile on purpose: otherwise its uses are hoisted, and registers spill.
+            # `bits` depends on the tile on purpose. If it were loop-invariant, the compiler would
+            # hoist `o_pixels & bits` out of the loop over tiles, and registers would spill.
             side = 1 << boxes.shifts[i]
             bits = gl.where(room[i] < side, side - 1, 0) << shift
             m_pixels &= (o_pixels & bits) < gl.minimum(room[i], side) << shift

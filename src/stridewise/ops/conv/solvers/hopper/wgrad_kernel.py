@@ -8,7 +8,7 @@ load of the moved box. The chunks fill one or two panels, since a wgmma's width 
 two and three taps are not. One producer warp loads, and the consumer warps multiply.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -28,17 +28,15 @@ from stridewise.ops.common.pipeline_kernel import (
 from stridewise.runtime.jit.triton_compat import num_warps, reinterpret, tma_load, warp_specialize
 
 if TYPE_CHECKING:
-    from stridewise.ops.common.pipeline_kernel import Shared
+    from stridewise.ops.common.pipeline_kernel import Descriptor, Shared
     from stridewise.ops.conv.common.geometry import Axis
     from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Columns, SplitSchedule
-
-Map = Any  # a TMA descriptor
 
 
 @gluon.jit
 def _producer(
-    t_x: "Map",
-    t_y: "Map",
+    t_x: "Descriptor",
+    t_y: "Descriptor",
     s_x: "Shared",
     s_tail: "Shared",
     s_y: "Shared",
@@ -171,7 +169,9 @@ def _consumer(
 
 
 @gluon.jit
-def _panel(t_map: "Map", STAGES: gl.constexpr, WIDTH: gl.constexpr) -> "tuple[Shared, Shared]":
+def _panel(
+    t_map: "Descriptor", STAGES: gl.constexpr, WIDTH: gl.constexpr
+) -> "tuple[Shared, Shared]":
     """A ring of TMA blocks, and the same memory as one [BLOCK_K, WIDTH] matrix a stage.
 
     A swizzled matrix is stored as blocks of columns, so chunks in a row are one wide matrix.
@@ -187,8 +187,8 @@ def _panel(t_map: "Map", STAGES: gl.constexpr, WIDTH: gl.constexpr) -> "tuple[Sh
 
 @gluon.jit
 def stridewise_conv_hopper_wgrad(
-    t_x: "Map",
-    t_y: "Map",
+    t_x: "Descriptor",
+    t_y: "Descriptor",
     p_w,
     schedule: "SplitSchedule",
     boxes: "Boxes",

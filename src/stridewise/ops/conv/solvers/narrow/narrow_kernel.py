@@ -38,7 +38,7 @@ def stridewise_conv_narrow_fprop_dgrad(
     p_bias,
     p_residual,
     p_flag,
-    order: "tuple[Divisor, ...]",  # programs go by N tiles, packs, phases, strips
+    order: "tuple[Divisor, ...]",  # grid order: N tiles, packs, phases, strips
     frame: "Frame",
     strip: "Strip",
     axes: "tuple[Axis, ...]",
@@ -103,7 +103,7 @@ def stridewise_conv_narrow_wgrad(
     p_x,
     p_y,
     p_w,
-    order: "tuple[Divisor, ...]",  # programs go by M tiles, N tiles, packs, splits
+    order: "tuple[Divisor, ...]",  # grid order: M tiles, N tiles, packs, splits
     frame: "Frame",
     strip: "Strip",
     axes: "tuple[Axis, ...]",

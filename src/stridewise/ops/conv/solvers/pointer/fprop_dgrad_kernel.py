@@ -73,7 +73,7 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
     p_result,
     p_bias,
     p_residual,
-    order: "tuple[Divisor, ...]",  # programs go by N tiles, groups, phases, M tiles, splits
+    order: "tuple[Divisor, ...]",  # grid order: N tiles, groups, phases, M tiles, splits
     axes: "tuple[Axis, ...]",
     phasings: "tuple[Phasing, ...]",
     source: "Source",

@@ -32,7 +32,8 @@ def locate_pixels(
     corners = ()
     for i in tl.static_range(len(axes)):
         o_position = o_at[i] + o_block // VEC if i == 0 and ONE_ROW else o_at[i]
-        if i == 0 and VEC > 1:  # only on an axis that the filter leaves alone
+        # Pixels are vectorised only along an axis with one tap, stride 1 and no padding.
+        if i == 0 and VEC > 1:
             o_corner = o_position * VEC
             offsets = offsets + (o_corner + o_block % VEC)
         else:

@@ -28,7 +28,7 @@ def stridewise_conv_implicit_gemm_wgrad(
     p_x,
     p_y,
     p_w,
-    order: "tuple[Divisor, ...]",  # programs go by M tiles, N tiles, groups, splits
+    order: "tuple[Divisor, ...]",  # grid order: M tiles, N tiles, groups, splits
     axes: "tuple[Axis, ...]",
     tap_counts: "tuple[Divisor, ...]",
     x: "Source",
