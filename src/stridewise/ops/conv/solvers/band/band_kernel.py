@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import triton
 import triton.language as tl
 
-from stridewise.ops.common.arithmetic_kernel import activate, multiply_add
+from stridewise.ops.common.arithmetic_kernel import multiply_add
+from stridewise.ops.common.epilogue_kernel import activate, add_residual, load_and_add_bias
 from stridewise.ops.common.indexing_kernel import along_rows, block_index, digits, line, within
 from stridewise.ops.conv.common.nan_fixup_kernel import flag_any_nan
 from stridewise.ops.conv.common.phases_kernel import resolve_phase
@@ -70,7 +71,7 @@ def stridewise_conv_band_pack_filter(
     i_chunk, i, j, i_channel = digits(tl.program_id(0), order)
     o_in, o_out = line(BLOCK_K, True), line(BLOCK_N, False)
     o_landing = (i_chunk * BLOCK_K + o_in) * band.phases - o_out * band.step + band.origin
-    # A landing near enough to meet a tap is small, so fp32 divides it exactly.
+    # Any `o_landing` that falls on a tap is small, so an fp32 division of it is exact.
     o_tap = tl.floor(o_landing.to(tl.float32) * (1.0 / band.reach) + 0.5).to(tl.int32)
     m_tap = (o_tap * band.reach == o_landing) & within(o_tap, band.taps)
     b_band = tl.load(p_w + (i * w[1] + j * w[2] + i_channel * w[3]) + o_tap * w[0], m_tap, 0.0)
@@ -86,8 +87,8 @@ def stridewise_conv_band_fprop_dgrad(
     p_bias,
     p_residual,  # with the result's strides
     p_flag,
-    order: "tuple[Divisor, ...]",  # programs go by phases, tiles of rows, channels
-    steps: "tuple[Divisor, ...]",  # by chunks, then the most taps of a phase along each axis
+    order: "tuple[Divisor, ...]",  # grid order: phases, tiles of rows, channels
+    steps: "tuple[Divisor, ...]",  # loop order: chunks, then a phase's most taps on each axis
     rows: "Rows",
     axes: "tuple[Axis, ...]",
     phasings: "tuple[Phasing, ...]",
@@ -144,12 +145,10 @@ def stridewise_conv_band_fprop_dgrad(
     )
     m_result &= m_rows
     if p_bias is not None:
-        if fused.SCALED:
-            b_sum *= tl.load(p_bias + i_channel * fused.bias_stride + 1)
-        b_sum += tl.load(p_bias + i_channel * fused.bias_stride).to(tl.float32)
+        b_sum = load_and_add_bias(b_sum, p_bias + i_channel * fused.bias_stride, None, fused)
     if p_residual is not None:
-        b_sum += fused.alpha * tl.load(p_residual + o_result, m_result).to(tl.float32)
-    b_result = activate(b_sum, fused.ACTIVATION).to(p_result.dtype.element_ty)
+        b_sum = add_residual(b_sum, tl.load(p_residual + o_result, m_result), fused.alpha)
+    b_result = activate(b_sum, fused.ACTIVATION, fused.slope).to(p_result.dtype.element_ty)
     SCALAR: tl.constexpr = result.VEC == 1
     p_tile = p_result + along_rows(o_result, SCALAR)
     tl.store(p_tile, along_rows(b_result, SCALAR), along_rows(m_result, SCALAR))
@@ -160,7 +159,7 @@ def stridewise_conv_band_wgrad(
     p_x,
     p_y,
     p_w,  # [split, chunk] partial sums
-    order: "tuple[Divisor, ...]",  # programs go by chunks, the taps of each axis, channels, splits
+    order: "tuple[Divisor, ...]",  # grid order: chunks, the taps of each axis, channels, splits
     rows: "Rows",
     axes: "tuple[Axis, ...]",
     band: "Band",
@@ -173,7 +172,7 @@ def stridewise_conv_band_wgrad(
     BLOCK_K: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
-    TAPS: tl.constexpr,  # no fewer than the band's
+    TAPS: tl.constexpr,  # at least `band.taps`
     TF32: tl.constexpr,
     NUM_XCDS: tl.constexpr,
 ) -> None:

@@ -8,14 +8,14 @@ that is the padding. One producer warp loads ahead, also across tiles. The consu
 and then store the tile through shared memory in slices of up to 64 columns.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from stridewise.ops.common.arithmetic_kernel import activate
+from stridewise.ops.common.epilogue_kernel import activate, add_bias, add_residual
 from stridewise.ops.common.indexing_kernel import digits
 from stridewise.ops.common.pipeline_kernel import (
     accumulator_layout,
@@ -41,12 +41,10 @@ from stridewise.runtime.jit.triton_compat import (
 if TYPE_CHECKING:
     from stridewise.ops.common.epilogue import Fused
     from stridewise.ops.common.indexing_kernel import Tensors
-    from stridewise.ops.common.pipeline_kernel import Shared
+    from stridewise.ops.common.pipeline_kernel import Descriptor, Shared
     from stridewise.ops.conv.common.geometry import Axis, Phasing
     from stridewise.ops.conv.common.moments import WelfordPartials
     from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Schedule
-
-Map = Any  # a TMA descriptor
 
 
 @gluon.jit
@@ -63,8 +61,8 @@ def _find_tile(
 
 @gluon.jit
 def _producer(
-    t_source: "Map",
-    t_filter: "Map",
+    t_source: "Descriptor",
+    t_filter: "Descriptor",
     s_source: "Shared",
     s_filter: "Shared",
     s_full: "Shared",
@@ -130,8 +128,8 @@ def _slice_corner(
 
 @gluon.jit
 def _consumer(
-    t_result: "Map",
-    t_residual: "Map",
+    t_result: "Descriptor",
+    t_residual: "Descriptor",
     p_bias,
     s_source: "Shared",
     s_filter: "Shared",
@@ -218,10 +216,9 @@ def _consumer(
         b_sum = hopper.warpgroup_mma_wait(0, deps=(b_sum,))
         release_previous(s_empty, i_stage, steps > 0)
 
-        if fused.SCALED:
-            b_sum *= gl.expand_dims(b_scale, 1 if SWAP_AB else 0)
         if p_bias is not None:
-            b_sum += gl.expand_dims(b_bias.to(gl.float32), 1 if SWAP_AB else 0)
+            b_factor = gl.expand_dims(b_scale, 1 if SWAP_AB else 0) if fused.SCALED else None
+            b_sum = add_bias(b_sum, gl.expand_dims(b_bias, 1 if SWAP_AB else 0), b_factor)
         if t_residual is not None:
             mbarrier.wait(s_fetched.index(0), fetch_parity)
             fetch_parity ^= 1
@@ -230,11 +227,11 @@ def _consumer(
             s_slice = s_staged.index(i % BUFFERS)
             b_slice = slices[i].permute(1, 0) if SWAP_AB != PIXELS_INNER else slices[i]
             if t_residual is not None:
-                b_slice += fused.alpha * s_slice.load(b_slice.type.layout).to(gl.float32)
+                b_slice = add_residual(b_slice, s_slice.load(b_slice.type.layout), fused.alpha)
             else:
                 tma.store_wait(BUFFERS - 1)
                 barrier()
-            b_slice = activate(b_slice, fused.ACTIVATION).to(DTYPE)
+            b_slice = activate(b_slice, fused.ACTIVATION, fused.slope).to(DTYPE)
             s_slice.store(b_slice)
             hopper.fence_async_shared()
             barrier()
@@ -256,10 +253,10 @@ def _consumer(
 
 @gluon.jit
 def stridewise_conv_hopper_fprop_dgrad(
-    t_source: "Map",
-    t_filter: "Map",
-    t_result: "Map",
-    t_residual: "Map",
+    t_source: "Descriptor",
+    t_filter: "Descriptor",
+    t_result: "Descriptor",
+    t_residual: "Descriptor",
     p_bias,
     schedule: "Schedule",
     boxes: "Boxes",
