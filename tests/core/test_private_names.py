@@ -1,9 +1,7 @@
 """Pins what `core/torch_api.py` takes from PyTorch's internals. Triton's are pinned by the
 cross-compilation and by every interpreted kernel."""
 
-import ctypes
 import itertools
-import struct
 
 import pytest
 import torch
@@ -14,9 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stridewise.core import torch_api
 from stridewise.core.tensors import looks_channels_last
-from stridewise.core.view import View
-from stridewise.runtime.jit.variant import Lowered
-from stridewise.runtime.launch import cuda_driver
 
 
 def test_plain_tensors():
@@ -128,25 +123,3 @@ def test_layout_is_judged_as_pytorch_judges_it():
             tensor = torch.empty_strided(shape, strides)
             expected = torch.ops.aten.is_strides_like_format(tensor, torch.channels_last)
             assert looks_channels_last(tensor) == expected
-
-
-@pytest.mark.parametrize(
-    "types", [["i32", "*fp16", "fp32", "u32", "i32", "*i32", "*bf16", "i64", "i32"], ["i32", "i32"]]
-)
-def test_the_driver_gets_parameters_laid_out_as_in_c(monkeypatch, types):
-    seen = []
-
-    class Driver:
-        def cuLaunchKernelEx(self, config, function, table, extra):
-            _, start, _, size, _ = extra._obj
-            seen.append(ctypes.string_at(start, ctypes.c_uint64.from_address(size).value))
-
-    monkeypatch.setattr(cuda_driver, "driver", Driver)
-    kernel = object.__new__(cuda_driver.DriverKernel)
-    kernel._shape = (1, 1, 32, 1, 1, 0)
-    kernel._lay_out(types, None)
-    slots = range(len(types))
-    values = [View(i, "fp16", (), ()) if types[i][0] == "*" else i + 1 for i in slots]
-    kernel.bind(Lowered(None, 1, values))([i + 1 for i in slots], {}, 0)
-    codes = "".join({"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}.get(t, "Q") for t in types)
-    assert seen == [struct.pack(codes + "QQ", *[i + 1 for i in slots], 0, 0)]

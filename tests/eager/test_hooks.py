@@ -51,9 +51,10 @@ def test_trace_names_the_callers_lines():
         y.sum().backward()
     assert [(call.op, call.family, call.reason, call.source) for call in trace.calls] == [
         ("convolution", "conv", None, f"{__file__}:{line + 1}"),
+        ("sum", "reduce", None, f"{__file__}:{line + 2}"),
         ("convolution_backward", "conv", None, f"{__file__}:{line + 2}"),
     ]
-    header, first, _ = str(trace).splitlines()
+    header, first, *_ = str(trace).splitlines()
     assert header.split()[:4] == ["calls", "copies", "op", "backend"]
     assert first.split()[2:] == ["convolution", "triton", trace.calls[0].solver]
 

@@ -172,3 +172,23 @@ def test_db_commands(tmp_path):
     stranger.write_text("mine")
     assert db("clear").stdout == "Deleted 1 records and 0 verdicts\n"
     assert list(stranger.parent.iterdir()) == [stranger]
+
+
+def test_the_records_of_a_release_are_imported_listed_and_exported_whole(tmp_path):
+    """The file has a record of each family, with the fields of version 0.1.0 and made-up times."""
+
+    def db(*arguments):
+        done = cli("db", *arguments, STRIDEWISE_CACHE_DIR=str(tmp_path))
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.splitlines()
+
+    def by_family(lines):
+        return {record["family"]: record for record in map(json.loads, lines)}
+
+    path = ROOT / "tests" / "stored" / "records-0.1.0.jsonl"
+    stored = by_family(path.read_text().splitlines())
+    assert db("import", path) == ["Imported 6 records"]
+    listed = "\n".join(db("list"))
+    assert listed.count("(stale)") == 6
+    assert all(record["summary"] in listed for record in stored.values())
+    assert by_family(db("export")) == stored

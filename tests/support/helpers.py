@@ -133,7 +133,8 @@ def check_training(function, tensors, grad, reference=None, **settings):
     answers = with_gradients(reference or function, map(exact, tensors), exact(grad))
     with only_ours(**settings) as trace, poisoned():
         results = with_gradients(function, tensors, grad)
-    assert [call.op.endswith("backward") for call in trace.calls] == [False, True]
+    passes = [call.op for call in trace.calls if call.op != "sum"]  # autograd sums over a broadcast
+    assert [op.endswith("backward") for op in passes] == [False, True]
     for result, answer, like in zip(results, answers, [tensors[0], *tensors], strict=True):
         assert result.dtype == like.dtype
         assert_right(result, answer)

@@ -19,7 +19,7 @@ from stridewise.compiler.nodes import (
     replace,
     value,
 )
-from stridewise.ops.common.activations import ACTIVATIONS, Activation
+from stridewise.ops.common.activations import ACTIVATIONS
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.runtime.dispatch.operator import fits_fp32
@@ -172,35 +172,24 @@ def residual(step: Node) -> bool:
     return _absorb(step, add, residual=other, alpha=float(alpha))
 
 
-def _options_of(user: Node, activation: Activation) -> dict[str, object] | None:
-    """The call's arguments after its input, if it is a call of this activation."""
-    required = dict(activation.options)
-    given = dict(zip(required, user.args[1:], strict=False)) | user.kwargs
-    given.pop("input", None)
-    fits = len(user.args) <= 1 + len(required) and given.keys() <= required.keys()
-    defaults = {"approximate": "none"}
-    differs = any(
-        v is not ... and given.get(k, defaults.get(k, v)) != v for k, v in required.items()
-    )
-    return dict(given) if fits and not differs else None
+def _slope(input: Node, negative_slope: object = LEAKY_SLOPE, inplace: bool = False) -> object:
+    return negative_slope
 
 
 def activation(step: Node) -> bool:
-    user = _next(step)
-    for name, kind in ACTIVATIONS.items() if user else ():
-        assert user is not None
-        if called(user) != (kind.function or name) or (given := _options_of(user, kind)) is None:
-            continue
-        slope: Any = given.get("negative_slope", LEAKY_SLOPE)
-        saved: Any = step.kwargs.get("residual")  # for the activation's derivative
-        if step.target is steps.convolution:  # stock's ReLU and sigmoid save their output too
-            saved = user if name == "leaky_relu" else None
-        if not fits_fp32(slope) or (
-            saved is not None and value(user).requires_grad and is_callers(saved)
-        ):
-            return False
-        return _absorb(step, user, activation=name, slope=float(slope))
-    return False
+    if (user := _next(step)) is None:
+        return False
+    tests = {name: kind.calls.get(called(user)) for name, kind in ACTIVATIONS.items()}
+    name = next((name for name, test in tests.items() if test and read_as(test, user)), None)
+    slope = read_as(_slope, user) if name == "leaky_relu" else LEAKY_SLOPE
+    if name is None or not fits_fp32(slope):
+        return False
+    saved: Any = step.kwargs.get("residual")  # for the activation's derivative
+    if step.target is steps.convolution:  # stock's ReLU and sigmoid save their output too
+        saved = user if name == "leaky_relu" else None
+    if saved is not None and value(user).requires_grad and is_callers(saved):
+        return False
+    return _absorb(step, user, activation=name, slope=float(slope))
 
 
 def rounding(norm: Node) -> bool:

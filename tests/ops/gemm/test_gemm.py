@@ -133,7 +133,7 @@ def test_linear_and_matmul_train():
 
     with only_ours() as trace:
         results = gradients(x, w, bias, other)
-    assert {call.op for call in trace.calls} == {"addmm", "mm", "bmm"}
+    assert {call.op for call in trace.calls} == {"addmm", "mm", "bmm", "sum"}
     for result, answer in zip(results, gradients(*map(exact, (x, w, bias, other))), strict=True):
         assert_right(result, answer)
 

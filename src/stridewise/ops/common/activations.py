@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, cast
 
 import torch
@@ -15,18 +15,20 @@ _aten = torch.ops.aten
 
 
 class Activation(NamedTuple):
-    """Each function's last argument is the slope, which only a leaky ReLU reads."""
+    """The last argument of `forward`, `backward` and `from_output` is a leaky ReLU's slope."""
 
+    # How a program calls it: PyTorch's functions by name, each with a test that has its signature.
+    calls: Mapping[str, Callable[..., bool]]
     forward: Callable[[Tensor, float], Tensor]
     # From the output's gradient and the input. It can be differentiated in its turn.
     backward: Callable[[Tensor, Tensor, float], Tensor]
     # From the output's gradient and the output, if that is enough.
     from_output: Callable[[Tensor, Tensor, float], Tensor] | None = None
     kinks: tuple[float, ...] = ()  # the inputs at which the derivative jumps
-    # How a program calls it: PyTorch's function, if it has another name, and that function's
-    # arguments after the input, each with the value that it must have.
-    function: str = ""
-    options: tuple[tuple[str, object], ...] = (("inplace", ...),)
+
+
+def _always(input: object, inplace: bool = False) -> bool:
+    return True
 
 
 def _silu_backward(grad: Tensor, x: Tensor, _: float) -> Tensor:
@@ -39,49 +41,57 @@ def _silu_backward(grad: Tensor, x: Tensor, _: float) -> Tensor:
 
 ACTIVATIONS = {
     "relu": Activation(
+        {"relu": _always},
         lambda x, _: F.relu(x),
         lambda grad, x, _: _aten.threshold_backward(grad, x, 0),
         lambda grad, y, _: _aten.threshold_backward(grad, y, 0),
         kinks=(0,),
     ),
     "leaky_relu": Activation(
+        {"leaky_relu": lambda input, negative_slope=0, inplace=False: True},
         F.leaky_relu,
         lambda grad, x, slope: _aten.leaky_relu_backward(grad, x, slope, False),
         lambda grad, y, slope: _aten.leaky_relu_backward(grad, y, slope, True),
         kinks=(0,),
-        options=(("negative_slope", ...), ("inplace", ...)),
     ),
     "relu6": Activation(
+        {
+            "relu6": _always,
+            "hardtanh": lambda input, min_val=-1, max_val=1, inplace=False: (
+                (min_val, max_val) == (0, 6)
+            ),
+        },
         lambda x, _: F.relu6(x),
         lambda grad, x, _: _aten.hardtanh_backward(grad, x, 0, 6),
         kinks=(0, 6),
     ),
     "elu": Activation(
+        {"elu": lambda input, alpha=1, inplace=False: alpha == 1},
         lambda x, _: F.elu(x),
         lambda grad, x, _: _aten.elu_backward(grad, 1, 1, 1, False, x),
-        options=(("alpha", 1.0), ("inplace", ...)),
     ),
     "sigmoid": Activation(
+        {"sigmoid": _always},
         lambda x, _: x.sigmoid(),
         lambda grad, x, _: _aten.sigmoid_backward(grad, x.sigmoid()),
         lambda grad, y, _: _aten.sigmoid_backward(grad, y),
     ),
-    "silu": Activation(lambda x, _: F.silu(x), _silu_backward),
+    "silu": Activation({"silu": _always}, lambda x, _: F.silu(x), _silu_backward),
     "hardswish": Activation(
+        {"hardswish": _always},
         lambda x, _: F.hardswish(x),
         lambda grad, x, _: _aten.hardswish_backward(grad, x),
         kinks=(-3, 3),
     ),
     "gelu": Activation(
+        {"gelu": lambda input, approximate="none": approximate == "none"},
         lambda x, _: F.gelu(x),
         lambda grad, x, _: _aten.gelu_backward(grad, x),
-        options=(("approximate", "none"),),
     ),
     "gelu_tanh": Activation(
+        {"gelu": lambda input, approximate="none": approximate == "tanh"},
         lambda x, _: F.gelu(x, approximate="tanh"),
         lambda grad, x, _: _aten.gelu_backward(grad, x, approximate="tanh"),
-        function="gelu",
-        options=(("approximate", "tanh"),),
     ),
 }
 
