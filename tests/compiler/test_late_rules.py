@@ -56,7 +56,7 @@ def overwritten_between(x, w, b):
         (lambda x, w, b: normed(y := conv(x, w)) * F.instance_norm(y), 1),  # for one norm alone
         (overwritten_between, 0),
         (lambda x, w, b: normed(F.conv2d(x.view(-1, 8, 1, 1), w[..., :1, :1])), 0),
-        (lambda x, w, b: normed(conv(x, w).sigmoid()), 0),
+        (lambda x, w, b: normed(conv(x, w).tanh()), 0),
         (lambda x, w, b: normed(conv(x, w)[:, :4]), 0),
         (lambda x, w, b: normed(F.conv2d(x, w[:, :4], groups=2)), 0),
     ],

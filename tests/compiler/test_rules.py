@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from compile_helpers import Rewriting, assert_close, check, results_of
 from helpers import DEVICE, exact, randn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
@@ -183,6 +184,27 @@ def test_a_second_user_or_a_mutation_stops_a_rule(rule):
 
 
 @pytest.mark.parametrize(
+    "module",
+    [
+        nn.LeakyReLU(0.2, True),
+        nn.LeakyReLU(-0.5),
+        nn.ReLU6(),
+        nn.ELU(),
+        nn.Sigmoid(),
+        nn.Hardswish(),
+        nn.GELU("tanh"),
+    ],
+    ids=repr,
+)
+def test_an_activation_is_fused_as_its_module_calls_it(module):
+    def function(x, w, b, z):
+        return module(conv(4 * x, w)) * 2, module(F.group_norm(conv(z, w), 2, 4 * b)) * 2
+
+    fired, calls = check(function, operands())
+    assert (fired, {call.backend for call in calls}) == ({"activation": 2}, {"triton"})
+
+
+@pytest.mark.parametrize(
     "function",
     [
         lambda x, w, b, z: z.add_(conv(x, w)),
@@ -190,7 +212,7 @@ def test_a_second_user_or_a_mutation_stops_a_rule(rule):
         lambda x, w, b, z: (y := conv(x, w)) + y,
         lambda x, w, b, z: conv(x, w) + z[:1],
         lambda x, w, b, z: torch.add(z, conv(x, w), alpha=2),
-        lambda x, w, b, z: (F.leaky_relu(conv(x, w), 0.2), F.gelu(conv(z, w), approximate="tanh")),
+        lambda x, w, b, z: (F.elu(conv(x, w), 0.5), F.hardtanh(conv(z, w), 0, 5)),
         lambda x, w, b, z: (conv(F.pad(x, (1, 1), value=1.0), w), conv(F.pad(x, (-1, 1)), w)),
         lambda x, w, b, z: conv(F.pad(x[:, :6], (0, 0, 0, 0, 1, 1)), w),
         lambda x, w, b, z: (conv(doubled(x, "bilinear"), w), F.conv2d(doubled(x), w, stride=2)),

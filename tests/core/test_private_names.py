@@ -25,12 +25,6 @@ def test_plain_tensors():
             assert not torch_api.are_plain(x)
 
 
-def test_dispatch_keys_tell_a_negated_view_apart():
-    x = torch.ones(2)
-    assert torch_api.dispatch_keys(x) == torch_api.dispatch_keys(x + 1)
-    assert torch_api.dispatch_keys(x) != torch_api.dispatch_keys(x._neg_view())
-
-
 def test_an_ops_defaults_are_those_of_its_schema():
     expected = [("self", None), ("dim", None), ("keepdim", False), ("dtype", None)]
     assert torch_api.defaults_of("sum.dim_IntList") == expected

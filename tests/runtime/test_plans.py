@@ -98,6 +98,7 @@ def test_the_factors_0_and_1_keep_their_meaning_after_others():
 def test_a_guard_tells_every_trait_of_a_tensor_apart():
     x = torch.ones(3, 2, 1, 2)[0]
     others = [x.half(), x.to("meta"), x[:1], x[0], x.transpose(0, 2), x._neg_view(), None]
+    others += [torch._efficientzerotensor(x.shape), x.as_subclass(torch.nn.Parameter)]
     others += [x.as_strided(x.shape, (2, 1, 1)), x.as_strided(x.shape, x.stride(), 1)]
     assert guard_of(x) == guard_of(x + 1)
     assert guard_of(x) not in map(guard_of, [*others, x.clone().requires_grad_()])

@@ -43,7 +43,8 @@ def check(*tensors, grad=None, reference=exact, **options):
         answers = step(attend, wide, grad, **options)
     with only_ours() as trace, poisoned():
         results = step(attend, tensors, grad, **options)
-    assert [call.op.endswith("backward") for call in trace.calls] == [False, True]
+    passes = [call.op for call in trace.calls if call.family == "attention"]
+    assert [op.endswith("backward") for op in passes] == [False, True]
     assert not any(call.copies for call in trace.calls)
     for result, answer in zip(results, answers, strict=True):
         assert_near(result, answer)

@@ -183,10 +183,6 @@ def without_spare_key(keys: Any) -> Any:
     return keys.remove(_C._parse_dispatch_key(SPARE_KEY))
 
 
-def dispatch_keys(tensor: Tensor) -> int:
-    return _C._dispatch_keys(tensor).raw_repr()  # type: ignore[no-any-return]
-
-
 def defaults_of(op: str) -> list[tuple[str, object]]:
     """The name and the default of each argument of an ATen op, such as "sum.dim_IntList"."""
     name, _, overload = op.partition(".")

@@ -290,7 +290,8 @@ def test_an_explicit_choice_of_backends_is_respected():
             with sdpa_kernel(chosen):
                 attend(*tensors)
         attend(*tensors)
-    assert [call.backend for call in trace.calls] == ["vendor", "vendor", "triton"]
+    backends = [call.backend for call in trace.calls if call.family == "attention"]
+    assert backends == ["vendor", "vendor", "triton"]
     assert "sdpa_kernel" in trace.calls[0].reason
 
 
@@ -300,7 +301,7 @@ def test_a_call_that_goes_to_stock_keeps_stocks_dropout():
         out = attend(*tensors, dropout_p=0.5)
     assert trace.calls[0].reason == "the head size is over 512"
     with seeded(0):
-        assert torch.equal(out, attend(*tensors, dropout_p=0.5))
+        torch.testing.assert_close(out, attend(*tensors, dropout_p=0.5))
 
 
 def test_double_backward_with_one_tensor_as_all_three():

@@ -13,7 +13,7 @@ from stridewise.runtime.dispatch import planner, planning, tracing
 from stridewise.runtime.dispatch.operator import A, Entry, Explicit
 from stridewise.runtime.handle import handle_for
 from stridewise.runtime.launch import plan as executor
-from stridewise.runtime.launch.plan import RUN_TIME, Arguments, Fallback, Guards, Outputs, Plan
+from stridewise.runtime.launch.plan import RUN_TIME, Arguments, Fallback, Outputs, Plan, guard_of
 from stridewise.runtime.settings import Choice
 
 _T = TypeVar("_T")
@@ -90,10 +90,9 @@ def run(
 
 def _executed(entry: Entry[A], arguments: Arguments, choice: Choice) -> tuple[Plan, Outputs]:
     try:
-        each = [executor.guard_of(argument) for argument in arguments]
-        for position in entry.run_time_scalars(arguments).values():
-            each[position] = RUN_TIME
-        guards = Guards(entry, choice, entry.switches(), tuple(each))
+        scalars = entry.run_time_scalars(arguments).values()
+        each = [RUN_TIME if i in scalars else guard_of(a) for i, a in enumerate(arguments)]
+        guards = (entry, choice, entry.switches(), *each)
         handle = handle_for(arguments[0].get_device())
         plan = handle.plans.get(guards)
     except (RuntimeError, TypeError):  # such as a tensor with no strides, or a list of lists

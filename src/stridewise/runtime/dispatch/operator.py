@@ -26,7 +26,7 @@ _FP32_MAX = 3.4028234e38
 
 
 def fits_fp32(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) <= _FP32_MAX
+    return isinstance(value, (int, float)) and abs(value) <= _FP32_MAX
 
 
 def as_number(value: Number) -> Number:

@@ -1,5 +1,8 @@
 """A plan, which is data, and the executor that runs it. Neither knows any operator.
 
+A plan is filed under its guards: the entry, the backend choice, the settings of PyTorch that the
+operator reads, and `guard_of` each raw argument.
+
 A plan counts its values in one list: the call's raw arguments, then its outputs, then its
 temporaries.
 """
@@ -22,43 +25,28 @@ Arguments = Sequence[Any]  # as PyTorch's dispatcher passes them
 Outputs = Sequence[Tensor | None]
 
 RUN_TIME = "any run-time scalar"  # the guard of such an argument
-
-
-class TensorGuard(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: int
-    misalignment: int  # in bytes
-    requires_grad: bool
-    dispatch_keys: int  # these tell a plain tensor from a negated view or a subclass
+_BY_VALUE = {int, bool, str, tuple}
 
 
 def guard_of(argument: object) -> Hashable:
     """Equal for the arguments that one plan serves."""
+    if argument is None or (kind := type(argument)) in _BY_VALUE:
+        return argument
+    if kind is list:
+        return tuple(argument)  # type: ignore[arg-type]
     if isinstance(argument, Tensor):
-        return TensorGuard(
-            argument.shape,
-            argument.stride(),
+        address = argument.data_ptr()  # it is 0 for a tensor of zeros that has no memory
+        layout = argument.shape, argument.stride(), address % VECTOR_BYTES if address else None
+        return (
+            kind,
             argument.dtype,
             argument.get_device(),
-            argument.data_ptr() % VECTOR_BYTES,
+            layout,
             argument.requires_grad,
-            torch_api.dispatch_keys(argument),
+            argument.is_neg(),
         )
-    if isinstance(argument, list):
-        return tuple(argument)
     # As text, -0.0 differs from 0.0, and NaN equals itself.
-    return repr(argument) if isinstance(argument, float | complex) else argument
-
-
-class Guards(NamedTuple):
-    """All that a plan depends on."""
-
-    entry: Hashable  # the way in
-    choice: Hashable
-    switches: Hashable  # those of PyTorch's settings that the operator reads
-    arguments: tuple[Hashable, ...]
+    return repr(argument) if isinstance(argument, (float, complex)) else argument
 
 
 class Fallback(NamedTuple):
