@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stridewise.core.dtypes import TABLE
 from stridewise.core.errors import Unsupported
-from stridewise.core.view import VECTOR_BYTES, View, make_view
+from stridewise.core.view import FLOATS, VECTOR_BYTES, View, make_view
 
-DTYPE_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_ALL_NAMES = DTYPE_NAMES | {torch.int64: "i64", torch.bool: "u8"}
-DTYPES = {name: dtype for dtype, name in _ALL_NAMES.items()}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, t.torch_name) for name, t in TABLE.items()}
+DTYPE_NAMES = {DTYPES[name]: name for name in FLOATS}
+_ALL_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def require_float(tensor: Tensor) -> None:
     if tensor.dtype not in DTYPE_NAMES:
-        raise Unsupported(
-            f"{tensor.dtype} is not supported: only float32, float16 and bfloat16 are"
-        )
+        *most, last = [TABLE[name].torch_name for name in FLOATS]
+        raise Unsupported(f"{tensor.dtype} is not supported: only {', '.join(most)} and {last} are")
 
 
 def view_of(tensor: Tensor, slot: int) -> View:

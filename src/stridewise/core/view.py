@@ -7,8 +7,10 @@ from math import prod
 from operator import mul
 from typing import NamedTuple
 
-FLOATS = ("fp32", "fp16", "bf16")
-ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "i32": 4, "i64": 8, "u8": 1}
+from stridewise.core.dtypes import TABLE
+
+FLOATS = tuple([name for name, dtype in TABLE.items() if dtype.precision])
+ITEM_BYTES = {name: dtype.item_bytes for name, dtype in TABLE.items()}
 VECTOR_BYTES = 16  # the widest load or store of one thread
 
 
@@ -27,6 +29,10 @@ class View(NamedTuple):
     @property
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.dtype]
+
+    @property
+    def precision(self) -> str:
+        return TABLE[self.dtype].precision
 
     @property
     def vector_width(self) -> int:

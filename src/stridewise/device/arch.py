@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from stridewise.device.profile import Profile, profile_for
+
 PLAIN = "plain"  # the generation of a card that we do not know
 
 # For each generation, the config tables that are searched for its tiles, in order.
@@ -31,6 +33,7 @@ class Arch(NamedTuple):
     num_sms: int
     warp_size: int  # threads in a warp
     shared_bytes: int  # shared memory (LDS) that one block may use
+    profile: Profile
     registers: int = 1 << 16  # 32-bit registers in one SM
     num_xcds: int = 1  # AMD's dies: each has its own L2, and blocks go to them round-robin
     matrix: tuple[int, int, int] | None = None  # the 16-bit matrix instruction's M, N and K
@@ -50,6 +53,16 @@ class Arch(NamedTuple):
     @property
     def is_known(self) -> bool:
         return self.name in _CHIPS
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether our kernels were timed against the vendor's, on this card or on its like."""
+        return bool(self.profile.name)
+
+    @property
+    def dram_bytes_per_us(self) -> float:
+        """The memory bandwidth that the GEMM and convolution cost models assume."""
+        return self.profile.gemm_dram_bytes_per_sm_us * self.num_sms
 
     @property
     def has_tf32(self) -> bool:
@@ -93,28 +106,28 @@ _CHIPS = {
 }
 _UNKNOWN = _Chip(PLAIN, 32, 64)
 
-INTERPRETER = Arch("interpreter", "interpreter", "interpreter", 1, 32, 1 << 30)
+INTERPRETER = Arch("interpreter", "interpreter", "interpreter", 1, 32, 1 << 30, profile_for("", ""))
 
 
-def _card(name: str, num_sms: int) -> Arch:
+def _card(name: str, num_sms: int, device_name: str = "") -> Arch:
     chip, platform = _CHIPS.get(name, _UNKNOWN), "cuda" if name[:3] == "sm_" else "hip"
     # A partitioned card has fewer XCDs. An SM count that fits no whole number of them is taken as
     # one XCD, which only costs L2 locality.
-    num_xcds = (
-        num_sms // chip.sms_per_xcd if chip.sms_per_xcd and num_sms % chip.sms_per_xcd == 0 else 1
-    )
-    warp_size = 64 if re.fullmatch("gfx...", name) else 32
-    sizes = (chip.shared_kib << 10, chip.register_kib << 8)
-    return Arch(name, platform, chip.generation, num_sms, warp_size, *sizes, num_xcds, chip.matrix)
+    is_whole = chip.sms_per_xcd and num_sms % chip.sms_per_xcd == 0
+    num_xcds = num_sms // chip.sms_per_xcd if is_whole else 1
+    sizes = (num_sms, 64 if re.fullmatch("gfx...", name) else 32, chip.shared_kib << 10)
+    profile, registers = profile_for(name, device_name), chip.register_kib << 8
+    return Arch(name, platform, chip.generation, *sizes, profile, registers, num_xcds, chip.matrix)
 
 
-def nvidia(capability: int, num_sms: int, shared_bytes: int) -> Arch:
-    return _card(f"sm_{capability}", num_sms)._replace(shared_bytes=shared_bytes)
+def nvidia(capability: int, num_sms: int, shared_bytes: int, name: str = "") -> Arch:
+    """`name` is the device's, as in "NVIDIA H200". It selects the profile."""
+    return _card(f"sm_{capability}", num_sms, name)._replace(shared_bytes=shared_bytes)
 
 
-def amd(name: str, num_sms: int) -> Arch:
-    """`name` may carry feature flags, as in "gfx942:sramecc+:xnack-"."""
-    return _card(name.split(":")[0], num_sms)
+def amd(target: str, num_sms: int, name: str = "") -> Arch:
+    """`target` may carry feature flags, as in "gfx942:sramecc+:xnack-"."""
+    return _card(target.split(":")[0], num_sms, name)
 
 
 def named(name: str, num_sms: int | None = None) -> Arch:

@@ -9,7 +9,7 @@ from math import e, gcd, log2
 from typing import Any, NamedTuple
 
 from stridewise.core.recipe import Const, Int
-from stridewise.core.view import View, cdiv, next_power_of_2
+from stridewise.core.view import FLOATS, View, cdiv, next_power_of_2
 from stridewise.ops.attention.problem import AttentionProblem
 from stridewise.ops.common.walks import Divisor, Stride, divisor
 
@@ -110,7 +110,7 @@ def _masking(mask: View, packed: bool) -> Masking:
 
 
 def scoring(problem: AttentionProblem) -> Scoring:
-    scaled = problem.scale < 1e-6 or (problem.mask is not None and problem.mask.dtype != "u8")
+    scaled = problem.scale < 1e-6 or (problem.mask is not None and problem.mask.dtype in FLOATS)
     return Scoring(
         problem.queries,
         problem.keys,

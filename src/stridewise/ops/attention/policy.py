@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import scaled_dot_product_attention
 
-from stridewise.core.errors import Unsupported
+from stridewise.core.errors import require
 from stridewise.core.family import Trial
 from stridewise.core.tensors import unexpanded
 from stridewise.device.arch import Arch
@@ -20,11 +20,13 @@ from stridewise.ops.attention.arguments import row_vector_width
 from stridewise.ops.attention.problem import GRAD, AttentionProblem
 from stridewise.ops.attention.solver import MAX_DECODE_QUERIES
 from stridewise.ops.common import vendor_faults
+from stridewise.ops.common.costs import require_timings
 from stridewise.ops.common.vendor_faults import Trait
 from stridewise.runtime.handle import arch_of
 
 _TOO_SMALL = "auto: the problem is too small to gain"
 _VENDORS_OWN = "auto: the vendor's fused kernel is expected to be as fast"
+_OTHER_MASK = "auto: our dropout would draw another mask than stock's from the same seed"
 
 _MAX_VENDOR_HEAD_DIM = 256  # past it there is only the memory-efficient kernel, or none
 _MIN_SCORES = 1 << 20
@@ -93,32 +95,22 @@ def require_gain(problem: AttentionProblem, arch: Arch, microseconds: float) -> 
     scores = problem.rows * problem.keys
     if not problem.vendor_is_fused and scores >= _MAX_MATH_SCORES.get(arch.platform, inf):
         return
-    if problem.dropout:
-        raise Unsupported(
-            "auto: our dropout would draw another mask than stock's from the same seed"
-        )
+    require(not problem.dropout, _OTHER_MASK)
     if arch.platform == "interpreter":
         return
-    half = problem.q.dtype != "fp32"
-    vectors = all(
-        view.aligned and row_vector_width(view) == view.vector_width for view in problem[:3]
-    )
+    half = problem.q.precision == "half"
+    vectors = all(v.aligned and row_vector_width(v) == v.vector_width for v in problem.qkv)
     decoding = vectors and not problem.grad
     launch_bound = is_launch_bound(problem.queries, prod(problem.k.shape))
     if arch.platform == "cuda" and decoding and launch_bound:
         return
-    if scores < _MIN_SCORES:
-        raise Unsupported(_TOO_SMALL)
-    if not half or (problem.vendor_is_fused and problem.head_dim <= _MAX_VENDOR_HEAD_DIM):
-        raise Unsupported(_VENDORS_OWN)
-    if problem.vendor_is_fused and arch.generation != "hopper":
-        raise Unsupported(f"auto: no timings for this on {arch.name}; `stridewise tune` takes them")
-    if problem.vendor_is_fused and min(problem.queries, problem.keys) < _MIN_LENGTH:
-        raise Unsupported(_VENDORS_OWN)
-    if not vectors:
-        raise Unsupported(
-            "auto: PyTorch is expected to be faster on rows that are not whole vectors"
-        )
+    require(scores >= _MIN_SCORES, _TOO_SMALL)
+    require(half, _VENDORS_OWN)
+    if problem.vendor_is_fused:
+        require(problem.head_dim > _MAX_VENDOR_HEAD_DIM, _VENDORS_OWN)
+        require_timings(arch.is_timed, arch)
+        require(min(problem.queries, problem.keys) >= _MIN_LENGTH, _VENDORS_OWN)
+    require(vectors, "auto: PyTorch is expected to be faster on rows that are not whole vectors")
 
 
 def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object] | None:

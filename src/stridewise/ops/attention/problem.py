@@ -43,6 +43,10 @@ class AttentionProblem(NamedTuple):
         return self[:PARTIALS]  # type: ignore[return-value]
 
     @property
+    def qkv(self) -> tuple[View, View, View]:
+        return self.q, self.k, self.v
+
+    @property
     def queries(self) -> int:
         return self.q.shape[2]
 
@@ -70,7 +74,7 @@ class AttentionProblem(NamedTuple):
 
 
 def describe(problem: AttentionProblem) -> str:
-    q, k = ("x".join(map(str, view.shape)) for view in problem[:2])
+    q, k = ("x".join(map(str, view.shape)) for view in (problem.q, problem.k))
     traits = {"causal": problem.causal, "masked": problem.mask, "dropout": problem.seed}
     dtype, which = "tf32" if problem.tf32 else problem.q.dtype, "bwd" if problem.grad else "fwd"
     return " ".join(["attention", which, dtype, q, "on", k, *[t for t in traits if traits[t]]])

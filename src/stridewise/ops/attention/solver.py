@@ -35,7 +35,6 @@ _OTHER_SLOTS = (MASK, SEED, STATS, DMASK)  # every other operand's last dimensio
 _MAX_SPLITS, _COMBINE_BLOCK_D = 64, 64
 _MAX_UNSPLIT_STEPS = 2  # one block takes this many key tiles faster than a combine launch
 MIN_DMASK_SPLITS = 9  # the reduction kernel is the same for any number of splits over 8
-_FLOPS_PER_SM_US = 3e6  # rough: only the order of the predicted times matters
 
 
 class Config(NamedTuple):
@@ -51,7 +50,7 @@ def candidates(problem: AttentionProblem, arch: Arch, only_best: bool = False) -
     if reach >= 1 << 31 or max(blocks, problem.queries, problem.keys) >= 1 << 27:
         raise Unsupported("a length or a stride is too large")
     configs = _backward_configs(problem, arch) if problem.grad else _forward_configs(problem, arch)
-    time = 5 + problem.flops / (_FLOPS_PER_SM_US * arch.num_sms)
+    time = 5 + problem.flops / (arch.profile.attention_flops_per_sm_us * arch.num_sms)
     ranked = [Candidate(time * (1 + i / 100), *entry) for i, entry in enumerate(configs)]
     return ranked[:1] if only_best else ranked
 

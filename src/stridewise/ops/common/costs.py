@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stridewise.core.dtypes import PRECISION_BYTES
+from stridewise.core.errors import require
 from stridewise.core.recipe import WORKSPACE_LIMIT
+from stridewise.device.arch import Arch
 
-# Measured on an H100. On other cards only the ratios of such figures matter.
-DRAM_BYTES_PER_SM_US = 22.3e3  # DRAM bandwidth, per microsecond and SM
-SPLIT_K_REDUCTION_US = 2.5  # the launch that adds up the partials
-SPLIT_K_TRAFFIC_FACTOR = 1.3  # writing and rereading the partials, relative to moving them once
-_FLOPS_PER_SM_US = {"half": 6.0e6, "tf32": 3.0e6, "fp32": 0.3e6}
-_CACHE_BYTES_PER_SM_US = 60e3
+# On an H100, writing and rereading split-K partials takes this many times as long as one move.
+_SPLIT_K_TRAFFIC = 1.3
 
 # The tensor cores truncate as they accumulate. At K = 130,000 that costs an H100 as much accuracy
 # as rounding to bf16 does, so a K above this limit is split, unless there is no memory for it.
@@ -42,32 +41,39 @@ class Work(NamedTuple):
     store_bytes: float = 0.0  # stores that are not whole vectors, as traffic that nothing hides
 
 
-def untimed(block_m: int, block_n: int, block_k: int, precision: str, by_pointers: bool) -> Cost:
+def untimed(arch: Arch, m: int, n: int, k: int, precision: str, by_pointers: bool) -> Cost:
     """Estimates the cost of a GEMM tile that has no timings, from its flops and traffic."""
-    item = 2 if precision == "half" else 4
-    arithmetic = 2 * block_m * block_n * block_k / _FLOPS_PER_SM_US[precision]
-    step = max(arithmetic, (block_m + block_n) * block_k * item / _CACHE_BYTES_PER_SM_US)
+    arithmetic = 2 * m * n * k / arch.profile.gemm_flops_per_sm_us[precision]
+    loads = (m + n) * k * PRECISION_BYTES[precision] / arch.profile.gemm_cache_bytes_per_sm_us
+    step = max(arithmetic, loads)
     if by_pointers and precision == "tf32":  # its operands are rounded in registers
         step *= 3
-    return Cost(4.5, 0.3 + block_m * block_n / 20e3, step, max(step, 0.25), 0.2)
+    return Cost(4.5, 0.3 + m * n / 20e3, step, max(step, 0.25), 0.2)
 
 
-def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, num_sms: int) -> float:
+def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, arch: Arch) -> float:
     launch, block, step, lone_step, misalignment_cost = cost
     blocks, steps, nbytes, misalignment, slowdown, split_bytes, always_reduced, store_bytes = work
-    rate = DRAM_BYTES_PER_SM_US * num_sms
+    rate = arch.dram_bytes_per_us
     if num_splits > 1 or always_reduced:
-        launch += SPLIT_K_REDUCTION_US + SPLIT_K_TRAFFIC_FACTOR * num_splits * split_bytes / rate
+        launch += (
+            arch.profile.split_k_launch_us + _SPLIT_K_TRAFFIC * num_splits * split_bytes / rate
+        )
         steps = -(-steps // num_splits)
     else:
         launch += store_bytes / rate
-    blocks_on_sm = -(-blocks * num_splits // num_sms)
+    blocks_on_sm = -(-blocks * num_splits // arch.num_sms)
     steps *= slowdown * (1 + misalignment_cost * misalignment)
     busy = blocks_on_sm * (block + steps * step)
     waiting = -(-blocks_on_sm // blocks_per_sm) * (block + steps * lone_step)
     # Memory is idle during the last block's set-up and epilogue, so those overlap with nothing.
     overlapped = (busy if busy > waiting else waiting) - block
     return float(launch + block + (overlapped**4 + (nbytes / rate) ** 4) ** 0.25)
+
+
+def stream_us(nbytes: float, arch: Arch) -> float:
+    """The time in which a reduction or a layout op moves this many bytes to or from memory."""
+    return nbytes / (arch.profile.stream_dram_bytes_per_sm_us * arch.num_sms)
 
 
 def lower_bound(cost: Cost, blocks: int, steps: float, num_sms: int) -> float:
@@ -82,19 +88,20 @@ def split_k_options(work: Work, block_k: int, num_sms: int) -> list[tuple[int, f
     blocks, steps = work.blocks, int(work.steps)
     max_splits = min(steps // 2, WORKSPACE_LIMIT // work.split_bytes)
     min_splits = min(max_splits, -(-steps * block_k // _MAX_UNSPLIT_K))
+    options, full_waves, seen = [(1, 0.0)], 0, 1
     if min_splits > 1:
-        options, full_waves, seen = (
-            [(1, _LAST_RESORT)],
-            (min_splits * blocks - 1) // num_sms,
-            min_splits - 1,
-        )
-    else:
-        options, full_waves, seen = [(1, 0.0)], 0, 1
-        if blocks >= 4 * num_sms or max_splits < 2:
-            return options
+        options, seen = [(1, _LAST_RESORT)], min_splits - 1
+        full_waves = (min_splits * blocks - 1) // num_sms
+    elif blocks >= 4 * num_sms or max_splits < 2:
+        return options
     for waves in (0.25, 0.5, 1, 2, 3, 4):
         wanted = min(max_splits, int((full_waves + waves) * num_sms) // blocks)
         if wanted > seen:
             seen = wanted
             options.append((-(-steps // -(-steps // wanted)), 0.0))  # so that no split is empty
     return options
+
+
+def require_timings(available: object, arch: Arch) -> None:
+    """Without timings of both sides on the card, `auto` leaves a close call to the vendor."""
+    require(available, f"auto: no timings for this on {arch.name}; `stridewise tune` takes them")

@@ -1,29 +1,22 @@
 """The tiles that each kernel may be compiled with, and what each costs.
 
-Each table in `config_tables/` maps "solver.kernel.precision" to a list of tiles. A card takes the
-first such list in its generation's `TABLE_SEARCH_ORDER`. A tile that was timed carries its `cost`.
-For an untimed tile the cost follows from its arithmetic and traffic, except that a specialist's is
-copied from a similar tile on an H100. A generation that was timed also has the vendor's rates,
-under "vendor.kind.precision".
+A key of `configs.json` is "solver.kernel.precision", and a specialist's tiles serve any precision.
+The cost of an untimed tile follows from its arithmetic and traffic, except that a specialist's is
+copied from a similar tile on an H100.
 """
 
 from __future__ import annotations
 
 import functools
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
 from math import inf, prod
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from stridewise.core.view import cdiv
-from stridewise.device.arch import TABLE_SEARCH_ORDER, Arch
+from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, untimed
-from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.common.tiles import ANY, Tiles, load_tiles
+from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
 
-FOLDER = Path(__file__).with_name("config_tables")
-ANY = "any"  # a specialist's tiles serve every precision
 _EXTRA_NAMES = ("store_buffers", "load_channels", "strip_length")
 
 
@@ -55,37 +48,15 @@ class Tile(NamedTuple):
         return self.extra
 
 
-@dataclass(frozen=True, eq=False)
-class Tiles:
-    """One kernel's tiles. Hashed by identity, so that caches can key on it cheaply."""
-
-    entries: tuple[tuple[Tile, Cost], ...]
-
-    def __iter__(self) -> Iterator[tuple[Tile, Cost]]:
-        return iter(self.entries)
-
-
-@functools.cache
-def table(generation: str) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
-    for path in (FOLDER / f"{name}.json" for name in TABLE_SEARCH_ORDER[generation][::-1]):
-        merged |= json.loads(path.read_bytes()) if path.exists() else {}
-    return merged
-
-
-def tile_of(row: dict[str, Any]) -> Tile:
+def tile_of(**row: Any) -> Tile:
     fields: dict[str, Any] = {"block_m": 0, "block_k": 0}  # depthwise fprop and dgrad have neither
-    fields |= {"extra" if k in _EXTRA_NAMES else k: v for k, v in row.items() if k != "cost"}
-    return Tile(**fields)
+    return Tile(**fields | {"extra" if k in _EXTRA_NAMES else k: v for k, v in row.items()})
 
 
 @functools.cache
-def tiles_for(generation: str, kernel: str, precision: str) -> Tiles:
-    entries, key = [], f"{kernel}.{precision}"
-    for row in table(generation).get(key, ()):
-        tile = tile_of(row)
-        entries.append((tile, Cost(**row["cost"]) if "cost" in row else estimate(tile, key)))
-    return Tiles(tuple(entries))
+def tiles_for(arch: Arch, solver: str, kernel: str, precision: str = ANY) -> Tiles[Tile]:
+    key = f"{solver}.{kernel}.{precision}"
+    return load_tiles("conv", arch, key, tile_of, lambda t: estimate(arch, t, solver, precision))
 
 
 def min_times(problem: ConvProblem, arch: Arch, solver: str) -> tuple[float, float, float]:
@@ -93,19 +64,17 @@ def min_times(problem: ConvProblem, arch: Arch, solver: str) -> tuple[float, flo
     fixed costs and steps together, and for the steps alone."""
     outs, channels, *taps = problem.filter.shape
     terms: float = channels * prod(taps)
-    kernel, walked = "fprop_dgrad", problem.result.shape
-    if problem.direction == WEIGHT_GRAD:
-        kernel, walked = "wgrad", problem.y.shape
-    elif problem.direction == INPUT_GRAD:
+    walked = problem.target.shape
+    if problem.direction == INPUT_GRAD:
         terms /= prod(problem.stride)
-    tiles = tiles_for(arch.generation, f"{solver}.{kernel}", problem.precision)
-    launch, whole, steps = _min_times(tiles, kernel, outs, terms)
+    tiles = tiles_for(arch, solver, problem.kernel, problem.precision)
+    launch, whole, steps = _min_times(tiles, problem.kernel, outs, terms)
     share = prod(walked) // walked[1] * problem.groups / arch.num_sms
     return launch, whole * share, steps * share
 
 
 @functools.lru_cache(1024)
-def _min_times(tiles: Tiles, kernel: str, outs: int, terms: float) -> list[float]:
+def _min_times(tiles: Tiles[Tile], kernel: str, outs: int, terms: float) -> list[float]:
     """`min_times` for one pixel on one SM."""
     times = [(inf, 0.0, 0.0)] * (not tiles.entries)
     for tile, cost in tiles:
@@ -122,8 +91,7 @@ def lone_share(tile: Tile) -> float:
     return max(1.0, 0.7 * tile.blocks_per_sm)
 
 
-def estimate(tile: Tile, key: str) -> Cost:
-    solver, _, precision = key.split(".")
+def estimate(arch: Arch, tile: Tile, solver: str, precision: str) -> Cost:
     if precision == ANY:
         return Cost(7.0, 0.2, 0.4, 0.4 * lone_share(tile), 1.0)
-    return untimed(*tile[:3], precision, solver == "pointer")
+    return untimed(arch, tile.block_m, tile.block_n, tile.block_k, precision, solver == "pointer")

@@ -5,23 +5,22 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from stridewise.core.errors import Unsupported, require
+from stridewise.core.errors import require
 from stridewise.core.view import cdiv
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
-from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US
+from stridewise.ops.common.costs import require_timings
 from stridewise.ops.conv.common.moments import reading_time
-from stridewise.ops.conv.configs import table
 from stridewise.ops.conv.cudnn_bounds import time_to_beat
-from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem, flattened
+from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, ConvProblem, flattened
 from stridewise.ops.layout.repack import pixels_inner
 
 # Measured on an H100 with cuDNN 9.19.
-_COPY_US = 3.0  # each transposition around a channels-first convolution
-_COPY_SLOWDOWN = {2: 1.2, 4: 0.9}  # and its traffic, by the bytes of an element
+_COPY_SLOWDOWN = {2: 1.2, 4: 0.9}  # of the copies around a channels-first call, by item size
 # The cost of an element in PyTorch's own copies, such as those around a 1-D channels-last call.
 _ROW_COPY_BYTES = 10
-_ALLOWANCE_US = 1.5  # a fallback costs the host ten times this, which shows on small calls
+# We take a call that is this much slower, because a fallback costs the host ten times as much.
+_ALLOWANCE_US = 1.5
 # Up to this time a call is launch-bound: our kernel and cuDNN's are at parity on the GPU, but in a
 # model cuDNN's call takes the host 60 microseconds or more. A higher limit would take some calls
 # that we run a third slower.
@@ -29,11 +28,11 @@ _LAUNCH_BOUND_US = 10.0
 # We take a call if our time is within this factor of the vendor's. The vendor's rates are those of
 # its better cases. For TF32, both predictions rest on fewer timings.
 _MARGINS = {"half": 1.02, "tf32": 0.96, "fp32": 0.96}
-_CLOSE_CALL = 1.2
+_CLOSE_CALL = 1.2  # the speed-up that we require where the vendor runs a plain GEMM too
 # With channels in whole tiles the model overestimates our time too, and most calls are at parity.
 _WHOLE_CHANNELS, _WHOLE_MARGIN = 64, 1.15
 # These kinds need a narrower margin: beyond it, our kernels were 8% to 20% slower.
-_NARROWER = {"vendor.fprop_dgrad_1x1.half": 1.12, "vendor.wgrad.half": 1.10}
+_NARROWER = {"fprop_dgrad_1x1.half": 1.12, "wgrad.half": 1.10}
 
 _SLOWER = "auto: the vendor is expected to be faster"
 
@@ -48,14 +47,14 @@ class Rates(NamedTuple):
 
 
 def kind_of(problem: ConvProblem) -> str:
-    kernel = "wgrad" if problem.direction == WEIGHT_GRAD else "fprop_dgrad"
+    kernel = problem.kernel
     if problem.taps == 1 and max(problem.stride) == 1:
         kernel += "_1x1"
     elif problem.direction == INPUT_GRAD and max(problem.stride) > 1:
         kernel += "_phased"
     elif max(problem.dilation) > 1:
         kernel += "_dilated"
-    return f"vendor.{kernel}.{'tf32' if problem.tf32_allowed else problem.precision}"
+    return f"{kernel}.{'tf32' if problem.tf32_allowed else problem.precision}"
 
 
 def vendor_time(problem: ConvProblem, rates: Rates, num_sms: int) -> float:
@@ -80,10 +79,6 @@ def _pytorchs_copies(problem: ConvProblem) -> int:
     return _ROW_COPY_BYTES * sum([prod(view.shape) for view in copied])
 
 
-def _untimed(arch: Arch) -> str:
-    return f"auto: no timings for this on {arch.name}; `stridewise tune` takes them"
-
-
 def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:
     if problem.direction == BIAS_GRAD:
         return False
@@ -100,7 +95,7 @@ def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:
 def require_gain(problem: ConvProblem, arch: Arch, microseconds: float) -> None:
     if problem.direction == BIAS_GRAD or arch.platform != "cuda":
         return  # any call that MIOpen gets can start its search
-    microseconds -= _pytorchs_copies(problem) / (DRAM_BYTES_PER_SM_US * arch.num_sms)
+    microseconds -= _pytorchs_copies(problem) / arch.dram_bytes_per_us
     if problem.moments:
         microseconds -= reading_time(problem, arch)
     x, y, flat = problem.x, problem.y, flattened(problem)
@@ -110,32 +105,27 @@ def require_gain(problem: ConvProblem, arch: Arch, microseconds: float) -> None:
         require_gain(flat, arch, microseconds * _CLOSE_CALL)
         return
     if bound := time_to_beat(problem, arch):
-        if microseconds <= bound:
-            return
-        raise Unsupported(_SLOWER if arch.generation == "hopper" else _untimed(arch))
-    if problem.groups > 1:
-        raise Unsupported("auto: the vendor is expected to be faster on wide groups")
+        require_timings(arch.is_timed or microseconds <= bound, arch)
+        require(microseconds <= bound, _SLOWER)
+        return
+    require(problem.groups == 1, "auto: the vendor is expected to be faster on wide groups")
     row_copies = len(problem.stride) == 1 and x.strides[1] == y.strides[1] == 1
-    rates = table(arch.generation).get(kind_of(problem))
+    rates = arch.profile.cudnn_dense_rates.get(kind_of(problem))
     if rates is None:  # on an untimed card, take only what the portable solver won severalfold
-        if (
-            row_copies
-            and problem.precision == "half"
-            and not any(n % 8 for n in problem.w.shape[:2])
-        ):
-            return
-        raise Unsupported(_untimed(arch))
+        whole = not any(n % 8 for n in problem.w.shape[:2])
+        require_timings(row_copies and whole and problem.precision == "half", arch)
+        return
     if microseconds <= _LAUNCH_BOUND_US and problem.precision == "half":
         return
     vendor_us = vendor_time(problem, Rates(**rates), arch.num_sms)
-    rate = DRAM_BYTES_PER_SM_US * arch.num_sms
+    rate, copy_us = arch.dram_bytes_per_us, arch.profile.cudnn_transpose_launch_us
     if row_copies:
         vendor_us += _ROW_COPY_BYTES * (x.nbytes + y.nbytes) / x.item_bytes / rate
     elif problem.taps > 1 or max(problem.stride) > 1 or prod(x.shape[2:]) % x.vector_width:
         copied = [view.nbytes for view in (x, problem.w, y) if pixels_inner(view)]
-        vendor_us += _COPY_US * len(copied) + _COPY_SLOWDOWN[x.item_bytes] * 2 * sum(copied) / rate
+        vendor_us += copy_us * len(copied) + _COPY_SLOWDOWN[x.item_bytes] * 2 * sum(copied) / rate
     if problem.epilogue.bias or problem.epilogue.residual or problem.epilogue.activation:
-        vendor_us += _COPY_US + 2 * problem.result.nbytes / rate
+        vendor_us += copy_us + 2 * problem.result.nbytes / rate
     require(microseconds <= _margin(problem) * vendor_us + _ALLOWANCE_US, _SLOWER)
 
 

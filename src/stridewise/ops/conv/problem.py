@@ -84,7 +84,7 @@ class ConvProblem(NamedTuple):
 
     @property
     def precision(self) -> str:
-        return "tf32" if self.tf32 else "fp32" if self.y.dtype == "fp32" else "half"
+        return "tf32" if self.tf32 else self.y.precision
 
     @property
     def flops(self) -> int:

@@ -9,7 +9,7 @@ from stridewise.core.errors import Unsupported
 from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US, predict, split_k_options
+from stridewise.ops.common.costs import predict, split_k_options
 from stridewise.ops.conv.common import moments, routes
 from stridewise.ops.conv.configs import Tile, min_times
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flattened
@@ -40,7 +40,7 @@ class Config(NamedTuple):
 def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     num_sms = arch.num_sms
     if problem.direction == BIAS_GRAD:
-        time = problem.y.nbytes / (DRAM_BYTES_PER_SM_US * num_sms)
+        time = problem.y.nbytes / arch.dram_bytes_per_us
         counts = dict.fromkeys((best_num_splits(problem.y, arch), 1))
         return [
             Candidate(time, "channel_sum", Config("", None, num_splits)) for num_splits in counts
@@ -48,7 +48,7 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
     problem = flattened(problem)
     ranked: list[tuple[float, str, routes.Route, Tile, int]] = []
     unsupported, ceiling, repack_us = {}, inf, 0.0
-    streaming = problem.nbytes / (DRAM_BYTES_PER_SM_US * num_sms)
+    streaming = problem.nbytes / arch.dram_bytes_per_us
 
     def may_win(microseconds: float) -> bool:
         return repack_us + microseconds < ceiling
@@ -67,20 +67,18 @@ def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> lis
                 work, tile.block_k, num_sms * max(1, tile.blocks_per_sm // 4)
             ):
                 time = (
-                    repack_us
-                    + penalty
-                    + predict(cost, tile.blocks_per_sm, work, num_splits, num_sms)
+                    repack_us + penalty + predict(cost, tile.blocks_per_sm, work, num_splits, arch)
                 )
                 if time < ceiling:
                     ranked.append((time, name, route, tile, num_splits))
                     ceiling = time if only_best else inf
 
     for name in specialists_for(problem):
-        for route, repack_us in routes.routes(problem, num_sms, filters=False)[::-1]:  # noqa: B007
+        for route, repack_us in routes.routes(problem, arch, filters=False)[::-1]:  # noqa: B007
             if may_win(streaming):
                 rank(name, route)
     bounds = {name: min_times(problem, arch, name) for name in _GENERAL}
-    for route, repack_us in routes.routes(problem, num_sms):  # noqa: B007
+    for route, repack_us in routes.routes(problem, arch):  # noqa: B007
         slowdown = _SCALAR_SLOWDOWN if routes.reads_scalars(problem, route, arch) else 1
         for name, (launch, whole, steps) in bounds.items():
             if not ranked or may_win(launch + max(whole, slowdown * steps, streaming)):

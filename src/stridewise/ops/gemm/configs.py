@@ -1,22 +1,19 @@
 """The tiles that the kernels may be compiled with, and what each costs.
 
-`configs.json` maps a name in `TABLE_SEARCH_ORDER`, and then "solver.precision", to a list of tiles.
-The "pointer.row" tiles are for GEMV: they have block_m = 1 and serve every precision. A `cost`
-follows that of a similar convolution tile. A tile without one is judged by its flops and traffic.
+A key of `configs.json` is "solver.precision". The "pointer.row" tiles are for GEMV: they have
+block_m = 1 and serve every precision. Each `cost` follows that of a similar convolution tile.
 """
 
 from __future__ import annotations
 
 import functools
-import json
-from collections import ChainMap
 from math import isqrt
-from pathlib import Path
 from typing import NamedTuple
 
 from stridewise.core.view import cdiv
-from stridewise.device.arch import TABLE_SEARCH_ORDER, Arch
+from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, untimed
+from stridewise.ops.common.tiles import Tiles, load_tiles
 from stridewise.ops.gemm.problem import GemmProblem
 from stridewise.ops.gemm.product import Order, order_of
 
@@ -32,19 +29,14 @@ class Tile(NamedTuple):
 
 
 @functools.cache
-def tiles_for(generation: str, solver: str, precision: str) -> tuple[tuple[Tile, Cost], ...]:
-    tables = json.loads(Path(__file__).with_suffix(".json").read_bytes())
-    table = ChainMap(*[tables.get(name, {}) for name in TABLE_SEARCH_ORDER[generation]])
-    entries = table.get(f"{solver}.{precision}")
-    if entries is None and (solver, precision) == ("pointer", "tf32"):
-        entries = table["pointer.fp32"]
-    tiles = []
-    for entry in entries or ():
-        cost = entry.pop("cost", None)
-        tile = Tile(**entry)
-        cost = Cost(**cost) if cost else untimed(*tile[:3], precision, solver == "pointer")
-        tiles.append((tile, cost))
-    return tuple(tiles)
+def tiles_for(arch: Arch, solver: str, precision: str) -> Tiles[Tile]:
+    def estimate(t: Tile) -> Cost:
+        return untimed(arch, t.block_m, t.block_n, t.block_k, precision, solver == "pointer")
+
+    tiles = load_tiles("gemm", arch, f"{solver}.{precision}", Tile, estimate)
+    if not tiles.entries and (solver, precision) == ("pointer", "tf32"):
+        return load_tiles("gemm", arch, "pointer.fp32", Tile, estimate)
+    return tiles
 
 
 def counts(problem: GemmProblem, tile: Tile) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from stridewise.core.recipe import Const, Recipe, TensorMap
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US, SPLIT_K_REDUCTION_US, Cost, Work
+from stridewise.ops.common.costs import Cost, Work
 from stridewise.ops.common.options import pipeline_options
 from stridewise.ops.common.tma import WIDEST_SWIZZLE, addressable, writable
 from stridewise.ops.gemm.configs import Tile, counts, tiles_for
@@ -33,14 +33,14 @@ def _row_major(view: View) -> tuple[View, bool] | None:
 
 
 def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work]]:
-    tiles = tiles_for(arch.generation, NAME, problem.precision)
+    tiles = tiles_for(arch, NAME, problem.precision).entries
     if not (tiles and (a := _row_major(problem.a)) and (b := _row_major(problem.b))):
         return
     # The tensor cores cannot transpose TF32, and TMA's coordinates have 32 bits.
     if (problem.tf32 and (a[1] or not b[1])) or max(problem.sizes) >= 1 << 30:
         return
     repack_us = sum(
-        SPLIT_K_REDUCTION_US + _PACKING_PASSES * view.nbytes / (DRAM_BYTES_PER_SM_US * arch.num_sms)
+        arch.profile.split_k_launch_us + _PACKING_PASSES * view.nbytes / arch.dram_bytes_per_us
         for view, _ in (a, b)
         if not addressable(view, 2)
     )

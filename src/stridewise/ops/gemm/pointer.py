@@ -48,9 +48,9 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
     store_bytes = problem.result.nbytes * (_SLOWDOWN[result] - 1) / 2
     split_bytes = problem.result.nbytes * 4 // item
     if fits_gemv(problem):
-        for tile, cost in tiles_for(arch.generation, NAME, "row"):
+        for tile, cost in tiles_for(arch, NAME, "row"):
             yield tile, cost, Work(*counts(problem, tile), nbytes, 0, 1, split_bytes)
-    tiles = tiles_for(arch.generation, NAME, problem.precision)
+    tiles = tiles_for(arch, NAME, problem.precision).entries
     for tile, cost in tiles:
         scalars = (tile.block_m * (a == item) + tile.block_n * (b == item)) * tile.block_k
         would_spill = scalars > _MAX_SCALARS * tile.num_warps * arch.warp_size

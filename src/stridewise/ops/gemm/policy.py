@@ -5,9 +5,10 @@ from __future__ import annotations
 
 import functools
 
-from stridewise.core.errors import Unsupported, require
+from stridewise.core.errors import require
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
+from stridewise.ops.common.costs import require_timings
 from stridewise.ops.gemm.pointer import MAX_GEMV_M, access_bytes, fits_gemv
 from stridewise.ops.gemm.problem import GemmProblem
 from stridewise.runtime import libraries
@@ -15,9 +16,7 @@ from stridewise.runtime import libraries
 VENDORS_OWN = "auto: the vendor's library is expected to be as fast"
 
 _MIN_SIDE, _MIN_VOLUME = 64, 1 << 30
-# The peak rate of cuBLAS on an H100, by the bytes in the problem's narrowest access.
-_CUBLAS_FLOPS_PER_US = {2: 150e6, 4: 245e6, 8: 245e6}
-_MARGIN = 1.25
+_MARGIN = 1.25  # the speed-up over cuBLAS's peak rate that we require
 _MAX_LAUNCH_BOUND = 1 << 24  # M * N * K up to which a call with a small M is mostly host time
 
 
@@ -50,9 +49,8 @@ def require_gain(problem: GemmProblem, arch: Arch, microseconds: float) -> None:
     worth_a_look = may_gain(2 if batch == 1 else 3, m, *sizes)
     if worth_a_look and arch.platform == "cuda" and fits_gemv(problem):
         return
-    if arch.generation != "hopper":
-        raise Unsupported(f"auto: no timings for this on {arch.name}; `stridewise tune` takes them")
-    if problem.precision != "half" or not worth_a_look or m <= MAX_GEMV_M:
-        raise Unsupported(VENDORS_OWN)
-    rate = _CUBLAS_FLOPS_PER_US.get(min(map(access_bytes, problem[:3])))
+    require_timings(arch.is_timed, arch)
+    require(problem.precision == "half" and worth_a_look and m > MAX_GEMV_M, VENDORS_OWN)
+    narrowest = min(map(access_bytes, (problem.a, problem.b, problem.result)))
+    rate = arch.profile.cublas_misaligned_flops_per_us.get(str(narrowest))
     require(rate and _MARGIN * microseconds < problem.flops / rate, VENDORS_OWN)

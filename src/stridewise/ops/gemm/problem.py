@@ -30,7 +30,7 @@ class GemmProblem(NamedTuple):
 
     @property
     def precision(self) -> str:
-        return "tf32" if self.tf32 else "fp32" if self.a.dtype == "fp32" else "half"
+        return "tf32" if self.tf32 else self.a.precision
 
     @property
     def flops(self) -> int:

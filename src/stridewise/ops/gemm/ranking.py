@@ -24,7 +24,7 @@ class Config(NamedTuple):
 def candidates(problem: GemmProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     options = [
         Candidate(
-            penalty + predict(cost, tile.blocks_per_sm, work, num_splits, arch.num_sms),
+            penalty + predict(cost, tile.blocks_per_sm, work, num_splits, arch),
             name,
             Config(tile, num_splits),
         )

@@ -15,12 +15,11 @@ from stridewise.core.family import Candidate
 from stridewise.core.recipe import Const, Recipe
 from stridewise.core.view import cdiv, next_power_of_2
 from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import stream_us
 from stridewise.ops.common.walks import Addressing, Divisor, Stride, divisor, vector_width_of
 from stridewise.ops.layout.problem import NEAREST, SAME, Problem
 
 _MAX_UNROLLED = 16  # terms of a gradient
-# Measured on an H100. The bandwidth is in bytes per microsecond for one SM.
-_LAUNCH_US, _MEMORY_BYTES = 3.0, 22.9e3
 
 
 class Axis(NamedTuple):
@@ -75,7 +74,7 @@ def _default_tile(problem: Problem, arch: Arch) -> Tile:
 def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Candidate]:
     best = _default_tile(problem, arch)
     nbytes = sum([view.nbytes for view in problem.operands])
-    time = _LAUNCH_US + nbytes / (_MEMORY_BYTES * arch.num_sms)
+    time = arch.profile.stream_launch_us + stream_us(nbytes, arch)
     tiles = [best]
     if not only_best:
         tiles += [

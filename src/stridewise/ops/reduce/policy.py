@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from stridewise.core.errors import Unsupported
+from stridewise.core.errors import require
 from stridewise.core.view import VECTOR_BYTES
 from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import require_timings
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.stage import traits_of
 from stridewise.ops.reduce.engine.tiling import is_shallow
@@ -13,7 +14,7 @@ from stridewise.ops.reduce.formulas import VECTOR_NORMS, stage_of
 # A smaller reduction is launch-bound, and not worth compiling a kernel for.
 MIN_ELEMENTS = 1 << 20
 TOO_SMALL = "auto: the tensor is too small to gain"
-
+_SLOWER = "auto: PyTorch is expected to be faster"
 
 # On an H100 the other ops win by as little as 3%, which says nothing of another card.
 _CLEAR_WINS = ("max", "min", "var", "std", "logsumexp", "softmax")
@@ -24,13 +25,9 @@ def require_gain(problem: Problem, arch: Arch, microseconds: float) -> None:
     if arch.platform == "interpreter":
         return
     traits = traits_of(stage_of(problem))
-    if traits.vector_bytes < VECTOR_BYTES or traits.transposes:
-        raise Unsupported(
-            "auto: PyTorch is expected to be faster on rows that are not whole vectors"
-        )
-    if is_shallow(traits) and traits.reduced > 4:
-        raise Unsupported("auto: PyTorch is expected to be faster on many short columns")
-    if problem.op == "vector_norm" and problem.options.order not in VECTOR_NORMS:
-        raise Unsupported("auto: PyTorch is expected to be faster at this order")
-    if arch.generation != "hopper" and problem.op not in _CLEAR_WINS:
-        raise Unsupported(f"auto: no timings for this on {arch.name}; `stridewise tune` takes them")
+    vectors = traits.vector_bytes >= VECTOR_BYTES and not traits.transposes
+    require(vectors, f"{_SLOWER} on rows that are not whole vectors")
+    require(not is_shallow(traits) or traits.reduced <= 4, f"{_SLOWER} on many short columns")
+    usual_order = problem.op != "vector_norm" or problem.options.order in VECTOR_NORMS
+    require(usual_order, f"{_SLOWER} at this order")
+    require_timings(arch.is_timed or problem.op in _CLEAR_WINS, arch)

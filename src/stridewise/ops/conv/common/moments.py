@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import View, make_view
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US, Cost, Work
+from stridewise.ops.common.costs import Cost, Work
 from stridewise.ops.common.walks import Divisor, divisor
 from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.problem import MEAN, VARIANCE, WELFORD_PARTIALS, ConvProblem
@@ -55,7 +55,7 @@ def with_welford_cost(solver: str, tile: Tile, cost: Cost, work: Work) -> tuple[
 
 def reading_time(problem: ConvProblem, arch: Arch) -> float:
     """The time that the norm would otherwise spend on reading the result for its statistics."""
-    return problem.result.nbytes / (DRAM_BYTES_PER_SM_US * arch.num_sms)
+    return problem.result.nbytes / arch.dram_bytes_per_us
 
 
 def reserve_partials(

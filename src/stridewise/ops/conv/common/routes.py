@@ -11,7 +11,6 @@ import functools
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import DRAM_BYTES_PER_SM_US
 from stridewise.ops.conv.common import wgrad_nan_fixup
 from stridewise.ops.conv.problem import (
     FORWARD,
@@ -36,11 +35,10 @@ Route = str
 MIRROR = "~"
 _FEW = 64
 
-# Measured on an H100: a repack's launch, and the time of its traffic relative to a plain copy's.
-_REPACK_US, _REPACK_SLOWDOWN = 2.0, 0.97
+_REPACK_SLOWDOWN = 0.97  # on an H100, the time of a repack's traffic relative to a plain copy's
 
 
-def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tuple[Route, float]]:
+def routes(problem: ConvProblem, arch: Arch, filters: bool = True) -> list[tuple[Route, float]]:
     """Each route with the microseconds that its copies take, the likeliest to win first.
 
     Without `filters`, no route repacks the weights.
@@ -68,14 +66,15 @@ def routes(problem: ConvProblem, num_sms: int, filters: bool = True) -> list[tup
     repack_times = {MIRROR: wgrad_nan_fixup.MICROSECONDS}
     for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
         if name:
-            repack_times[name] = _repack_us(view, num_sms)
+            repack_times[name] = _repack_us(view, arch)
     return [(route, sum(map(repack_times.__getitem__, route))) for route in dict.fromkeys(options)]
 
 
 @functools.lru_cache(256)
-def _repack_us(view: View, num_sms: int) -> float:
+def _repack_us(view: View, arch: Arch) -> float:
     padded = view.nbytes // view.shape[1] * max(view.shape[1], view.vector_width)
-    return _REPACK_US + _REPACK_SLOWDOWN * (view.nbytes + padded) / (DRAM_BYTES_PER_SM_US * num_sms)
+    traffic_us = _REPACK_SLOWDOWN * (view.nbytes + padded) / arch.dram_bytes_per_us
+    return arch.profile.repack_launch_us + traffic_us
 
 
 def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:

@@ -15,7 +15,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work
 from stridewise.ops.common.options import launch_options
 from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
-from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
 from stridewise.ops.gemm import product
@@ -95,7 +95,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     *loads, stores = [
         (view.vector_width / walks.vector_width - 1) / 3 for view, walks in _operands(problem)
     ]
-    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+    for tile, cost in tiles_for(arch, NAME, problem.kernel):
         rows, columns, steps = (cdiv(*extent) for extent in _extents(problem, tile))
         shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.num_stages
         if shared <= arch.shared_bytes and rows * columns < 1 << 30:

@@ -8,19 +8,15 @@ from typing import NamedTuple
 
 from stridewise.core.view import VECTOR_BYTES, cdiv, next_power_of_2
 from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import stream_us
 from stridewise.ops.reduce.engine.stage import Stage, Traits, traits_of
 
 PERSISTENT, LOOPED, SPLIT = "persistent", "looped", "split"
 
 _MAX_COLUMN_SUM_BYTES = 12_000_000  # of workspace, for all blocks together
 _MAX_THREADS = 1024
-
-# Measured on an H100: times in microseconds, and bytes per microsecond for one SM. On other cards
-# only their ratios matter.
-_LAUNCH, _LATENCY, _CACHE_LATENCY = 3.0, 0.8, 0.4
-_MEMORY_BYTES, _CACHE_BYTES = 22.9e3, 45e3
-_CACHED = 200_000  # bytes per SM that stay in L2 from one pass to the next
 _SECTOR = 32
+# The next two were measured on an H100.
 _BLOCK_REDUCE_US = {"moments": 1.1, "logsumexp": 0.3, "argmax": 0.3}  # after a block's loop
 _NARROW_SLOWDOWN = {2: 2.0, 4: 1.3}  # by the bytes in one access
 
@@ -191,13 +187,15 @@ def near_floor(stage: Stage, arch: Arch) -> float:
     """The time of moving each operand once, and of one and a half launches."""
     traits = traits_of(stage)
     moved = max(traits.read_bytes, traits.reread_bytes) + traits.written_bytes
-    return 1.5 * _LAUNCH + traits.kept * traits.reduced * moved / (_MEMORY_BYTES * arch.num_sms)
+    return 1.5 * arch.profile.stream_launch_us + stream_us(
+        traits.kept * traits.reduced * moved, arch
+    )
 
 
 def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     """Microseconds: the slowest of memory, the busiest SM's cache traffic, and latency."""
     traits, blocks = traits_of(stage), blocks_of(stage, tile)
-    positions = traits.kept * traits.reduced
+    positions, card = traits.kept * traits.reduced, arch.profile
     blocks_per_sm = max(1, _MAX_THREADS // (tile.num_warps * arch.warp_size))
     reread: float = traits.reread_bytes
     if not tile.unroll:
@@ -208,7 +206,7 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
         steps = cdiv(traits.reduced, tile.reduced * tile.unroll * tile.num_splits)
     moved = read + reread + traits.written_bytes
     at_once = min(cdiv(blocks, arch.num_sms), blocks_per_sm) * positions / blocks * read
-    from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= _CACHED)
+    from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= card.cached_bytes_per_sm)
     run = min(traits.run, tile.reduced if traits.inner else tile.kept) * traits.item_bytes
     slowdown = (
         1.0 if traits.align_down and tile.unroll else _NARROW_SLOWDOWN.get(traits.vector_bytes, 1.0)
@@ -216,7 +214,7 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     if slowdown > 1 and traits.run < (traits.reduced if traits.inner else traits.kept):
         slowdown *= 2  # each access also divides its index
     slowdown = max(slowdown, 2 * _SECTOR / run)
-    if slowdown > 4 and at_once > _CACHED:  # a sector is evicted before its rest is read
+    if slowdown > 4 and at_once > card.cached_bytes_per_sm:  # sectors are evicted half read
         from_memory *= slowdown / 2
     elif not traits.inner and run <= _SECTOR < traits.run:  # memory prefers longer runs
         from_memory *= 1.15
@@ -225,9 +223,10 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
         overhang = tile.reduced * tile.unroll / next_power_of_2(traits.reduced)  # of a step
         slowdown *= max(1, overhang / 2)
         block_reduce = _BLOCK_REDUCE_US.get(stage.formula.kind or "", 0.0)
-    latency = _CACHE_LATENCY if stage.final_pass else _LATENCY
-    return _LAUNCH + max(
-        positions * from_memory / (_MEMORY_BYTES * arch.num_sms),
-        each * (block_reduce + positions / blocks * moved * slowdown / _CACHE_BYTES),
+    latency = card.cache_latency_us if stage.final_pass else card.dram_latency_us
+    cache_us = positions / blocks * moved * slowdown / card.stream_cache_bytes_per_sm_us
+    return card.stream_launch_us + max(
+        stream_us(positions * from_memory, arch),
+        each * (block_reduce + cache_us),
         cdiv(each, blocks_per_sm) * passes * steps * latency,
     )

@@ -15,7 +15,7 @@ from stridewise.ops.conv.common.geometry import Across, across
 from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
 from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
-from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.band.arguments import Band, Plane, Rows
 from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
@@ -88,7 +88,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     if max(*source.shape, *target.shape, *map(abs, problem.padding)) >= too_large:
         return "the tensor is too large"
     misalignment = (source.vector_width / narrowest - 1) / 3
-    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+    for tile, cost in tiles_for(arch, NAME, problem.kernel):
         pieces = _pieces(problem, tile)
         shared = (tile.block_n + tile.block_m) * tile.block_k * item * tile.num_stages
         if not pieces or pieces.rows >= 1 << 30 or shared > arch.shared_bytes:

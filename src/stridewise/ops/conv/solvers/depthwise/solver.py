@@ -19,7 +19,7 @@ from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_split
 from stridewise.ops.conv.common.strips.arguments import Filter, Strides
 from stridewise.ops.conv.common.strips.cut import INNERMOST, Cut, cut
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
-from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.interface import Choices, MayWin, specialist_unsupported_reason
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
@@ -90,7 +90,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     (outs, ins), groups, item = problem.filter.shape[:2], problem.groups, problem.y.item_bytes
     target = problem.target
     crossed = planar != pixels_inner(target) and target.strides[1] > 0 and groups > 1
-    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+    for tile, cost in tiles_for(arch, NAME, problem.kernel):
         if (tile.block_n == 1) != planar or not (strips := _cut(problem, tile)):
             continue
         vector_width, across = _vector_width(problem, tile), strips.across

@@ -16,7 +16,7 @@ from stridewise.ops.common.options import launch_options
 from stridewise.ops.common.walks import divisor, vector_width_of
 from stridewise.ops.conv.common.geometry import UNIT_PHASING
 from stridewise.ops.conv.common.strips.cut import NEVER, Cut, cut
-from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.head.arguments import Fold
 from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
@@ -78,7 +78,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     source, options, columns = problem.source, [], fold.SHIFTS.value * fold.SLOTS.value
     vector_width = vector_width_of(source, source.strides[1], source.shape[1])
     item = source.item_bytes
-    for tile, cost in tiles_for(arch.generation, f"{NAME}.fprop_dgrad", ANY):
+    for tile, cost in tiles_for(arch, NAME, problem.kernel):
         strips = _folded(problem, fold, tile)
         if not strips or strips.products > _MAX_PRODUCTS or strips.strips >= 1 << 30:
             continue

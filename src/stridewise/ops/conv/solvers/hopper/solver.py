@@ -10,6 +10,7 @@ from stridewise.core.view import View, cdiv
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work, lower_bound
 from stridewise.ops.common.options import pipeline_options
+from stridewise.ops.common.tiles import Tiles
 from stridewise.ops.common.tma import addressable, writable
 from stridewise.ops.common.walks import divisor
 from stridewise.ops.conv.common import moments
@@ -22,7 +23,7 @@ from stridewise.ops.conv.common.geometry import (
     last_read,
 )
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
-from stridewise.ops.conv.configs import Tile, Tiles, tiles_for
+from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.hopper import maps
 from stridewise.ops.conv.solvers.hopper.arguments import Columns, Schedule, SplitSchedule
@@ -119,7 +120,7 @@ def _fprop_dgrad_choices(
     rows_out, nbytes = problem.result.strides[1] != 1, problem.nbytes
     share = prod(positions) * phases / arch.num_sms
     for rate, tile, cost, out_tiles, tile_steps, misalignment in _fprop_dgrad_tiles(
-        tiles_for(arch.generation, "hopper.fprop_dgrad", problem.precision),
+        tiles_for(arch, NAME, problem.kernel, problem.precision),
         *problem.filter.shape[:2],
         problem.taps / phases,
         _aligned_run(problem.source),
@@ -138,7 +139,7 @@ def _fprop_dgrad_choices(
 
 @functools.lru_cache(1024)
 def _fprop_dgrad_tiles(
-    tiles: Tiles,
+    tiles: Tiles[Tile],
     outs: int,
     channels: int,
     taps: float,
@@ -171,7 +172,7 @@ def _wgrad_choices(problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: Ma
         return
     rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
     aligned_run = _aligned_run(problem.x)
-    for tile, cost in tiles_for(arch.generation, "hopper.wgrad", problem.precision):
+    for tile, cost in tiles_for(arch, NAME, problem.kernel, problem.precision):
         columns = taps * cdiv(channels, tile.load_channels) * tile.load_channels
         blocks = cdiv(outs, tile.block_n) * cdiv(columns, tile.block_m)
         boxes = best_box(positions, steps, tile.block_k, tile.block_k if rows_in else 1)[0]

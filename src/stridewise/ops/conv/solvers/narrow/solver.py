@@ -16,7 +16,7 @@ from stridewise.ops.common.walks import divisor
 from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
 from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
-from stridewise.ops.conv.configs import ANY, Tile, tiles_for
+from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
 from stridewise.ops.conv.solvers.narrow.packing import SLIDING, Packing, packing_of
@@ -108,7 +108,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     if problem.groups == 1 and problem.filter.shape[1] > _FEW:
         return "the source has too many channels"
     options = []
-    for tile, cost in tiles_for(arch.generation, f"{NAME}.{problem.kernel}", ANY):
+    for tile, cost in tiles_for(arch, NAME, problem.kernel):
         packing = packing_of(problem, tile, arch.num_sms)
         if (work := packing and _work(problem, arch, tile, packing)) and work.blocks < 1 << 30:
             options.append((tile, cost, work))

@@ -32,7 +32,6 @@ _STRIDED_ROWS = 1.5  # for a weight gradient that reads every n-th fp32 value of
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     is_wgrad, taps, im2col = problem.direction == WEIGHT_GRAD, problem.taps, im2col_of(problem)
-    kernel = "pointer.wgrad" if is_wgrad else "pointer.fprop_dgrad"
     slowdown = _slowdown(problem, im2col, arch)
     inner_taps, max_channels = max(problem.w.shape[3:], default=1), max(problem.w.shape[:2])
     if taps * inner_taps >= 1 << 31 or taps * max_channels >= 1 << 30:
@@ -67,7 +66,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
     apart = problem.moments and problem.moments.samples > 1
 
     def each() -> Choices:
-        for tile, cost in tiles_for(arch.generation, kernel, problem.precision):
+        for tile, cost in tiles_for(arch, NAME, problem.kernel, problem.precision):
             # A tile's statistics would mix two samples.
             if apart and prod(im2col.positions) % tile.block_m:
                 continue

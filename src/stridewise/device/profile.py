@@ -1,0 +1,64 @@
+"""What was measured on each timed card: one file in `profiles/`, as `docs/cards.md` describes."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).with_name("profiles")
+REFERENCE = "h100"  # an untimed card borrows its rates, of which only the ratios then matter
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)  # compared by identity, so that hashing is cheap
+class Profile:
+    """Every rate is per microsecond: for one SM if its name says so, and else for the card."""
+
+    name: str  # the file's stem; empty for an untimed card
+    architecture: str
+    device_name: str  # as the driver gives it
+    is_default: bool  # whether it also serves the architecture's cards that have no profile
+    peak_half_flops_per_us: float  # these two give the floors that the benchmark reports
+    peak_dram_bytes_per_us: float
+    gemm_flops_per_sm_us: dict[str, float]  # by precision; GEMMs include implicit ones
+    gemm_dram_bytes_per_sm_us: float
+    gemm_cache_bytes_per_sm_us: float
+    attention_flops_per_sm_us: float
+    stream_dram_bytes_per_sm_us: float  # reductions, norms and layout ops stream their operands
+    stream_cache_bytes_per_sm_us: float
+    cached_bytes_per_sm: int  # what stays in L2 from one pass to the next
+    dram_latency_us: float
+    cache_latency_us: float
+    stream_launch_us: float
+    repack_launch_us: float
+    split_k_launch_us: float  # of the kernel that adds up the partial sums
+    cudnn_transpose_launch_us: float  # of each copy around a channels-first convolution
+    cudnn_specialist_launch_us: float  # of depthwise, narrow-group and few-channel convolutions
+    cudnn_depthwise_flops_per_sm_us: float
+    cudnn_thin_flops_per_sm_us: float
+    cudnn_dense_rates: dict[str, dict[str, float]]  # by the kind of convolution
+    cublas_misaligned_flops_per_us: dict[str, float]  # by the bytes in the narrowest access
+    tiles: dict[str, Any] = field(default_factory=dict)  # by family; they override `configs.json`
+
+
+@functools.cache
+def _files() -> dict[str, dict[str, Any]]:
+    return {path.stem: json.loads(path.read_bytes()) for path in sorted(FOLDER.glob("*.json"))}
+
+
+@functools.cache
+def profile_for(architecture: str, device_name: str) -> Profile:
+    """The card's own profile, or else its architecture's default, or else an untimed one. Each of
+    these takes the figures that its file leaves out from the next."""
+    if device_name:
+        base = profile_for(architecture, "")
+    else:
+        reference = Profile(name="", **_files()[REFERENCE])
+        base = replace(reference, cudnn_dense_rates={}, cublas_misaligned_flops_per_us={}, tiles={})
+    for name, figures in _files().items():
+        serves = figures["device_name"] == device_name if device_name else figures["is_default"]
+        if serves and figures["architecture"] == architecture and name != base.name:
+            return replace(base, name=name, **figures)
+    return base
