@@ -1,8 +1,10 @@
-"""Fits a generation's cost tables to the output of `sweep.py`. Needs SciPy.
+"""Fits a card's convolution costs to the output of `sweep.py`. Needs SciPy.
 
-python benchmarks/fit.py sm_90 times.jsonl ...          # rewrites the tables
-python benchmarks/fit.py sm_90 times.jsonl --check      # only scores them
-python benchmarks/fit.py sm_90 times.jsonl --specialists  # leaves the vendor's rates
+python benchmarks/fit.py h100 times.jsonl ...          # rewrites the card's profile
+python benchmarks/fit.py h100 times.jsonl --check      # only scores it
+python benchmarks/fit.py h100 times.jsonl --specialists  # leaves the vendor's rates
+
+The reference card's tile costs go to `ops/conv/configs.json`, and any other card's to its profile.
 """
 
 from __future__ import annotations
@@ -10,21 +12,25 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import numpy as np
 import typer
+from json_text import write_json
 
-from stridewise.device.arch import TARGETS, Arch
-from stridewise.ops.common.costs import Cost, predict
+from stridewise.device import profile as profiles
+from stridewise.device.arch import Arch, named
+from stridewise.ops.common import tiles
+from stridewise.ops.common.costs import Cost, Work, predict
 from stridewise.ops.conv import configs, ranking
 from stridewise.ops.conv.common import routes
 from stridewise.ops.conv.configs import Tile
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.policy import Rates, kind_of, vendor_time
 from stridewise.ops.conv.problem import ConvProblem, flattened
-from stridewise.ops.conv.solvers.interface import everything
 from stridewise.tools.cases import ConvCase
 
 _MIN_SAMPLES = 2
@@ -67,36 +73,34 @@ def _least_squares(
 
 
 def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], list[float]]:
-    samples: dict[tuple[str, Tile], list[tuple[Any, ...]]] = defaultdict(list)
-    for problem, _, _, times in sweeps:
-        problem = flattened(problem)
-        repack_times = dict(
-            routes.routes(problem, arch.num_sms) + routes.routes(problem, arch.num_sms, False)
-        )
-        for (solver, (route, tile, num_splits)), time in times.items():
-            inner = routes.routed(problem, route)
-            choices = ranking.SOLVERS[solver].choices(inner, arch, everything)
-            for known, _, work in () if isinstance(choices, str) else choices:
-                special = solver in ranking.SPECIALISTS
-                if known == tile and route in repack_times and (special or work.slowdown == 1):
-                    key = (
-                        f"{solver}.{problem.kernel}.{configs.ANY if special else problem.precision}"
-                    )
-                    samples[key, known].append((work, num_splits, repack_times[route], time))
+    samples: dict[tuple[str, Tile], list[tuple[Work, int, float, float]]] = defaultdict(list)
+    for swept in sweeps:
+        problem = flattened(swept.problem)
+        repack_times = dict(routes.routes(problem, arch) + routes.routes(problem, arch, False))
+        for (name, config), time in swept.times.items():
+            solver = ranking.SOLVERS[name]
+            work = solver.work_of(problem, arch, config) if config.route in repack_times else None
+            if work and config.tile and (solver.is_specialist or work.slowdown == 1):
+                precision = tiles.ANY if solver.is_specialist else problem.precision
+                sample = (work, config.num_splits, repack_times[config.route], time)
+                samples[f"{name}.{problem.kernel}.{precision}", config.tile].append(sample)
 
     def fitted(key: str, tile: Tile) -> list[float]:
+        solver, _, precision = key.split(".")
+
         def errors(values: Any) -> Any:
-            cost, num_sms = Cost(*map(float, values)), arch.num_sms
+            cost = Cost(*map(float, values))
             ratios = [
-                (repack_us + predict(cost, tile.blocks_per_sm, work, num_splits, num_sms)) / time
+                (repack_us + predict(cost, tile.blocks_per_sm, work, num_splits, arch)) / time
                 for work, num_splits, repack_us, time in samples[key, tile]
             ]
-            if key.endswith(configs.ANY):  # few sweeps leave an SM short of blocks
+            if precision == tiles.ANY:  # few sweeps leave an SM short of blocks
                 tie = cost.lone_step / (cost.step * configs.lone_share(tile))
                 ratios += [tie ** (0.05 * len(ratios) ** 0.5)] * 4
             return np.log(ratios)
 
-        return _least_squares(errors, configs.estimate(tile, key), (1.0, 0.1, 0.02, 0.05, 0.03))
+        guess = configs.estimate(arch, tile, solver, precision)
+        return _least_squares(errors, guess, (1.0, 0.1, 0.02, 0.05, 0.03))
 
     return {key: fitted(*key) for key, timed in samples.items() if len(timed) >= _MIN_SAMPLES}
 
@@ -125,37 +129,47 @@ def fit_vendor(sweeps: Sequence[Swept], arch: Arch) -> dict[str, dict[str, float
     return {kind: Rates(*fitted(timed))._asdict() for kind, timed in sorted(samples.items())}
 
 
-def write(table: dict[str, Any], path: Path) -> None:
-    def text(rows: list[Any] | dict[str, float]) -> str:
-        if isinstance(rows, dict):
-            return json.dumps(rows)
-        return "[\n" + ",\n".join(f"    {json.dumps(row)}" for row in rows) + "\n  ]"
-
-    path.write_text("{\n" + ",\n".join(f'  "{k}": {text(v)}' for k, v in table.items()) + "\n}\n")
+def with_costs(arch: Arch, costs: dict[tuple[str, Tile], list[float]]) -> tiles.Table:
+    """The card's lists of tiles that have a new cost, with those costs."""
+    table: tiles.Table = {}
+    for key in dict.fromkeys(key for key, _ in costs):
+        rows = next(each[key] for each in tiles.search_order("conv", arch) if key in each)
+        table[key] = [dict(row) for row in rows]
+        for row in table[key]:
+            tile = configs.tile_of(**{name: row[name] for name in row if name != "cost"})
+            if cost := costs.get((key, tile)):
+                row["cost"] = Cost(*cost)._asdict()
+    return table
 
 
 def regrets(sweeps: Sequence[Swept], arch: Arch) -> list[float]:
     """For each problem, the time of the best-ranked candidate that was timed, over the least."""
     ratios = []
-    for problem, _, _, times in sweeps:
-        ranked = [times[c[1:]] for c in ranking.candidates(problem, arch) if c[1:] in times]
-        if ranked:
-            ratios.append(ranked[0] / min(times.values()))
+    for swept in sweeps:
+        ranked = [(c.solver, c.config) for c in family.candidates(swept.problem, arch)]
+        if timed := [swept.times[key] for key in ranked if key in swept.times]:
+            ratios.append(timed[0] / min(swept.times.values()))
     return ratios
 
 
-def main(target: str, paths: list[Path], check: bool = False, specialists: bool = False) -> None:
-    arch, sweeps = TARGETS[target], read(paths)
+def main(card: str, paths: list[Path], check: bool = False, specialists: bool = False) -> None:
+    """`card` names a file of `device/profiles/`."""
+    path, sweeps = profiles.FOLDER / f"{card}.json", read(paths)
+    figures = json.loads(path.read_bytes())
+    profile = profiles.profile_for(figures["architecture"], figures["device_name"])
+    arch = named(profile.architecture)._replace(profile=profile)
     if not check:
-        costs = fit_tiles(sweeps, arch)
-        table = configs.table(arch.generation)
-        for key, rows in table.items():
-            for row in () if key.startswith("vendor") else rows:
-                if cost := costs.get((key, configs.tile_of(row))):
-                    row["cost"] = Cost(*cost)._asdict()
-        table.update({} if specialists else fit_vendor(sweeps, arch))
-        write(table, configs.FOLDER / f"{arch.generation}.json")
-        configs.tiles_for.cache_clear()
+        table = profile.tiles.get("conv", {}) | with_costs(arch, fit_tiles(sweeps, arch))
+        if not specialists:
+            figures["cudnn_dense_rates"] = profile.cudnn_dense_rates | fit_vendor(sweeps, arch)
+        if card == profiles.REFERENCE:
+            tables = tiles.tables_of("conv")
+            tables[arch.generation] |= table
+            write_json(Path(configs.__file__).with_suffix(".json"), tables)
+        else:
+            figures["tiles"] = profile.tiles | {"conv": table}
+        write_json(path, figures)
+        arch = arch._replace(profile=replace(profile, tiles={"conv": table}))
     ratios = regrets(sweeps, arch)
     mean = geometric_mean(ratios)
     print(f"{len(ratios)} problems: the default plan takes {mean:.3f} times the best")

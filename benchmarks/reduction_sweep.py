@@ -46,7 +46,7 @@ def measure(job: Job, handle: Handle, stopwatch: Stopwatch) -> dict[str, Any]:
     name, family, problem, candidates = job
     trial = family.make_trial(problem, handle.device)
     outcomes = trials.measure(handle, family, problem, trial, candidates, stopwatch, 3)
-    return {"name": name, "times": [[*o.candidate, *o[1:]] for o in outcomes]}
+    return {"name": name, "times": [[*o.candidate, o.microseconds, o.failure] for o in outcomes]}
 
 
 def main(

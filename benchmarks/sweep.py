@@ -76,7 +76,10 @@ def main(
                 "case": case,
                 "setting": setting,
                 "stock": stopwatch.medians([call], 5)[0] if stock else None,
-                "times": [[o.candidate.solver, o.candidate.config, *o[1:]] for o in outcomes],
+                "times": [
+                    [o.candidate.solver, o.candidate.config, o.microseconds, o.failure]
+                    for o in outcomes
+                ],
             }
             print(json.dumps(record), file=lines, flush=True)
     print(

@@ -1,8 +1,8 @@
 """Tests run on the GPU if there is one, and otherwise in Triton's interpreter at smaller sizes."""
 
 import contextlib
+import dataclasses
 import functools
-import importlib
 import os
 import tempfile
 from collections import Counter
@@ -87,6 +87,9 @@ def form(request, monkeypatch):
     """
     from helpers import ON_GPU
 
+    from stridewise.core.errors import Unsupported
+    from stridewise.core.family import Family
+    from stridewise.ops.families import family_named
     from stridewise.ops.reduce.engine import program, tiling
     from stridewise.runtime.handle import known_calls
 
@@ -95,22 +98,20 @@ def form(request, monkeypatch):
             calls.clear()
         program.by_default.cache_clear()
 
-    def in_the_form_if_it_applies(arrange, problem, arch, only_best=False):
-        best = candidates(arrange, problem, arch, only_best=True)
-        with monkeypatch.context() as patch, contextlib.suppress(program.Unsupported):
-            patch.setattr(program, "FORMS", [request.param])
-            best = candidates(arrange, problem, arch, only_best=True)
-        return best
+    def in_the_form_if_it_applies(family, problem, arch, only_best=False):
+        alone = dataclasses.replace(family, solvers={request.param: family.solvers[request.param]})
+        with contextlib.suppress(Unsupported):
+            return alone.candidates(problem, arch, only_best=True)
+        return Family.candidates(family, problem, arch, only_best=True)
 
-    def build(arrange, problem, arch, candidate):
+    def build(family, problem, arch, candidate):
         taken.add(candidate.solver)
-        return program.build(arrange, problem, arch, candidate)
+        return Family.build(family, problem, arch, candidate)
 
-    candidates, knobs, taken = program.candidates, tiling._default_knobs, set()
-    for family in ("norm", "reduce"):
-        module = importlib.import_module(f"stridewise.ops.{family}.family")
+    knobs, taken = tiling._default_knobs, set()
+    for family in map(family_named, ("norm", "reduce")):
         for name, function in (("candidates", in_the_form_if_it_applies), ("build", build)):
-            monkeypatch.setattr(module.family, name, functools.partial(function, module.arrange))
+            monkeypatch.setattr(family, name, functools.partial(function, family))
     if not ON_GPU:
         small = {"threads": 32, "vectors": 2, "width": 8, "grid_factor": 1}
         monkeypatch.setattr(tiling, "_default_knobs", lambda *a: knobs(*a)._replace(**small))

@@ -16,7 +16,6 @@ from stridewise.device import arch as archs
 from stridewise.device.arch import TARGETS
 from stridewise.eager import gemm as gemm_hooks
 from stridewise.ops.attention import prepare as attention
-from stridewise.ops.attention import solver as attention_solver
 from stridewise.ops.common.indexing_kernel import block_index
 from stridewise.ops.gemm import policy
 from stridewise.ops.gemm.prepare import product
@@ -80,7 +79,7 @@ def test_attention_has_tiles_for_every_width_and_alignment(target):
         out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
         backward = attention.backward(q, q, q, mask, None, out, stats, q, True, *options)
         for problem in (forward.problem, backward.problem):
-            assert attention_solver.candidates(problem, arch), (dtype, width, queries)
+            assert forward.family.candidates(problem, arch), (dtype, width, queries)
 
 
 @triton.jit

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
-from stridewise.core.errors import refusal
+from stridewise.core.errors import Unsupported, refusal
 from stridewise.core.recipe import Recipe
+from stridewise.core.solver import Search, Solver
 from stridewise.device.arch import Arch
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _Given = TypeVar("_Given", contravariant=True)
 class Candidate(NamedTuple):
     microseconds: float  # predicted
     solver: str
-    config: Any  # hashable; each family defines its own type
+    config: Any  # hashable; its type is the solver's own
 
 
 class Answer(NamedTuple):
@@ -65,8 +66,7 @@ class Family(Generic[P]):
 
     name: str
     packages: tuple[str, ...]  # the folders of `ops/` that hold the kernels that it launches
-    candidates: Callable[..., list[Candidate]]
-    build: Callable[[P, Arch, Candidate], Recipe]
+    solvers: Mapping[str, Solver[P, Any]]  # by the name in a trace; the likeliest come first
     describe: Callable[[P], str]
     # Small problems that are likely to use the same kernels, the most thorough first.
     proxies: Callable[[P, Arch, Candidate], Iterator[tuple[P, Candidate]]]
@@ -82,6 +82,30 @@ class Family(Generic[P]):
     vendor_is_faulty: Callable[[P, Arch], bool] = lambda problem, arch: False
     # A function that runs the trial on stock PyTorch, for timing.
     vendor_call: Callable[[P, Trial], Callable[[], object] | None] = lambda problem, trial: None
+
+    def candidates(self, problem: P, arch: Arch, only_best: bool = False) -> list[Candidate]:
+        """The fastest first. With none, it raises `Unsupported` with every solver's reason."""
+        search, ranked, reasons = Search(only_best), [], {}
+        for name, solver in self.solvers.items():
+            try:
+                for microseconds, config in solver.configs(problem, arch, search):
+                    if microseconds < search.ceiling_us:
+                        ranked.append(Candidate(microseconds, name, config))
+                        if only_best:
+                            search.ceiling_us = microseconds
+            except Unsupported as reason:
+                reasons[name] = str(reason)
+            if only_best and search.settled_us:
+                break
+        if not ranked:
+            each = [f"{name}: {reasons.get(name, 'no tile fits')}" for name in self.solvers]
+            raise Unsupported("; ".join(each))
+        return ranked[-1:] if only_best else sorted(ranked, key=lambda c: c.microseconds)
+
+    def build(self, problem: P, arch: Arch, candidate: Candidate) -> Recipe:
+        recipe = Recipe()
+        self.solvers[candidate.solver].build(recipe, problem, arch, candidate.config)
+        return recipe
 
     def gains(self, problem: P, arch: Arch, microseconds: float) -> bool:
         return refusal(self.require_gain, problem, arch, microseconds) is None

@@ -17,7 +17,6 @@ from stridewise.core.errors import refusal, require
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
 from stridewise.ops.conv import policy
-from stridewise.ops.conv.configs import table
 from stridewise.ops.conv.family import family
 from stridewise.runtime import identity
 from stridewise.runtime.tuning import trials, tuner
@@ -55,7 +54,7 @@ def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
             input=(1, channels, 128, 128), weight=(channels, channels, 3, 3)
         )
         problem = case.problem("last", which, dtype)
-        rates = policy.Rates(**table(H100.generation)[policy.kind_of(problem)])
+        rates = policy.Rates(**H100.profile.cudnn_dense_rates[policy.kind_of(problem)])
         theirs = policy.vendor_time(problem, rates, H100.num_sms)
         return family.gains(problem, H100, excess * theirs)
 
@@ -83,7 +82,7 @@ def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
         x=dense.x._replace(strides=tuple([2 * s - (s == 1) for s in dense.x.strides]))
     )
     reasons = [refusal(family.require_gain, problem, H100, 400.0) for problem in (dense, sliced)]
-    assert reasons == ["auto: the vendor is expected to be faster", None]
+    assert [r and str(r) for r in reasons] == ["auto: the vendor is expected to be faster", None]
 
 
 def test_auto_takes_depthwise_narrow_and_thin_convolutions():

@@ -6,7 +6,7 @@ No sequence length is compiled in, and no divisibility hint depends on one.
 from __future__ import annotations
 
 from math import e, gcd, log2
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.recipe import Const, Int
 from stridewise.core.view import FLOATS, View, cdiv, next_power_of_2
@@ -98,15 +98,10 @@ def layout(view: View, block_d: int = 0, dynamic_stride: bool = False) -> Layout
 def _masking(mask: View, packed: bool) -> Masking:
     *outer, column = mask.strides
     whole = mask.aligned and column == 1 and gcd(*outer) % mask.vector_width == 0
-    return Masking._make(
-        [
-            *[Int(stride, "i64") for stride in outer],
-            Const(1) if column == 1 or mask.shape[3] == 1 else Int(column, "i64"),
-            int(whole),
-            Const(mask.vector_width),
-            outer[2] == 0 and not packed,
-        ]
-    )
+    strides = [Int(stride, "i64") for stride in outer]
+    step = Const(1) if column == 1 or mask.shape[3] == 1 else Int(column, "i64")
+    one_row = outer[2] == 0 and not packed
+    return Masking._make([*strides, step, int(whole), Const(mask.vector_width), one_row])
 
 
 def scoring(problem: AttentionProblem) -> Scoring:
@@ -129,7 +124,7 @@ def threshold(dropout: float) -> int:
     return int(dropout * 2**32)
 
 
-def inputs(problem: AttentionProblem, block_d: int, packed: bool = False) -> dict[str, Any]:
+def inputs(problem: AttentionProblem, block_d: int, packed: bool = False) -> dict[str, object]:
     """The arguments that every kernel starts with. The forward pass slices only v's head_dim."""
     dropout = Dropout(Int(threshold(problem.dropout), "u32"), 1 / (1 - problem.dropout))
     key_block_d = block_d if problem.grad else 0

@@ -6,8 +6,7 @@ from stridewise.ops.attention import policy, problem, proxy, reference, solver
 family = Family(
     name="attention",
     packages=("attention", "layout", "common"),
-    candidates=solver.candidates,
-    build=solver.build,
+    solvers=solver.SOLVERS,
     describe=problem.describe,
     proxies=proxy.proxies,
     make_trial=reference.make_trial,

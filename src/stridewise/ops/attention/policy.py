@@ -17,7 +17,7 @@ from stridewise.core.family import Trial
 from stridewise.core.tensors import unexpanded
 from stridewise.device.arch import Arch
 from stridewise.ops.attention.arguments import row_vector_width
-from stridewise.ops.attention.problem import GRAD, AttentionProblem
+from stridewise.ops.attention.problem import GRAD, MASK, AttentionProblem
 from stridewise.ops.attention.solver import MAX_DECODE_QUERIES
 from stridewise.ops.common import vendor_faults
 from stridewise.ops.common.costs import require_timings
@@ -69,8 +69,11 @@ def _size_traits(leading: Sequence[int], keys: int, head_dim: int) -> dict[str, 
 
 
 @functools.lru_cache(1024)
-def _may_meet_fault(nvidia: bool, grad_mode: bool, *sizes: Any) -> bool:
-    traits: dict[str, Trait] = {"platform": "cuda" if nvidia else "hip", **_size_traits(*sizes)}
+def _may_meet_fault(
+    nvidia: bool, grad_mode: bool, leading: tuple[int, ...], keys: int, head_dim: int
+) -> bool:
+    sizes = _size_traits(leading, keys, head_dim)
+    traits: dict[str, Trait] = {"platform": "cuda" if nvidia else "hip", **sizes}
     if not grad_mode:
         traits["backward"] = False
     return vendor_faults.any_applies("attention", **traits)
@@ -119,23 +122,16 @@ def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object]
     operands: list[Any] = trial.operands
     if operands[0].is_cuda and vendor_is_faulty(problem, arch_of(operands[0].get_device())):
         return None
-    leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:3]]
-    mask = operands[3]
+    leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:MASK]]
+    mask = operands[MASK]
     if mask is not None:  # stock would copy an expanded mask whole
         mask = unexpanded(mask)
     if problem.dmask:
         leaves.append(mask := mask.detach().requires_grad_())
-    forward = functools.partial(
-        scaled_dot_product_attention,
-        leaves[0],
-        leaves[1],
-        leaves[2],
-        mask,
-        problem.dropout,
-        problem.causal,
-        scale=problem.scale,
-        enable_gqa=problem.group > 1,
-    )
+    q, k, v, *_ = leaves
+    attend = functools.partial(scaled_dot_product_attention, enable_gqa=problem.group > 1)
+    options = (problem.dropout, problem.causal)
+    forward = functools.partial(attend, q, k, v, mask, *options, scale=problem.scale)
     if not problem.grad:
         return forward
     # A checkpoint around the program's call must not count what this one saves.

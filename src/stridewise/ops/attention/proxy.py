@@ -14,18 +14,8 @@ from stridewise.core.recipe import Const
 from stridewise.core.view import View, cdiv, dense_strides, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.attention.arguments import layout
-from stridewise.ops.attention.problem import (
-    DMASK,
-    DQ,
-    GRAD,
-    MASK,
-    OUT,
-    SEED,
-    STATS,
-    AttentionProblem,
-    Q,
-)
-from stridewise.ops.attention.solver import DECODE, MIN_DMASK_SPLITS
+from stridewise.ops.attention.problem import DMASK, MASK, SEED, STATS, AttentionProblem
+from stridewise.ops.attention.solver import DECODE, MIN_DMASK_SPLITS, Config
 
 
 def _rows_of(view: View, leading: Sequence[int]) -> View:
@@ -75,7 +65,8 @@ def proxies(
 def _proxy(
     problem: AttentionProblem, candidate: Candidate, batch: int, key_heads: int
 ) -> tuple[AttentionProblem, Candidate]:
-    (tiles, num_splits), decoding = candidate.config, candidate.solver == DECODE
+    config: Config = candidate.config
+    tiles, num_splits, decoding = config.tiles, config.num_splits, candidate.solver == DECODE
     heads = key_heads * (3 if decoding else 2)
     keys = max(tile.block_n * (2 if tile.block_k else tile.num_stages) for tile in tiles) + 37
     queries = max(tile.block_m * (tile.num_stages if problem.grad else 1) for tile in tiles) + 21
@@ -98,10 +89,8 @@ def _proxy(
             kept = (False, prod(view.shape[:3]) > 1, view.shape[2] > 1, view.shape[3] > 1)
             shape = [size if keep else 1 for size, keep in zip(scores, kept, strict=True)]
             return make_view(DMASK, view.dtype, shape, dense_strides(shape, False))
-        return _rows_of(
-            view, scores[:3] if view.slot in (Q, OUT, GRAD, DQ) else (batch, key_heads, keys)
-        )
+        by_key = view in (problem.k, problem.v, problem.dk, problem.dv)
+        return _rows_of(view, (batch, key_heads, keys) if by_key else scores[:3])
 
-    views = [view and small(view) for view in problem.operands]
-    proxy = AttentionProblem._make([*views, *problem[len(views) :]])
-    return proxy, candidate._replace(config=candidate.config._replace(num_splits=num_splits))
+    proxy = AttentionProblem._make([small(f) if type(f) is View else f for f in problem])
+    return proxy, candidate._replace(config=Config(tiles, num_splits))

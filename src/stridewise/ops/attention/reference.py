@@ -79,10 +79,8 @@ def _solve(problem: AttentionProblem, given: list[Any]) -> dict[int, Tensor]:
         row_sum = weights.sum(-1, keepdim=True)
         stats[0][at] = row_max / (1 if rules.SCALED else problem.scale)
         stats[1][at] = (-row_sum.log2()).masked_fill(row_sum == 0, -inf)
-        weights, keep_scales = (
-            (weights / row_sum).nan_to_num(0),
-            _keep_scales(problem, numbers[at], keys),
-        )
+        weights = (weights / row_sum).nan_to_num(0)
+        keep_scales = _keep_scales(problem, numbers[at], keys)
         used = (weights * keep_scales).to(q.dtype)
         add(OUT, at, used, own_v)
         if grad is not None:
@@ -106,7 +104,7 @@ def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = 
     scales = (spread, spread, *[1] * (DMASK - 1))
     pairs = zip(problem.operands, scales, strict=True)
     operands: list[Any] = [view and random_tensor(view, generator, s) for view, s in pairs]
-    mask, seed = operands[3:5]
+    mask, seed = (view and operands[view.slot] for view in (problem.mask, problem.seed))
     if mask is not None:
         memory = mask.as_strided([mask.untyped_storage().nbytes() // mask.itemsize], [1], 0)
         hidden = torch.rand(memory.shape, generator=generator, device=device) < 1 / 3
@@ -114,7 +112,7 @@ def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = 
     if seed is not None:
         seed.fill_(_SEED)
 
-    dtype = torch.float64 if on_host or problem.q.dtype == "fp32" else torch.float32
+    dtype = torch.float64 if on_host or problem.q.precision == "fp32" else torch.float32
     given = [t if t is None else t.to("cpu" if on_host else device) for t in operands[:DQ]]
     given = [t.to(dtype) if t is not None and t.is_floating_point() else t for t in given]
     with torch.autocast(device.type, enabled=False):

@@ -3,35 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stridewise.core.errors import Unsupported
-from stridewise.core.family import Candidate
+from stridewise.core.errors import require
 from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Int, Recipe
+from stridewise.core.solver import Search
 from stridewise.core.view import View, cdiv, dense_strides, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.attention.arguments import inputs, layout, scoring, subtile_sizes
 from stridewise.ops.attention.configs import Tile, tiles_for
-from stridewise.ops.attention.problem import (
-    DMASK,
-    MASK,
-    PARTIALS,
-    ROW_SCRATCH,
-    SEED,
-    STATS,
-    AttentionProblem,
-)
-from stridewise.ops.common.options import launch_options
+from stridewise.ops.attention.problem import PARTIALS, ROW_SCRATCH, STATS, AttentionProblem
+from stridewise.ops.common.options import block_sizes, launch_options
 from stridewise.ops.common.walks import Divisor, divisor
 from stridewise.ops.layout.repack import add_repack, stacked
 
-FUSED, DECODE = SOLVERS = ("fused", "decode")
+DECODE = "decode"
 MAX_DECODE_QUERIES = 8
 
 _FORWARD = "stridewise.ops.attention.forward_kernel:"
 _BACKWARD = "stridewise.ops.attention.backward_kernel:"
-_OTHER_SLOTS = (MASK, SEED, STATS, DMASK)  # every other operand's last dimension is head_dim
 _MAX_SPLITS, _COMBINE_BLOCK_D = 64, 64
 _MAX_UNSPLIT_STEPS = 2  # one block takes this many key tiles faster than a combine launch
 MIN_DMASK_SPLITS = 9  # the reduction kernel is the same for any number of splits over 8
@@ -42,61 +34,82 @@ class Config(NamedTuple):
     num_splits: int = 1  # of the keys in decoding, or of the sum for a mask's gradient
 
 
-def candidates(problem: AttentionProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
+Ranked = list[tuple[float, Config]]
+
+
+class Fused:
+    """Flash attention: a block takes a tile of queries through all the keys."""
+
+    def configs(self, problem: AttentionProblem, arch: Arch, _: Search) -> Ranked:
+        if problem.grad:
+            return _ranked(problem, arch, _backward_configs(problem, arch))
+        configs = [Config((tile,)) for tile in tiles_for(problem, arch, "forward")]
+        ahead = len(_decode_configs(problem, arch))
+        return _ranked(problem, arch, configs[:1] if ahead else configs, ahead)
+
+    def build(self, recipe: Recipe, problem: AttentionProblem, arch: Arch, config: Config) -> None:
+        if not problem.grad:
+            _add_forward(recipe, problem, arch, config.tiles[0], 0)
+            return
+        _add_backward(recipe, problem, arch, *config.tiles[:2])
+        if problem.dmask:
+            _add_dmask(recipe, problem, problem.dmask, arch, config.tiles, config.num_splits)
+
+
+class Decode:
+    """A GQA group's few queries share a tile, and several blocks split the keys."""
+
+    def configs(self, problem: AttentionProblem, arch: Arch, _: Search) -> Ranked:
+        configs = _decode_configs(problem, arch)
+        require(configs, "it takes a forward pass of a few queries, within the workspace's limit")
+        return _ranked(problem, arch, configs)
+
+    def build(self, recipe: Recipe, problem: AttentionProblem, arch: Arch, config: Config) -> None:
+        _add_forward(recipe, problem, arch, config.tiles[0], config.num_splits)
+
+
+SOLVERS: dict[str, Fused | Decode] = {"fused": Fused(), DECODE: Decode()}
+
+
+def _ranked(problem: AttentionProblem, arch: Arch, configs: list[Config], ahead: int = 0) -> Ranked:
+    """Ranks the configs in their order, behind `ahead` others. The times are only rough."""
     # A tile's offsets, and the count of blocks, have 32 bits.
-    views = [view for view in problem.operands if view and view.slot not in _OTHER_SLOTS]
+    gradients = filter(None, (problem.grad, problem.dq, problem.dk, problem.dv))
+    views = (*problem.qkv, problem.out, *gradients)
     reach = max(256 * view.strides[2] + (view.shape[3] + 256) * view.strides[3] for view in views)
-    blocks = prod(problem.q.shape[:2]) * cdiv(max(problem.queries, problem.keys), 16)
-    if reach >= 1 << 31 or max(blocks, problem.queries, problem.keys) >= 1 << 27:
-        raise Unsupported("a length or a stride is too large")
-    configs = _backward_configs(problem, arch) if problem.grad else _forward_configs(problem, arch)
+    longest = max(problem.queries, problem.keys)
+    blocks = prod(problem.q.shape[:2]) * cdiv(longest, 16)
+    require(reach < 1 << 31 and max(blocks, longest) < 1 << 27, "a length or a stride is too large")
     time = 5 + problem.flops / (arch.profile.attention_flops_per_sm_us * arch.num_sms)
-    ranked = [Candidate(time * (1 + i / 100), *entry) for i, entry in enumerate(configs)]
-    return ranked[:1] if only_best else ranked
+    return [(time * (1 + i / 100), config) for i, config in enumerate(configs, ahead)]
 
 
-def _forward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, Config]]:
-    configs = [(FUSED, Config((tile,))) for tile in tiles_for(problem, arch, "forward")]
+def _decode_configs(problem: AttentionProblem, arch: Arch) -> list[Config]:
     max_splits = min(_MAX_SPLITS, WORKSPACE_LIMIT // (4 * problem.rows * (problem.v.shape[3] + 2)))
-    if problem.queries > MAX_DECODE_QUERIES or not max_splits:
-        return configs
-    decoding = []
-    for waves in (1, 2):
-        for tile in tiles_for(problem, arch, "decode"):
-            blocks = prod(problem.k.shape[:2]) * cdiv(problem.queries * problem.group, tile.block_m)
-            num_splits = max(
-                1, min(max_splits, waves * arch.num_sms * tile.blocks_per_sm // blocks)
-            )
-            steps = cdiv(problem.keys, tile.block_n)
-            num_splits = num_splits if steps > _MAX_UNSPLIT_STEPS else 1
-            decoding.append((DECODE, Config((tile,), cdiv(steps, cdiv(steps, num_splits)))))
-    return [*dict.fromkeys(decoding), *configs[:1]]
+    if problem.grad or problem.queries > MAX_DECODE_QUERIES or not max_splits:
+        return []
+    configs = []
+    for waves, tile in product((1, 2), tiles_for(problem, arch, "decode")):
+        blocks = prod(problem.k.shape[:2]) * cdiv(problem.queries * problem.group, tile.block_m)
+        filling = max(1, min(max_splits, waves * arch.num_sms * tile.blocks_per_sm // blocks))
+        steps = cdiv(problem.keys, tile.block_n)
+        num_splits = filling if steps > _MAX_UNSPLIT_STEPS else 1
+        configs.append(Config((tile,), cdiv(steps, cdiv(steps, num_splits))))
+    return list(dict.fromkeys(configs))
 
 
-def _backward_configs(problem: AttentionProblem, arch: Arch) -> list[tuple[str, Config]]:
+def _backward_configs(problem: AttentionProblem, arch: Arch) -> list[Config]:
     (dq_tile, *others), dkv_tiles = (tiles_for(problem, arch, k) for k in ("dq", "dk_dv"))
     pairs = [(dq_tile, tile) for tile in dkv_tiles] + [(tile, dkv_tiles[0]) for tile in others]
     # The dk_dv kernel reads LSE and delta unmasked, and they are padded only to the dq tile.
-    pairs = [pair for pair in pairs if pair[0].block_m >= pair[1].block_m]
+    pairs = [(dq, dkv) for dq, dkv in pairs if dq.block_m >= dkv.block_m]
     if not problem.dmask:
-        return [(FUSED, Config(pair)) for pair in pairs]
+        return [Config(pair) for pair in pairs]
     tile = tiles_for(problem, arch, "dmask")[0]
     blocks, repeats = map(prod, _mask_counts(problem, problem.dmask, tile))
     num_splits = min(repeats // 4, 4 * arch.num_sms // blocks)
     num_splits = num_splits if num_splits >= MIN_DMASK_SPLITS and problem.dmask.shape[3] > 1 else 1
-    return [(FUSED, Config((*pair, tile), num_splits)) for pair in pairs]
-
-
-def build(problem: AttentionProblem, arch: Arch, candidate: Candidate) -> Recipe:
-    recipe, (tiles, num_splits) = Recipe(), candidate.config
-    if not problem.grad:
-        decoding = candidate.solver == DECODE
-        _add_forward(recipe, problem, arch, tiles[0], num_splits if decoding else 0)
-        return recipe
-    _add_backward(recipe, problem, arch, *tiles[:2])
-    if problem.dmask:
-        _add_dmask(recipe, problem, problem.dmask, arch, tiles, num_splits)
-    return recipe
+    return [Config((*pair, tile), num_splits) for pair in pairs]
 
 
 def _dense(slot: int, *shape: int) -> View:
@@ -104,21 +117,11 @@ def _dense(slot: int, *shape: int) -> View:
 
 
 def _num_slices(tile: Tile, *views: View) -> int:
-    return max(
-        cdiv(view.shape[3], sum(subtile_sizes(view.shape[3], tile.block_d))) for view in views
-    )
+    return max(cdiv(v.shape[3], sum(subtile_sizes(v.shape[3], tile.block_d))) for v in views)
 
 
 def _order(*counts: int) -> tuple[Divisor, ...]:
     return tuple([divisor(count) for count in counts])
-
-
-def _sizes(tile: Tile) -> dict[str, Const]:
-    return {
-        "BLOCK_M": Const(tile.block_m),
-        "BLOCK_N": Const(tile.block_n),
-        "BLOCK_K": Const(tile.block_k),
-    }
 
 
 def _num_xcds(problem: AttentionProblem, arch: Arch) -> Const:
@@ -138,10 +141,8 @@ def _add_forward(
         rows = queries * problem.group
         counts = (counts[0], num_splits, cdiv(rows, tile.block_m), problem.k.shape[1])
         partial = _dense(PARTIALS, *problem.out.shape)
-        partials, stats = (
-            stacked(partial, num_splits),
-            _dense(ROW_SCRATCH, num_splits, 2, problem.rows),
-        )
+        partials = stacked(partial, num_splits)
+        stats = _dense(ROW_SCRATCH, num_splits, 2, problem.rows)
         if num_splits > 1:
             recipe.reserve(partials)
             recipe.reserve(stats)
@@ -160,7 +161,7 @@ def _add_forward(
         partial=partial and layout(partial, tile.block_d, dynamic_stride=True),
         order=_order(*counts),
         split_keys=Int(cdiv(problem.keys, tile.block_n * counts[1]) * tile.block_n, "i32", 16),
-        **_sizes(tile),
+        **block_sizes(tile),
         NUM_XCDS=_num_xcds(problem, arch),
     )
     if num_splits:
@@ -188,17 +189,19 @@ def _lse_delta(problem: AttentionProblem, dq_tile: Tile) -> View:
     return _dense(ROW_SCRATCH, prod(problem.q.shape[:2]), 3, padded)
 
 
-def _backward_inputs(problem: Any, tile: Tile, lse_delta: View) -> dict[str, Any]:
+def _backward_inputs(problem: AttentionProblem, tile: Tile, lse_delta: View) -> dict[str, object]:
     return {
         **inputs(problem, tile.block_d),
         "p_grad": problem.grad,
         "p_lse_delta": lse_delta,
         "padded": Int(lse_delta.shape[2], "i32", 16),
-        "grad": layout(problem.grad, tile.block_d),
+        "grad": problem.grad and layout(problem.grad, tile.block_d),
     }
 
 
-def _add_backward(recipe: Recipe, problem: Any, arch: Arch, dq_tile: Tile, dkv_tile: Tile) -> None:
+def _add_backward(
+    recipe: Recipe, problem: AttentionProblem, arch: Arch, dq_tile: Tile, dkv_tile: Tile
+) -> None:
     (batch, heads, queries, _), (_, key_heads, keys, _) = problem.q.shape, problem.k.shape
     recipe.reserve(lse_delta := _lse_delta(problem, dq_tile))
     counts = (_num_slices(dq_tile, problem.q), cdiv(queries, dq_tile.block_m), heads)
@@ -211,9 +214,9 @@ def _add_backward(recipe: Recipe, problem: Any, arch: Arch, dq_tile: Tile, dkv_t
         p_out=problem.out,
         p_dq=problem.dq,
         out=layout(problem.out),
-        dq=layout(problem.dq, dq_tile.block_d),
+        dq=problem.dq and layout(problem.dq, dq_tile.block_d),
         order=_order(*counts),
-        **_sizes(dq_tile),
+        **block_sizes(dq_tile),
         NUM_XCDS=_num_xcds(problem, arch),
     )
     counts = (_num_slices(dkv_tile, problem.k, problem.v), cdiv(keys, dkv_tile.block_n), key_heads)
@@ -224,10 +227,10 @@ def _add_backward(recipe: Recipe, problem: Any, arch: Arch, dq_tile: Tile, dkv_t
         **_backward_inputs(problem, dkv_tile, lse_delta),
         p_dk=problem.dk,
         p_dv=problem.dv,
-        dk=layout(problem.dk, dkv_tile.block_d),
-        dv=layout(problem.dv, dkv_tile.block_d),
+        dk=problem.dk and layout(problem.dk, dkv_tile.block_d),
+        dv=problem.dv and layout(problem.dv, dkv_tile.block_d),
         order=_order(*counts),
-        **_sizes(dkv_tile),
+        **block_sizes(dkv_tile),
         NUM_XCDS=_num_xcds(problem, arch),
     )
 
@@ -261,7 +264,7 @@ def _add_dmask(
         repeats=_order(*repeats[:3]),
         count=prod(repeats),
         split_steps=cdiv(prod(repeats), num_splits),
-        **_sizes(tile),
+        **block_sizes(tile),
         ONE_QUERY=dmask.shape[2] == 1,
         ONE_KEY=dmask.shape[3] == 1,
     )

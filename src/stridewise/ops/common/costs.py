@@ -54,15 +54,14 @@ def untimed(arch: Arch, m: int, n: int, k: int, precision: str, by_pointers: boo
 def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, arch: Arch) -> float:
     launch, block, step, lone_step, misalignment_cost = cost
     blocks, steps, nbytes, misalignment, slowdown, split_bytes, always_reduced, store_bytes = work
-    rate = arch.dram_bytes_per_us
+    rate = arch.profile.gemm_dram_bytes_per_sm_us * (num_sms := arch.num_sms)
     if num_splits > 1 or always_reduced:
-        launch += (
-            arch.profile.split_k_launch_us + _SPLIT_K_TRAFFIC * num_splits * split_bytes / rate
-        )
+        traffic_us = _SPLIT_K_TRAFFIC * num_splits * split_bytes / rate
+        launch += arch.profile.split_k_launch_us + traffic_us
         steps = -(-steps // num_splits)
     else:
         launch += store_bytes / rate
-    blocks_on_sm = -(-blocks * num_splits // arch.num_sms)
+    blocks_on_sm = -(-blocks * num_splits // num_sms)
     steps *= slowdown * (1 + misalignment_cost * misalignment)
     busy = blocks_on_sm * (block + steps * step)
     waiting = -(-blocks_on_sm // blocks_per_sm) * (block + steps * lone_step)

@@ -1,13 +1,16 @@
-"""The compiler's options for a tile."""
+"""The compiler's options and the kernel's constants for a tile."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Hashable
 from typing import Protocol
 
+from stridewise.core.recipe import Const
 from stridewise.device.arch import Arch
 
 
-class Block(Protocol):
+class Block(Hashable, Protocol):
     @property
     def num_warps(self) -> int: ...
 
@@ -37,3 +40,9 @@ def pipeline_options(tile: Block) -> dict[str, int]:
     group, which then gives most of its registers to the consumers."""
     registers = 2048 // (tile.blocks_per_sm * (tile.num_warps + 4)) // 8 * 8
     return {"num_warps": tile.num_warps, "maxnreg": min(registers, 248)}
+
+
+@functools.lru_cache(None, typed=True)  # two families' tiles may be equal as tuples
+def block_sizes(tile: Block, order: str = "MNK") -> dict[str, Const]:
+    """The tile's sizes, in the order in which a kernel takes them."""
+    return {f"BLOCK_{axis}": Const(getattr(tile, f"block_{axis.lower()}")) for axis in order}

@@ -56,6 +56,10 @@ def index(value: int, wide: bool) -> Int:
     return Int(value, "i64" if wide else "i32")
 
 
+def wide_ints(*values: int) -> tuple[Int, ...]:
+    return tuple([Int(value, "i64") for value in values])
+
+
 def vector_width_of(view: View, stride: int, size: int) -> int:
     """How many elements of a dimension one access can take."""
     if stride != 1 or not view.aligned:

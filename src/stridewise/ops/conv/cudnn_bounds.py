@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import prod
 
 from stridewise.device.arch import Arch
-from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 
 _CHANNELS_FIRST = 2.2  # cuDNN's channels-first time over its channels-last time
@@ -48,11 +48,11 @@ def _depthwise(problem: ConvProblem, streaming: float, flop_rate: float) -> floa
         return _CHANNELS_FIRST * time
     if len(problem.stride) != 2 or problem.taps > 49 or problem.x.shape[1] != problem.y.shape[1]:
         return 3 * time
-    if problem.direction == WEIGHT_GRAD and max(problem.stride) > 1:
+    if problem.is_wgrad and max(problem.stride) > 1:
         return 3 * time
     if problem.direction == INPUT_GRAD:
         return 1.4 * time
-    if problem.direction == WEIGHT_GRAD and problem.precision == "half":
+    if problem.is_wgrad and problem.precision == "half":
         return time * (1.15 if problem.taps <= 9 else 1.35)
     return 0.9 * streaming if problem.taps <= 9 and problem.precision != "half" else time
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.view import View
 from stridewise.ops.common.epilogue import PLAIN, Epilogue
@@ -74,9 +75,18 @@ class ConvProblem(NamedTuple):
         return w.swapped() if self.direction == INPUT_GRAD else w
 
     @property
+    def is_wgrad(self) -> bool:
+        return self.direction == WEIGHT_GRAD
+
+    @property
     def kernel(self) -> str:
         """The kernel of a solver that computes this problem, as the config tables name it."""
         return "wgrad" if self.direction == WEIGHT_GRAD else "fprop_dgrad"
+
+    @property
+    def axes(self) -> Iterator[tuple[int, int, int]]:
+        """The stride, padding and dilation of each spatial axis."""
+        return zip(self.stride, self.padding, self.dilation, strict=True)
 
     @property
     def taps(self) -> int:
@@ -92,26 +102,22 @@ class ConvProblem(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        _, x, w, y = self[:4]
+        x, w, y = self.x, self.w, self.y
         return (prod(x.shape) + prod(w.shape) + prod(y.shape)) * y.item_bytes
 
 
 def flattened(problem: ConvProblem) -> ConvProblem:
     """Restates a filter that is as large as its input, and laid out alike, as one tap of many
     channels, which is a plain GEMM. Other problems are returned unchanged."""
-    _, x, w, y, _, padding, dilation, groups, epilogue = problem[:9]
-    if (
-        x.shape[1:] != w.shape[1:]
-        or x.strides[1:] != w.strides[1:]
-        or prod(y.shape[2:]) > 1
-        or problem.taps == 1
-        or problem.moments
-    ):
+    x, w, padding, epilogue = problem.x, problem.w, problem.padding, problem.epilogue
+    if x.shape[1:] != w.shape[1:] or x.strides[1:] != w.strides[1:]:
+        return problem
+    if prod(problem.y.shape[2:]) > 1 or problem.taps == 1 or problem.moments:
         return problem
     inner_first = sorted(zip(w.strides[1:], w.shape[1:], strict=True))
     merged = merge_dimensions(*zip(*[pair[::-1] for pair in inner_first[::-1]], strict=True))
     fused = problem.direction == INPUT_GRAD and (epilogue.bias or epilogue.residual)
-    if len(merged) > 1 or any(padding) or max(dilation) > 1 or fused or groups > 1:
+    if len(merged) > 1 or any(padding) or max(problem.dilation) > 1 or fused or problem.groups > 1:
         return problem
     ((terms, stride),), ones = merged, (1,) * len(padding)
 
@@ -132,10 +138,9 @@ def simplified(problem: ConvProblem) -> ConvProblem:
     # (size, stride). The batch is the first.
     plain = (1, 0, 1, 0, 1)
     apart = problem.moments and problem.moments.samples > 1  # no axis may merge with the batch
-    axes: list[Any] = [(None if apart else plain, [(v.shape[0], v.strides[0]) for v in views])]
-    for i, settings in enumerate(
-        zip(problem.stride, problem.padding, problem.dilation, strict=True)
-    ):
+    axes: list[tuple[tuple[int, ...], list[tuple[int, int]]]]
+    axes = [(() if apart else plain, [(v.shape[0], v.strides[0]) for v in views])]
+    for i, settings in enumerate(problem.axes):
         extent = [(v.shape[i + 2], v.strides[i + 2]) for v in views]
         size = x.shape[i + 2]
         untouched = w.shape[i + 2] == 1 and settings[1] == 0 and size == y.shape[i + 2]
@@ -154,9 +159,8 @@ def simplified(problem: ConvProblem) -> ConvProblem:
     def rebuilt(i: int) -> View:
         (n, *sizes), (n_stride, *strides) = zip(*[extent[i] for _, extent in axes], strict=True)
         view = views[i]
-        return view._replace(
-            shape=(n, view.shape[1], *sizes), strides=(n_stride, view.strides[1], *strides)
-        )
+        shape = (n, view.shape[1], *sizes)
+        return view._replace(shape=shape, strides=(n_stride, view.strides[1], *strides))
 
     taps, tap_strides, stride, padding, dilation = zip(*[s for s, _ in axes[1:]], strict=True)
     return problem._replace(

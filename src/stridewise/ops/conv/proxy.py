@@ -1,4 +1,4 @@
-"""Proxy problems: a convolution shrunk, or grown, to the size that a spot check needs.
+"""A convolution at other sizes: the proxy problems of a spot check, and those to compile ahead.
 
 A kernel is specialised on which dimensions are contiguous and on what their sizes divide by, so
 sizes change by whole periods and strides keep their order and their gaps.
@@ -6,25 +6,26 @@ sizes change by whole periods and strides keep their order and their gaps.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.family import Candidate
 from stridewise.core.view import View, cdiv, resized
 from stridewise.device.arch import Arch
+from stridewise.ops.common.epilogue import PLAIN
 from stridewise.ops.common.walks import INDEX_LIMIT
 from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.problem import (
     BIAS_GRAD,
+    FORWARD,
     INPUT_GRAD,
     WEIGHT_GRAD,
     ConvProblem,
     Moments,
     flattened,
 )
-from stridewise.ops.conv.ranking import SPECIALISTS, accepts
+from stridewise.ops.conv.ranking import SOLVERS, Config
 
 _MAX_SPLITS = 17  # more than any unrolling of the split-K reduction
 _STRIPS = 17  # results along an axis: two strips and a bit
@@ -61,22 +62,23 @@ _RULES = (
 def proxies(
     problem: ConvProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[ConvProblem, Candidate]]:
-    _, tile, num_splits = candidate.config
-    num_splits = min(num_splits, _MAX_SPLITS)
-    adapted = candidate._replace(config=candidate.config._replace(num_splits=num_splits))
-    if problem.direction == BIAS_GRAD:
+    config: Config = candidate.config
+    tile, num_splits = config.tile, min(config.num_splits, _MAX_SPLITS)
+    adapted = candidate._replace(config=config._replace(num_splits=num_splits))
+    if tile is None:
         yield from ((_bias_proxy(problem, rule), adapted) for rule in _RULES)
         return
-    shrink: Any = _proxy
-    if candidate.solver in SPECIALISTS:
-        fixed = candidate.solver == "depthwise" and tile.block_n > 1
-        shrink = functools.partial(_specialist_proxy, fixed_groups=fixed)
+    solver, flat = SOLVERS[candidate.solver], flattened(problem)
+    depthwise = candidate.solver == "depthwise"
     for rule in _RULES:
-        forms = [small := shrink(flattened(problem), tile, num_splits, rule)]
-        if candidate.solver == "depthwise":
+        if solver.is_specialist:
+            forms = [small := _specialist_proxy(flat, tile, rule, depthwise and tile.block_n > 1)]
+        else:
+            forms = [small := _proxy(flat, tile, num_splits, rule)]
+        if depthwise:
             x, y = _gapped(small.x, problem.x), _gapped(small.y, problem.y)
             forms.append(small._replace(x=x, y=y))
-        yield from ((f, adapted) for f in dict.fromkeys(forms) if accepts(f, arch, candidate))
+        yield from ((f, adapted) for f in dict.fromkeys(forms) if solver.work_of(f, arch, config))
 
 
 def _near(size: int, wanted: int, period: int, keep_one: bool = True) -> int:
@@ -92,18 +94,16 @@ def _bias_proxy(problem: ConvProblem, rule: _Rule) -> ConvProblem:
     batch, channels, *sizes = problem.y.shape
     batch, *outer = (_near(n, 2, rule.outer_period, rule.ones) for n in (batch, *sizes[:-1]))
     inner = _near(sizes[-1], cdiv(_SUM_PIXELS, batch * prod(outer)) + 1, rule.row_period, rule.ones)
-    y = resized(
-        problem.y, (batch, channels if channels <= 64 else 65 + (channels - 1) % 64, *outer, inner)
-    )
-    return problem._replace(
-        x=y._replace(slot=problem.x.slot), w=resized(problem.w, y.shape[1:2]), y=y
-    )
+    channels = channels if channels <= 64 else 65 + (channels - 1) % 64
+    y = resized(problem.y, (batch, channels, *outer, inner))
+    x, w = y._replace(slot=problem.x.slot), resized(problem.w, [channels])
+    return problem._replace(x=x, w=w, y=y)
 
 
 def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> ConvProblem:
     # K is long enough to wrap around the pipeline's stages, and to give every split some work.
     loop = tile.block_k * max(tile.num_stages + 2, num_splits + 1)
-    if problem.direction == WEIGHT_GRAD:
+    if problem.is_wgrad:
         pixels, per_tap, period = loop + 1, cdiv(tile.block_m + 1, problem.taps), 64
     else:
         phases = min(prod(problem.stride), problem.taps) if problem.direction == INPUT_GRAD else 1
@@ -115,16 +115,11 @@ def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> Co
     outs, channels = wanted if groups == 1 and rule.grows else map(min, wanted, (outs, channels))
     k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
     batch, xs, ys = _pixels(problem, pixels, rule)
-    shapes = (
-        (batch, groups * c, *xs),
-        (groups * k, c, *problem.w.shape[2:]),
-        (batch, groups * k, *ys),
-    )
-    return with_shapes(problem._replace(groups=groups, force_fixup=True), *shapes)
+    return _grouped(problem, batch, groups, k, c, xs, ys)
 
 
 def _specialist_proxy(
-    problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule, fixed_groups: bool
+    problem: ConvProblem, tile: Tile, rule: _Rule, fixed_groups: bool
 ) -> ConvProblem:
     """The proxy keeps the filter and any small channel count, and has several strips, packs and
     tiles."""
@@ -137,17 +132,17 @@ def _specialist_proxy(
     pixels = min(2 * tile.block_m + 1, 300) if groups == 1 else 1
     batch, xs, ys = _pixels(problem, pixels, rule, cdiv(_STRIPS, cdiv(max(problem.stride), 2)))
     if batch * groups * c * prod(xs) > _LARGE:  # its own sizes suit the kernels as well
-        owns = problem.x.shape[2:], problem.y.shape[2:]
-        batch, xs, ys = (
-            min(batch, problem.x.shape[0]),
-            *[list(map(min, a, b)) for a, b in zip((xs, ys), owns, strict=True)],
-        )
-    shapes = (
-        (batch, groups * c, *xs),
-        (groups * k, c, *problem.w.shape[2:]),
-        (batch, groups * k, *ys),
-    )
-    return with_shapes(problem._replace(groups=groups, force_fixup=True), *shapes)
+        batch = min(batch, problem.x.shape[0])
+        xs, ys = list(map(min, xs, problem.x.shape[2:])), list(map(min, ys, problem.y.shape[2:]))
+    return _grouped(problem, batch, groups, k, c, xs, ys)
+
+
+def _grouped(
+    problem: ConvProblem, batch: int, groups: int, k: int, c: int, xs: list[int], ys: list[int]
+) -> ConvProblem:
+    x, w = (batch, groups * c, *xs), (groups * k, c, *problem.w.shape[2:])
+    forced = problem._replace(groups=groups, force_fixup=True)
+    return _with_shapes(forced, x, w, (batch, groups * k, *ys))
 
 
 def _gapped(view: View, own: View) -> View:
@@ -159,16 +154,14 @@ def _gapped(view: View, own: View) -> View:
     return resized(view, (batch, channels + view.vector_width, *sizes))._replace(shape=view.shape)
 
 
-def with_shapes(
+def _with_shapes(
     problem: ConvProblem, x: Sequence[int], w: Sequence[int], y: Sequence[int]
 ) -> ConvProblem:
-    small = problem._replace(
-        x=resized(problem.x, x), w=resized(problem.w, w), y=resized(problem.y, y)
-    )
+    small = problem._replace(x=resized(problem.x, x), w=resized(problem.w, w))
+    small = small._replace(y=resized(problem.y, y))
     bias, residual, shape = problem.epilogue.bias, problem.epilogue.residual, small.result.shape
-    epilogue = problem.epilogue._replace(
-        bias=bias and resized(bias, (shape[1], *bias.shape[1:])), residual=_resized(residual, shape)
-    )
+    bias = bias and resized(bias, (shape[1], *bias.shape[1:]))
+    epilogue = problem.epilogue._replace(bias=bias, residual=residual and resized(residual, shape))
     return small._replace(epilogue=epilogue, moments=_moments(problem, shape))
 
 
@@ -209,5 +202,18 @@ def _pixels(
     return batch, xs, ys
 
 
-def _resized(view: View | None, shape: Sequence[int]) -> View | None:
-    return view and resized(view, shape)
+def likely_next(problem: ConvProblem, training: bool) -> Iterator[ConvProblem]:
+    """The problem's gradients, then the problem on smaller, larger and less aligned images."""
+    if problem.direction in (BIAS_GRAD, WEIGHT_GRAD):
+        return
+    if training:
+        other = INPUT_GRAD if problem.direction == FORWARD else FORWARD
+        plain = problem._replace(epilogue=PLAIN, moments=None)
+        yield from (plain._replace(direction=d) for d in (other, WEIGHT_GRAD))
+    x, y = problem.x.shape, problem.y.shape
+    for eighths, extra in ((4, 0), (5, 8), (7, 4), (9, 24), (6, 2)):
+        ys = [n if n < 16 else n * eighths // 64 * 8 + extra + 8 * (n < 32) for n in y[2:]]
+        axes = zip(x[2:], ys, y[2:], problem.stride, strict=True)
+        xs = [n + (new - old) * stride for n, new, old, stride in axes]
+        if min(xs) > 0:
+            yield _with_shapes(problem, (*x[:2], *xs), problem.w.shape, (*y[:2], *ys))

@@ -1,16 +1,17 @@
-"""Ranks the ways to solve a convolution, and builds the one chosen."""
+"""The convolution solvers: each ranks its routes, tiles and split-K factors by branch and bound."""
 
 from __future__ import annotations
 
-from math import inf
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from stridewise.core.errors import Unsupported
-from stridewise.core.family import Candidate
+from stridewise.core.errors import Unsupported, require
 from stridewise.core.recipe import Recipe
+from stridewise.core.solver import Search
 from stridewise.device.arch import Arch
-from stridewise.ops.common.costs import predict, split_k_options
+from stridewise.ops.common.costs import Work, predict, split_k_options
 from stridewise.ops.conv.common import moments, routes
+from stridewise.ops.conv.common.launcher import Launcher
 from stridewise.ops.conv.configs import Tile, min_times
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flattened
 from stridewise.ops.conv.solvers import patch
@@ -18,14 +19,10 @@ from stridewise.ops.conv.solvers.band import solver as band
 from stridewise.ops.conv.solvers.depthwise import solver as depthwise
 from stridewise.ops.conv.solvers.head import solver as head
 from stridewise.ops.conv.solvers.hopper import solver as hopper
-from stridewise.ops.conv.solvers.interface import Solver, Specialist, everything
+from stridewise.ops.conv.solvers.interface import Algorithm
 from stridewise.ops.conv.solvers.narrow import solver as narrow
 from stridewise.ops.conv.solvers.pointer import solver as pointer
 from stridewise.ops.reduce.channel_sum import add_channel_sum, best_num_splits
-
-_GENERAL: dict[str, Solver] = {solver.NAME: solver for solver in (hopper, pointer)}
-SPECIALISTS: dict[str, Specialist] = {s.NAME: s for s in (depthwise, band, narrow, head, patch)}
-SOLVERS: dict[str, Solver] = {**_GENERAL, **SPECIALISTS}
 
 _ORDINARY = 16  # no specialist takes one group with more channels than this on both sides
 _SCALAR_SLOWDOWN = 2.5  # loading element by element slows a step by at least this
@@ -37,81 +34,89 @@ class Config(NamedTuple):
     num_splits: int
 
 
-def candidates(problem: ConvProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
-    num_sms = arch.num_sms
-    if problem.direction == BIAS_GRAD:
-        time = problem.y.nbytes / arch.dram_bytes_per_us
-        counts = dict.fromkeys((best_num_splits(problem.y, arch), 1))
-        return [
-            Candidate(time, "channel_sum", Config("", None, num_splits)) for num_splits in counts
-        ]
-    problem = flattened(problem)
-    ranked: list[tuple[float, str, routes.Route, Tile, int]] = []
-    unsupported, ceiling, repack_us = {}, inf, 0.0
-    streaming = problem.nbytes / arch.dram_bytes_per_us
+Ranked = Iterator[tuple[float, Config]]
 
-    def may_win(microseconds: float) -> bool:
-        return repack_us + microseconds < ceiling
 
-    def rank(name: str, route: routes.Route) -> None:
-        nonlocal ceiling
+class Tiled(NamedTuple):
+    """The solver of an algorithm. A specialist serves one class of problems, and lays out the
+    filter by itself."""
+
+    algorithm: Algorithm
+    is_specialist: bool
+
+    def configs(self, problem: ConvProblem, arch: Arch, search: Search) -> Ranked:
+        require(problem.direction != BIAS_GRAD, "it computes no bias gradient")
+        if self.is_specialist:
+            few = problem.groups > 1 or min(problem.w.shape[:2]) <= _ORDINARY
+            if problem.moments or not few:  # most problems end here, so this path is kept short
+                raise Unsupported("it takes groups or few channels, with no fused statistics")
+        problem = flattened(problem)
+        self.algorithm.require_class(problem, arch)
+        return self._on_each_route(problem, arch, search)
+
+    def _on_each_route(self, problem: ConvProblem, arch: Arch, search: Search) -> Ranked:
+        streaming, launch, whole, steps = problem.nbytes / arch.dram_bytes_per_us, 0.0, 0.0, 0.0
+        if self.is_specialist:  # a specialist most often wins with its operands in place
+            options = routes.routes(problem, arch, False)[::-1]
+        else:
+            options = routes.routes(problem, arch)
+            launch, whole, steps = min_times(problem, arch, self.algorithm.NAME)
+        reasons = []
+        for route, repack_us in options:
+            slowdown = _SCALAR_SLOWDOWN if routes.reads_scalars(problem, route, arch) else 1
+            if repack_us + (launch + max(whole, slowdown * steps, streaming)) < search.ceiling_us:
+                try:
+                    yield from self._on_route(problem, arch, search, route, repack_us)
+                except Unsupported as reason:
+                    reasons.append(str(reason))
+        if len(reasons) == len(options):
+            raise Unsupported(reasons[-1])
+
+    def _on_route(
+        self, problem: ConvProblem, arch: Arch, search: Search, route: str, repack_us: float
+    ) -> Ranked:
         inner = routes.routed(problem, route)
-        choices = moments.unsupported_reason(inner) or SOLVERS[name].choices(inner, arch, may_win)
-        if isinstance(choices, str):
-            unsupported[name] = choices
-            return
+        if inner.moments:
+            moments.require_supported(inner, inner.moments)
+        choices = self.algorithm.choices(inner, arch, lambda us: repack_us + us < search.ceiling_us)
         for tile, cost, work in choices:
-            if problem.moments:
-                cost, work = moments.with_welford_cost(name, tile, cost, work)
-            for num_splits, penalty in split_k_options(
-                work, tile.block_k, num_sms * max(1, tile.blocks_per_sm // 4)
-            ):
-                time = (
-                    repack_us + penalty + predict(cost, tile.blocks_per_sm, work, num_splits, arch)
-                )
-                if time < ceiling:
-                    ranked.append((time, name, route, tile, num_splits))
-                    ceiling = time if only_best else inf
+            if inner.moments:
+                cost, work = moments.with_welford_cost(self.algorithm.NAME, tile, cost, work)
+            slots = arch.num_sms * max(1, tile.blocks_per_sm // 4)
+            for splits, penalty in split_k_options(work, tile.block_k, slots):
+                time = repack_us + penalty + predict(cost, tile.blocks_per_sm, work, splits, arch)
+                if time < search.ceiling_us:
+                    yield time, Config(route, tile, splits)
 
-    for name in specialists_for(problem):
-        for route, repack_us in routes.routes(problem, arch, filters=False)[::-1]:  # noqa: B007
-            if may_win(streaming):
-                rank(name, route)
-    bounds = {name: min_times(problem, arch, name) for name in _GENERAL}
-    for route, repack_us in routes.routes(problem, arch):  # noqa: B007
-        slowdown = _SCALAR_SLOWDOWN if routes.reads_scalars(problem, route, arch) else 1
-        for name, (launch, whole, steps) in bounds.items():
-            if not ranked or may_win(launch + max(whole, slowdown * steps, streaming)):
-                rank(name, route)
-    if not ranked:
-        reasons = [f"{name}: {unsupported.get(name, 'no tile fits')}" for name in _GENERAL]
-        raise Unsupported("; ".join(reasons))
-    ranked = ranked[-1:] if only_best else sorted(ranked, key=lambda entry: entry[0])
-    return [Candidate(entry[0], entry[1], Config._make(entry[2:])) for entry in ranked]
+    def work_of(self, problem: ConvProblem, arch: Arch, config: Config) -> Work | None:
+        """What a config that was ranked for another problem has to do, if it can run this one."""
+        inner = routes.routed(flattened(problem), config.route)
+        try:
+            choices = self.algorithm.choices(inner, arch, lambda microseconds: True)
+            return next((work for tile, _, work in choices if tile == config.tile), None)
+        except Unsupported:
+            return None
+
+    def build(self, recipe: Recipe, problem: ConvProblem, arch: Arch, config: Config) -> None:
+        problem = flattened(problem)
+        inner = routes.routed(problem, config.route)
+        assert config.tile is not None
+        routes.add_before(recipe, problem, config.route, arch)
+        self.algorithm.build(Launcher(recipe, inner, arch, config.tile, config.num_splits))
+        routes.add_after(recipe, problem, config.route, arch)
 
 
-def specialists_for(problem: ConvProblem) -> list[str]:
-    if problem.moments or (problem.groups == 1 and min(problem.w.shape[:2]) > _ORDINARY):
-        return []
-    return [name for name, solver in SPECIALISTS.items() if solver.suits(problem)]
+class ChannelSum:
+    """The solver of the bias gradient."""
+
+    def configs(self, problem: ConvProblem, arch: Arch, search: Search) -> Ranked:
+        require(problem.direction == BIAS_GRAD, "it computes only the bias gradient")
+        for num_splits in dict.fromkeys((best_num_splits(problem.y, arch), 1)):
+            yield problem.y.nbytes / arch.dram_bytes_per_us, Config("", None, num_splits)
+
+    def build(self, recipe: Recipe, problem: ConvProblem, arch: Arch, config: Config) -> None:
+        add_channel_sum(recipe, arch, problem.y, problem.w, config.num_splits, PARTIALS)
 
 
-def accepts(problem: ConvProblem, arch: Arch, candidate: Candidate) -> bool:
-    """Whether a candidate that was ranked for another problem can run this one."""
-    inner = routes.routed(flattened(problem), candidate.config.route)
-    choices = SOLVERS[candidate.solver].choices(inner, arch, everything)
-    return not isinstance(choices, str) and candidate.config.tile in [
-        tile for tile, _, _ in choices
-    ]
-
-
-def build(problem: ConvProblem, arch: Arch, candidate: Candidate) -> Recipe:
-    recipe, (route, tile, num_splits) = Recipe(), candidate.config
-    if problem.direction == BIAS_GRAD:
-        add_channel_sum(recipe, arch, problem.y, problem.w, num_splits, PARTIALS)
-        return recipe
-    problem = flattened(problem)
-    routes.add_before(recipe, problem, route, arch)
-    SOLVERS[candidate.solver].build(recipe, routes.routed(problem, route), arch, tile, num_splits)
-    routes.add_after(recipe, problem, route, arch)
-    return recipe
+SPECIALISTS = {each.NAME: Tiled(each, True) for each in (depthwise, band, narrow, head, patch)}
+SOLVERS = SPECIALISTS | {each.NAME: Tiled(each, False) for each in (hopper, pointer)}

@@ -10,7 +10,7 @@ from torch import Tensor
 from stridewise.core.family import Trial
 from stridewise.core.view import dense_strides
 from stridewise.ops.common.activations import finish
-from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
 
 
 def as_allocated(tensor: Tensor, channels_last: bool) -> Tensor:
@@ -33,17 +33,11 @@ def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | No
     if problem.direction == BIAS_GRAD or problem.moments:
         return None
     last = 1 in (problem.x.strides[1], problem.y.strides[1])
-    x, w, y = (as_allocated(t, last) for t in trial.operands[:3] if t is not None)
-    bias, residual = trial.operands[3:]
+    x, w, y = (as_allocated(t, last) for t in trial.operands[:BIAS] if t is not None)
+    bias, residual = trial.operands[BIAS:]
     epilogue = problem.epilogue
-    geometry = (
-        problem.stride,
-        problem.padding,
-        problem.dilation,
-        False,
-        [0] * len(problem.stride),
-        problem.groups,
-    )
+    settings = (problem.stride, problem.padding, problem.dilation)
+    geometry = (*settings, False, [0] * len(problem.stride), problem.groups)
     mask = [problem.direction == INPUT_GRAD, problem.direction != INPUT_GRAD, False]
 
     def call() -> object:

@@ -28,6 +28,11 @@ class Tile(NamedTuple):
     store_buffers: int = 0  # Hopper: shared-memory buffers for the epilogue's TMA stores
 
 
+class Config(NamedTuple):
+    tile: Tile
+    num_splits: int  # split-K
+
+
 @functools.cache
 def tiles_for(arch: Arch, solver: str, precision: str) -> Tiles[Tile]:
     def estimate(t: Tile) -> Cost:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from math import gcd
-from typing import Any
 
 from stridewise.core.recipe import Int, Recipe
 from stridewise.core.view import View, cdiv
@@ -37,12 +36,12 @@ def _partial(problem: GemmProblem) -> View:
 
 def common_arguments(
     problem: GemmProblem, arch: Arch, tile: Tile, num_splits: int
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Under split-K the kernel writes fp32 partials, and the reduction applies the epilogue."""
-    result, epilogue = (
-        (_partial(problem), PLAIN) if num_splits > 1 else (problem.result, problem.epilogue)
-    )
-    (bias, residual, _, _, _), steps = epilogue, counts(problem, tile)[1]
+    result, epilogue = problem.result, problem.epilogue
+    if num_splits > 1:
+        result, epilogue = _partial(problem), PLAIN
+    bias, residual, (_, steps) = epilogue.bias, epilogue.residual, counts(problem, tile)
     split_stride = result.span * (num_splits > 1)
     strides = map(_batch_stride, (problem.a, problem.b, result, residual))
     return {
@@ -65,9 +64,8 @@ def add_split_k_reduction(
     recipe: Recipe, problem: GemmProblem, arch: Arch, num_splits: int
 ) -> None:
     if num_splits > 1:
-        partial, residual = _partial(problem), problem.epilogue.residual
+        partial, result = _partial(problem), transposed(problem.result)
+        residual = problem.epilogue.residual
         epilogue = problem.epilogue._replace(residual=residual and transposed(residual))
         recipe.reserve(partial, num_splits)
-        add_repack(
-            recipe, arch, transposed(partial), transposed(problem.result), epilogue, num_splits
-        )
+        add_repack(recipe, arch, transposed(partial), result, epilogue, num_splits)

@@ -8,7 +8,7 @@ from stridewise.core.recipe import Const, Recipe
 from stridewise.core.view import VECTOR_BYTES, View
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work
-from stridewise.ops.common.options import launch_options
+from stridewise.ops.common.options import block_sizes, launch_options
 from stridewise.ops.common.walks import vector_width_of
 from stridewise.ops.gemm import product
 from stridewise.ops.gemm.configs import Tile, counts, tiles_for
@@ -33,17 +33,13 @@ def fits_gemv(problem: GemmProblem) -> bool:
     vectorised along K, and nothing along M, which a tile of one row could not do."""
     a, b, residual = problem.a, problem.b, problem.epilogue.residual
     pairs = ((a, 2), (b, 1))
-    return (
-        a.shape[1] <= MAX_GEMV_M
-        and all(
-            vector_width_of(v, v.strides[dim], v.shape[dim]) == v.vector_width for v, dim in pairs
-        )
-        and not any(view and view.strides[1] == 1 for view in (a, residual, problem.result))
-    )
+    along_k = all(vector_width_of(v, v.strides[k], v.shape[k]) == v.vector_width for v, k in pairs)
+    along_m = any(view and view.strides[1] == 1 for view in (a, residual, problem.result))
+    return a.shape[1] <= MAX_GEMV_M and along_k and not along_m
 
 
 def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work]]:
-    a, b, result = map(access_bytes, problem[:3])
+    a, b, result = map(access_bytes, (problem.a, problem.b, problem.result))
     item, nbytes = problem.result.item_bytes, problem.nbytes
     store_bytes = problem.result.nbytes * (_SLOWDOWN[result] - 1) / 2
     split_bytes = problem.result.nbytes * 4 // item
@@ -51,15 +47,13 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
         for tile, cost in tiles_for(arch, NAME, "row"):
             yield tile, cost, Work(*counts(problem, tile), nbytes, 0, 1, split_bytes)
     tiles = tiles_for(arch, NAME, problem.precision).entries
+    smallest, _ = tiles[-1]
     for tile, cost in tiles:
         scalars = (tile.block_m * (a == item) + tile.block_n * (b == item)) * tile.block_k
         would_spill = scalars > _MAX_SCALARS * tile.num_warps * arch.warp_size
-        if not would_spill or tile == tiles[-1][0] or arch.platform == "interpreter":
-            slowdown = _SLOWDOWN[a] + _SLOWDOWN[b] - 1
-            work = Work(
-                *counts(problem, tile), nbytes, 0, slowdown, split_bytes, False, store_bytes
-            )
-            yield tile, cost, work
+        if not would_spill or tile == smallest or arch.platform == "interpreter":
+            sizes, slowdown = counts(problem, tile), _SLOWDOWN[a] + _SLOWDOWN[b] - 1
+            yield tile, cost, Work(*sizes, nbytes, 0, slowdown, split_bytes, False, store_bytes)
 
 
 def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
@@ -72,9 +66,7 @@ def build(recipe: Recipe, problem: GemmProblem, arch: Arch, tile: Tile, num_spli
         left=matrix(problem.a),
         right=matrix(problem.b),
         **common_arguments(problem, arch, tile, num_splits),
-        BLOCK_M=Const(tile.block_m),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_K=Const(tile.block_k),
+        **block_sizes(tile),
         TF32=problem.tf32,
         NUM_XCDS=Const(arch.num_xcds),
     )

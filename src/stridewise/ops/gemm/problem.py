@@ -43,6 +43,6 @@ class GemmProblem(NamedTuple):
 
 
 def describe(problem: GemmProblem) -> str:
-    form = "".join("n" if view.strides[2] <= 1 else "t" for view in problem[:2])
+    form = "".join("n" if view.strides[2] <= 1 else "t" for view in (problem.a, problem.b))
     dtype = "tf32" if problem.tf32 else problem.a.dtype
     return f"gemm {dtype} {form} {'x'.join(map(str, problem.sizes))}"

@@ -52,7 +52,7 @@ def order_of(tiles_m: int, tiles_n: int, num_splits: int, group_m: int = 1) -> O
     group_m = min(group_m, tiles_m)
     last_group_m = tiles_m % group_m or group_m
     counts = (tiles_m * tiles_n, num_splits, group_m * tiles_n, group_m, last_group_m)
-    return Order(*map(divisor, counts), tiles_m // group_m)  # type: ignore[call-arg, arg-type]
+    return Order._make([*map(divisor, counts), tiles_m // group_m])
 
 
 def walk_of(view: View, index: Index) -> Walk:

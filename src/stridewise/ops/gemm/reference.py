@@ -16,6 +16,7 @@ from stridewise.core.view import resized
 from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import finish
 from stridewise.ops.common.proxy import alike
+from stridewise.ops.gemm.configs import Config
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
 
 
@@ -37,7 +38,7 @@ def _in_pytorch(
 def make_trial(problem: GemmProblem, device: torch.device, on_host: bool = False) -> Trial:
     """B is scaled so that A @ B has a magnitude near 1, as the bias and the residual do."""
     generator = torch.Generator(device).manual_seed(0)
-    scales = (1, problem.sizes[3] ** -0.5, 1, 1, 1)
+    scales = (1, problem.a.shape[2] ** -0.5, 1, 1, 1)
     pairs = zip(problem.operands, scales, strict=True)
     operands = [view and random_tensor(view, generator, scale) for view, scale in pairs]
     # A product of 16-bit numbers is exact in fp32, even if the user lets matmul use TF32.
@@ -61,37 +62,24 @@ def proxies(
     problem: GemmProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[GemmProblem, Candidate]]:
     """Three rows of tiles and two columns, ragged where the problem's sizes allow it."""
-    (tile, num_splits), (whole_batch, *sizes) = candidate.config, problem.sizes
-    num_splits = (
-        min(num_splits, 2) if num_splits <= 8 else 9
-    )  # past 8, the reduction kernel differs
+    config: Config = candidate.config
+    tile, (whole_batch, *sizes) = config.tile, problem.sizes
+    # Past 8 splits, the reduction runs on another kernel.
+    num_splits = min(config.num_splits, 2) if config.num_splits <= 8 else 9
     steps = 3 * num_splits if num_splits > 1 else min(tile.num_stages + 2, 6)
     wanted = (2 * tile.block_m + 1, tile.block_n + 1, (steps - 1) * tile.block_k + 1)
     bias, residual = problem.epilogue.bias, problem.epilogue.residual
-    batches: tuple[int, ...] = (
-        max(2, gcd(whole_batch, 8)) if num_splits > 1 else 2,
-        min(whole_batch, 2),
-    )
-    batches += (alike(whole_batch, 2),)  # for a batch that is not outermost in memory
+    first = max(2, gcd(whole_batch, 8)) if num_splits > 1 else 2
+    # The last serves a batch that is not outermost in memory.
+    batches = dict.fromkeys((first, min(whole_batch, 2), alike(whole_batch, 2)))
     # First let sizes of 1 grow, then keep them. Last, keep sizes up to 8 and the others modulo 64,
     # because a repack's tile depends on more than a size's alignment.
-    for (max_unchanged, period), batch in product(
-        ((0, 8), (1, 8), (8, 64)), dict.fromkeys(batches)
-    ):
+    for (max_kept, period), batch in product(((0, 8), (1, 8), (8, 64)), batches):
         pairs = zip(sizes, wanted, strict=True)
-        m, n, k = (
-            size if size <= max_unchanged else minimum + (size - minimum) % period
-            for size, minimum in pairs
-        )
-        proxy = problem._replace(
-            a=resized(problem.a, (batch, m, k)),
-            b=resized(problem.b, (batch, k, n)),
-            result=resized(problem.result, (batch, m, n)),
-            epilogue=problem.epilogue._replace(
-                alpha=0.75,
-                bias=bias and resized(bias, (n,)),
-                residual=residual and resized(residual, (batch, m, n)),
-            ),
-            scale=1.25,
-        )
-        yield proxy, candidate._replace(config=candidate.config._replace(num_splits=num_splits))
+        m, n, k = (s if s <= max_kept else least + (s - least) % period for s, least in pairs)
+        epilogue = problem.epilogue._replace(alpha=0.75, bias=bias and resized(bias, (n,)))
+        epilogue = epilogue._replace(residual=residual and resized(residual, (batch, m, n)))
+        a, b = resized(problem.a, (batch, m, k)), resized(problem.b, (batch, k, n))
+        result = resized(problem.result, (batch, m, n))
+        proxy = problem._replace(a=a, b=b, result=result, epilogue=epilogue, scale=1.25)
+        yield proxy, candidate._replace(config=Config(tile, num_splits))

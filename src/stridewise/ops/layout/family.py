@@ -9,8 +9,7 @@ from stridewise.ops.layout import policy, problem, reference, remap
 family = Family(
     name="layout",
     packages=("layout", "common"),
-    candidates=remap.candidates,
-    build=remap.build,
+    solvers={"remap": remap},
     describe=problem.describe,
     proxies=reference.proxies,
     make_trial=reference.make_trial,

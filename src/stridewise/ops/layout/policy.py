@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from stridewise.core.errors import Unsupported
+from stridewise.core.errors import require
 from stridewise.device.arch import Arch
 from stridewise.ops.layout.problem import Problem
 
@@ -13,5 +13,5 @@ _MIN_ELEMENTS = 1 << 18  # a smaller tensor is launch-bound, and not worth compi
 
 def require_gain(problem: Problem, arch: Arch, microseconds: float) -> None:
     largest = max([prod(view.shape) for view in problem.operands])
-    if arch.platform != "interpreter" and largest < _MIN_ELEMENTS:
-        raise Unsupported("auto: the tensor is too small to gain")
+    is_large = arch.platform == "interpreter" or largest >= _MIN_ELEMENTS
+    require(is_large, "auto: the tensor is too small to gain")

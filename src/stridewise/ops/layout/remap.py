@@ -7,12 +7,13 @@ planes, which then share the index arithmetic.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
-from stridewise.core.family import Candidate
 from stridewise.core.recipe import Const, Recipe
+from stridewise.core.solver import Search
 from stridewise.core.view import cdiv, next_power_of_2
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import stream_us
@@ -67,47 +68,39 @@ def _default_tile(problem: Problem, arch: Arch) -> Tile:
         return Tile(min(next_power_of_2(count), 4), 4 * result.vector_width, True, num_warps // 2)
     if any(along.kind == NEAREST for along in problem.maps):
         return Tile(min(next_power_of_2(count), 8), 8, False, num_warps // 2)
-    elements = 32 if arch.generation == "hopper" else 16  # elsewhere, 32 can spill
-    return Tile(min(next_power_of_2(count), 16), elements, False, 1)  # few tiles then have a border
+    elements = 32 if arch.generation == "hopper" else 16  # 32 can spill on other generations
+    # With one warp a tile is short, so few tiles touch a border.
+    return Tile(min(next_power_of_2(count), 16), elements, False, 1)
 
 
-def candidates(problem: Problem, arch: Arch, only_best: bool = False) -> list[Candidate]:
-    best = _default_tile(problem, arch)
-    nbytes = sum([view.nbytes for view in problem.operands])
-    time = arch.profile.stream_launch_us + stream_us(nbytes, arch)
-    tiles = [best]
-    if not only_best:
-        tiles += [
-            best._replace(elements=int(best.elements * factor), vectors=vectors, carried=carried)
-            for factor, vectors, carried in product(
-                (0.5, 1, 2),
-                {True, best.carried > 8},
-                {best.carried, max(1, best.carried // 2), 2 * best.carried},
-            )
-        ]
-    return [Candidate(time * (1 + 1e-3 * (t != best)), "remap", t) for t in dict.fromkeys(tiles)]
+def configs(problem: Problem, arch: Arch, search: Search) -> Iterator[tuple[float, Tile]]:
+    """The default tile, and just behind it its neighbours, for the tuner."""
+    best, nbytes = _default_tile(problem, arch), sum([view.nbytes for view in problem.operands])
+    yield (time := arch.profile.stream_launch_us + stream_us(nbytes, arch)), best
+    widths = {best.carried, max(1, best.carried // 2), 2 * best.carried}
+    neighbours = product((0.5, 1, 2), {True, best.carried > 8}, widths)
+    for factor, vectors, carried in () if search.only_best else neighbours:
+        if (tile := Tile(carried, int(best.elements * factor), vectors, best.num_warps)) != best:
+            yield time * 1.001, tile
 
 
 def _axes(problem: Problem, dims: list[int]) -> tuple[tuple[Axis, ...], int]:
     """Returns the axes, and a gradient's number of terms if its sum can be unrolled, or else 0."""
     (source, result), axes = problem.operands, []
-    copy_counts = [problem.maps[dim].max_copies for dim in dims]
     even = all(problem.maps[dim].kind in (SAME, NEAREST) for dim in dims)
-    terms = (
-        prod(copy_counts) if problem.backward and even and prod(copy_counts) <= _MAX_UNROLLED else 0
-    )
+    copies = prod([problem.maps[dim].max_copies for dim in dims])
+    terms = copies if problem.backward and even and copies <= _MAX_UNROLLED else 0
     for dim in dims:
-        kind, before, scale, centre, max_copies = problem.maps[dim]
-        stride = Addressing(source).stride(source.strides[dim])
-        mapping = (before, scale, 1 / scale, centre, Const(max_copies) if terms else max_copies)
-        axes.append(
-            Axis(divisor(result.shape[dim]), source.shape[dim], stride, *mapping, Const(kind))
-        )
+        along, stride = problem.maps[dim], Addressing(source).stride(source.strides[dim])
+        size, source_size = divisor(result.shape[dim]), source.shape[dim]
+        mapping = (along.before, along.scale, 1 / along.scale, along.centre)
+        max_copies = Const(along.max_copies) if terms else along.max_copies
+        axes.append(Axis(size, source_size, stride, *mapping, max_copies, Const(along.kind)))
     return tuple(axes), terms
 
 
-def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
-    (source, result), dim, tile = problem.operands, carried_dim(problem), candidate.config
+def build(recipe: Recipe, problem: Problem, arch: Arch, config: Tile) -> None:
+    (source, result), dim, tile = problem.operands, carried_dim(problem), config
     dims = [d for d in range(len(result.shape)) if d != dim]
     block = max(1, tile.elements * tile.num_warps * arch.warp_size // tile.carried)
     axes, terms = _axes(problem, dims[::-1])
@@ -115,9 +108,9 @@ def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
     result = result._replace(aligned=result.aligned and tile.vectors)
     if vector_width_of(source, source.strides[dim], source.shape[dim]) == 1:
         source = source._replace(aligned=False)  # scalar loads gain nothing from the hint
-    carried_tiles, recipe = cdiv(result.shape[dim], tile.carried), Recipe()
+    carried, position_tiles = result.shape[dim], cdiv(prod(sizes), block)
+    carried_tiles = cdiv(carried, tile.carried)
     closest = 1 in (result.strides[dim], source.strides[dim])
-    position_tiles = cdiv(prod(sizes), block)
     recipe.launch(
         "stridewise.ops.layout.remap_kernel:stridewise_pad_or_upsample",
         carried_tiles * position_tiles,
@@ -128,10 +121,8 @@ def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
         axes=axes,
         positions=Addressing(result).walk(sizes, strides, block),
         source_stride=Addressing(source).stride(source.strides[dim]),
-        carried=result.shape[dim],
-        result_carried=Addressing(result).walk(
-            [result.shape[dim]], [result.strides[dim]], tile.carried
-        ),
+        carried=carried,
+        result_carried=Addressing(result).walk([carried], [result.strides[dim]], tile.carried),
         fill=problem.fill,
         BLOCK_POSITIONS=Const(block),
         BLOCK_CARRIED=Const(tile.carried),
@@ -139,4 +130,3 @@ def build(problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
         BACKWARD=problem.backward,
         TERMS=Const(terms),
     )
-    return recipe

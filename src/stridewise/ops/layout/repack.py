@@ -16,10 +16,8 @@ from stridewise.ops.common.walks import Addressing, divisor
 def packed(view: View, slot: int) -> View:
     """A channels-last tensor shaped as `view`, each pixel padded to whole vectors."""
     n, c, *sizes = view.shape
-    strides = dense_strides(
-        (n, cdiv(c, view.vector_width) * view.vector_width, *sizes), channels_last=True
-    )
-    return make_view(slot, view.dtype, view.shape, strides)
+    padded = (n, cdiv(c, view.vector_width) * view.vector_width, *sizes)
+    return make_view(slot, view.dtype, view.shape, dense_strides(padded, channels_last=True))
 
 
 @functools.lru_cache(1024)

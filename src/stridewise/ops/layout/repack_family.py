@@ -10,6 +10,7 @@ import torch
 
 from stridewise.core.family import Answer, Candidate, Family, Trial
 from stridewise.core.recipe import Recipe
+from stridewise.core.solver import Search
 from stridewise.core.tensors import random_tensor
 from stridewise.core.view import View, cdiv, resized
 from stridewise.device.arch import Arch
@@ -25,14 +26,13 @@ class RepackProblem(NamedTuple):
         return packed(self.src, 1)
 
 
-def candidates(problem: RepackProblem, arch: Arch, only_best: bool = False) -> list[Candidate]:
-    return [Candidate(0.0, "repack", ())]
+class Repack:
+    def configs(self, problem: RepackProblem, arch: Arch, _: Search) -> list[tuple[float, object]]:
+        return [(0.0, ())]
 
-
-def build(problem: RepackProblem, arch: Arch, candidate: Candidate) -> Recipe:
-    recipe = Recipe(copies=1)
-    add_repack(recipe, arch, problem.src, problem.dst)
-    return recipe
+    def build(self, recipe: Recipe, problem: RepackProblem, arch: Arch, config: object) -> None:
+        recipe.copies += 1
+        add_repack(recipe, arch, problem.src, problem.dst)
 
 
 def describe(problem: RepackProblem) -> str:
@@ -65,8 +65,7 @@ def make_trial(problem: RepackProblem, device: torch.device, on_host: bool = Fal
 family = Family(
     name="layout",
     packages=("layout", "common"),
-    candidates=candidates,
-    build=build,
+    solvers={"repack": Repack()},
     describe=describe,
     proxies=proxies,
     make_trial=make_trial,

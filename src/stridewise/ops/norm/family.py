@@ -14,8 +14,7 @@ from stridewise.ops.reduce.engine import problem, program, proxy
 family = Family(
     name="norm",
     packages=("norm", "reduce", "common"),
-    candidates=partial(program.candidates, arrange),
-    build=partial(program.build, arrange),
+    solvers=program.solvers(arrange),
     describe=problem.describe,
     proxies=partial(proxy.proxies, arrange, reference.proxy_options),
     make_trial=reference.make_trial,

@@ -10,8 +10,7 @@ from stridewise.ops.reduce.formulas import arrange
 family = Family(
     name="reduce",
     packages=("reduce", "common"),
-    candidates=partial(program.candidates, arrange),
-    build=partial(program.build, arrange),
+    solvers=program.solvers(arrange),
     describe=problem.describe,
     proxies=partial(proxy.proxies, arrange, reference.proxy_options),
     make_trial=reference.make_trial,

@@ -57,16 +57,14 @@ def arrange(program: Program, problem: Problem, form: str) -> None:
 
 
 def stage_of(problem: Problem) -> Stage:
-    op, operands, (order, correction) = problem.op, problem.operands, problem.options
+    op, operands, order = problem.op, problem.operands, problem.options.order
     rule = RULES.get(op) or VECTOR_NORMS.get(order, Rule("sum", "power", "root"))
     formula = Formula(rule.kind, f"{_FUNCTIONS}:terms", f"{_FUNCTIONS}:finish")
-    scalars = Scalars(order, problem.count - correction, rule.before, rule.after)
+    scalars = Scalars(order, problem.count - problem.options.correction, rule.before, rule.after)
     inputs = tuple([Input(operands[slot], rule.fill, True) for slot in (X, Y) if operands[slot]])
     stage = Stage(problem.x.shape, problem.reduced, formula, scalars, inputs)
     if op in ELEMENTWISE_OUTPUT:
-        reads = 2 if rule.before == "product" else 1
-        formula = formula._replace(
-            output=f"{_FUNCTIONS}:{op}", reads=reads, carried=ELEMENTWISE_OUTPUT[op]
-        )
+        reads, carried = 2 if rule.before == "product" else 1, ELEMENTWISE_OUTPUT[op]
+        formula = formula._replace(output=f"{_FUNCTIONS}:{op}", reads=reads, carried=carried)
         return stage._replace(formula=formula, outputs=(operands[VALUE],))
     return stage._replace(stats=(operands[VALUE], operands[OTHER]))

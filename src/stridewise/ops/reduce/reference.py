@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +15,8 @@ from stridewise.ops.reduce.engine.trials import as_rows, random_operands, stored
 from stridewise.ops.reduce.formulas import ELEMENTWISE_OUTPUT, VECTOR_NORMS
 
 
-def _reduce(problem: Problem, x: Tensor, dim: Any) -> tuple[Tensor, Tensor | None]:
-    op, (order, correction) = problem.op, problem.options
+def _reduce(problem: Problem, x: Tensor, dim: int | list[int]) -> tuple[Tensor, Tensor | None]:
+    op, order, correction = problem.op, problem.options.order, problem.options.correction
     if op in ("var", "std"):
         return getattr(torch, f"{op}_mean")(x, dim, correction=correction)  # type: ignore[no-any-return]
     if op == "vector_norm":

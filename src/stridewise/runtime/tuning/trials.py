@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -27,13 +27,15 @@ class Outcome(NamedTuple):
 def shortlist(ranked: Sequence[Candidate], slack: float, alike: int = 2) -> list[Candidate]:
     """The candidates that are predicted within `slack` times their own solver's best.
 
-    Of those whose configs differ only in the last field, at most `alike` are kept.
+    Of those whose configs differ only in their number of splits, at most `alike` are kept.
     """
     best: dict[str, float] = {}
-    seen: Counter[Any] = Counter()
+    seen: Counter[object] = Counter()
     likely = []
     for candidate in ranked:
-        key = (candidate.solver, candidate.config[:-1])
+        config = candidate.config
+        unsplit = config._replace(num_splits=1) if hasattr(config, "num_splits") else config
+        key = (candidate.solver, unsplit)
         seen[key] += 1
         limit = slack * best.setdefault(candidate.solver, candidate.microseconds)
         if candidate.microseconds <= limit and seen[key] <= alike:

@@ -87,8 +87,8 @@ def across(problem: ConvProblem, dims: Iterable[int]) -> Across:
     unit = (None, 1, 1, 1, UNIT_AXIS, UNIT_PHASING)
     *fields, phasings = zip(*entries, *[unit] * (2 - len(entries)), strict=True)
     phases = prod(fields[2])
-    taps = prod([problem.w.shape[entry[0]] for entry in entries])
-    return Across(*fields, phasings if phases > 1 else None, taps / phases)  # type: ignore[call-arg, arg-type]
+    taps = prod([problem.w.shape[dim] for dim, *_ in entries])
+    return Across._make([*fields, phasings if phases > 1 else None, taps / phases])
 
 
 def last_read(size: int, results: int, step: int, origin: int, taps: int, reach: int) -> int:
@@ -116,9 +116,8 @@ def im2col_of(problem: ConvProblem) -> Im2col:
             motion = (1, origin, -dilation * period // stride, taps // period)
             if phased:
                 shift = origin * stride - padding
-                phasings.append(
-                    Phasing(divisor(stride), divisor(period), dilation, shift, taps % period, size)
-                )
+                divisors = (divisor(stride), divisor(period))
+                phasings.append(Phasing(*divisors, dilation, shift, taps % period, size))
         else:
             motion = (stride, -padding, dilation, taps)
         phases.append(stride if backward else 1)

@@ -9,13 +9,14 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from stridewise.core.errors import require
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import View, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work
 from stridewise.ops.common.walks import Divisor, divisor
 from stridewise.ops.conv.configs import Tile
-from stridewise.ops.conv.problem import MEAN, VARIANCE, WELFORD_PARTIALS, ConvProblem
+from stridewise.ops.conv.problem import MEAN, VARIANCE, WELFORD_PARTIALS, ConvProblem, Moments
 from stridewise.ops.reduce.arguments import Scalars
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.launches import add_stage
@@ -37,14 +38,12 @@ class WelfordPartials(NamedTuple):
     num_splits: Divisor
 
 
-def unsupported_reason(problem: ConvProblem) -> str | None:
-    """Why no solver can compute this problem's statistics, if none can."""
-    result, moments = problem.result, problem.moments
-    if moments and (problem.groups > 1 or result.strides[1] != 1):
-        return "fused statistics need one group and a channels-last output"
-    if moments and (moments.samples not in (1, result.shape[0]) or prod(result.shape) >= 1 << 33):
-        return "the samples are too small or too large for fused statistics"
-    return None
+def require_supported(problem: ConvProblem, moments: Moments) -> None:
+    result = problem.result
+    dense = problem.groups == 1 and result.strides[1] == 1
+    require(dense, "fused statistics need one group and a channels-last output")
+    fits = moments.samples in (1, result.shape[0]) and prod(result.shape) < 1 << 33
+    require(fits, "the samples are too small or too large for fused statistics")
 
 
 def with_welford_cost(solver: str, tile: Tile, cost: Cost, work: Work) -> tuple[Cost, Work]:
@@ -64,9 +63,8 @@ def reserve_partials(
     assert problem.moments is not None
     samples, groups = problem.moments
     row = problem.result.shape[1] // groups * num_splits
-    planes = [
-        make_view(WELFORD_PARTIALS + i, "fp32", (samples * groups, row), (row, 1)) for i in range(3)
-    ]
+    shape = (samples * groups, row)
+    planes = [make_view(WELFORD_PARTIALS + i, "fp32", shape, (row, 1)) for i in range(3)]
     for plane in planes:
         recipe.reserve(plane)
     return WelfordPartials(planes[0], planes[1], planes[2], divisor(tiles), divisor(num_splits))
@@ -76,7 +74,7 @@ def add_welford_merge(
     recipe: Recipe, problem: ConvProblem, arch: Arch, partials: WelfordPartials
 ) -> None:
     """Merges the partials. The tile is fixed, so that every size shares one compiled kernel."""
-    counts, means, squares = partials[:3]
+    counts, means, squares = partials.p_counts, partials.p_means, partials.p_squares
     scalars = Scalars(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
     inputs = tuple([Input(plane, 0.0, True) for plane in (counts, means, None, squares)])
     stats = tuple([make_view(slot, "fp32", counts.shape, (1, 0)) for slot in (VARIANCE, MEAN)])

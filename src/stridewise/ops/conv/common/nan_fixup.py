@@ -14,6 +14,7 @@ from typing import NamedTuple
 from stridewise.core.recipe import Const, Int, Recipe
 from stridewise.core.view import View, cdiv
 from stridewise.device.arch import Arch
+from stridewise.ops.common.walks import wide_ints
 from stridewise.ops.conv.problem import FLAG, INPUT_GRAD, ConvProblem
 
 _BLOCK = 512
@@ -45,20 +46,17 @@ def flag_of(recipe: Recipe) -> View:
 def add_nan_fixup(recipe: Recipe, problem: ConvProblem, arch: Arch, flag: View) -> None:
     source, weights, result = problem.source, problem.filter, problem.result
 
-    def wide(*values: int) -> tuple[Int, ...]:
-        return tuple([Int(value, "i64") for value in values])
-
     def plain(view: View | None) -> View | None:
         return view and view._replace(aligned=False)
 
-    axes = [Reach(*wide(1, 1, 1, 1, 0, 1, 1, 0, 0, 0))] * 3
-    for i, (stride, padding, dilation) in enumerate(zip(*problem[4:7], strict=True)):
+    axes = [Reach(*wide_ints(1, 1, 1, 1, 0, 1, 1, 0, 0, 0))] * 3
+    for i, (stride, padding, dilation) in enumerate(problem.axes):
         motion = (stride, -padding, dilation, 1)
         if problem.direction == INPUT_GRAD:
             motion = (1, padding, -dilation, stride)
         views = (result, source, weights)
         sizes, strides = [v.shape[i + 2] for v in views], [v.strides[i + 2] for v in views]
-        axes[len(problem.stride) - 1 - i] = Reach(*wide(*sizes, *motion, *strides))
+        axes[len(problem.stride) - 1 - i] = Reach(*wide_ints(*sizes, *motion, *strides))
     count, block = prod(result.shape), _BLOCK * (32 if arch.platform == "interpreter" else 1)
     options = {"num_warps": 512 // arch.warp_size, "num_stages": 1}
     if arch.platform == "cuda":
@@ -74,10 +72,10 @@ def add_nan_fixup(recipe: Recipe, problem: ConvProblem, arch: Arch, flag: View) 
         p_bias=plain(problem.epilogue.bias),
         p_residual=plain(problem.epilogue.residual),
         axes=tuple(axes),
-        sizes=wide(count, problem.groups, *weights.shape[:2]),
-        source=wide(*source.strides[:2]),
-        weights=wide(problem.group_stride, *weights.strides[:2]),
-        result=wide(*result.strides[:2]),
+        sizes=wide_ints(count, problem.groups, *weights.shape[:2]),
+        source=wide_ints(*source.strides[:2]),
+        weights=wide_ints(problem.group_stride, *weights.strides[:2]),
+        result=wide_ints(*result.strides[:2]),
         fused=problem.epilogue.fused,
         forced_period=_FORCED_PERIOD * problem.force_fixup,
         BLOCK=Const(block),

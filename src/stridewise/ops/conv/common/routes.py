@@ -11,17 +11,9 @@ import functools
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
+from stridewise.ops.conv import problem as slots
 from stridewise.ops.conv.common import wgrad_nan_fixup
-from stridewise.ops.conv.problem import (
-    FORWARD,
-    INPUT_GRAD,
-    PACKED_W,
-    PACKED_X,
-    PACKED_Y,
-    WEIGHT_GRAD,
-    ConvProblem,
-    simplified,
-)
+from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, ConvProblem, simplified
 from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
 
 # A route has a letter for each operand of y = conv(x, w) that is repacked, and may end in MIRROR.
@@ -38,6 +30,7 @@ _FEW = 64
 _REPACK_SLOWDOWN = 0.97  # on an H100, the time of a repack's traffic relative to a plain copy's
 
 
+@functools.lru_cache(16)  # several solvers ask
 def routes(problem: ConvProblem, arch: Arch, filters: bool = True) -> list[tuple[Route, float]]:
     """Each route with the microseconds that its copies take, the likeliest to win first.
 
@@ -45,7 +38,7 @@ def routes(problem: ConvProblem, arch: Arch, filters: bool = True) -> list[tuple
     """
     x, y = "x" * _repackable(problem.x), "y" * _repackable(problem.y)
     w, weights = problem.w, ""
-    if problem.direction == WEIGHT_GRAD:
+    if problem.is_wgrad:
         options = [x + y, x, ""]
         if problem.groups == 1 and max(problem.stride) == 1 and problem.taps > 1:
             if x:
@@ -56,11 +49,8 @@ def routes(problem: ConvProblem, arch: Arch, filters: bool = True) -> list[tuple
         source, result = (x, y) if problem.direction == FORWARD else (y, x)
         if problem.epilogue.residual:
             result = ""  # the residual is added in the result's own layout, before any rounding
-        if (
-            filters
-            and w.shape[1] > 1
-            and (w.strides != _packed_filter(problem).strides or not w.aligned)
-        ):
+        copyable = filters and w.shape[1] > 1
+        if copyable and (w.strides != _packed_filter(problem).strides or not w.aligned):
             weights = "w"
         options = [weights + source, weights + source + result, weights, ""]
     repack_times = {MIRROR: wgrad_nan_fixup.MICROSECONDS}
@@ -82,10 +72,8 @@ def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
     loads."""
     if problem.w.shape[-1] == 1 or MIRROR in route or arch.platform == "interpreter":
         return False
-    return (
-        problem.source.strides[1] > 1
-        and ("y" if problem.direction == INPUT_GRAD else "x") not in route
-    )
+    source = "y" if problem.direction == INPUT_GRAD else "x"
+    return problem.source.strides[1] > 1 and source not in route
 
 
 @functools.lru_cache(256)
@@ -96,33 +84,25 @@ def _repackable(view: View) -> bool:
 
 def _packed_filter(problem: ConvProblem) -> View:
     if problem.tf32 and problem.direction == INPUT_GRAD and problem.groups == 1:
-        return packed(problem.w.swapped(), PACKED_W).swapped()  # TF32 cannot be read transposed
-    return packed(problem.w, PACKED_W)
-
-
-def _stages_result(problem: ConvProblem, route: Route) -> bool:
-    return {FORWARD: "y", INPUT_GRAD: "x"}.get(problem.direction, "-") in route
+        return packed(
+            problem.w.swapped(), slots.PACKED_W
+        ).swapped()  # TF32 cannot be read transposed
+    return packed(problem.w, slots.PACKED_W)
 
 
 @functools.lru_cache(64)  # ranking and building both ask
 def routed(problem: ConvProblem, route: Route) -> ConvProblem:
     """The problem that is left for the solver."""
     if route:
-        problem = ConvProblem(
-            problem.direction,
-            packed(problem.x, PACKED_X) if "x" in route else problem.x,
-            _packed_filter(problem) if "w" in route else problem.w,
-            packed(problem.y, PACKED_Y) if "y" in route else problem.y,
-            *problem[4:],
+        problem = problem._replace(
+            x=packed(problem.x, slots.PACKED_X) if "x" in route else problem.x,
+            w=_packed_filter(problem) if "w" in route else problem.w,
+            y=packed(problem.y, slots.PACKED_Y) if "y" in route else problem.y,
         )
     if MIRROR in route:
-        problem = problem._replace(
-            x=problem.y,
-            w=problem.w.swapped(),
-            y=problem.x,
-            padding=tuple([-p for p in problem.padding]),
-            dilation=tuple([-d for d in problem.dilation]),
-        )
+        padding, dilation = (tuple([-n for n in ns]) for ns in (problem.padding, problem.dilation))
+        problem = problem._replace(x=problem.y, w=problem.w.swapped(), y=problem.x)
+        problem = problem._replace(padding=padding, dilation=dilation)
     return simplified(problem)
 
 
@@ -135,7 +115,7 @@ def add_before(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) -
             if copy.strides[1] != 1:
                 view, copy = view.swapped(), copy.swapped()
         else:
-            copy = packed(view, PACKED_X if name == "x" else PACKED_Y)
+            copy = packed(view, slots.PACKED_X if name == "x" else slots.PACKED_Y)
             recipe.copies += 1
         recipe.reserve(copy)
         if view.slot != problem.result.slot:
@@ -146,6 +126,6 @@ def add_after(recipe: Recipe, problem: ConvProblem, route: Route, arch: Arch) ->
     """Adds what follows the solver: a mirrored route's NaN fix-up, and the result's repack."""
     if MIRROR in route:
         wgrad_nan_fixup.add_fixup(recipe, routed(problem, route.rstrip(MIRROR)), arch)
-    if _stages_result(problem, route):
-        staged = packed(problem.result, PACKED_Y if problem.direction == FORWARD else PACKED_X)
-        add_repack(recipe, arch, staged, problem.result)
+    if {FORWARD: "y", INPUT_GRAD: "x"}.get(problem.direction, "-") in route:
+        slot = slots.PACKED_Y if problem.direction == FORWARD else slots.PACKED_X
+        add_repack(recipe, arch, packed(problem.result, slot), problem.result)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from stridewise.core.recipe import Const, Int, Recipe
 from stridewise.device.arch import Arch
 from stridewise.ops.common import walks
-from stridewise.ops.common.walks import Divisor, divisor
+from stridewise.ops.common.walks import Divisor, divisor, wide_ints
 from stridewise.ops.conv.problem import ConvProblem
 
 MICROSECONDS = 2.0  # an estimate, for a launch that finds no NaN
@@ -58,20 +58,16 @@ def _overhang_meets_x(problem: ConvProblem, dim: int, side: int) -> bool:
 
 def add_fixup(recipe: Recipe, problem: ConvProblem, arch: Arch, needed: bool = True) -> None:
     """Every size and stride is a run-time argument, so one kernel serves each dtype."""
-    _, x, w, y = problem[:4]
-
-    def wide(*values: int) -> tuple[Int, ...]:
-        return tuple([Int(value, "i64") for value in values])
+    x, w, y = problem.x, problem.w, problem.y
 
     def innermost_three(sizes: tuple[int, ...], large: bool = False) -> tuple[Divisor, ...]:
         return tuple([divisor(n, large) for n in (*sizes[:1:-1], 1, 1)[:3]])
 
-    axes = [Window(*wide(1, 1, 1, 0, 1, 0, 0, 0))] * 3
-    for i, (stride, padding, dilation) in enumerate(zip(*problem[4:7], strict=True)):
+    axes = [Window(*wide_ints(1, 1, 1, 0, 1, 0, 0, 0))] * 3
+    for i, (stride, padding, dilation) in enumerate(problem.axes):
         sizes, strides = (x.shape[i + 2], y.shape[i + 2]), [v.strides[i + 2] for v in (x, y, w)]
-        axes[len(problem.stride) - 1 - i] = Window(
-            *wide(*sizes, stride, -padding, dilation, *strides)
-        )
+        numbers = wide_ints(*sizes, stride, -padding, dilation, *strides)
+        axes[len(problem.stride) - 1 - i] = Window(*numbers)
     pixels, columns = prod(y.shape) // y.shape[1], problem.groups * prod(w.shape[1:])
     large, interpreted = pixels >= walks.INDEX_LIMIT, arch.platform == "interpreter"
     options = {"num_warps": 256 // arch.warp_size, "num_stages": 1}
@@ -87,10 +83,10 @@ def add_fixup(recipe: Recipe, problem: ConvProblem, arch: Arch, needed: bool = T
         pixel_order=innermost_three(y.shape, large),
         columns=columns,
         pixels=walks.index(pixels, large),
-        sizes=wide(x.shape[0], w.shape[0] // problem.groups, w.shape[1]),
-        x=wide(*x.strides[:2]),
-        y=wide(*y.strides[:2]),
-        w=wide(problem.group_stride, *w.strides[:2]),
+        sizes=wide_ints(x.shape[0], w.shape[0] // problem.groups, w.shape[1]),
+        x=wide_ints(*x.strides[:2]),
+        y=wide_ints(*y.strides[:2]),
+        w=wide_ints(problem.group_stride, *w.strides[:2]),
         forced_column=columns * 2 // 3 if problem.force_fixup else -1,
         BLOCK=Const(4096 if interpreted else 256),
         BLOCK_N=Const(256 if interpreted else 16),

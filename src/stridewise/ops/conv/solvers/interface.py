@@ -1,4 +1,4 @@
-"""What every convolution solver provides."""
+"""What a convolution solver's module provides. `ranking.py` makes a `Solver` of it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from math import prod
 from typing import Protocol
 
-from stridewise.core.recipe import Recipe
+from stridewise.core.errors import require
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work
+from stridewise.ops.conv.common.launcher import Launcher
 from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.problem import ConvProblem
 
@@ -16,47 +17,36 @@ Choices = Iterable[tuple[Tile, Cost, Work]]
 MayWin = Callable[[float], bool]  # given a lower bound in microseconds: can such a choice win?
 
 
-def everything(microseconds: float) -> bool:
-    return True
-
-
-def specialist_unsupported_reason(problem: ConvProblem) -> str | None:
-    residual = problem.epilogue.residual
-    if residual and (residual.strides != problem.result.strides):
-        return "the residual's layout is not the output's"
-    if problem.w.span >= 1 << 28 or prod(problem.stride) >= 1 << 16:
-        return "the filter or its stride is too large"
-    if max(map(abs, problem.dilation)) * max(problem.w.shape[2:]) >= 1 << 24:
-        return "the dilation is too large"
-    return None
-
-
-def matrix_unsupported_reason(problem: ConvProblem) -> str | None:
-    """The same, for a specialist that uses tensor cores."""
-    if problem.precision == "fp32":
-        return "the tensor cores cannot read these fp32 operands"
-    return specialist_unsupported_reason(problem)
-
-
-class Solver(Protocol):
-    """One algorithm: a module with these names."""
+class Algorithm(Protocol):
+    """A module with these names. Each check raises `Unsupported`, with the reason."""
 
     NAME: str
 
-    def choices(self, problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-        """What each tile would have to do, or why the solver does not apply.
+    def require_class(self, problem: ConvProblem, arch: Arch) -> None:
+        """Checks the problem before any operand is repacked. Every problem comes here, so the
+        check must be quick."""
 
-        `may_win` gets stricter as the choices are taken, so the likeliest should come first.
-        """
+    def choices(self, problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
+        """What each tile would have to do. `may_win` gets stricter as the choices are taken, so
+        the likeliest should come first."""
 
-    def build(
-        self, recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
-    ) -> None:
-        """Add the launches."""
+    def build(self, launcher: Launcher) -> None: ...
 
 
-class Specialist(Solver, Protocol):
-    """A solver for one class of problems, which lays out the filter by itself."""
+def require_limits(problem: ConvProblem, tensor_cores: bool = True) -> None:
+    """Checks what no specialist can take."""
+    readable = not tensor_cores or problem.precision != "fp32"
+    require(readable, "the tensor cores cannot read these fp32 operands")
+    residual, w = problem.epilogue.residual, problem.w
+    alike = not residual or residual.strides == problem.result.strides
+    require(alike, "the residual's layout is not the output's")
+    fits = w.span < 1 << 28 and prod(problem.stride) < 1 << 16
+    require(fits, "the filter or its stride is too large")
+    reach = max(map(abs, problem.dilation)) * max(w.shape[2:])
+    require(reach < 1 << 24, "the dilation is too large")
 
-    def suits(self, problem: ConvProblem) -> bool:
-        """Whether the problem is of that class. Every problem is tested, so keep it quick."""
+
+def fits_on_sm(arch: Arch, tile: Tile, shared_bytes: int, registers: int) -> bool:
+    """Whether a block's tiles fit, and leave each thread some registers for its addresses."""
+    fits = shared_bytes <= arch.shared_bytes and registers <= 168 * tile.num_warps * arch.warp_size
+    return fits or arch.platform == "interpreter"

@@ -13,7 +13,8 @@ from stridewise.ops.reduce.engine.arguments import Operand, Schedule
 from stridewise.ops.reduce.engine.stage import Stage, Traits, traits_of, varies_along
 from stridewise.ops.reduce.engine.tiling import Tile, blocks_of, heavy_blocks, waves_per_eu
 
-_KERNELS = "stridewise.ops.reduce.engine.engine_kernel"
+_LOOPED = "stridewise.ops.reduce.engine.engine_kernel:stridewise_reduce_looped"
+_PERSISTENT = "stridewise.ops.reduce.engine.engine_kernel:stridewise_reduce_persistent"
 _NOTHING = Const(0)
 
 
@@ -23,55 +24,31 @@ def add_stage(recipe: Recipe, arch: Arch, stage: Stage, tile: Tile) -> None:
     def written(views: Sequence[View | None], varies: str) -> tuple[Operand, ...]:
         return tuple([_operand(stage, tile, view, 0, varies) for view in views])
 
-    inputs = [
-        _operand(stage, tile, view, fill, varies_along(stage, view, masked))
-        for view, fill, masked in stage.inputs
-    ]
-    common = {
-        "inputs": tuple(inputs),
-        "stats": written(stage.stats, "kept"),
-        "outputs": written(stage.outputs, "both"),
-    }
-    functions = {
-        name: Const(path and Function(path))
-        for name, path in zip(("TERMS", "FINISH", "OUTPUT"), formula[1:4], strict=True)
-    }
+    def read(view: View | None, fill: float, masked: bool) -> Operand:
+        return _operand(stage, tile, view, fill, varies_along(stage, view, masked))
+
+    block = {"BLOCK_KEPT": Const(tile.kept), "BLOCK_REDUCED": Const(tile.reduced)}
+    pipeline = {"NUM_STAGES": Const(tile.num_stages), "INNER": traits.inner}
+    own: dict[str, object]
+    if tile.unroll:
+        own = {"scalars": stage.scalars, "steps": _steps(stage, traits, tile), **block}
+        own |= {"UNROLL": Const(tile.unroll), **pipeline, "STATE_INPUTS": Const(stage.state_inputs)}
+    else:
+        own = {"column_sums": written(stage.column_sums, "reduced"), "scalars": stage.scalars}
+        own |= {"count": float(traits.reduced), "kept_tiles": cdiv(traits.kept, tile.kept)}
+        own |= {"split_stride": traits.reduced, **block, **pipeline}
+    paths = {"TERMS": formula.terms, "FINISH": formula.finish, "OUTPUT": formula.output}
     capped = formula.kind and not (stage.final_pass or stage.stores_terms)
-    grid, options = blocks_of(stage, tile), _options(arch, tile, traits.loads if capped else 0)
-    if not tile.unroll:
-        recipe.launch(
-            f"{_KERNELS}:stridewise_reduce_persistent",
-            grid,
-            options,
-            **common,
-            column_sums=written(stage.column_sums, "reduced"),
-            scalars=stage.scalars,
-            count=float(traits.reduced),
-            kept_tiles=cdiv(traits.kept, tile.kept),
-            split_stride=traits.reduced,
-            BLOCK_KEPT=Const(tile.kept),
-            BLOCK_REDUCED=Const(tile.reduced),
-            NUM_STAGES=Const(tile.num_stages),
-            INNER=traits.inner,
-            KIND=formula.kind,
-            **functions,
-        )
-        return
     recipe.launch(
-        f"{_KERNELS}:stridewise_reduce_looped",
-        grid,
-        options,
-        **common,
-        scalars=stage.scalars,
-        steps=_steps(stage, traits, tile),
-        BLOCK_KEPT=Const(tile.kept),
-        BLOCK_REDUCED=Const(tile.reduced),
-        UNROLL=Const(tile.unroll),
-        NUM_STAGES=Const(tile.num_stages),
-        INNER=traits.inner,
-        STATE_INPUTS=Const(stage.state_inputs),
+        _LOOPED if tile.unroll else _PERSISTENT,
+        blocks_of(stage, tile),
+        _options(arch, tile, traits.loads if capped else 0),
+        inputs=tuple([read(each.view, each.fill, each.masked) for each in stage.inputs]),
+        stats=written(stage.stats, "kept"),
+        outputs=written(stage.outputs, "both"),
+        **own,
         KIND=formula.kind,
-        **functions,
+        **{name: Const(path and Function(path)) for name, path in paths.items()},
     )
 
 
@@ -113,18 +90,10 @@ def _operand(stage: Stage, tile: Tile, view: View | None, fill: float, varies: s
     addressing = Addressing(view, promises=vectors and not align_down)
 
     def walk(picked: Sequence[bool], block: int) -> Walk:
-        return addressing.walk(
-            tuple(compress(view.shape, picked)), tuple(compress(view.strides, picked)), block
-        )
+        sizes, strides = compress(view.shape, picked), compress(view.strides, picked)
+        return addressing.walk(tuple(sizes), tuple(strides), block)
 
-    return Operand(
-        view,
-        _NOTHING
-        if varies == "reduced"
-        else walk([not reduced for reduced in stage.reduced], tile.kept),
-        _NOTHING if varies == "kept" else walk(stage.reduced, tile.reduced),
-        Const(fill),
-        varies != "reduced",
-        varies != "kept",
-        Const(align_down),
-    )
+    kept = _NOTHING if varies == "reduced" else walk([not r for r in stage.reduced], tile.kept)
+    reduced = _NOTHING if varies == "kept" else walk(stage.reduced, tile.reduced)
+    along = (varies != "reduced", varies != "kept")
+    return Operand(view, kept, reduced, Const(fill), *along, Const(align_down))

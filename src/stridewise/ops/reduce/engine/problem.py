@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import compress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ class Problem(NamedTuple):
     @property
     def count(self) -> int:  # type: ignore[override]
         """The number of elements that are reduced into one result."""
-        return prod([n for n, reduced in zip(self.x.shape, self.reduced, strict=True) if reduced])
+        return prod(compress(self.x.shape, self.reduced))
 
 
 def simplified(problem: Problem, keep_order: bool = False) -> Problem:

@@ -12,12 +12,13 @@ A family's `arrange` adds a problem's stages to a `Program` in one of the forms:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from stridewise.core.errors import Unsupported
-from stridewise.core.family import Candidate
+from stridewise.core.errors import Unsupported, require
 from stridewise.core.recipe import Recipe
+from stridewise.core.solver import Search
 from stridewise.core.view import VECTOR_BYTES, View
 from stridewise.device.arch import Arch
 from stridewise.ops.reduce.engine import tiling
@@ -34,8 +35,10 @@ _MAX_WORKSPACE = 15_000_000  # bytes
 _NON_DEFAULT_PENALTY = 1.001  # a tile other than the default ranks behind it
 
 
-class Unfit(Exception):
-    """The form cannot take the problem."""
+class Step(NamedTuple):
+    stage: Stage
+    form: str
+    tile: Tile
 
 
 class Config(NamedTuple):
@@ -47,12 +50,12 @@ class Program:
     def __init__(self, arch: Arch, first_slot: int, tiles: Sequence[Tile | None] = ()) -> None:
         """`tiles` go to the stages in order. A stage with no entry gets its default tile."""
         self.arch, self._tiles, self._slot = arch, tiles, first_slot
-        self.steps: list[tuple[Stage, str, Tile]] = []
+        self.steps: list[Step] = []
         self.scratch: dict[int, int] = {}
 
     @property
     def tiles(self) -> tuple[Tile, ...]:
-        return tuple([tile for _, _, tile in self.steps])
+        return tuple([step.tile for step in self.steps])
 
     def tile_for(self, stage: Stage, form: str) -> Tile:
         """The tile of the next launch."""
@@ -60,14 +63,14 @@ class Program:
         tile = self._tiles[position] if position < len(self._tiles) else None
         tile = tile or tiling.default_tile(stage, form, self.arch)
         if tile is None or (not tile.unroll and tile.reduced < traits_of(stage).reduced):
-            raise Unfit
+            raise Unsupported("no tile of this form fits the reduced axis")
         threads = tile.num_warps * self.arch.warp_size if self.arch.platform == "hip" else 1
-        if tiling.blocks_of(stage, tile) * threads > _MAX_THREADS:
-            raise Unfit
+        fits = tiling.blocks_of(stage, tile) * threads <= _MAX_THREADS
+        require(fits, "the tensor needs more blocks than a launch can have")
         return tile
 
-    def launch(self, stage: Stage, form: str) -> None:
-        self.steps.append((stage, form, self.tile_for(stage, form)))
+    def launch(self, stage: Stage, form: str, tile: Tile | None = None) -> None:
+        self.steps.append(Step(stage, form, tile or self.tile_for(stage, form)))
 
     def workspace(
         self, shape: Sequence[int], varies: Sequence[bool], num_splits: int = 1, dtype: str = "fp32"
@@ -79,8 +82,7 @@ class Program:
                 strides[dim], count = count, count * shape[dim]
         view = View(self._slot + len(self.scratch), dtype, tuple(shape), tuple(strides))
         self.scratch[view.slot] = num_splits * count * view.item_bytes
-        if sum(self.scratch.values()) > _MAX_WORKSPACE:
-            raise Unfit
+        require(sum(self.scratch.values()) <= _MAX_WORKSPACE, "it needs too much workspace")
         return view
 
     def add(self, stage: Stage, form: str, deferred: Sequence[bool] = ()) -> None:
@@ -90,8 +92,8 @@ class Program:
             return
         reduced = self.reduced_first(stage, form, deferred)
         planes, num_splits = self.partial(stage._replace(reduced=reduced))
-        if num_splits == 1 and reduced == stage.reduced and not stage.formula.output:
-            raise Unfit
+        differs = num_splits > 1 or reduced != stage.reduced or stage.formula.output
+        require(differs, "a single split would only repeat the looped form")
         stage = self.with_stats_stored(stage)
         self.launch(combine_stage(stage, reduced, planes, num_splits), LOOPED)
         self.output_pass(stage, reduced)
@@ -100,11 +102,9 @@ class Program:
         """The dimensions that a split's first launch reduces."""
         reduced = [s and not (deferred and deferred[dim]) for dim, s in enumerate(stage.reduced)]
         if form == COLUMNS:
-            narrow = (
-                sum(reduced) > 1 and reduced[-1] and traits_of(stage).vector_bytes < VECTOR_BYTES
-            )
-            if not narrow or stage.formula.kind == "argmax":
-                raise Unfit
+            narrow = reduced[-1:] == [True] and traits_of(stage).vector_bytes < VECTOR_BYTES
+            require(narrow and sum(reduced) > 1, "it takes short rows of a longer reduced axis")
+            require(stage.formula.kind != "argmax", "it would lose the order of the indices")
             reduced[-1] = False
         return tuple(reduced)
 
@@ -117,7 +117,7 @@ class Program:
         stage = stage._replace(formula=formula, inputs=inputs, stats=(), outputs=terms)
         tile, kept = self.tile_for(stage, SPLIT), [not reduced for reduced in stage.reduced]
         planes = [self.workspace(stage.shape, kept, tile.num_splits, t) for t, _ in formula.planes]
-        self.steps.append((stage._replace(stats=tuple(planes)), SPLIT, tile))
+        self.launch(stage._replace(stats=tuple(planes)), SPLIT, tile)
         return planes, tile.num_splits
 
     def with_stats_stored(self, stage: Stage) -> Stage:
@@ -133,11 +133,8 @@ class Program:
         if stage.formula.output:
             carried = [Input(view) for view in stage.stats[: stage.formula.carried]]
             formula = stage.formula._replace(kind=None, terms=None, finish=None)
-            inputs = (*stage.inputs, *carried)
-            stage = stage._replace(
-                reduced=reduced, formula=formula, inputs=inputs, stats=(), state_inputs=len(carried)
-            )
-            self.launch(stage, LOOPED)
+            stage = stage._replace(reduced=reduced, formula=formula, state_inputs=len(carried))
+            self.launch(stage._replace(inputs=(*stage.inputs, *carried), stats=()), LOOPED)
 
 
 def over_splits(
@@ -156,16 +153,12 @@ def combine_stage(
     stage: Stage, dropped: Sequence[bool], planes: Sequence[View], num_splits: int
 ) -> Stage:
     """The final pass, which combines the splits' partial states into the stats of `stage`."""
-    inputs = [
-        Input(over_splits(view, dropped, num_splits, False), fill)
-        if varies_along(stage, view, masked) == "kept"
-        else Input(None, fill)
-        for view, fill, masked in stage.inputs
-    ]
-    inputs += [
-        Input(over_splits(plane, dropped, num_splits, True), fill, True)
-        for plane, (_, fill) in zip(planes, stage.formula.planes, strict=True)
-    ]
+    inputs = []
+    for given in stage.inputs:
+        view = given.view if varies_along(stage, given.view, given.masked) == "kept" else None
+        inputs.append(Input(over_splits(view, dropped, num_splits, False), given.fill))
+    for plane, (_, fill) in zip(planes, stage.formula.planes, strict=True):
+        inputs.append(Input(over_splits(plane, dropped, num_splits, True), fill, True))
     left = [dim for dim, is_dropped in enumerate(dropped) if not is_dropped]
     return Stage(
         (num_splits, *[stage.shape[dim] for dim in left]),
@@ -184,55 +177,51 @@ Arrange = Callable[[Program, Problem, str], None]
 
 def arranged(
     arrange: Arrange, problem: Problem, arch: Arch, form: str, tiles: Sequence[Tile | None] = ()
-) -> Program | None:
+) -> Program:
+    """Raises `Unsupported` if the form, or one of the tiles, cannot take the problem."""
     program = Program(arch, len(problem.operands), tiles)
-    try:
-        arrange(program, problem, form)
-    except Unfit:
-        return None
+    arrange(program, problem, form)
     return program
 
 
 by_default = functools.lru_cache(16)(arranged)  # ranking and building ask for the same program
 
 
-def candidates(
-    arrange: Arrange, problem: Problem, arch: Arch, only_best: bool = False
-) -> list[Candidate]:
-    """Ranks the forms. The simplest wins if a second launch would cost more than it can gain."""
-    by_config: dict[Config, Candidate] = {}
-    unbeaten = 0.0
+class Form(NamedTuple):
+    """A solver. The simplest form wins if a second launch would cost more than it can gain."""
 
-    def offer(program: Program, form: str, time: float) -> None:
-        config = Config(program.tiles, form)
-        by_config.setdefault(config, Candidate(time, form, config))
+    arrange: Arrange
+    name: str
 
-    for form in FORMS:
-        if not (program := by_default(arrange, problem, arch, form)):
-            continue
-        time = sum([tiling.predict(stage, tile, arch) for stage, _, tile in program.steps])
-        offer(program, form, time := max(time, unbeaten * _NON_DEFAULT_PENALTY))
-        if not unbeaten and time <= tiling.near_floor(program.steps[0][0], arch):
-            unbeaten = time
-        if only_best and unbeaten:
-            break
-        for position, (stage, kind, _) in enumerate(() if only_best else program.steps):
-            for tile in tiling.other_tiles(stage, kind, arch):
-                if other := arranged(arrange, problem, arch, form, (*[None] * position, tile)):
-                    offer(other, form, time * _NON_DEFAULT_PENALTY)
-    if not by_config:
-        raise Unsupported("the tensor needs more blocks than a launch can have")
-    ranked = sorted(by_config.values(), key=lambda candidate: candidate.microseconds)
-    return ranked[:1] if only_best else ranked
+    def configs(
+        self, problem: Problem, arch: Arch, search: Search
+    ) -> Iterator[tuple[float, Config]]:
+        program = by_default(self.arrange, problem, arch, self.name)
+        time = sum([tiling.predict(step.stage, step.tile, arch) for step in program.steps])
+        time = max(time, search.settled_us * _NON_DEFAULT_PENALTY)
+        if not search.settled_us and time <= tiling.near_floor(program.steps[0].stage, arch):
+            search.settled_us = time
+        yield time, Config(program.tiles, self.name)
+        seen = {program.tiles}
+        for position, step in enumerate(() if search.only_best else program.steps):
+            for tile in tiling.other_tiles(step.stage, step.form, arch):
+                with suppress(Unsupported):
+                    chosen = (*[None] * position, tile)
+                    tiles = arranged(self.arrange, problem, arch, self.name, chosen).tiles
+                    if tiles not in seen:
+                        seen.add(tiles)
+                        yield time * _NON_DEFAULT_PENALTY, Config(tiles, self.name)
+
+    def build(self, recipe: Recipe, problem: Problem, arch: Arch, config: Config) -> None:
+        program = None
+        with suppress(Unsupported):  # a proxy problem may fit its own tiles and not the defaults
+            program = by_default(self.arrange, problem, arch, self.name)
+        if program is None or program.tiles != config.tiles:
+            program = arranged(self.arrange, problem, arch, self.name, config.tiles)
+        recipe.scratch |= program.scratch
+        for step in program.steps:
+            add_stage(recipe, arch, step.stage, step.tile)
 
 
-def build(arrange: Arrange, problem: Problem, arch: Arch, candidate: Candidate) -> Recipe:
-    tiles, form = candidate.config
-    program = by_default(arrange, problem, arch, form)
-    if program is None or program.tiles != tiles:
-        program = arranged(arrange, problem, arch, form, tiles)
-    assert program is not None
-    recipe = Recipe(scratch=dict(program.scratch))
-    for stage, _, tile in program.steps:
-        add_stage(recipe, arch, stage, tile)
-    return recipe
+def solvers(arrange: Arrange) -> dict[str, Form]:
+    return {name: Form(arrange, name) for name in FORMS}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from itertools import product
 from math import prod
-from typing import Any
+from typing import TypeVar
 
+from stridewise.core.errors import refusal
 from stridewise.core.family import Candidate
 from stridewise.core.view import cdiv, resized
 from stridewise.device.arch import Arch
@@ -15,12 +16,14 @@ from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
 from stridewise.ops.reduce.engine.stage import traits_of
 
+_Options = TypeVar("_Options")
+
 _MAX_SPLITS = 37  # enough to reach several warps of the final pass
 
 
 def proxies(
     arrange: Arrange,
-    proxy_options: Callable[[Any], Any],
+    proxy_options: Callable[[_Options], _Options],
     problem: Problem,
     arch: Arch,
     candidate: Candidate,
@@ -29,17 +32,18 @@ def proxies(
 
     `proxy_options` replaces the user's run-time options with ones that suit random test inputs.
     """
-    program = arranged(arrange, problem, arch, candidate.config.form, candidate.config.tiles)
-    assert program is not None
-    stage, _, tile = program.steps[0]
+    config: Config = candidate.config
+    first, *later = arranged(arrange, problem, arch, config.form, config.tiles).steps
+    stage, tile = first.stage, first.tile
     step = tile.reduced * max(tile.unroll, 1)
     num_splits = min(tile.num_splits, _MAX_SPLITS, max(3, 1 + (1 << 17) // (step * tile.kept)))
     kept = 2 * tile.kept * (num_splits if stage.column_sums else 1) + 1
-    for other, _, across in program.steps[1:]:
-        if not other.final_pass and other.reduced == tuple(
-            [not reduced for reduced in stage.reduced]
-        ):
-            kept = max(kept, across.reduced * across.unroll + 1)  # it reduces the first's kept axis
+    kept_dims = tuple([not reduced for reduced in stage.reduced])
+    for other in later:
+        if not other.stage.final_pass and other.stage.reduced == kept_dims:
+            kept = max(kept, other.tile.reduced * other.tile.unroll + 1)
+    max_splits = max(num_splits, 2)
+    tiles = tuple([t._replace(num_splits=min(t.num_splits, max_splits)) for t in config.tiles])
     # A longer reduction may take another kernel, as may outer sizes with other divisors.
     for may_grow, strict in product((True, False), (False, True)):
         shape = list(stage.shape)
@@ -49,14 +53,8 @@ def proxies(
             _fit(shape, dims, (num_splits + 1) * step + 1, strict)
         operands = tuple([view and resized(view, shape) for view in problem.operands])
         small = problem._replace(operands=operands, options=proxy_options(problem.options))
-        tiles = tuple(
-            [
-                t._replace(num_splits=min(t.num_splits, max(num_splits, 2)))
-                for t in candidate.config.tiles
-            ]
-        )
-        if arranged(arrange, small, arch, candidate.config.form, tiles):
-            yield small, candidate._replace(config=Config(tiles, candidate.config.form))
+        if not refusal(arranged, arrange, small, arch, config.form, tiles):
+            yield small, candidate._replace(config=Config(tiles, config.form))
 
 
 def _fit(shape: list[int], dims: list[int], wanted: int, strict: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from itertools import compress
 from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ PLANES = {
     "moments": (("fp32", 0.0),) * 4,
 }
 
+_ROWS = ("both", "reduced")  # an operand that varies along these axes has rows to align
 _MIN_ALIGN_DOWN_LENGTH = 2048  # in a shorter row, too many tiles contain one of its ends
 
 
@@ -47,7 +49,7 @@ class Stage(NamedTuple):
     shape: tuple[int, ...]
     reduced: tuple[bool, ...]  # for each dimension
     formula: Formula
-    scalars: Any
+    scalars: Any  # the family's own named tuple, which goes to Triton as it is
     inputs: tuple[Input, ...]
     stats: tuple[View | None, ...] = ()
     outputs: tuple[View | None, ...] = ()
@@ -82,9 +84,7 @@ def varies_along(stage: Stage, view: View | None, masked: bool = False) -> str:
     """The axes along which an operand varies: "kept", "reduced", "both" or "none"."""
     if view is None:
         return "none"
-    varies = {
-        reduced for reduced, stride in zip(stage.reduced, view.strides, strict=True) if stride
-    }
+    varies = set(compress(stage.reduced, view.strides))
     return "both" if masked or len(varies) == 2 else "reduced" if True in varies else "kept"
 
 
@@ -106,17 +106,14 @@ def _run(stage: Stage, view: View) -> int:
 
 def _can_align_down(stage: Stage, lead: View, length: int) -> bool:
     """Whether all operands have the same long rows, and the state needs no first element."""
-    views = [
-        view
-        for view, _, masked in stage.inputs
-        if varies_along(stage, view, masked) in ("both", "reduced")
-    ]
+    views = [i.view for i in stage.inputs if varies_along(stage, i.view, i.masked) in _ROWS]
+    views += stage.outputs
     return (
         stage.formula.kind not in ("moments", "argmax")
         and not stage.final_pass
         and _MIN_ALIGN_DOWN_LENGTH <= length < 1 << 30
         and (stage.reduced[-1], sum(stage.reduced), lead.strides[-1]) == (True, 1, 1)
-        and all(view[1:] == (*lead[1:4], True) for view in (*views, *stage.outputs) if view)
+        and all(view == lead._replace(slot=view.slot, aligned=True) for view in views if view)
     )
 
 
@@ -136,13 +133,10 @@ def traits_of(stage: Stage) -> Traits:
         if (dim := _closest(view)) is not None:
             transposes |= stage.reduced[dim] != inner
             run = _run(stage, view)
-            vector_width = gcd(view.vector_width, run, *[s for s in view.strides if s >= run])
-            vector_bytes = min(
-                vector_bytes, (vector_width if view.aligned else 1) * view.item_bytes
-            )
-    reduced = prod(
-        [n for n, is_reduced in zip(stage.shape, stage.reduced, strict=True) if is_reduced]
-    )
+            width = gcd(view.vector_width, run, *[s for s in view.strides if s >= run])
+            vector_bytes = min(vector_bytes, (width if view.aligned else 1) * view.item_bytes)
+    reduced = prod(compress(stage.shape, stage.reduced))
+    aligns_down = vector_bytes < VECTOR_BYTES and _can_align_down(stage, lead, reduced)
     reads = len(stage.inputs) if stage.state_inputs else stage.formula.reads
     return Traits(
         prod(stage.shape) // reduced,
@@ -156,7 +150,5 @@ def traits_of(stage: Stage) -> Traits:
         sum([view.item_bytes for index, view in read if index < reads and stage.formula.kind]),
         sum([view.item_bytes for _, view in read if stage.formula.output]),
         sum([view.item_bytes for view in written]),
-        lead.vector_width
-        if vector_bytes < VECTOR_BYTES and _can_align_down(stage, lead, reduced)
-        else 0,
+        lead.vector_width if aligns_down else 0,
     )

@@ -52,9 +52,7 @@ def _default_knobs(stage: Stage, form: str, arch: Arch) -> _Knobs:
     traits, formula = traits_of(stage), stage.formula
     vectors, moments = 4 if traits.loads == 1 else 2, formula.kind == "moments"
     if form == PERSISTENT:
-        if (
-            stage.column_sums
-        ):  # pipelining a tile of many short rows goes through a slow transposition
+        if stage.column_sums:  # pipelining a tile of many short rows needs a slow transposition
             return _Knobs(128, vectors, grid_factor=4, num_stages=3 if traits.reduced > 512 else 1)
         if moments and traits.inner and traits.vector_bytes == VECTOR_BYTES:
             # Use few warps, so that the three sums stay within a warp. Padded rows need the
@@ -63,17 +61,14 @@ def _default_knobs(stage: Stage, form: str, arch: Arch) -> _Knobs:
             return _Knobs(64, 2 * vectors if tight and traits.reduced <= 4096 else vectors)
         return _Knobs(128, vectors)
     grid_factor = 2 if stage.stores_terms else heavy_blocks(arch)
-    knobs = (
-        _Knobs(256, vectors, grid_factor=grid_factor)
-        if formula.kind
-        else _Knobs(256, 4, grid_factor=2)
-    )
+    knobs = _Knobs(256, vectors, grid_factor=grid_factor)
+    if not formula.kind:
+        knobs = _Knobs(256, 4, grid_factor=2)
     long_rows = traits.inner and traits.reduced >= 32768
     whole = traits.loads == 1 and (traits.vector_bytes == VECTOR_BYTES or bool(traits.align_down))
     if moments and traits.inner:
-        knobs = knobs._replace(
-            threads=256 if long_rows else 128, vectors=8 if whole and traits.reduced >= 16384 else 4
-        )
+        vectors = 8 if whole and traits.reduced >= 16384 else 4
+        knobs = knobs._replace(threads=256 if long_rows else 128, vectors=vectors)
     elif form == LOOPED and formula.kind and formula.output and long_rows:
         # Take few rows at a time, so that they stay in cache. A narrow load takes a whole register.
         knobs = knobs._replace(threads=1024, vectors=8 if whole else 2)
@@ -96,12 +91,7 @@ def waves_per_eu(tile: Tile) -> int:
 
 def is_shallow(traits: Traits) -> bool:
     """Whether there are many short columns, each of which is best reduced by one thread."""
-    return (
-        not traits.inner
-        and not traits.transposes
-        and traits.reduced <= 64
-        and traits.run >= 1 << 16
-    )
+    return not (traits.inner or traits.transposes) and traits.reduced <= 64 and traits.run >= 65536
 
 
 def other_tiles(stage: Stage, form: str, arch: Arch) -> Iterator[Tile]:
@@ -115,9 +105,8 @@ def other_tiles(stage: Stage, form: str, arch: Arch) -> Iterator[Tile]:
     knob_sets += [knobs._replace(width=width) for width in (32, 128, 256)]
     knob_sets += [knobs._replace(grid_factor=grid_factor) for grid_factor in (1, 2, 3, 4, 6, 8, 16)]
     if stage.column_sums:
-        knob_sets += [
-            knobs._replace(num_stages=n, grid_factor=s) for n, s in product((1, 2, 3), (2, 4, 8))
-        ]
+        pairs = product((1, 2, 3), (2, 4, 8))
+        knob_sets += [knobs._replace(num_stages=n, grid_factor=factor) for n, factor in pairs]
     yield from filter(None, dict.fromkeys(_tile(stage, form, arch, knobs) for knobs in knob_sets))
 
 
@@ -133,9 +122,8 @@ def _tile(stage: Stage, form: str, arch: Arch, knobs: _Knobs) -> Tile | None:
         min_kept = (32 if traits.transposes else 1) if traits.inner else knobs.width
         kept = max(min_kept, size * knobs.vectors // next_power_of_2(traits.reduced))
     kept = min(kept, max_kept, size // (vector_width if traits.inner else 1))
-    tile = Tile(
-        kept, size // kept, knobs.threads // arch.warp_size, knobs.vectors, knobs.num_stages, 1
-    )
+    num_warps = knobs.threads // arch.warp_size
+    tile = Tile(kept, size // kept, num_warps, knobs.vectors, knobs.num_stages, 1)
     steps = cdiv(traits.reduced + traits.align_down, tile.reduced * tile.unroll)
     if stage.formula.kind is None:
         return tile._replace(num_splits=cdiv(steps, knobs.grid_factor))
@@ -176,20 +164,15 @@ def _final_pass_tile(traits: Traits, form: str, arch: Arch) -> Tile | None:
 
 
 def blocks_of(stage: Stage, tile: Tile) -> int:
-    return (
-        tile.num_splits
-        if stage.column_sums
-        else tile.num_splits * cdiv(traits_of(stage).kept, tile.kept)
-    )
+    return tile.num_splits * (1 if stage.column_sums else cdiv(traits_of(stage).kept, tile.kept))
 
 
 def near_floor(stage: Stage, arch: Arch) -> float:
     """The time of moving each operand once, and of one and a half launches."""
     traits = traits_of(stage)
     moved = max(traits.read_bytes, traits.reread_bytes) + traits.written_bytes
-    return 1.5 * arch.profile.stream_launch_us + stream_us(
-        traits.kept * traits.reduced * moved, arch
-    )
+    traffic_us = stream_us(traits.kept * traits.reduced * moved, arch)
+    return 1.5 * arch.profile.stream_launch_us + traffic_us
 
 
 def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
@@ -208,9 +191,8 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     at_once = min(cdiv(blocks, arch.num_sms), blocks_per_sm) * positions / blocks * read
     from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= card.cached_bytes_per_sm)
     run = min(traits.run, tile.reduced if traits.inner else tile.kept) * traits.item_bytes
-    slowdown = (
-        1.0 if traits.align_down and tile.unroll else _NARROW_SLOWDOWN.get(traits.vector_bytes, 1.0)
-    )
+    aligns_down = traits.align_down and tile.unroll
+    slowdown = 1.0 if aligns_down else _NARROW_SLOWDOWN.get(traits.vector_bytes, 1.0)
     if slowdown > 1 and traits.run < (traits.reduced if traits.inner else traits.kept):
         slowdown *= 2  # each access also divides its index
     slowdown = max(slowdown, 2 * _SECTOR / run)

@@ -11,7 +11,7 @@ from stridewise.core.view import View, cdiv
 from stridewise.ops.common.walks import INDEX_LIMIT, Addressing, divisor
 from stridewise.ops.conv.common.geometry import Across, across, last_read
 from stridewise.ops.conv.common.strips.arguments import Filter, Frame, Strides, Strip
-from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 
 _LONGEST, _MAX_ROWS, _MAX_PRODUCTS = 32, 72, 400  # beyond these, a step is too long to unroll
@@ -57,6 +57,11 @@ class Cut(NamedTuple):
         order = (self.counts[0] // vector_width, *self.counts[1:4])
         divisors = tuple(map(divisor, order))
         return Frame(self.strips // vector_width, divisors, self.result_size, Const(vector_width))
+
+    def arguments(self, vector_width: int = 1) -> dict[str, object]:
+        """The arguments that describe the strips to an fprop or dgrad kernel."""
+        across = {"axes": self.across.axes, "phasings": self.across.phasings}
+        return {"frame": self.frame(vector_width), "strip": self.strip, **across}
 
     def vector_width(self, target: View) -> int:
         """How many neighbouring strips one vector of the target holds."""
@@ -112,7 +117,7 @@ def cut(problem: ConvProblem, length: int, innermost: str = OUTER) -> Cut | None
 
     others = across(problem, [dim for dim in range(len(target.shape) - 1, 1, -1) if dim != along])
     size, result_size = problem.source.shape[along], target.shape[along]
-    if problem.direction == WEIGHT_GRAD and along != _BATCH:
+    if problem.is_wgrad and along != _BATCH:
         size = last_read(size, result_size, step, -padding, taps, dilation)
     first, second = others.positions
     samples = 1 if along == _BATCH else target.shape[0]

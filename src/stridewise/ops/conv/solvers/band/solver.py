@@ -5,20 +5,21 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Recipe
+from stridewise.core.errors import require
+from stridewise.core.recipe import WORKSPACE_LIMIT, Const
 from stridewise.core.view import View, cdiv, make_view, next_power_of_2
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work
-from stridewise.ops.common.options import launch_options
+from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import Addressing, divisor, vector_width_of
 from stridewise.ops.conv.common.geometry import Across, across
+from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
-from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
-from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, ConvProblem
 from stridewise.ops.conv.solvers.band.arguments import Band, Plane, Rows
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
+from stridewise.ops.conv.solvers.interface import Choices, MayWin, require_limits
 
 NAME = "band"
 
@@ -26,8 +27,9 @@ _KERNELS = "stridewise.ops.conv.solvers.band.band_kernel"
 _WIDEST_WINDOW, _MAX_TAPS = 512, 128
 
 
-def suits(problem: ConvProblem) -> bool:
-    return problem.w.shape[:2] == (problem.groups, 1) and problem.source.strides[-1] == 1
+def require_class(problem: ConvProblem, arch: Arch) -> None:
+    takes = problem.w.shape[:2] == (problem.groups, 1) and problem.source.strides[-1] == 1
+    require(takes, "it takes channels-first depthwise convolutions")
 
 
 class _Pieces(NamedTuple):
@@ -58,7 +60,7 @@ def _pieces(problem: ConvProblem, tile: Tile) -> _Pieces | None:
     elif tile.block_n * step % (phases * vector_width):
         return None
     start = start // vector_width * vector_width
-    columns = tile.block_m if problem.direction == WEIGHT_GRAD else tile.block_k
+    columns = tile.block_m if problem.is_wgrad else tile.block_k
     if not 0 < stop - start <= _WIDEST_WINDOW:
         return None
     others = across(problem, range(len(source.shape) - 2, 1, -1))
@@ -72,21 +74,17 @@ def _band_elements(problem: ConvProblem, pieces: _Pieces, tile: Tile) -> int:
     return prod(problem.w.shape[:-1]) * pieces.chunks * tile.block_n * tile.block_k
 
 
-def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-    if unsupported_reason := matrix_unsupported_reason(problem):
-        return unsupported_reason
-    source, target, options = problem.source, problem.target, []
-    is_wgrad, item = problem.direction == WEIGHT_GRAD, source.item_bytes
-    narrowest = min(
-        _vector_width(source), _vector_width(target) if is_wgrad else source.vector_width
-    )
-    if narrowest * item < 4 or target.strides[-1] != 1:
-        return "the rows are not contiguous, in vectors"
-    if problem.w.shape[-1] > _MAX_TAPS or max(*problem.stride, *map(abs, problem.dilation)) > 1024:
-        return "the filter is too long"
-    too_large = 1 << (28 if len(source.shape) == 3 else 20)
-    if max(*source.shape, *target.shape, *map(abs, problem.padding)) >= too_large:
-        return "the tensor is too large"
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
+    require_limits(problem)
+    source, target, is_wgrad = problem.source, problem.target, problem.is_wgrad
+    item, nbytes = source.item_bytes, problem.nbytes
+    narrowest = min(map(_vector_width, (source, target) if is_wgrad else (source,)))
+    vectors = narrowest * item >= 4 and target.strides[-1] == 1
+    require(vectors, "the rows are not contiguous, in vectors")
+    widest_step = max(*problem.stride, *map(abs, problem.dilation))
+    require(problem.w.shape[-1] <= _MAX_TAPS and widest_step <= 1024, "the filter is too long")
+    largest = max(*source.shape, *target.shape, *map(abs, problem.padding))
+    require(largest < 1 << (28 if len(source.shape) == 3 else 20), "the tensor is too large")
     misalignment = (source.vector_width / narrowest - 1) / 3
     for tile, cost in tiles_for(arch, NAME, problem.kernel):
         pieces = _pieces(problem, tile)
@@ -97,21 +95,16 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
             workspace = 4 * prod(problem.w.shape) * pieces.chunks
             blocks = prod(problem.w.shape[:-1]) * pieces.chunks
             steps, finished = cdiv(pieces.rows, tile.block_k), pieces.chunks > 1
-            work = Work(blocks, steps, problem.nbytes, misalignment, item / 2, workspace, finished)
+            work = Work(blocks, steps, nbytes, misalignment, item / 2, workspace, finished)
         else:
             blocks = problem.groups * prod(pieces.across.phases) * cdiv(pieces.rows, tile.block_m)
             steps = pieces.chunks * prod(pieces.across.taps)
             workspace = _band_elements(problem, pieces, tile) * item
-            stores = (
-                2 * workspace
-                + (target.vector_width / _vector_width(target) - 1) / 7 * target.nbytes
-            )
-            work = Work(
-                blocks, steps, problem.nbytes + workspace, misalignment, item / 2, 0, False, stores
-            )
+            narrowness = (target.vector_width / _vector_width(target) - 1) / 7
+            stores = 2 * workspace + narrowness * target.nbytes
+            work = Work(blocks, steps, nbytes + workspace, misalignment, item / 2, 0, False, stores)
         if blocks < 1 << 30 and workspace <= WORKSPACE_LIMIT:
-            options.append((tile, cost, work))
-    return options
+            yield tile, cost, work
 
 
 def _plane(view: View, pieces: _Pieces, start: int, advance: int) -> Plane:
@@ -130,19 +123,15 @@ def _rows(pieces: _Pieces) -> Rows:
     return Rows(pieces.rows, tuple(map(divisor, (pieces.pieces, *pieces.across.positions))))
 
 
-def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
-    pieces = _pieces(problem, tile)
+def build(launcher: Launcher) -> None:
+    pieces = _pieces(launcher.problem, launcher.tile)
     assert pieces is not None
-    if problem.direction == WEIGHT_GRAD:
-        _add_wgrad(recipe, problem, arch, tile, pieces, num_splits)
-    else:
-        _add_fprop_dgrad(recipe, problem, arch, tile, pieces)
+    (_add_wgrad if launcher.problem.is_wgrad else _add_fprop_dgrad)(launcher, pieces)
 
 
-def _add_fprop_dgrad(
-    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces
-) -> None:
-    taps, epilogue = pieces.across.of(problem.w.shape, 1), problem.epilogue
+def _add_fprop_dgrad(launcher: Launcher, pieces: _Pieces) -> None:
+    recipe, problem, tile = launcher.recipe, launcher.problem, launcher.tile
+    taps = pieces.across.of(problem.w.shape, 1)
     bands = make_view(PACKED_W, problem.w.dtype, (_band_elements(problem, pieces, tile),), (1,))
     recipe.reserve(bands)
     flag, order = flag_of(recipe), (prod(pieces.across.phases), cdiv(pieces.rows, tile.block_m))
@@ -156,18 +145,12 @@ def _add_fprop_dgrad(
         order=tuple(map(divisor, (pieces.chunks, *taps))),
         band=pieces.band,
         w=_tap_strides(problem.w, pieces),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_K=Const(tile.block_k),
+        **block_sizes(tile, "NK"),
     )
-    recipe.launch(
+    launcher.fprop_dgrad(
         f"{_KERNELS}:stridewise_conv_band_fprop_dgrad",
         prod(order) * problem.groups,
-        launch_options(arch, tile),
-        p_source=problem.source,
-        p_bands=bands,
-        p_result=problem.result,
-        p_bias=epilogue.bias,
-        p_residual=epilogue.residual,
+        {"p_bands": bands},
         p_flag=flag,
         order=tuple(map(divisor, order)),
         steps=(divisor(pieces.chunks), divisor(pieces.across.taps[0])),
@@ -177,47 +160,32 @@ def _add_fprop_dgrad(
         source=_plane(problem.source, pieces, pieces.start, pieces.advance),
         result=_plane(problem.target, pieces, 0, tile.block_n),
         taps=taps,
-        fused=epilogue.fused,
-        BLOCK_M=Const(tile.block_m),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_K=Const(tile.block_k),
+        fused=problem.epilogue.fused,
+        **block_sizes(tile),
         TF32=problem.tf32,
-        NUM_XCDS=Const(arch.num_xcds),
     )
-    add_nan_fixup(recipe, problem, arch, flag)
+    add_nan_fixup(recipe, problem, launcher.arch, flag)
 
 
-def _add_wgrad(
-    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, pieces: _Pieces, num_splits: int
-) -> None:
-    inner, p_w, split_stride = into_splits(recipe, problem, num_splits * pieces.chunks)
+def _add_wgrad(launcher: Launcher, pieces: _Pieces) -> None:
+    problem, tile = launcher.problem, launcher.tile
+    inner = one_split(problem, launcher.num_splits * pieces.chunks)
     order = (pieces.chunks, *pieces.across.of(problem.w.shape, 1), problem.groups)
-    steps = cdiv(pieces.rows, tile.block_k)
-    recipe.launch(
+    launcher.wgrad(
         f"{_KERNELS}:stridewise_conv_band_wgrad",
-        prod(order) * num_splits,
-        launch_options(arch, tile),
-        p_x=problem.x,
-        p_y=problem.y,
-        p_w=p_w._replace(aligned=False),
-        order=tuple(map(divisor, order)),
+        order,
+        cdiv(pieces.rows, tile.block_k),
+        pieces.chunks,
         rows=_rows(pieces),
         axes=pieces.across.axes,
         band=pieces.band,
         x=_plane(problem.source, pieces, pieces.start, pieces.advance),
         y=_plane(problem.target, pieces, 0, tile.block_n),
         w=_tap_strides(inner.w, pieces),
-        steps=steps,
-        split_steps=cdiv(steps, num_splits),
-        split_stride=split_stride.value,
-        BLOCK_K=Const(tile.block_k),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_M=Const(tile.block_m),
+        **block_sizes(tile, "KNM"),
         TAPS=Const(max(8, next_power_of_2(pieces.band.taps))),
         TF32=problem.tf32,
-        NUM_XCDS=Const(arch.num_xcds),
     )
-    add_split_k_reduction(recipe, problem, arch, num_splits * pieces.chunks)
     # The kernel itself leaves out the overhang of a row that is one piece.
     sides = [(len(problem.y.shape) - 1, tile.block_n)] * (pieces.pieces > 1)
-    add_overhang_fixup(recipe, problem, arch, sides)
+    add_overhang_fixup(launcher.recipe, problem, launcher.arch, sides)

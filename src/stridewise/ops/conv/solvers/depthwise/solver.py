@@ -9,20 +9,20 @@ from __future__ import annotations
 from math import gcd, prod
 from typing import TypeVar
 
-from stridewise.core.recipe import Const, Int, Recipe
+from stridewise.core.errors import require
+from stridewise.core.recipe import Const, Int
 from stridewise.core.view import View, cdiv, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work
-from stridewise.ops.common.options import launch_options
 from stridewise.ops.common.walks import INDEX_LIMIT, divisor, vector_width_of
-from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
+from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.common.strips.arguments import Filter, Strides
 from stridewise.ops.conv.common.strips.cut import INNERMOST, Cut, cut
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
-from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, specialist_unsupported_reason
-from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+from stridewise.ops.conv.problem import PACKED_W, ConvProblem
+from stridewise.ops.conv.solvers.interface import Choices, MayWin, require_limits
+from stridewise.ops.layout.repack import packed, pixels_inner
 
 NAME = "depthwise"
 
@@ -30,15 +30,16 @@ _KERNELS = "stridewise.ops.conv.solvers.depthwise.depthwise_kernel"
 _STEP = 400  # instructions in the step that a tile's costs are for
 _SPILLING = 1.4  # the slowdown when a thread's rows exceed its share of registers
 _CROSSED = 6.0  # the slowdown when neighbouring threads' elements of an operand lie far apart
-_SHORT_LOADS = 1.75  # on AMD, which was never timed, so that whole vectors win a near tie
+_SHORT_LOADS = 1.75  # AMD was never timed, so this penalty lets whole vectors win a near tie there
 _WHOLE_VECTOR, _HELD_TAPS = 8, 7  # a thread with so many groups has registers for so many taps
 
 _Strided = TypeVar("_Strided", Strides, Filter)
 
 
-def suits(problem: ConvProblem) -> bool:
+def require_class(problem: ConvProblem, arch: Arch) -> None:
     ins, outs = problem.w.shape[1], problem.w.shape[0] // problem.groups
-    return (problem.groups > 1 and min(ins, outs) == 1) or ins == outs == 1
+    takes = (problem.groups > 1 and min(ins, outs) == 1) or ins == outs == 1
+    require(takes, "it takes groups with one channel on either side")
 
 
 def _planar(problem: ConvProblem) -> bool:
@@ -65,9 +66,8 @@ def _vector_width(problem: ConvProblem, tile: Tile) -> int:
     source, groups = problem.source, problem.groups
     if source.shape[1] > groups:
         return 1
-    return gcd(
-        tile.block_n, vector_width_of(source if source.strides[1] else problem.target, 1, groups)
-    )
+    view = source if source.strides[1] else problem.target
+    return gcd(tile.block_n, vector_width_of(view, 1, groups))
 
 
 def _near_runs(runs: int, vector_width: int, item_bytes: int) -> int:
@@ -83,12 +83,10 @@ def _registers(strips: Cut, vector_width: int, item_bytes: int, is_wgrad: bool) 
     return float(24 + loaded + vector_width * (taps + (min(taps, length) if is_wgrad else length)))
 
 
-def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-    if unsupported_reason := specialist_unsupported_reason(problem):
-        return unsupported_reason
-    is_wgrad, planar, options = problem.direction == WEIGHT_GRAD, _planar(problem), []
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
+    require_limits(problem, tensor_cores=False)
+    is_wgrad, planar, target = problem.is_wgrad, _planar(problem), problem.target
     (outs, ins), groups, item = problem.filter.shape[:2], problem.groups, problem.y.item_bytes
-    target = problem.target
     crossed = planar != pixels_inner(target) and target.strides[1] > 0 and groups > 1
     for tile, cost in tiles_for(arch, NAME, problem.kernel):
         if (tile.block_n == 1) != planar or not (strips := _cut(problem, tile)):
@@ -101,9 +99,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         strips = held if is_wgrad else strips
         length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
         others = length * (vector_width + 5) if is_wgrad else taps * 4
-        slowdown = (
-            strips.rows * (vector_width + 5) + others + strips.products * vector_width + 30
-        ) / _STEP
+        loads, products = strips.rows * (vector_width + 5), strips.products * vector_width
+        slowdown = (loads + others + products + 30) / _STEP
         slowdown *= _CROSSED if crossed else min(outs, 4) ** 0.5 if not planar else 1
         slowdown *= _SHORT_LOADS if tile.block_n < _WHOLE_VECTOR and arch.platform == "hip" else 1
         registers = 2 * strips.rows + max(30, 2.5 * length)
@@ -111,26 +108,17 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
             slowdown *= _SPILLING
         steps: float
         if is_wgrad:
-            blocks = (
-                cdiv(groups * prod(across.taps) * pieces, _block_columns(tile, vector_width))
-                * ins
-                * outs
-            )
+            columns = groups * prod(across.taps) * pieces
+            blocks = cdiv(columns, _block_columns(tile, vector_width)) * ins * outs
             steps, split_bytes = cdiv(strips.strips, tile.block_k), 4 * prod(problem.w.shape)
         else:
             blocks = cdiv(strips.strips * groups // vector_width, _threads(tile, arch)) * outs
             blocks, split_bytes = blocks * prod(across.phases), 0
             steps = ins * across.mean_taps
         if blocks < 1 << 30:
-            misalignment = strips.rows / strips.products
-            options.append(
-                (
-                    tile,
-                    cost,
-                    Work(blocks, steps, problem.nbytes, misalignment, slowdown, split_bytes),
-                )
-            )
-    return options
+            loads_per_product = strips.rows / strips.products
+            work = Work(blocks, steps, problem.nbytes, loads_per_product, slowdown, split_bytes)
+            yield tile, cost, work
 
 
 def _threads(tile: Tile, arch: Arch) -> int:
@@ -141,23 +129,18 @@ def _block_columns(tile: Tile, vector_width: int) -> int:
     return tile.block_m * vector_width // tile.block_n
 
 
-def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
-    if problem.direction == WEIGHT_GRAD:
-        _add_wgrad(recipe, problem, arch, tile, num_splits)
-    else:
-        _add_fprop_dgrad(recipe, problem, arch, tile)
+def build(launcher: Launcher) -> None:
+    (_add_wgrad if launcher.problem.is_wgrad else _add_fprop_dgrad)(launcher)
 
 
-def _packed_filter(recipe: Recipe, problem: ConvProblem, arch: Arch) -> tuple[View, View, int]:
+def _packed_filter(launcher: Launcher) -> tuple[View, View, int]:
     """Copies the weights to fp32 with the groups contiguous. Returns the whole copy, one group's
     view of it, and the stride between groups."""
-    own, groups = problem.filter, problem.groups
-    shape = (own.shape[0], groups, *own.shape[1:])
+    problem, own = launcher.problem, launcher.problem.filter
+    shape = (own.shape[0], problem.groups, *own.shape[1:])
     strides = (own.strides[0], problem.group_stride, *own.strides[1:])
     given = make_view(own.slot, own.dtype, shape, strides, own.aligned)
-    copy = packed(given._replace(dtype="fp32"), PACKED_W)
-    recipe.reserve(copy)
-    add_repack(recipe, arch, given, copy)
+    copy = launcher.repack(given, packed(given._replace(dtype="fp32"), PACKED_W))
     return copy, copy._replace(shape=own.shape, strides=(copy.strides[0], *copy.strides[2:])), 1
 
 
@@ -174,9 +157,9 @@ def _strides(strips: Cut, view: View, vector_width: int) -> Strides:
     return _fixed(strips.strides(view, promises=vector_width > 1), vector_width > 1 and dense)
 
 
-def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+def _add_fprop_dgrad(launcher: Launcher) -> None:
+    problem, arch, tile = launcher.problem, launcher.arch, launcher.tile
     strips, vector_width = _cut(problem, tile), _vector_width(problem, tile)
-    epilogue = problem.epilogue
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // vector_width
     p_filter, own, group_stride = problem.w, problem.filter, problem.group_stride
@@ -184,59 +167,40 @@ def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Til
         near_runs, near_strips = 1, prod(strips.counts[:4])
     else:
         near_runs, near_strips = _near_runs(runs, vector_width, own.item_bytes), strips.counts[0]
-        p_filter, own, group_stride = _packed_filter(recipe, problem, arch)
+        p_filter, own, group_stride = _packed_filter(launcher)
     order = (prod(strips.across.phases), outs)
-    recipe.launch(
+    launcher.fprop_dgrad(
         f"{_KERNELS}:stridewise_conv_depthwise_fprop_dgrad",
         cdiv(strips.strips * runs, _threads(tile, arch)) * prod(order),
-        launch_options(arch, tile),
-        p_source=problem.source,
-        p_filter=p_filter,
-        p_result=problem.result,
-        p_bias=epilogue.bias,
-        p_residual=epilogue.residual,
+        {"p_filter": p_filter},
         order=tuple(map(divisor, order)),
         threads=tuple(map(divisor, (near_runs, near_strips, runs // near_runs))),
-        frame=strips.frame(),
-        strip=strips.strip,
-        axes=strips.across.axes,
-        phasings=strips.across.phasings,
+        **strips.arguments(),
         source=_strides(strips, problem.source, vector_width),
-        weights=_fixed(
-            strips.filter(own, group_stride, promises=vector_width > 1), vector_width > 1
-        ),
+        weights=_fixed(strips.filter(own, group_stride, vector_width > 1), vector_width > 1),
         result=_strides(strips, problem.result, vector_width),
-        fused=epilogue.fused,
+        fused=problem.epilogue.fused,
         ins=Const(1) if ins == 1 else ins,
         outs=None if outs == 1 else outs,
         THREADS=Const(_threads(tile, arch)),
         VEC=Const(vector_width),
         PAIRS=vector_width > 1 and arch.platform == "cuda",
-        NUM_XCDS=Const(arch.num_xcds),
     )
 
 
-def _add_wgrad(
-    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
-) -> None:
-    inner, p_w, split_stride = into_splits(recipe, problem, num_splits)
+def _add_wgrad(launcher: Launcher) -> None:
+    problem, arch, tile = launcher.problem, launcher.arch, launcher.tile
     strips, vector_width = _cut(problem, tile), _vector_width(problem, tile)
-    planar = _planar(problem)
+    planar, inner = _planar(problem), one_split(problem, launcher.num_splits)
     assert strips is not None
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // vector_width
     near_runs = 1 if planar else _near_runs(runs, vector_width, problem.x.item_bytes)
     held, pieces = _in_pieces(strips, tile)
     columns = problem.groups * prod(strips.across.taps) * pieces
-    order = (cdiv(columns, _block_columns(tile, vector_width)), ins, outs)
-    steps = cdiv(strips.strips, tile.block_k)
-    recipe.launch(
+    launcher.wgrad(
         f"{_KERNELS}:stridewise_conv_depthwise_wgrad",
-        prod(order) * num_splits,
-        launch_options(arch, tile),
-        p_x=problem.x,
-        p_y=problem.y,
-        p_w=p_w._replace(aligned=False),
-        order=tuple(map(divisor, order)),
+        (cdiv(columns, _block_columns(tile, vector_width)), ins, outs),
+        cdiv(strips.strips, tile.block_k),
         columns=tuple(map(divisor, (near_runs, *strips.across.taps))),
         pieces=divisor(pieces) if pieces > 1 else None,
         last_piece=strips.strip.TAPS.value - held.strip.TAPS.value if pieces > 1 else None,
@@ -249,16 +213,11 @@ def _add_wgrad(
         far_groups=runs // near_runs,
         ins=None if ins == 1 else ins,
         outs=None if outs == 1 else outs,
-        steps=steps,
-        split_steps=cdiv(steps, num_splits),
-        split_stride=split_stride.value,
         BLOCK_K=Const(tile.block_k),
         BLOCK_M=Const(_block_columns(tile, vector_width)),
         VEC=Const(vector_width),
         PAIRS=vector_width > 1 and arch.platform == "cuda",
         PLANAR=planar,
-        NUM_XCDS=Const(arch.num_xcds),
     )
-    add_split_k_reduction(recipe, problem, arch, num_splits)
     if strips.strip.TAPS.value > 1:  # `last_read` keeps a single tap's overhang off x
-        add_overhang_fixup(recipe, problem, arch, [(strips.along, strips.span)])
+        add_overhang_fixup(launcher.recipe, problem, arch, [(strips.along, strips.span)])

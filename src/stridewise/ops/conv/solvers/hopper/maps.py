@@ -7,14 +7,14 @@ from math import prod
 
 from stridewise.core.recipe import TensorMap
 from stridewise.core.view import View, cdiv
-from stridewise.ops.common.tma import WIDEST_SWIZZLE
+from stridewise.ops.common.tma import tensor_map
 from stridewise.ops.common.walks import divisor, merge_dimensions
 from stridewise.ops.conv.solvers.hopper.arguments import Boxes
 
 Four = tuple[int, ...]  # a number for each of W, H, D and N
 
-MAX_STEP = 8  # TMA's limits: the distance between the elements of a box,
-_MAX_EXTENT = 256  # and the length that a box covers
+MAX_STEP = 8  # TMA's limit on the distance between the elements of a box
+_MAX_EXTENT = 256  # TMA's limit on the length that a box covers
 
 
 def four(spatial: tuple[int, ...], batch: int, filler: int = 1) -> Four:
@@ -80,54 +80,24 @@ def channels_map(
     view: View, box: Four, steps: Four, channels: int, tf32: bool = False
 ) -> TensorMap:
     """A descriptor for [pixels of the box, channels] of a channels-last activation."""
-    swizzle = min(WIDEST_SWIZZLE, channels * view.item_bytes)
-    return TensorMap(
-        view.slot,
-        view.dtype,
-        (view.shape[1], *four(view.shape[:1:-1], view.shape[0])),
-        (1, *four(view.strides[:1:-1], view.strides[0], 0)),
-        (swizzle // view.item_bytes, *box),
-        (1, *steps),
-        prod(box),
-        channels,
-        swizzle,
-        tf32,
-    )
+    sizes = (view.shape[1], *four(view.shape[:1:-1], view.shape[0]))
+    strides = (1, *four(view.strides[:1:-1], view.strides[0], 0))
+    return tensor_map(view, sizes, strides, box, channels, tf32)._replace(steps=(1, *steps))
 
 
 @functools.lru_cache(256)
 def rows_map(view: View, pixels: int, channels: int) -> TensorMap:
     """A descriptor for [channels, pixels of one row] of a channels-first activation."""
-    width, *sizes = four(view.shape[:1:-1], view.shape[0])
-    _, *strides = four(view.strides[:1:-1], view.strides[0], 0)
-    return TensorMap(
-        view.slot,
-        view.dtype,
-        (width, view.shape[1], *sizes),
-        (1, view.strides[1], *strides),
-        (WIDEST_SWIZZLE // view.item_bytes, channels, 1, 1, 1),
-        (1,) * 5,
-        channels,
-        pixels,
-        WIDEST_SWIZZLE,
-        fetch_bytes=256,  # the rows lie far apart, and the next step wants what follows
-    )
+    width, *outer_sizes = four(view.shape[:1:-1], view.shape[0])
+    _, *outer_strides = four(view.strides[:1:-1], view.strides[0], 0)
+    sizes, strides = (width, view.shape[1], *outer_sizes), (1, view.strides[1], *outer_strides)
+    # The rows lie far apart, and the next step reads what follows, so longer fetches pay.
+    return tensor_map(view, sizes, strides, (channels, 1, 1, 1), pixels)._replace(fetch_bytes=256)
 
 
 @functools.lru_cache(1024)
 def filter_map(weights: View, rows: int, columns: int, tf32: bool) -> TensorMap:
     """A descriptor for [rows, columns] of a tap of `weights`, whose dimension 1 is contiguous."""
     taps, tap_stride = merge_dimensions(weights.shape[2:], weights.strides[2:])[0]
-    swizzle = min(WIDEST_SWIZZLE, columns * weights.item_bytes)
-    return TensorMap(
-        weights.slot,
-        weights.dtype,
-        (weights.shape[1], weights.shape[0], taps),
-        (1, weights.strides[0], tap_stride),
-        (swizzle // weights.item_bytes, rows, 1),
-        (1, 1, 1),
-        rows,
-        columns,
-        swizzle,
-        tf32,
-    )
+    sizes, strides = (weights.shape[1], weights.shape[0], taps), (1, weights.strides[0], tap_stride)
+    return tensor_map(weights, sizes, strides, (rows, 1), columns, tf32)

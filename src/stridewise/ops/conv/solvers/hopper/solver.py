@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from math import gcd, prod
 
-from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Recipe, TensorMap
+from stridewise.core.errors import require
+from stridewise.core.recipe import WORKSPACE_LIMIT, Const, TensorMap
 from stridewise.core.view import View, cdiv
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work, lower_bound
@@ -13,18 +14,12 @@ from stridewise.ops.common.options import pipeline_options
 from stridewise.ops.common.tiles import Tiles
 from stridewise.ops.common.tma import addressable, writable
 from stridewise.ops.common.walks import divisor
-from stridewise.ops.conv.common import moments
-from stridewise.ops.conv.common.geometry import (
-    UNIT_AXIS,
-    UNIT_PHASING,
-    Axis,
-    Im2col,
-    im2col_of,
-    last_read,
-)
+from stridewise.ops.conv.common import geometry, moments
+from stridewise.ops.conv.common.geometry import Axis, Im2col, im2col_of, last_read
+from stridewise.ops.conv.common.launcher import Launcher
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
-from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, ConvProblem
 from stridewise.ops.conv.solvers.hopper import maps
 from stridewise.ops.conv.solvers.hopper.arguments import Columns, Schedule, SplitSchedule
 from stridewise.ops.conv.solvers.hopper.maps import Four, best_box, four
@@ -36,49 +31,42 @@ NAME = "hopper"
 _SLICE = 64  # columns of the accumulator that leave at once
 # Values of `Work.misalignment`, where a row that TMA finishes with zeros counts 1. Measured on an
 # H100.
-_STRADDLING = 0.35
+_STRADDLING = 0.35  # of rows that straddle cache lines
 _FAR_ROWS = 0.2  # of a channels-first gradient
 _ONES = (1, 1, 1, 1)
 
 
-def _unsupported_reason(problem: ConvProblem, im2col: Im2col, arch: Arch) -> str | None:
-    if arch.generation != "hopper":
-        return "it needs a Hopper GPU"
-    if problem.groups > 1:
-        return "it takes one group"
-    if problem.precision == "fp32" or (problem.tf32 and problem.direction == WEIGHT_GRAD):
-        return "the tensor cores cannot read these fp32 operands"
-    if max(problem.stride) > maps.MAX_STEP:
-        return f"TMA takes strides up to {maps.MAX_STEP}"
-    if max(map(abs, problem.padding + problem.dilation)) * max(problem.w.shape[2:]) >= 1 << 28:
-        return "the padding or dilation is too large"
-    if not addressable(problem.source, 1):
-        return "the input is not channels-last in whole vectors"
-    if problem.direction == WEIGHT_GRAD:
-        if prod(problem.w.shape) >= 1 << 30:
-            return "the filter is too large"
-        if not (addressable(problem.y, 1) or addressable(problem.y, -1)):
-            return "TMA cannot read this gradient"
-        return None
+def require_class(problem: ConvProblem, arch: Arch) -> None:
+    require(arch.generation == "hopper", "it needs a Hopper GPU")
+    require(problem.groups == 1, "it takes one group")
+    readable = problem.precision == "half" or (problem.tf32 and not problem.is_wgrad)
+    require(readable, "the tensor cores cannot read these fp32 operands")
+
+
+def _require_tma(problem: ConvProblem, im2col: Im2col) -> None:
+    require(max(problem.stride) <= maps.MAX_STEP, "the stride is too large for TMA")
+    farthest = max(map(abs, problem.padding + problem.dilation)) * max(problem.w.shape[2:])
+    require(farthest < 1 << 28, "the padding or dilation is too large")
+    require(addressable(problem.source, 1), "the input is not channels-last in whole vectors")
+    if problem.is_wgrad:
+        require(prod(problem.w.shape) < 1 << 30, "the filter is too large")
+        readable = addressable(problem.y, 1) or addressable(problem.y, -1)
+        require(readable, "TMA cannot read this gradient")
+        return
     weights, residual = problem.filter, problem.epilogue.residual
-    transposable = not problem.tf32 and addressable(weights, 0)
-    if maps.flat_taps(weights) is None or not (addressable(weights, 1) or transposable):
-        return "the filter is not channels-last in whole vectors"
+    readable = addressable(weights, 1) or (not problem.tf32 and addressable(weights, 0))
+    require(readable and maps.flat_taps(weights), "the filter is not channels-last in vectors")
     inner = 1 if problem.result.strides[1] == 1 else -1
     padded = inner == 1 and problem.result.slot in (PACKED_X, PACKED_Y)  # to whole vectors
-    reaches = addressable if padded else writable
-    if not reaches(problem.result, inner) or (inner == -1 and im2col.phasings):
-        return "TMA cannot write this output"
-    if residual and not addressable(residual, inner):
-        return "the residual's layout is not the output's"
-    if residual and any(
-        axis.taps == 0 or p.period != p.phases
-        for axis, p in zip(im2col.axes, im2col.phasings or (), strict=False)
-    ):
-        return "a phase with no taps cannot fetch its residual"
-    if problem.moments and not _has_even_phases(im2col):
-        return "fused statistics need phases of equal length"
-    return None
+    reached = (addressable if padded else writable)(problem.result, inner)
+    require(reached and (inner == 1 or not im2col.phasings), "TMA cannot write this output")
+    if residual:
+        require(addressable(residual, inner), "the residual's layout is not the output's")
+        for axis, phasing in zip(im2col.axes, im2col.phasings or (), strict=False):
+            has_taps = axis.taps and phasing.period == phasing.phases
+            require(has_taps, "a phase with no taps cannot fetch its residual")
+    if problem.moments:
+        require(_has_even_phases(im2col), "fused statistics need phases of equal length")
 
 
 def _grid(problem: ConvProblem, im2col: Im2col) -> tuple[Four, Four]:
@@ -104,13 +92,10 @@ def _slices(tile: Tile) -> int:
     return cdiv(tile.block_m if tile.swap_ab else tile.block_n, _SLICE)
 
 
-def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-    im2col = im2col_of(problem)
-    if unsupported_reason := _unsupported_reason(problem, im2col, arch):
-        return unsupported_reason
-    if problem.direction == WEIGHT_GRAD:
-        return _wgrad_choices(problem, im2col, arch, may_win)
-    return _fprop_dgrad_choices(problem, im2col, arch, may_win)
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
+    _require_tma(problem, im2col := im2col_of(problem))
+    each = _wgrad_choices if problem.is_wgrad else _fprop_dgrad_choices
+    return each(problem, im2col, arch, may_win)
 
 
 def _fprop_dgrad_choices(
@@ -154,32 +139,26 @@ def _fprop_dgrad_tiles(
         if (rows_out and not tile.swap_ab) or (residual and tile.store_buffers < _slices(tile)):
             continue
         steps, out_tiles = taps * cdiv(channels, tile.block_k), cdiv(outs, tile.block_n)
-        misalignment = (
-            _misalignment(channels, tile.block_k, aligned_run)
-            + _misalignment(outs, tile.block_n, 1024) / 4
-        )
+        misalignment = _misalignment(channels, tile.block_k, aligned_run)
+        misalignment += _misalignment(outs, tile.block_n, 1024) / 4
         block = cost.block + steps * (1 + cost.misalignment_cost * misalignment) * cost.step
-        options.append(
-            (out_tiles * block / tile.block_m, tile, cost, out_tiles, steps, misalignment)
-        )
+        rate = out_tiles * block / tile.block_m
+        options.append((rate, tile, cost, out_tiles, steps, misalignment))
     return sorted(options)
 
 
 def _wgrad_choices(problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: MayWin) -> Choices:
     (outs, channels), (positions, steps) = problem.w.shape[:2], _grid(problem, im2col)
     staged, split_bytes = not _writes_directly(problem.w), 4 * prod(problem.w.shape)
-    if staged and split_bytes > WORKSPACE_LIMIT:
-        return
+    require(not staged or split_bytes <= WORKSPACE_LIMIT, "it needs too much workspace")
     rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
     aligned_run = _aligned_run(problem.x)
     for tile, cost in tiles_for(arch, NAME, problem.kernel, problem.precision):
         columns = taps * cdiv(channels, tile.load_channels) * tile.load_channels
         blocks = cdiv(outs, tile.block_n) * cdiv(columns, tile.block_m)
         boxes = best_box(positions, steps, tile.block_k, tile.block_k if rows_in else 1)[0]
-        misalignment = (
-            _misalignment(channels, tile.load_channels, aligned_run)
-            + _misalignment(outs, tile.block_n, 1024) / 2
-        )
+        misalignment = _misalignment(channels, tile.load_channels, aligned_run)
+        misalignment += _misalignment(outs, tile.block_n, 1024) / 2
         misalignment += _FAR_ROWS * rows_in
         if 0 < boxes < 1 << 30 and may_win(lower_bound(cost, blocks, boxes, arch.num_sms)):
             yield tile, cost, Work(blocks, boxes, nbytes, misalignment, 1.0, split_bytes, staged)
@@ -200,23 +179,21 @@ def _writes_directly(w: View) -> bool:
     return w.aligned and w.strides == partial_sums(w, PARTIALS).strides
 
 
-def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
-    if problem.direction == WEIGHT_GRAD:
-        _add_wgrad(recipe, problem, arch, tile, num_splits)
-    else:
-        _add_fprop_dgrad(recipe, problem, arch, tile)
+def build(launcher: Launcher) -> None:
+    (_add_wgrad if launcher.problem.is_wgrad else _add_fprop_dgrad)(launcher)
 
 
 def _three_axes(problem: ConvProblem, im2col: Im2col) -> tuple[Axis, ...]:
     """TMA knows the source's sizes and strides, and taps go by one flat index."""
     axes, pitch = [], 1
     for axis, taps in zip(im2col.axes, problem.w.shape[:1:-1], strict=True):
-        axes.append(Axis(0, 0, *axis[2:6], pitch))
+        axes.append(Axis(0, 0, axis.step, axis.origin, axis.reach, axis.taps, pitch))
         pitch *= taps
-    return (*axes, *(UNIT_AXIS,) * (3 - len(axes)))
+    return (*axes, *(geometry.UNIT_AXIS,) * (3 - len(axes)))
 
 
-def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
+def _add_fprop_dgrad(launcher: Launcher) -> None:
+    recipe, problem, arch, tile = launcher.recipe, launcher.problem, launcher.arch, launcher.tile
     im2col, weights, epilogue = im2col_of(problem), problem.filter, problem.epilogue
     (outs, channels), (positions, steps) = weights.shape[:2], _grid(problem, im2col)
     rows_out, outs_inner = problem.result.strides[1] != 1, not addressable(weights, 1)
@@ -258,7 +235,7 @@ def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Til
         schedule=Schedule(tiles, tuple(map(divisor, order)), cdiv(channels, tile.block_k)),
         boxes=maps.boxes_of(positions, box),
         axes=_three_axes(problem, im2col),
-        phasings=phasings and (*phasings, *(UNIT_PHASING,) * (3 - len(phasings))),
+        phasings=phasings and (*phasings, *(geometry.UNIT_PHASING,) * (3 - len(phasings))),
         fused=epilogue.fused,
         outs=outs,
         partials=partials,
@@ -274,25 +251,21 @@ def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Til
         moments.add_welford_merge(recipe, problem, arch, partials)
 
 
-def _add_wgrad(
-    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
-) -> None:
-    im2col, w = im2col_of(problem), problem.w
+def _add_wgrad(launcher: Launcher) -> None:
+    recipe, problem, arch, tile = launcher.recipe, launcher.problem, launcher.arch, launcher.tile
+    im2col, w, num_splits = im2col_of(problem), problem.w, launcher.num_splits
     (outs, channels), (positions, steps) = w.shape[:2], _grid(problem, im2col)
     rows_in = problem.y.strides[1] != 1
     boxes, box = best_box(positions, steps, tile.block_k, tile.block_k if rows_in else 1)
     axes, chunks = _three_axes(problem, im2col), cdiv(channels, tile.load_channels)
-    order = (
-        cdiv(outs, tile.block_n),
-        cdiv(problem.taps * chunks * tile.load_channels, tile.block_m),
-    )
+    columns = problem.taps * chunks * tile.load_channels
+    order = (cdiv(outs, tile.block_n), cdiv(columns, tile.block_m))
     tiles, vector_width = prod(order) * num_splits, gcd(channels, 2)
     direct, partial = num_splits == 1 and _writes_directly(w), partial_sums(w, PARTIALS)
-    read = [
-        last_read(a.size, n, a.step, a.origin, a.taps, a.reach)
-        for n, a in zip(im2col.positions, im2col.axes, strict=True)
-    ]
+    pairs = zip(im2col.positions, im2col.axes, strict=True)
+    read = [last_read(a.size, n, a.step, a.origin, a.taps, a.reach) for n, a in pairs]
     x = problem.x._replace(shape=(*problem.x.shape[:2], *read[::-1]))
+    column_order = (divisor(chunks), *[divisor(axis.taps) for axis in axes])
     if rows_in:
         t_y = maps.rows_map(problem.y, tile.block_k, tile.block_n)
     else:
@@ -307,12 +280,7 @@ def _add_wgrad(
         schedule=SplitSchedule(tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes),
         boxes=maps.boxes_of(positions, box),
         axes=axes,
-        columns=Columns(
-            (divisor(chunks), *[divisor(axis.taps) for axis in axes]),
-            problem.taps,
-            channels // vector_width,
-            Const(vector_width),
-        ),
+        columns=Columns(column_order, problem.taps, channels // vector_width, Const(vector_width)),
         outs=outs,
         BLOCK_M=Const(tile.block_m),
         TAIL=Const(tile.block_m - (1 << (tile.block_m.bit_length() - 1))),

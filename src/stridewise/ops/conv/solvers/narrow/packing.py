@@ -11,7 +11,7 @@ from stridewise.core.view import cdiv, next_power_of_2
 from stridewise.ops.common.walks import divisor, vector_width_of
 from stridewise.ops.conv.common.strips.cut import NEVER, OUTER, Cut, cut
 from stridewise.ops.conv.configs import Tile
-from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.solvers.narrow.arguments import Packs, Windows
 
 # Values of `Tile.strip_length` that select the sliding kernel, without and with `Windows`.
@@ -42,9 +42,8 @@ class Packing(NamedTuple):
 @functools.lru_cache(256)
 def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None:
     """Packs as many groups as fill the tile, or fewer if that makes a pack whole vectors."""
-    strips = cut(
-        problem, max(tile.strip_length, 1), NEVER if tile.strip_length == SHIFTING else OUTER
-    )
+    innermost = NEVER if tile.strip_length == SHIFTING else OUTER
+    strips = cut(problem, max(tile.strip_length, 1), innermost)
     if strips is None or strips.products > _MAX_PRODUCTS:
         return None
     (outs, ins), vector_width = problem.filter.shape[:2], problem.y.vector_width
@@ -52,7 +51,7 @@ def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None
     whole = vector_width // gcd(vector_width, ins, outs)
     groups = most // whole * whole or most
     per_tile, terms = tile.block_m, tile.block_k
-    if problem.direction == WEIGHT_GRAD:
+    if problem.is_wgrad:
         per_tile, terms = terms, per_tile
     per_tap = terms if tile.strip_length == SHIFTING else groups * ins
     packing = Packing(

@@ -7,43 +7,44 @@ from __future__ import annotations
 
 from math import prod
 
-from stridewise.core.recipe import WORKSPACE_LIMIT, Const, Recipe
-from stridewise.core.view import cdiv, make_view
+from stridewise.core.errors import require
+from stridewise.core.recipe import WORKSPACE_LIMIT, Const
+from stridewise.core.view import make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work
-from stridewise.ops.common.options import launch_options
+from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import divisor
+from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
-from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
-from stridewise.ops.conv.problem import PACKED_W, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, matrix_unsupported_reason
+from stridewise.ops.conv.problem import PACKED_W, ConvProblem
+from stridewise.ops.conv.solvers.interface import Choices, MayWin, fits_on_sm, require_limits
 from stridewise.ops.conv.solvers.narrow.packing import SLIDING, Packing, packing_of
 from stridewise.ops.layout.repack import pixels_inner
 
 NAME = "narrow"
 
 _PACKAGE = "stridewise.ops.conv.solvers.narrow"
+_SLIDING = f"{_PACKAGE}.slide_kernel:stridewise_conv_narrow_sliding_fprop_dgrad"
 _WIDEST_GROUP, _FEW = 64, 8
-_PLANES = 2.0  # scalar loads from a pack's many planes, against those from a stem's few
-_STRADDLING = 0.2  # for each further reading of a gradient that is not whole sectors
-_SPILLING = 1.3
+_PLANES = 2.0  # scalar loads from a pack's many planes cost this many of those from a stem's few
+_STRADDLING = 0.2  # the cost of each further read of a gradient that is not in whole sectors
+_SPILLING = 1.3  # the slowdown when a block's tiles exceed its share of registers
 _INTERLEAVED = 12.0  # the slowdown of phases that each write a part of every sector
 
 
-def suits(problem: ConvProblem) -> bool:
+def require_class(problem: ConvProblem, arch: Arch) -> None:
     outs, ins = problem.filter.shape[:2]
-    if problem.groups > 1:
-        return 1 < max(ins, outs) <= _WIDEST_GROUP
-    # Wgrad may exchange x and y (`MIRROR`).
-    fewest = min(ins, outs) if problem.direction == WEIGHT_GRAD else ins
-    return fewest <= _FEW and problem.taps > 1
+    fewest = min(ins, outs) if problem.is_wgrad else ins  # wgrad may exchange x and y (`MIRROR`)
+    thin = problem.groups == 1 and fewest <= _FEW and problem.taps > 1
+    narrow = problem.groups > 1 and 1 < max(ins, outs) <= _WIDEST_GROUP
+    require(thin or narrow, "it takes narrow groups, or sources of a few channels")
 
 
 def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Work | None:
     """The tile's work, or None if it does not fit in shared memory, registers or workspace."""
-    is_wgrad, item = problem.direction == WEIGHT_GRAD, problem.y.item_bytes
+    is_wgrad, item = problem.is_wgrad, problem.y.item_bytes
     strips, chunks, windows = packing.strips, packing.chunks, packing.windows
     slides = tile.strip_length <= SLIDING
     taps, length = strips.strip.TAPS.value, 0 if slides else strips.strip.LENGTH.value
@@ -51,18 +52,14 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     in_vec, out_vec = packing.packs.IN_VEC.value, packing.packs.OUT_VEC.value
     if windows:
         rows, products, in_vec = 1, products + 2 * chunks, max(in_vec, windows.IN_VEC.value)
-    out_vec = max(
-        out_vec, windows.OUT_VEC.value if windows else strips.vector_width(problem.target)
-    )
+    target_vec = windows.OUT_VEC.value if windows else strips.vector_width(problem.target)
+    out_vec = max(out_vec, target_vec)
     row, factor = tile.block_m * tile.block_k, tile.block_n * tile.block_k
     shared = (rows * row + (length if is_wgrad else taps * (not slides)) * factor) * tile.num_stages
     shared += chunks * (taps * factor * slides + tile.block_m**2 * bool(windows))
     held = (taps if is_wgrad else length or taps + 1) * tile.block_n * tile.block_m
     held += rows * row // 2 if in_vec * item < 4 or problem.tf32 else 0  # through registers
-    if arch.platform != "interpreter" and (
-        shared * item + 4 * tile.block_n * tile.block_m > arch.shared_bytes
-        or held > 168 * tile.num_warps * arch.warp_size
-    ):
+    if not fits_on_sm(arch, tile, shared * item + 4 * tile.block_n * tile.block_m, held):
         return None
     misalignment = rows * (problem.y.vector_width / in_vec - 1) / 7 / products
     misalignment *= _PLANES if problem.groups > 1 and in_vec == 1 and not is_wgrad else 1
@@ -76,55 +73,35 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
         misalignment += length * narrowness / products
         straddles = problem.groups > 1 and packing.groups * problem.filter.shape[0] * item % 32
         slowdown *= 1 + _STRADDLING * (chunks - 1) * bool(straddles)
-        split_bytes = 4 * prod(problem.w.shape)
-        return Work(
-            blocks * chunks,
-            packing.strip_tiles,
-            problem.nbytes,
-            misalignment,
-            slowdown,
-            split_bytes,
-        )
+        steps, split_bytes = packing.strip_tiles, 4 * prod(problem.w.shape)
+        return Work(blocks * chunks, steps, problem.nbytes, misalignment, slowdown, split_bytes)
     if blocks * chunks * taps * factor * item > WORKSPACE_LIMIT:
         return None
     stores = (0.1 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
     stores *= _INTERLEAVED if strips.across.phases[0] > 1 else 1
     steps = strips.strip.LENGTH + taps - 1 if slides else chunks
-    return Work(
-        blocks * packing.strip_tiles,
-        steps,
-        problem.nbytes,
-        misalignment,
-        slowdown,
-        0,
-        False,
-        stores,
-    )
+    blocks *= packing.strip_tiles
+    return Work(blocks, steps, problem.nbytes, misalignment, slowdown, store_bytes=stores)
 
 
-def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-    if unsupported_reason := matrix_unsupported_reason(problem):
-        return unsupported_reason
-    if problem.groups == 1 and problem.filter.shape[1] > _FEW:
-        return "the source has too many channels"
-    options = []
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
+    require_limits(problem)
+    few = problem.groups > 1 or problem.filter.shape[1] <= _FEW
+    require(few, "the source has too many channels")
     for tile, cost in tiles_for(arch, NAME, problem.kernel):
         packing = packing_of(problem, tile, arch.num_sms)
         if (work := packing and _work(problem, arch, tile, packing)) and work.blocks < 1 << 30:
-            options.append((tile, cost, work))
-    return options
+            yield tile, cost, work
 
 
-def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
-    if problem.direction == WEIGHT_GRAD:
-        _add_wgrad(recipe, problem, arch, tile, num_splits)
-    else:
-        _add_fprop_dgrad(recipe, problem, arch, tile)
-
-
-def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile) -> None:
-    packing, epilogue = packing_of(problem, tile, arch.num_sms), problem.epilogue
+def build(launcher: Launcher) -> None:
+    packing = packing_of(launcher.problem, launcher.tile, launcher.arch.num_sms)
     assert packing is not None
+    (_add_wgrad if launcher.problem.is_wgrad else _add_fprop_dgrad)(launcher, packing)
+
+
+def _add_fprop_dgrad(launcher: Launcher, packing: Packing) -> None:
+    recipe, problem, tile = launcher.recipe, launcher.problem, launcher.tile
     strips, packs, steps, order = packing.strips, packing.packs, packing.chunks, packing.order
     across, slides = strips.across, tile.strip_length <= SLIDING
     count = strips.strip.TAPS.value * steps * prod(order)
@@ -143,58 +120,36 @@ def _add_fprop_dgrad(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Til
         phasings=across.phasings,
         packs=packs,
         w=strips.filter(problem.filter, problem.group_stride, promises=False),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_K=Const(tile.block_k),
+        **block_sizes(tile, "NK"),
     )
-    recipe.launch(
-        f"{_PACKAGE}.slide_kernel:stridewise_conv_narrow_sliding_fprop_dgrad"
-        if slides
-        else f"{_PACKAGE}.narrow_kernel:stridewise_conv_narrow_fprop_dgrad",
+    launcher.fprop_dgrad(
+        _SLIDING if slides else f"{_PACKAGE}.narrow_kernel:stridewise_conv_narrow_fprop_dgrad",
         prod(order) * packing.strip_tiles,
-        launch_options(arch, tile),
-        p_source=problem.source,
-        p_tiles=tiles,
-        p_result=problem.result,
-        p_bias=epilogue.bias,
-        p_residual=epilogue.residual,
+        {"p_tiles": tiles},
         p_flag=flag,
         order=tuple(map(divisor, order)),
-        frame=strips.frame(1 if packing.windows else strips.vector_width(problem.result)),
-        strip=strips.strip,
-        axes=across.axes,
-        phasings=across.phasings,
+        **strips.arguments(1 if packing.windows else strips.vector_width(problem.result)),
         packs=packs,
         source=strips.strides(problem.source),
         result=strips.strides(problem.result),
-        fused=epilogue.fused,
+        fused=problem.epilogue.fused,
         steps=Const(steps) if slides else steps,
         **({"windows": packing.windows} if slides else {}),
-        BLOCK_M=Const(tile.block_m),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_K=Const(tile.block_k),
+        **block_sizes(tile),
         SWAP_AB=tile.swap_ab,
         TF32=problem.tf32,
-        NUM_XCDS=Const(arch.num_xcds),
     )
     if flag:
-        add_nan_fixup(recipe, problem, arch, flag)
+        add_nan_fixup(recipe, problem, launcher.arch, flag)
 
 
-def _add_wgrad(
-    recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int
-) -> None:
-    packing = packing_of(problem, tile, arch.num_sms)
-    assert packing is not None
-    inner, p_w, split_stride = into_splits(recipe, problem, num_splits)
-    strips, steps, order = packing.strips, packing.strip_tiles, (packing.chunks, *packing.order[:2])
-    recipe.launch(
+def _add_wgrad(launcher: Launcher, packing: Packing) -> None:
+    problem, tile, strips = launcher.problem, launcher.tile, packing.strips
+    inner = one_split(problem, launcher.num_splits)
+    launcher.wgrad(
         f"{_PACKAGE}.narrow_kernel:stridewise_conv_narrow_wgrad",
-        prod(order) * num_splits,
-        launch_options(arch, tile),
-        p_x=problem.x,
-        p_y=problem.y,
-        p_w=p_w._replace(aligned=False),
-        order=tuple(map(divisor, order)),
+        (packing.chunks, packing.out_tiles, packing.pack_count),
+        packing.strip_tiles,
         frame=strips.frame(strips.vector_width(problem.y)),
         strip=strips.strip,
         axes=strips.across.axes,
@@ -202,16 +157,9 @@ def _add_wgrad(
         x=strips.strides(problem.x),
         y=strips.strides(problem.y),
         w=strips.filter(inner.filter, inner.group_stride, promises=False),
-        steps=steps,
-        split_steps=cdiv(steps, num_splits),
-        split_stride=split_stride.value,
-        BLOCK_K=Const(tile.block_k),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_M=Const(tile.block_m),
+        **block_sizes(tile, "KNM"),
         SWAP_AB=tile.swap_ab,
         TF32=problem.tf32,
-        NUM_XCDS=Const(arch.num_xcds),
     )
-    add_split_k_reduction(recipe, problem, arch, num_splits)
     if strips.strip.TAPS.value > 1:  # `last_read` keeps a single tap's overhang off x
-        add_overhang_fixup(recipe, problem, arch, [(strips.along, strips.span)])
+        add_overhang_fixup(launcher.recipe, problem, launcher.arch, [(strips.along, strips.span)])

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from math import gcd, prod
 
-from stridewise.core.recipe import Const, Int, Recipe
+from stridewise.core.errors import require
+from stridewise.core.recipe import Const, Int
 from stridewise.core.view import View, cdiv
 from stridewise.device.arch import Arch
 from stridewise.ops.common import walks
 from stridewise.ops.common.costs import Work, lower_bound
-from stridewise.ops.common.options import launch_options
+from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import Addressing, divisor, vector_width_of
 from stridewise.ops.conv.common import moments
 from stridewise.ops.conv.common.geometry import Axis, Im2col, im2col_of
-from stridewise.ops.conv.common.split_k import add_split_k_reduction, into_splits
-from stridewise.ops.conv.configs import Tile, tiles_for
-from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.common.launcher import Launcher, one_split
+from stridewise.ops.conv.configs import tiles_for
+from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.solvers.interface import Choices, MayWin
 from stridewise.ops.conv.solvers.pointer.arguments import Filter, Source, Target
 from stridewise.ops.layout.repack import pixels_inner
@@ -30,15 +31,19 @@ _PARTIAL_LINES = 1.7  # for groups narrower than a cache line
 _STRIDED_ROWS = 1.5  # for a weight gradient that reads every n-th fp32 value of a row
 
 
-def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
-    is_wgrad, taps, im2col = problem.direction == WEIGHT_GRAD, problem.taps, im2col_of(problem)
+def require_class(problem: ConvProblem, arch: Arch) -> None:
+    """It takes every class of convolution."""
+
+
+def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
+    taps, im2col = problem.taps, im2col_of(problem)
     slowdown = _slowdown(problem, im2col, arch)
     inner_taps, max_channels = max(problem.w.shape[3:], default=1), max(problem.w.shape[:2])
-    if taps * inner_taps >= 1 << 31 or taps * max_channels >= 1 << 30:
-        return "the filter is too large"
+    fits = taps * inner_taps < 1 << 31 and taps * max_channels < 1 << 30
+    require(fits, "the filter is too large")
     farthest = max(map(abs, problem.dilation + problem.padding)) * max(problem.w.shape[2:])
-    if farthest >= 1 << 28 or prod(problem.stride) >= 1 << 24:
-        return "the stride, padding or dilation is too large"
+    fits = farthest < 1 << 28 and prod(problem.stride) < 1 << 24
+    require(fits, "the stride, padding or dilation is too large")
     (outs, channels), nbytes = problem.filter.shape[:2], problem.nbytes
     pixels, terms = problem.x.shape[0] * prod(im2col.positions), taps * channels
     if slowdown > 1 + _SLOWDOWN[4]:  # scalar loads also keep memory from its full rate
@@ -47,7 +52,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         slowdown *= _PARTIAL_LINES
     stores = 0.0
     # A step is cheaper while it stays within one `run`: a row of pixels, or a tap's channels.
-    if is_wgrad:
+    if problem.is_wgrad:
         gemm_m, gemm_k, run, copies = terms, pixels, im2col.positions[0], problem.groups
         if taps > 1 and pixels_inner(problem.y):  # every M tile reads y's far-apart rows again
             slowdown *= 1.15
@@ -57,31 +62,20 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices | str:
         phases = prod(im2col.phases)
         gemm_m, gemm_k, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
         if pixels_inner(result := problem.result):  # each phase writes a part of every sector
-            vector_width = (
-                1 if im2col.phasings else vector_width_of(result, 1, prod(result.shape[2:]))
-            )
-            store_slowdown = _STORE_SLOWDOWN[vector_width * result.item_bytes]
+            width = 1 if im2col.phasings else vector_width_of(result, 1, prod(result.shape[2:]))
+            store_slowdown = _STORE_SLOWDOWN[width * result.item_bytes]
             stores = store_slowdown * min(im2col.phases[0], 16) * result.nbytes
     split_bytes = 4 * prod(problem.result.shape)
     apart = problem.moments and problem.moments.samples > 1
-
-    def each() -> Choices:
-        for tile, cost in tiles_for(arch, NAME, problem.kernel, problem.precision):
-            # A tile's statistics would mix two samples.
-            if apart and prod(im2col.positions) % tile.block_m:
-                continue
-            blocks = copies * -(-outs // tile.block_n) * -(-gemm_m // tile.block_m)
-            steps = -(-gemm_k // tile.block_k)
+    for tile, cost in tiles_for(arch, NAME, problem.kernel, problem.precision):
+        if apart and prod(im2col.positions) % tile.block_m:  # a tile would mix two samples
+            continue
+        blocks = copies * -(-outs // tile.block_n) * -(-gemm_m // tile.block_m)
+        steps = -(-gemm_k // tile.block_k)
+        if blocks < 1 << 31 and may_win(lower_bound(cost, blocks, steps * slowdown, arch.num_sms)):
             misalignment = len(im2col.axes) if run % tile.block_k else 0
-            if blocks < 1 << 31 and may_win(
-                lower_bound(cost, blocks, steps * slowdown, arch.num_sms)
-            ):
-                work = Work(
-                    blocks, steps, nbytes, misalignment, slowdown, split_bytes, False, stores
-                )
-                yield tile, cost, work
-
-    return each()
+            work = Work(blocks, steps, nbytes, misalignment, slowdown, split_bytes, False, stores)
+            yield tile, cost, work
 
 
 def _slowdown(problem: ConvProblem, im2col: Im2col, arch: Arch) -> float:
@@ -91,7 +85,7 @@ def _slowdown(problem: ConvProblem, im2col: Im2col, arch: Arch) -> float:
     vector_width = max(
         _pixel_vec(source, im2col), vector_width_of(source, source.strides[1], weights.shape[1])
     )
-    if problem.direction == WEIGHT_GRAD:
+    if problem.is_wgrad:
         y = problem.y
         inner_size = y.shape[-1] if y.strides[-1] == 1 else weights.shape[0]
         other = vector_width_of(y, 1, inner_size) if 1 in y.strides else 1
@@ -108,44 +102,32 @@ def _pixel_vec(source: View, im2col: Im2col) -> int:
     return vector_width_of(source, source.strides[-1], inner.size)
 
 
-def build(recipe: Recipe, problem: ConvProblem, arch: Arch, tile: Tile, num_splits: int) -> None:
-    inner, whole, split_stride = into_splits(recipe, problem, num_splits)
-    add = _add_wgrad if problem.direction == WEIGHT_GRAD else _add_fprop_dgrad
-    add(recipe, inner, arch, tile, num_splits, whole, split_stride)
-    add_split_k_reduction(recipe, problem, arch, num_splits)
+def build(launcher: Launcher) -> None:
+    inner = launcher._replace(problem=one_split(launcher.problem, launcher.num_splits))
+    add = _add_wgrad if launcher.problem.is_wgrad else _add_fprop_dgrad
+    add(inner, *launcher.reserve_splits(launcher.num_splits))
+    launcher.reduce_splits(launcher.num_splits)
 
 
-def _add_fprop_dgrad(
-    recipe: Recipe,
-    problem: ConvProblem,
-    arch: Arch,
-    tile: Tile,
-    num_splits: int,
-    p_result: View,
-    split_stride: Int,
-) -> None:
+def _add_fprop_dgrad(launcher: Launcher, p_result: View, split_stride: Int) -> None:
+    problem, tile, num_splits = launcher.problem, launcher.tile, launcher.num_splits
     im2col, epilogue, groups = im2col_of(problem), problem.epilogue, problem.groups
     outs, channels = problem.filter.shape[:2]
     pixel_tiles = cdiv(problem.x.shape[0] * prod(im2col.positions), tile.block_m)
     order = (cdiv(outs, tile.block_n), groups, prod(im2col.phases), pixel_tiles)
     max_taps = problem.taps
     if im2col.phasings:
-        max_taps = prod(
-            [a.taps + (p.longer > 0) for a, p in zip(im2col.axes, im2col.phasings, strict=True)]
-        )
+        axes = zip(im2col.axes, im2col.phasings, strict=True)
+        max_taps = prod([axis.taps + (phasing.longer > 0) for axis, phasing in axes])
     partials = None
     if problem.moments:
         each = order[2] * pixel_tiles // problem.moments.samples
-        partials = moments.reserve_partials(recipe, problem, each, each)
-    recipe.launch(
+        partials = moments.reserve_partials(launcher.recipe, problem, each, each)
+    launcher.fprop_dgrad(
         "stridewise.ops.conv.solvers.pointer.fprop_dgrad_kernel:stridewise_conv_implicit_gemm_fprop_dgrad",
         prod(order) * num_splits,
-        launch_options(arch, tile),
-        p_source=problem.source,
-        p_filter=problem.w,
+        {"p_filter": problem.w},
         p_result=p_result,
-        p_bias=epilogue.bias,
-        p_residual=epilogue.residual,
         order=tuple(map(divisor, order)),
         axes=_axes(problem, im2col),
         phasings=im2col.phasings,
@@ -157,35 +139,24 @@ def _add_fprop_dgrad(
         partials=partials,
         split_steps=cdiv(cdiv(max_taps * channels, tile.block_k), num_splits),
         split_stride=split_stride,
-        BLOCK_M=Const(tile.block_m),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_K=Const(tile.block_k),
+        **block_sizes(tile),
         ONE_TAP=channels % tile.block_k == 0,
         SWAP_AB=tile.swap_ab,
         PIXELS_INNER=pixels_inner(problem.result),
         TF32=problem.tf32,
-        NUM_XCDS=Const(arch.num_xcds),
     )
     if partials:
-        moments.add_welford_merge(recipe, problem, arch, partials)
+        moments.add_welford_merge(launcher.recipe, problem, launcher.arch, partials)
 
 
-def _add_wgrad(
-    recipe: Recipe,
-    problem: ConvProblem,
-    arch: Arch,
-    tile: Tile,
-    num_splits: int,
-    p_w: View,
-    split_stride: Int,
-) -> None:
+def _add_wgrad(launcher: Launcher, p_w: View, split_stride: Int) -> None:
+    problem, tile, num_splits = launcher.problem, launcher.tile, launcher.num_splits
     im2col, (outs, channels) = im2col_of(problem), problem.filter.shape[:2]
     steps = cdiv(problem.x.shape[0] * prod(im2col.positions), tile.block_k)
     order = (cdiv(problem.taps * channels, tile.block_m), cdiv(outs, tile.block_n), problem.groups)
-    recipe.launch(
+    launcher.launch(
         "stridewise.ops.conv.solvers.pointer.wgrad_kernel:stridewise_conv_implicit_gemm_wgrad",
         prod(order) * num_splits,
-        launch_options(arch, tile),
         p_x=problem.x,
         p_y=problem.y,
         p_w=p_w,
@@ -198,13 +169,10 @@ def _add_wgrad(
         steps=steps,
         split_steps=cdiv(steps, num_splits),
         split_stride=split_stride,
-        BLOCK_K=Const(tile.block_k),
-        BLOCK_N=Const(tile.block_n),
-        BLOCK_M=Const(tile.block_m),
+        **block_sizes(tile, "KNM"),
         ONE_ROW=im2col.positions[0] % tile.block_k == 0,
         SWAP_AB=tile.swap_ab,
         TF32=problem.tf32,
-        NUM_XCDS=Const(arch.num_xcds),
     )
 
 
@@ -212,8 +180,8 @@ def _axes(problem: ConvProblem, im2col: Im2col) -> tuple[Axis, ...]:
     source, weights = Addressing(problem.source), Addressing(problem.w)
     strides = zip(problem.source.strides[:1:-1], problem.w.strides[:1:-1], strict=True)
     axes = [
-        Axis(axis.size, source.stride(stride), *axis[2:6], weights.stride(tap_stride))
-        for axis, (stride, tap_stride) in zip(im2col.axes, strides, strict=True)
+        Axis(a.size, source.stride(gap), a.step, a.origin, a.reach, a.taps, weights.stride(tap))
+        for a, (gap, tap) in zip(im2col.axes, strides, strict=True)
     ]
     if _pixel_vec(problem.source, im2col) > 1:  # show the compiler that no tap shifts a vector
         axes[0] = axes[0]._replace(reach=Const(0))  # type: ignore[arg-type]
