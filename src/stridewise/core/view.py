@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from itertools import count
+from math import gcd, prod
 from operator import mul
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from stridewise.core.dtypes import TABLE
 FLOATS = tuple([name for name, dtype in TABLE.items() if dtype.precision])
 ITEM_BYTES = {name: dtype.item_bytes for name, dtype in TABLE.items()}
 VECTOR_BYTES = 16  # the widest load or store of one thread
+PERIOD = 8  # a kernel is specialised on what its sizes and strides divide by, up to this
 
 
 class View(NamedTuple):
@@ -100,3 +102,13 @@ def resized(view: View, shape: Sequence[int]) -> View:
             strides[dim], old_reach = reach + gap, old * view.shape[dim]
         reach = max(reach, strides[dim] * shape[dim])
     return make_view(view.slot, view.dtype, shape, strides, view.aligned)
+
+
+def alike(size: int, minimum: int) -> int:
+    """The first size from `minimum` up that has the same gcd with PERIOD as `size`. 1 stays 1.
+
+    Products of such sizes keep their gcd too, and so do dense strides in any dimension order.
+    """
+    if size == 1:
+        return 1
+    return next(n for n in count(max(minimum, 2)) if gcd(n, PERIOD) == gcd(size, PERIOD))

@@ -67,7 +67,8 @@ def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, arch: A
     waiting = -(-blocks_on_sm // blocks_per_sm) * (block + steps * lone_step)
     # Memory is idle during the last block's set-up and epilogue, so those overlap with nothing.
     overlapped = (busy if busy > waiting else waiting) - block
-    return float(launch + block + (overlapped**4 + (nbytes / rate) ** 4) ** 0.25)
+    smooth_max: float = (overlapped**4 + (nbytes / rate) ** 4) ** 0.25
+    return launch + block + smooth_max
 
 
 def stream_us(nbytes: float, arch: Arch) -> float:
@@ -94,7 +95,8 @@ def split_k_options(work: Work, block_k: int, num_sms: int) -> list[tuple[int, f
     elif blocks >= 4 * num_sms or max_splits < 2:
         return options
     for waves in (0.25, 0.5, 1, 2, 3, 4):
-        wanted = min(max_splits, int((full_waves + waves) * num_sms) // blocks)
+        filling = int((full_waves + waves) * num_sms) // blocks
+        wanted = filling if filling < max_splits else max_splits  # `min` would slow planning
         if wanted > seen:
             seen = wanted
             options.append((-(-steps // -(-steps // wanted)), 0.0))  # so that no split is empty

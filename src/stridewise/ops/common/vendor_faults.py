@@ -23,9 +23,9 @@ def _table() -> list[dict[str, Any]]:
 def _holds(condition: Any, trait: Any) -> bool:
     if isinstance(condition, list):
         return trait in condition
-    return bool(
-        trait >= condition["min"] if "min" in condition else trait.startswith(condition["prefix"])
-    )
+    if "min" in condition:
+        return bool(trait >= condition["min"])
+    return bool(trait.startswith(condition["prefix"]))
 
 
 def any_applies(family: str, **traits: Trait) -> bool:

@@ -84,9 +84,8 @@ class Addressing:
         `block` is the smallest tile size along the walk.
         """
         max_vec = gcd(self._vector_width, block)
-        return _walk(
-            tuple(sizes), tuple(strides), self._type, self._vector_width, max_vec, INDEX_LIMIT
-        )
+        limits = (self._vector_width, max_vec, INDEX_LIMIT)
+        return _walk(tuple(sizes), tuple(strides), self._type, *limits)
 
     def matrix(self) -> Matrix:
         (n, c, *sizes), (n_stride, c_stride, *strides) = self._view.shape, self._view.strides

@@ -11,8 +11,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
 from stridewise.ops.common.costs import require_timings
 from stridewise.ops.conv.common.moments import reading_time
-from stridewise.ops.conv.cudnn_bounds import time_to_beat
-from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, ConvProblem, flattened
+from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem, flattened
 from stridewise.ops.layout.repack import pixels_inner
 
 # Measured on an H100 with cuDNN 9.19.
@@ -33,6 +32,8 @@ _CLOSE_CALL = 1.2  # the speed-up that we require where the vendor runs a plain 
 _WHOLE_CHANNELS, _WHOLE_MARGIN = 64, 1.15
 # These kinds need a narrower margin: beyond it, our kernels were 8% to 20% slower.
 _NARROWER = {"fprop_dgrad_1x1.half": 1.12, "wgrad.half": 1.10}
+_CHANNELS_FIRST = 2.2  # cuDNN's channels-first time over its channels-last time
+_CLEARLY = 2.0  # the predicted speed-up that we require where our own costs were not fitted
 
 _SLOWER = "auto: the vendor is expected to be faster"
 
@@ -104,7 +105,7 @@ def require_gain(problem: ConvProblem, arch: Arch, microseconds: float) -> None:
             return
         require_gain(flat, arch, microseconds * _CLOSE_CALL)
         return
-    if bound := time_to_beat(problem, arch):
+    if bound := _time_to_beat(problem, arch):
         require_timings(arch.is_timed or microseconds <= bound, arch)
         require(microseconds <= bound, _SLOWER)
         return
@@ -135,3 +136,54 @@ def _margin(problem: ConvProblem) -> float:
     if whole and last and problem.precision == "half":
         return _NARROWER.get(kind_of(problem), _WHOLE_MARGIN)
     return _MARGINS[problem.precision]
+
+
+def _time_to_beat(problem: ConvProblem, arch: Arch) -> float | None:
+    """For a depthwise, narrow-group or few-channel convolution, about the least that cuDNN takes
+    for anything in its class. Its times vary tenfold between similar ones, so no model fits."""
+    fewest, most = sorted(problem.filter.shape[:2])
+    profile, depthwise = arch.profile, problem.groups > 1 and fewest == 1
+    streaming = problem.nbytes / profile.gemm_dram_bytes_per_sm_us
+    if depthwise:
+        time = _depthwise(problem, streaming, profile.cudnn_depthwise_flops_per_sm_us)
+    elif problem.groups > 1 and most <= 64:
+        favoured = most in (4, 8, 16, 32) and not pixels_inner(problem.x)
+        time = 2 * streaming * (1 if favoured else _CHANNELS_FIRST)
+    elif problem.groups == 1 and fewest <= 4 and (problem.taps > 1 or _is_padded(problem)):
+        time = _thin(problem, streaming, profile.cudnn_thin_flops_per_sm_us)
+    else:
+        return None
+    fitted = arch.is_timed and (depthwise or problem.precision == "half")
+    return (profile.cudnn_specialist_launch_us + time / arch.num_sms) / (1 if fitted else _CLEARLY)
+
+
+def _is_padded(problem: ConvProblem) -> bool:
+    """Whether cuDNN pads the channels for a 1x1 filter. It does so for the gradients; cuBLAS takes
+    them instead if the few channels are not the innermost dimension."""
+    last = problem.x.strides[1] == problem.y.strides[1] == 1
+    return last and problem.precision == "half" and problem.direction != FORWARD
+
+
+def _depthwise(problem: ConvProblem, streaming: float, flop_rate: float) -> float:
+    """cuDNN has good kernels for channels-last 2-D filters up to 7x7, and for nothing else."""
+    time = max(1.3 * streaming, problem.flops / flop_rate)
+    if pixels_inner(problem.x):
+        return _CHANNELS_FIRST * time
+    if len(problem.stride) != 2 or problem.taps > 49 or problem.x.shape[1] != problem.y.shape[1]:
+        return 3 * time
+    if problem.is_wgrad and max(problem.stride) > 1:
+        return 3 * time
+    if problem.direction == INPUT_GRAD:
+        return 1.4 * time
+    if problem.is_wgrad and problem.precision == "half":
+        return time * (1.15 if problem.taps <= 9 else 1.35)
+    return 0.9 * streaming if problem.taps <= 9 and problem.precision != "half" else time
+
+
+def _thin(problem: ConvProblem, streaming: float, flop_rate: float) -> float:
+    """cuDNN pads each side's channels to a vector, and transposes a wide channels-first operand."""
+    padded = problem.flops * prod([max(1, 8 / channels) for channels in problem.w.shape[:2]])
+    time = max(3.2 * streaming, padded / flop_rate)
+    overlaps = problem.stride[-1] < problem.w.shape[-1]
+    time *= 2 if problem.direction == INPUT_GRAD and problem.x.shape[1] <= 4 and overlaps else 1
+    return time + 2 * streaming * (problem.x.shape[1] > 8 and pixels_inner(problem.x))

@@ -11,7 +11,6 @@ from stridewise.core.solver import Search
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work, predict, split_k_options
 from stridewise.ops.conv.common import moments, routes
-from stridewise.ops.conv.common.launcher import Launcher
 from stridewise.ops.conv.configs import Tile, min_times
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flattened
 from stridewise.ops.conv.solvers import patch
@@ -19,7 +18,7 @@ from stridewise.ops.conv.solvers.band import solver as band
 from stridewise.ops.conv.solvers.depthwise import solver as depthwise
 from stridewise.ops.conv.solvers.head import solver as head
 from stridewise.ops.conv.solvers.hopper import solver as hopper
-from stridewise.ops.conv.solvers.interface import Algorithm
+from stridewise.ops.conv.solvers.interface import Algorithm, Launcher
 from stridewise.ops.conv.solvers.narrow import solver as narrow
 from stridewise.ops.conv.solvers.pointer import solver as pointer
 from stridewise.ops.reduce.channel_sum import add_channel_sum, best_num_splits
@@ -63,8 +62,10 @@ class Tiled(NamedTuple):
             launch, whole, steps = min_times(problem, arch, self.algorithm.NAME)
         reasons = []
         for route, repack_us in options:
-            slowdown = _SCALAR_SLOWDOWN if routes.reads_scalars(problem, route, arch) else 1
-            if repack_us + (launch + max(whole, slowdown * steps, streaming)) < search.ceiling_us:
+            least = repack_us + launch + max(whole, streaming)
+            if least < search.ceiling_us and routes.reads_scalars(problem, route, arch):
+                least = max(least, repack_us + launch + _SCALAR_SLOWDOWN * steps)
+            if least < search.ceiling_us:
                 try:
                     yield from self._on_route(problem, arch, search, route, repack_us)
                 except Unsupported as reason:

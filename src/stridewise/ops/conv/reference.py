@@ -12,15 +12,8 @@ from torch import Tensor
 from stridewise.core.family import Answer, Trial
 from stridewise.core.tensors import DTYPES, random_tensor
 from stridewise.ops.common.activations import finish
-from stridewise.ops.conv.problem import (
-    BIAS_GRAD,
-    FORWARD,
-    INPUT_GRAD,
-    MEAN,
-    VARIANCE,
-    WEIGHT_GRAD,
-    ConvProblem,
-)
+from stridewise.ops.conv import problem as slots
+from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
 from stridewise.ops.conv.stock import add_bias
 
 
@@ -35,9 +28,8 @@ def reference(
         return y.sum((0, *range(2, y.dim())))
     assert x is not None
     result = torch.zeros(problem.result.shape, dtype=dtype, device=y.device)
-    x, w, y = {FORWARD: (x, w, result), INPUT_GRAD: (result, w, y)}.get(
-        problem.direction, (x, result, y)
-    )
+    roles = {FORWARD: (x, w, result), INPUT_GRAD: (result, w, y)}
+    x, w, y = roles.get(problem.direction, (x, result, y))
     groups = (problem.groups, -1)
     x, w, y = x.unflatten(1, groups), w.unflatten(0, groups), y.unflatten(1, groups)
     for tap in product(*map(range, problem.w.shape[2:])):
@@ -101,5 +93,5 @@ def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False
         grouped = rounded.view(samples, len(exact) // samples, groups, -1)
         variance, mean = torch.var_mean(grouped, (1, 3), correction=0)
         operands += [torch.empty(samples, groups, dtype=torch.float32, device=device) for _ in "mv"]
-        answers += [Answer(MEAN, mean, 1.0), Answer(VARIANCE, variance, 1.0)]
+        answers += [Answer(slots.MEAN, mean, 1.0), Answer(slots.VARIANCE, variance, 1.0)]
     return Trial(operands, answers, problem.tf32)

@@ -24,9 +24,8 @@ _MAX_LAUNCH_BOUND = 1 << 24  # M * N * K up to which a call with a small M is mo
 def vendor_is_trusted() -> bool:
     """Whether the vendor's library has no known fault with the cards that are visible."""
     count = len({arch.name for arch in libraries.visible_archs()})
-    return not vendor_faults.any_applies(
-        "gemm", platform=libraries.platform() or "", architectures=count
-    )
+    platform = libraries.platform() or ""
+    return not vendor_faults.any_applies("gemm", platform=platform, architectures=count)
 
 
 def may_gain(rank: int, m: int, n: int, k: int) -> bool:

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from stridewise.core.family import Answer, Candidate, Trial
 from stridewise.core.tensors import random_tensor
-from stridewise.core.view import resized
+from stridewise.core.view import alike, resized
 from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import finish
-from stridewise.ops.common.proxy import alike
 from stridewise.ops.gemm.configs import Config
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
 

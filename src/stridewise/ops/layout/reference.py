@@ -10,9 +10,8 @@ from torch import Tensor
 
 from stridewise.core.family import Answer, Candidate, Trial
 from stridewise.core.tensors import random_tensor
-from stridewise.core.view import resized
+from stridewise.core.view import PERIOD, alike, resized
 from stridewise.device.arch import Arch
-from stridewise.ops.common.proxy import PERIOD, alike
 from stridewise.ops.layout.problem import CONSTANT, NEAREST, REFLECT, RESULT, SAME, Map, Problem
 from stridewise.ops.layout.remap import carried_dim
 

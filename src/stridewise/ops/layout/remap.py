@@ -46,9 +46,8 @@ def carried_dim(problem: Problem) -> int:
     """Picks the unmapped dimension that has stride 1 in either operand, or else the largest."""
     source, result = problem.operands
     plain = [dim for dim, along in enumerate(problem.maps) if along.kind == SAME]
-    return max(
-        plain, key=lambda d: (result.strides[d] == 1, source.strides[d] == 1, result.shape[d])
-    )
+    sizes = result.shape
+    return max(plain, key=lambda d: (result.strides[d] == 1, source.strides[d] == 1, sizes[d]))
 
 
 def _default_tile(problem: Problem, arch: Arch) -> Tile:

@@ -12,9 +12,8 @@ from stridewise.core.family import Answer, Candidate, Family, Trial
 from stridewise.core.recipe import Recipe
 from stridewise.core.solver import Search
 from stridewise.core.tensors import random_tensor
-from stridewise.core.view import View, cdiv, resized
+from stridewise.core.view import View, alike, cdiv, resized
 from stridewise.device.arch import Arch
-from stridewise.ops.common.proxy import alike
 from stridewise.ops.layout.repack import add_repack, packed
 
 
@@ -44,9 +43,8 @@ def proxies(
 ) -> Iterator[tuple[RepackProblem, Candidate]]:
     batch, channels, *sizes = problem.src.shape
     wanted = [2] * (len(sizes) - 1) + [270]
-    sizes = [
-        n if n == 1 else least + (n - least) % 8 for n, least in zip(sizes, wanted, strict=True)
-    ]
+    pairs = zip(sizes, wanted, strict=True)
+    sizes = [n if n == 1 else least + (n - least) % 8 for n, least in pairs]
     channels = channels if channels <= 8 else 128 + channels % 64
     yield RepackProblem(resized(problem.src, (min(batch, 2), channels, *sizes))), candidate
     # Any of the pixels' dimensions may be the closest in memory, or the only long one.

@@ -78,7 +78,6 @@ def add_welford_merge(
     scalars = Scalars(0.0, prod(problem.result.shape) / counts.shape[0], "", "var")
     inputs = tuple([Input(plane, 0.0, True) for plane in (counts, means, None, squares)])
     stats = tuple([make_view(slot, "fp32", counts.shape, (1, 0)) for slot in (VARIANCE, MEAN)])
-    stage = Stage(
-        counts.shape, (False, True), _MERGE, scalars, inputs, stats, state_inputs=4, final_pass=True
-    )
+    stage = Stage(counts.shape, (False, True), _MERGE, scalars, inputs, stats)
+    stage = stage._replace(state_inputs=len(inputs), final_pass=True)
     add_stage(recipe, arch, stage, tiling.Tile(1, 128, 128 // arch.warp_size, 4, 1, 1))

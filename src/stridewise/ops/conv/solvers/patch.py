@@ -14,10 +14,10 @@ from stridewise.core.recipe import Const
 from stridewise.core.view import View, cdiv, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work
-from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, PACKED_W, ConvProblem
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, require_limits
+from stridewise.ops.conv.solvers import interface
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin, one_split
 from stridewise.ops.gemm import product
 from stridewise.ops.gemm.product import Walks, walk_of, walks_of
 
@@ -82,7 +82,7 @@ def _extents(problem: ConvProblem, tile: Tile) -> tuple[tuple[int, int], ...]:
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
-    require_limits(problem)
+    interface.require_limits(problem)
     require_class(problem, arch)  # a proxy problem comes here directly
     item, split_bytes = problem.y.item_bytes, 4 * prod(problem.w.shape) * problem.is_wgrad
     *loads, stores = [

@@ -9,9 +9,8 @@ from typing import TypeVar
 
 from stridewise.core.errors import refusal
 from stridewise.core.family import Candidate
-from stridewise.core.view import cdiv, resized
+from stridewise.core.view import PERIOD, alike, cdiv, resized
 from stridewise.device.arch import Arch
-from stridewise.ops.common.proxy import PERIOD, alike
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
 from stridewise.ops.reduce.engine.stage import traits_of

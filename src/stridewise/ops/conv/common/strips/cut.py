@@ -21,11 +21,21 @@ _BATCH = 0
 INNERMOST, OUTER, NEVER = "innermost", "outer", "never"
 
 
+class Counts(NamedTuple):
+    """How many strips there are each way. The first varies fastest."""
+
+    first: int  # along the first axis across
+    spacing: int  # interleaved strips, for a dilation
+    along: int
+    second: int
+    samples: int
+
+
 class Cut(NamedTuple):
     across: Across
     along: int  # the tensors' dimension
     strip: Strip
-    counts: tuple[int, ...]  # as `Frame.order`, and then the samples
+    counts: Counts
     result_size: int
     flipped: bool  # a strip takes the taps backwards
     rows: int  # source rows that a strip loads
@@ -38,12 +48,12 @@ class Cut(NamedTuple):
     @property
     def span(self) -> int:
         """The run of results that a strip covers, with those that it is interleaved with."""
-        return int(self.strip.LENGTH.value) * self.counts[1]
+        return int(self.strip.LENGTH.value) * self.counts.spacing
 
     def sliding(self, segments: int) -> Cut:
         """Joins stride-1 strips of length 1 into `segments` long ones, for the sliding kernel."""
-        length = cdiv(self.counts[2], segments)
-        counts = (*self.counts[:2], cdiv(self.counts[2], length), *self.counts[3:])
+        length = cdiv(self.counts.along, segments)
+        counts = self.counts._replace(along=cdiv(self.counts.along, length))
         return self._replace(strip=self.strip._replace(LENGTH=length, ROWS=Const(1)), counts=counts)  # type: ignore[arg-type]
 
     def piece(self, taps: int) -> Cut:
@@ -54,8 +64,8 @@ class Cut(NamedTuple):
         return self._replace(strip=strip, rows=min(rows, products), products=products)
 
     def frame(self, vector_width: int = 1) -> Frame:
-        order = (self.counts[0] // vector_width, *self.counts[1:4])
-        divisors = tuple(map(divisor, order))
+        first, spacing, along, second, _ = self.counts
+        divisors = tuple(map(divisor, (first // vector_width, spacing, along, second)))
         return Frame(self.strips // vector_width, divisors, self.result_size, Const(vector_width))
 
     def arguments(self, vector_width: int = 1) -> dict[str, object]:
@@ -68,7 +78,7 @@ class Cut(NamedTuple):
         first = self.across.dims[0]
         if first is None or self.across.phasings or target.strides[first] != 1:
             return 1
-        return gcd(self.counts[0], target.vector_width)
+        return gcd(self.counts.first, target.vector_width)
 
     def strides(self, view: View, promises: bool = True) -> Strides:
         strides = [*self.across.of(view.strides), view.strides[self.along], *view.strides[:2]]
@@ -121,7 +131,7 @@ def cut(problem: ConvProblem, length: int, innermost: str = OUTER) -> Cut | None
         size = last_read(size, result_size, step, -padding, taps, dilation)
     first, second = others.positions
     samples = 1 if along == _BATCH else target.shape[0]
-    counts = (first, spacing, cdiv(result_size, length * spacing), second, samples)
+    counts = Counts(first, spacing, cdiv(result_size, length * spacing), second, samples)
     farthest = max(*problem.x.shape, *problem.y.shape) * max(problem.stride) + rows * spacing
     if prod(counts) >= INDEX_LIMIT // 2 or farthest + max(map(abs, problem.padding)) >= 1 << 28:
         return None

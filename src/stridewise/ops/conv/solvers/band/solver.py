@@ -13,13 +13,13 @@ from stridewise.ops.common.costs import Work
 from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import Addressing, divisor, vector_width_of
 from stridewise.ops.conv.common.geometry import Across, across
-from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, ConvProblem
+from stridewise.ops.conv.solvers import interface
 from stridewise.ops.conv.solvers.band.arguments import Band, Plane, Rows
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, require_limits
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin, one_split
 
 NAME = "band"
 
@@ -75,7 +75,7 @@ def _band_elements(problem: ConvProblem, pieces: _Pieces, tile: Tile) -> int:
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
-    require_limits(problem)
+    interface.require_limits(problem)
     source, target, is_wgrad = problem.source, problem.target, problem.is_wgrad
     item, nbytes = source.item_bytes, problem.nbytes
     narrowest = min(map(_vector_width, (source, target) if is_wgrad else (source,)))

@@ -15,13 +15,13 @@ from stridewise.core.view import View, cdiv, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work
 from stridewise.ops.common.walks import INDEX_LIMIT, divisor, vector_width_of
-from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.common.strips.arguments import Filter, Strides
 from stridewise.ops.conv.common.strips.cut import INNERMOST, Cut, cut
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import PACKED_W, ConvProblem
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, require_limits
+from stridewise.ops.conv.solvers import interface
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin, one_split
 from stridewise.ops.layout.repack import packed, pixels_inner
 
 NAME = "depthwise"
@@ -84,7 +84,7 @@ def _registers(strips: Cut, vector_width: int, item_bytes: int, is_wgrad: bool) 
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
-    require_limits(problem, tensor_cores=False)
+    interface.require_limits(problem, tensor_cores=False)
     is_wgrad, planar, target = problem.is_wgrad, _planar(problem), problem.target
     (outs, ins), groups, item = problem.filter.shape[:2], problem.groups, problem.y.item_bytes
     crossed = planar != pixels_inner(target) and target.strides[1] > 0 and groups > 1
@@ -164,9 +164,9 @@ def _add_fprop_dgrad(launcher: Launcher) -> None:
     (outs, ins), runs = problem.filter.shape[:2], problem.groups // vector_width
     p_filter, own, group_stride = problem.w, problem.filter, problem.group_stride
     if _planar(problem):
-        near_runs, near_strips = 1, prod(strips.counts[:4])
+        near_runs, near_strips = 1, strips.strips // strips.counts.samples
     else:
-        near_runs, near_strips = _near_runs(runs, vector_width, own.item_bytes), strips.counts[0]
+        near_runs, near_strips = _near_runs(runs, vector_width, own.item_bytes), strips.counts.first
         p_filter, own, group_stride = _packed_filter(launcher)
     order = (prod(strips.across.phases), outs)
     launcher.fprop_dgrad(

@@ -16,12 +16,12 @@ from stridewise.ops.common.costs import Work
 from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import divisor, vector_width_of
 from stridewise.ops.conv.common.geometry import UNIT_PHASING
-from stridewise.ops.conv.common.launcher import Launcher
 from stridewise.ops.conv.common.strips.cut import NEVER, Cut, cut
 from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_W, ConvProblem
+from stridewise.ops.conv.solvers import interface
 from stridewise.ops.conv.solvers.head.arguments import Fold
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, fits_on_sm, require_limits
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin
 from stridewise.ops.layout.repack import packed, pixels_inner
 
 NAME = "head"
@@ -61,7 +61,8 @@ def _folded(problem: ConvProblem, fold: Fold, tile: Tile) -> Cut | None:
     across, unit = strips.across, UNIT_PHASING._replace(size=fold.result_size)
     phasings = across.phasings and (unit, across.phasings[1])
     across = across._replace(phases=(1, across.phases[1]), phasings=phasings)
-    return strips._replace(across=across, counts=(strips.counts[0] + fold.halo, *strips.counts[1:]))
+    counts = strips.counts._replace(first=strips.counts.first + fold.halo)
+    return strips._replace(across=across, counts=counts)
 
 
 def _blocks(strips: Cut, fold: Fold, tile: Tile) -> int:
@@ -69,7 +70,7 @@ def _blocks(strips: Cut, fold: Fold, tile: Tile) -> int:
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
-    require_limits(problem)
+    interface.require_limits(problem)
     source, fold = problem.source, _fold(problem)
     columns = fold.SHIFTS.value * fold.SLOTS.value
     vector_width = vector_width_of(source, source.strides[1], source.shape[1])
@@ -82,7 +83,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
         loaded = (strips.rows * row + taps * columns * tile.block_k) * item
         held = strips.strip.LENGTH.value * tile.block_m * columns
         held += strips.rows * row // 2 if vector_width * item < 4 or problem.tf32 else 0
-        if not fits_on_sm(arch, tile, loaded * tile.num_stages, held):
+        if not interface.fits_on_sm(arch, tile, loaded * tile.num_stages, held):
             continue
         steps: float = cdiv(source.shape[1], tile.block_k) * strips.across.taps[1]
         slowdown = (strips.products * (1 + columns / 64) + 2 * strips.rows) / 24 * item / 2

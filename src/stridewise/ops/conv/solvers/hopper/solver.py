@@ -16,14 +16,13 @@ from stridewise.ops.common.tma import addressable, writable
 from stridewise.ops.common.walks import divisor
 from stridewise.ops.conv.common import geometry, moments
 from stridewise.ops.conv.common.geometry import Axis, Im2col, im2col_of, last_read
-from stridewise.ops.conv.common.launcher import Launcher
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, ConvProblem
 from stridewise.ops.conv.solvers.hopper import maps
 from stridewise.ops.conv.solvers.hopper.arguments import Columns, Schedule, SplitSchedule
 from stridewise.ops.conv.solvers.hopper.maps import Four, best_box, four
-from stridewise.ops.conv.solvers.interface import Choices, MayWin
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin
 from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
 
 NAME = "hopper"

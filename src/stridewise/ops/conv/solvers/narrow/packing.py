@@ -108,14 +108,14 @@ def _in_windows(problem: ConvProblem, packing: Packing) -> Packing | None:
     runs = (source.shape[-1] // in_vec, result.shape[-1] // out_vec)
     constants = map(Const, (size, in_vec, out_vec))
     windows = Windows(start, advance, *runs, axis.origin - start, *constants)
-    strips = strips._replace(counts=(cdiv(result.shape[-1], advance), *strips.counts[1:]))
+    strips = strips._replace(counts=strips.counts._replace(first=cdiv(result.shape[-1], advance)))
     return packing._replace(strips=strips, per_tile=packing.per_tile // size, windows=windows)
 
 
 def _lengthened(packing: Packing, slots: int, overhead: int) -> Packing:
     """Makes the strips as long as possible while each of the card's `slots` still gets a block."""
     strips, others = packing.strips, prod(packing.order)
-    rows = strips.counts[2]
+    rows = strips.counts.along
 
     def time(segments: int) -> int:
         blocks = others * cdiv(strips.strips // rows * segments, packing.per_tile)

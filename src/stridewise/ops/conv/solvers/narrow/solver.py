@@ -14,12 +14,12 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work
 from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import divisor
-from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.common.nan_fixup import add_nan_fixup, flag_of
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import PACKED_W, ConvProblem
-from stridewise.ops.conv.solvers.interface import Choices, MayWin, fits_on_sm, require_limits
+from stridewise.ops.conv.solvers import interface
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin, one_split
 from stridewise.ops.conv.solvers.narrow.packing import SLIDING, Packing, packing_of
 from stridewise.ops.layout.repack import pixels_inner
 
@@ -59,7 +59,7 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     shared += chunks * (taps * factor * slides + tile.block_m**2 * bool(windows))
     held = (taps if is_wgrad else length or taps + 1) * tile.block_n * tile.block_m
     held += rows * row // 2 if in_vec * item < 4 or problem.tf32 else 0  # through registers
-    if not fits_on_sm(arch, tile, shared * item + 4 * tile.block_n * tile.block_m, held):
+    if not interface.fits_on_sm(arch, tile, shared * item + 4 * tile.block_n * tile.block_m, held):
         return None
     misalignment = rows * (problem.y.vector_width / in_vec - 1) / 7 / products
     misalignment *= _PLANES if problem.groups > 1 and in_vec == 1 and not is_wgrad else 1
@@ -85,7 +85,7 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
-    require_limits(problem)
+    interface.require_limits(problem)
     few = problem.groups > 1 or problem.filter.shape[1] <= _FEW
     require(few, "the source has too many channels")
     for tile, cost in tiles_for(arch, NAME, problem.kernel):
@@ -104,7 +104,7 @@ def _add_fprop_dgrad(launcher: Launcher, packing: Packing) -> None:
     recipe, problem, tile = launcher.recipe, launcher.problem, launcher.tile
     strips, packs, steps, order = packing.strips, packing.packs, packing.chunks, packing.order
     across, slides = strips.across, tile.strip_length <= SLIDING
-    count = strips.strip.TAPS.value * steps * prod(order)
+    count = (taps := strips.strip.TAPS.value) * steps * prod(order)
     tiles = make_view(PACKED_W, problem.w.dtype, (count * tile.block_n * tile.block_k,), (1,))
     recipe.reserve(tiles)
     flag = flag_of(recipe) if packing.groups > 1 or packing.windows else None
@@ -115,7 +115,7 @@ def _add_fprop_dgrad(launcher: Launcher, packing: Packing) -> None:
         p_w=problem.w._replace(aligned=False),
         p_tiles=tiles,
         p_flag=flag,
-        order=tuple(map(divisor, (strips.strip.TAPS.value, steps, *order[:2]))),
+        order=tuple(map(divisor, (taps, steps, packing.out_tiles, packing.pack_count))),
         axes=across.axes,
         phasings=across.phasings,
         packs=packs,

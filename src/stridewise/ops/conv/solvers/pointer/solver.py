@@ -14,10 +14,9 @@ from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import Addressing, divisor, vector_width_of
 from stridewise.ops.conv.common import moments
 from stridewise.ops.conv.common.geometry import Axis, Im2col, im2col_of
-from stridewise.ops.conv.common.launcher import Launcher, one_split
 from stridewise.ops.conv.configs import tiles_for
 from stridewise.ops.conv.problem import ConvProblem
-from stridewise.ops.conv.solvers.interface import Choices, MayWin
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin, one_split
 from stridewise.ops.conv.solvers.pointer.arguments import Filter, Source, Target
 from stridewise.ops.layout.repack import pixels_inner
 
@@ -82,9 +81,8 @@ def _slowdown(problem: ConvProblem, im2col: Im2col, arch: Arch) -> float:
     if arch.platform == "interpreter":
         return 1.0
     source, weights = problem.source, problem.filter
-    vector_width = max(
-        _pixel_vec(source, im2col), vector_width_of(source, source.strides[1], weights.shape[1])
-    )
+    channel_vec = vector_width_of(source, source.strides[1], weights.shape[1])
+    vector_width = max(_pixel_vec(source, im2col), channel_vec)
     if problem.is_wgrad:
         y = problem.y
         inner_size = y.shape[-1] if y.strides[-1] == 1 else weights.shape[0]
