@@ -206,7 +206,8 @@ from stridewise.device import arch
 from stridewise.runtime.jit import triton_api, variant
 from stridewise.core import view
 problem = RepackProblem(view.make_view(0, "fp16", (2, 8, 8), (64, 8, 1)))
-launch = family.build(problem, arch.TARGETS["sm_90"], None).launches[0]
+(only,) = family.candidates(problem, arch.TARGETS["sm_90"])
+launch = family.build(problem, arch.TARGETS["sm_90"], only).launches[0]
 wanted = variant.lower(launch, "cuda").variant
 for attempt in range(3):
     compiled = triton_api.compile_variant(wanted, arch.TARGETS["sm_90"])

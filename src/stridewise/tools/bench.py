@@ -35,8 +35,6 @@ from stridewise.tools.matrix_cases import AttentionCase, GemmCase
 from stridewise.tools.operands import stock_call
 from stridewise.tools.reduction_cases import ReductionCase
 
-# What an H100 80GB HBM3 reaches, for each microsecond. TF32 runs at half the 16-bit rate.
-_H100_FLOPS, _H100_BYTES = 793e6, 3.02e6
 _STOCK_DIFFERENCE = 0.03  # in norm; stock's own error is not ours to bound element by element
 _REPEATS = 7
 # Without these, stock on ROCm copies channels-last operands to channels-first.
@@ -128,17 +126,18 @@ class _Contest(NamedTuple):
 
 def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
     (case, layout, which, dtype), device = job, handle.device
-    rate = _H100_FLOPS / (2 if dtype == "fp32" else 1)
+    profile, slowdown = handle.arch.profile, 2 if dtype == "fp32" else 1  # TF32 has half the rate
+    rate, bandwidth = profile.peak_half_flops_per_us / slowdown, profile.peak_dram_bytes_per_us
     if isinstance(case, ConvCase):
         problem = _conv_problem(job, case, handle.arch)
         trial = make_trial(problem, device)
         call = stock_call(case, layout, which, trial.operands)
-        floor = max(problem.flops / rate, problem.nbytes / _H100_BYTES)
+        floor = max(problem.flops / rate, problem.nbytes / bandwidth)
         return _Contest(lambda: [call()], floor, trial)
     if isinstance(case, GemmCase | AttentionCase):
         tensors = case.operands(dtype, device)
         flops, nbytes = case.work(which, tensors)
-        return _Contest(case.step(which, tensors), max(flops / rate, nbytes / _H100_BYTES))
+        return _Contest(case.step(which, tensors), max(flops / rate, nbytes / bandwidth))
     if isinstance(case, LayoutCase):
         x, grad = case.operands(layout, dtype, device)
         read = x if (case.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest
@@ -147,7 +146,7 @@ def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
     operands = case.operands(layout, dtype, device)
     contest = _Contest(
         case.step(which, operands, case.forward),
-        case.floor_bytes(which, dtype) / _H100_BYTES,
+        case.floor_bytes(which, dtype) / bandwidth,
         exact=lambda: case.step(which, [t.double() for t in operands], case.forward)(),
     )
     if not compiled:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stridewise.core.errors import require
 from stridewise.core.view import View
 from stridewise.ops.norm import arguments as slots
 from stridewise.ops.norm.arguments import FORWARD, Scalars
 from stridewise.ops.reduce.engine.problem import Problem
-from stridewise.ops.reduce.engine.program import COLUMNS, Program, Unfit, combine_stage, over_splits
+from stridewise.ops.reduce.engine.program import COLUMNS, Program, combine_stage, over_splits
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage, traits_of
 from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT
 
@@ -28,6 +29,7 @@ _ONE_WEIGHT = _formula("sum", "parameter_terms", "means_and_sums", "gradients", 
 _PARAMETERS = _formula("sum", "parameter_terms", None, None, sums=2, reads=7)
 _FROZEN_BACKWARD = _formula(None, None, None, "gradients")
 _WEIGHTED_PARTIALS = _formula("sum", "weighted_partials", "means", None, sums=2, reads=3)
+_ONLY_LOOPED = "the statistics are known, so only the looped output pass runs"
 
 
 def arrange(program: Program, problem: Problem, form: str) -> None:
@@ -78,8 +80,7 @@ def _with_known_moments(
     program: Program, problem: Problem, stage: Stage, form: str, known: Sequence[View | None]
 ) -> None:
     """Only the output pass runs. Each channel of a group computes and stores the same stats."""
-    if form != LOOPED:
-        raise Unfit
+    require(form == LOOPED, _ONLY_LOOPED)
     deferred = _deferred(problem, _varying(problem, slots.WEIGHT, slots.BIAS))
     reduced = program.reduced_first(stage, form, deferred)
     inputs = (*stage.inputs, *map(Input, known))
@@ -91,8 +92,8 @@ def _with_known_moments(
 def _output_pass_only(program: Program, stage: Stage, form: str) -> None:
     if form == COLUMNS and not any(stage.stats):
         stage = stage._replace(reduced=program.reduced_first(stage, form, ()))
-    elif form != LOOPED:
-        raise Unfit
+    else:
+        require(form == LOOPED, _ONLY_LOOPED)
     program.launch(stage, LOOPED)
 
 
@@ -152,7 +153,7 @@ def _with_column_sums(program: Program, stage: Stage, parameters: Stage) -> None
         wanted and program.workspace(stage.shape, stage.reduced, tile.num_splits)
         for wanted in parameters.stats
     ]
-    program.steps.append((stage._replace(column_sums=tuple(planes)), PERSISTENT, tile))
+    program.launch(stage._replace(column_sums=tuple(planes)), PERSISTENT, tile)
     _add_parameters(program, parameters, parameters.reduced, planes, tile.num_splits)
 
 
