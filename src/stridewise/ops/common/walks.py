@@ -56,6 +56,10 @@ def index(value: int, wide: bool) -> Int:
     return Int(value, "i64" if wide else "i32")
 
 
+def wide_ints(*values: int) -> tuple[Int, ...]:
+    return tuple([Int(value, "i64") for value in values])
+
+
 def vector_width_of(view: View, stride: int, size: int) -> int:
     """How many elements of a dimension one access can take."""
     if stride != 1 or not view.aligned:
@@ -80,9 +84,8 @@ class Addressing:
         `block` is the smallest tile size along the walk.
         """
         max_vec = gcd(self._vector_width, block)
-        return _walk(
-            tuple(sizes), tuple(strides), self._type, self._vector_width, max_vec, INDEX_LIMIT
-        )
+        limits = (self._vector_width, max_vec, INDEX_LIMIT)
+        return _walk(tuple(sizes), tuple(strides), self._type, *limits)
 
     def matrix(self) -> Matrix:
         (n, c, *sizes), (n_stride, c_stride, *strides) = self._view.shape, self._view.strides

@@ -30,7 +30,7 @@ class GemmProblem(NamedTuple):
 
     @property
     def precision(self) -> str:
-        return "tf32" if self.tf32 else "fp32" if self.a.dtype == "fp32" else "half"
+        return "tf32" if self.tf32 else self.a.precision
 
     @property
     def flops(self) -> int:
@@ -43,6 +43,6 @@ class GemmProblem(NamedTuple):
 
 
 def describe(problem: GemmProblem) -> str:
-    form = "".join("n" if view.strides[2] <= 1 else "t" for view in problem[:2])
+    form = "".join("n" if view.strides[2] <= 1 else "t" for view in (problem.a, problem.b))
     dtype = "tf32" if problem.tf32 else problem.a.dtype
     return f"gemm {dtype} {form} {'x'.join(map(str, problem.sizes))}"

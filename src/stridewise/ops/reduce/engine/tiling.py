@@ -8,19 +8,15 @@ from typing import NamedTuple
 
 from stridewise.core.view import VECTOR_BYTES, cdiv, next_power_of_2
 from stridewise.device.arch import Arch
+from stridewise.ops.common.costs import stream_us
 from stridewise.ops.reduce.engine.stage import Stage, Traits, traits_of
 
 PERSISTENT, LOOPED, SPLIT = "persistent", "looped", "split"
 
 _MAX_COLUMN_SUM_BYTES = 12_000_000  # of workspace, for all blocks together
 _MAX_THREADS = 1024
-
-# Measured on an H100: times in microseconds, and bytes per microsecond for one SM. On other cards
-# only their ratios matter.
-_LAUNCH, _LATENCY, _CACHE_LATENCY = 3.0, 0.8, 0.4
-_MEMORY_BYTES, _CACHE_BYTES = 22.9e3, 45e3
-_CACHED = 200_000  # bytes per SM that stay in L2 from one pass to the next
 _SECTOR = 32
+# The next two were measured on an H100.
 _BLOCK_REDUCE_US = {"moments": 1.1, "logsumexp": 0.3, "argmax": 0.3}  # after a block's loop
 _NARROW_SLOWDOWN = {2: 2.0, 4: 1.3}  # by the bytes in one access
 
@@ -56,9 +52,7 @@ def _default_knobs(stage: Stage, form: str, arch: Arch) -> _Knobs:
     traits, formula = traits_of(stage), stage.formula
     vectors, moments = 4 if traits.loads == 1 else 2, formula.kind == "moments"
     if form == PERSISTENT:
-        if (
-            stage.column_sums
-        ):  # pipelining a tile of many short rows goes through a slow transposition
+        if stage.column_sums:  # pipelining a tile of many short rows needs a slow transposition
             return _Knobs(128, vectors, grid_factor=4, num_stages=3 if traits.reduced > 512 else 1)
         if moments and traits.inner and traits.vector_bytes == VECTOR_BYTES:
             # Use few warps, so that the three sums stay within a warp. Padded rows need the
@@ -67,17 +61,14 @@ def _default_knobs(stage: Stage, form: str, arch: Arch) -> _Knobs:
             return _Knobs(64, 2 * vectors if tight and traits.reduced <= 4096 else vectors)
         return _Knobs(128, vectors)
     grid_factor = 2 if stage.stores_terms else heavy_blocks(arch)
-    knobs = (
-        _Knobs(256, vectors, grid_factor=grid_factor)
-        if formula.kind
-        else _Knobs(256, 4, grid_factor=2)
-    )
+    knobs = _Knobs(256, vectors, grid_factor=grid_factor)
+    if not formula.kind:
+        knobs = _Knobs(256, 4, grid_factor=2)
     long_rows = traits.inner and traits.reduced >= 32768
     whole = traits.loads == 1 and (traits.vector_bytes == VECTOR_BYTES or bool(traits.align_down))
     if moments and traits.inner:
-        knobs = knobs._replace(
-            threads=256 if long_rows else 128, vectors=8 if whole and traits.reduced >= 16384 else 4
-        )
+        vectors = 8 if whole and traits.reduced >= 16384 else 4
+        knobs = knobs._replace(threads=256 if long_rows else 128, vectors=vectors)
     elif form == LOOPED and formula.kind and formula.output and long_rows:
         # Take few rows at a time, so that they stay in cache. A narrow load takes a whole register.
         knobs = knobs._replace(threads=1024, vectors=8 if whole else 2)
@@ -100,12 +91,7 @@ def waves_per_eu(tile: Tile) -> int:
 
 def is_shallow(traits: Traits) -> bool:
     """Whether there are many short columns, each of which is best reduced by one thread."""
-    return (
-        not traits.inner
-        and not traits.transposes
-        and traits.reduced <= 64
-        and traits.run >= 1 << 16
-    )
+    return not (traits.inner or traits.transposes) and traits.reduced <= 64 and traits.run >= 65536
 
 
 def other_tiles(stage: Stage, form: str, arch: Arch) -> Iterator[Tile]:
@@ -119,9 +105,8 @@ def other_tiles(stage: Stage, form: str, arch: Arch) -> Iterator[Tile]:
     knob_sets += [knobs._replace(width=width) for width in (32, 128, 256)]
     knob_sets += [knobs._replace(grid_factor=grid_factor) for grid_factor in (1, 2, 3, 4, 6, 8, 16)]
     if stage.column_sums:
-        knob_sets += [
-            knobs._replace(num_stages=n, grid_factor=s) for n, s in product((1, 2, 3), (2, 4, 8))
-        ]
+        pairs = product((1, 2, 3), (2, 4, 8))
+        knob_sets += [knobs._replace(num_stages=n, grid_factor=factor) for n, factor in pairs]
     yield from filter(None, dict.fromkeys(_tile(stage, form, arch, knobs) for knobs in knob_sets))
 
 
@@ -137,9 +122,8 @@ def _tile(stage: Stage, form: str, arch: Arch, knobs: _Knobs) -> Tile | None:
         min_kept = (32 if traits.transposes else 1) if traits.inner else knobs.width
         kept = max(min_kept, size * knobs.vectors // next_power_of_2(traits.reduced))
     kept = min(kept, max_kept, size // (vector_width if traits.inner else 1))
-    tile = Tile(
-        kept, size // kept, knobs.threads // arch.warp_size, knobs.vectors, knobs.num_stages, 1
-    )
+    num_warps = knobs.threads // arch.warp_size
+    tile = Tile(kept, size // kept, num_warps, knobs.vectors, knobs.num_stages, 1)
     steps = cdiv(traits.reduced + traits.align_down, tile.reduced * tile.unroll)
     if stage.formula.kind is None:
         return tile._replace(num_splits=cdiv(steps, knobs.grid_factor))
@@ -180,24 +164,21 @@ def _final_pass_tile(traits: Traits, form: str, arch: Arch) -> Tile | None:
 
 
 def blocks_of(stage: Stage, tile: Tile) -> int:
-    return (
-        tile.num_splits
-        if stage.column_sums
-        else tile.num_splits * cdiv(traits_of(stage).kept, tile.kept)
-    )
+    return tile.num_splits * (1 if stage.column_sums else cdiv(traits_of(stage).kept, tile.kept))
 
 
 def near_floor(stage: Stage, arch: Arch) -> float:
     """The time of moving each operand once, and of one and a half launches."""
     traits = traits_of(stage)
     moved = max(traits.read_bytes, traits.reread_bytes) + traits.written_bytes
-    return 1.5 * _LAUNCH + traits.kept * traits.reduced * moved / (_MEMORY_BYTES * arch.num_sms)
+    traffic_us = stream_us(traits.kept * traits.reduced * moved, arch)
+    return 1.5 * arch.profile.stream_launch_us + traffic_us
 
 
 def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
     """Microseconds: the slowest of memory, the busiest SM's cache traffic, and latency."""
     traits, blocks = traits_of(stage), blocks_of(stage, tile)
-    positions = traits.kept * traits.reduced
+    positions, card = traits.kept * traits.reduced, arch.profile
     blocks_per_sm = max(1, _MAX_THREADS // (tile.num_warps * arch.warp_size))
     reread: float = traits.reread_bytes
     if not tile.unroll:
@@ -208,15 +189,14 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
         steps = cdiv(traits.reduced, tile.reduced * tile.unroll * tile.num_splits)
     moved = read + reread + traits.written_bytes
     at_once = min(cdiv(blocks, arch.num_sms), blocks_per_sm) * positions / blocks * read
-    from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= _CACHED)
+    from_memory = moved - 0.7 * reread * (passes == 2 and at_once <= card.cached_bytes_per_sm)
     run = min(traits.run, tile.reduced if traits.inner else tile.kept) * traits.item_bytes
-    slowdown = (
-        1.0 if traits.align_down and tile.unroll else _NARROW_SLOWDOWN.get(traits.vector_bytes, 1.0)
-    )
+    aligns_down = traits.align_down and tile.unroll
+    slowdown = 1.0 if aligns_down else _NARROW_SLOWDOWN.get(traits.vector_bytes, 1.0)
     if slowdown > 1 and traits.run < (traits.reduced if traits.inner else traits.kept):
         slowdown *= 2  # each access also divides its index
     slowdown = max(slowdown, 2 * _SECTOR / run)
-    if slowdown > 4 and at_once > _CACHED:  # a sector is evicted before its rest is read
+    if slowdown > 4 and at_once > card.cached_bytes_per_sm:  # sectors are evicted half read
         from_memory *= slowdown / 2
     elif not traits.inner and run <= _SECTOR < traits.run:  # memory prefers longer runs
         from_memory *= 1.15
@@ -225,9 +205,10 @@ def predict(stage: Stage, tile: Tile, arch: Arch) -> float:
         overhang = tile.reduced * tile.unroll / next_power_of_2(traits.reduced)  # of a step
         slowdown *= max(1, overhang / 2)
         block_reduce = _BLOCK_REDUCE_US.get(stage.formula.kind or "", 0.0)
-    latency = _CACHE_LATENCY if stage.final_pass else _LATENCY
-    return _LAUNCH + max(
-        positions * from_memory / (_MEMORY_BYTES * arch.num_sms),
-        each * (block_reduce + positions / blocks * moved * slowdown / _CACHE_BYTES),
+    latency = card.cache_latency_us if stage.final_pass else card.dram_latency_us
+    cache_us = positions / blocks * moved * slowdown / card.stream_cache_bytes_per_sm_us
+    return card.stream_launch_us + max(
+        stream_us(positions * from_memory, arch),
+        each * (block_reduce + cache_us),
         cdiv(each, blocks_per_sm) * passes * steps * latency,
     )

@@ -11,7 +11,7 @@ from stridewise.core.view import View, cdiv
 from stridewise.ops.common.walks import INDEX_LIMIT, Addressing, divisor
 from stridewise.ops.conv.common.geometry import Across, across, last_read
 from stridewise.ops.conv.common.strips.arguments import Filter, Frame, Strides, Strip
-from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 
 _LONGEST, _MAX_ROWS, _MAX_PRODUCTS = 32, 72, 400  # beyond these, a step is too long to unroll
@@ -21,11 +21,21 @@ _BATCH = 0
 INNERMOST, OUTER, NEVER = "innermost", "outer", "never"
 
 
+class Counts(NamedTuple):
+    """How many strips there are each way. The first varies fastest."""
+
+    first: int  # along the first axis across
+    spacing: int  # interleaved strips, for a dilation
+    along: int
+    second: int
+    samples: int
+
+
 class Cut(NamedTuple):
     across: Across
     along: int  # the tensors' dimension
     strip: Strip
-    counts: tuple[int, ...]  # as `Frame.order`, and then the samples
+    counts: Counts
     result_size: int
     flipped: bool  # a strip takes the taps backwards
     rows: int  # source rows that a strip loads
@@ -38,12 +48,12 @@ class Cut(NamedTuple):
     @property
     def span(self) -> int:
         """The run of results that a strip covers, with those that it is interleaved with."""
-        return int(self.strip.LENGTH.value) * self.counts[1]
+        return int(self.strip.LENGTH.value) * self.counts.spacing
 
     def sliding(self, segments: int) -> Cut:
         """Joins stride-1 strips of length 1 into `segments` long ones, for the sliding kernel."""
-        length = cdiv(self.counts[2], segments)
-        counts = (*self.counts[:2], cdiv(self.counts[2], length), *self.counts[3:])
+        length = cdiv(self.counts.along, segments)
+        counts = self.counts._replace(along=cdiv(self.counts.along, length))
         return self._replace(strip=self.strip._replace(LENGTH=length, ROWS=Const(1)), counts=counts)  # type: ignore[arg-type]
 
     def piece(self, taps: int) -> Cut:
@@ -54,16 +64,21 @@ class Cut(NamedTuple):
         return self._replace(strip=strip, rows=min(rows, products), products=products)
 
     def frame(self, vector_width: int = 1) -> Frame:
-        order = (self.counts[0] // vector_width, *self.counts[1:4])
-        divisors = tuple(map(divisor, order))
+        first, spacing, along, second, _ = self.counts
+        divisors = tuple(map(divisor, (first // vector_width, spacing, along, second)))
         return Frame(self.strips // vector_width, divisors, self.result_size, Const(vector_width))
+
+    def arguments(self, vector_width: int = 1) -> dict[str, object]:
+        """The arguments that describe the strips to an fprop or dgrad kernel."""
+        across = {"axes": self.across.axes, "phasings": self.across.phasings}
+        return {"frame": self.frame(vector_width), "strip": self.strip, **across}
 
     def vector_width(self, target: View) -> int:
         """How many neighbouring strips one vector of the target holds."""
         first = self.across.dims[0]
         if first is None or self.across.phasings or target.strides[first] != 1:
             return 1
-        return gcd(self.counts[0], target.vector_width)
+        return gcd(self.counts.first, target.vector_width)
 
     def strides(self, view: View, promises: bool = True) -> Strides:
         strides = [*self.across.of(view.strides), view.strides[self.along], *view.strides[:2]]
@@ -112,11 +127,11 @@ def cut(problem: ConvProblem, length: int, innermost: str = OUTER) -> Cut | None
 
     others = across(problem, [dim for dim in range(len(target.shape) - 1, 1, -1) if dim != along])
     size, result_size = problem.source.shape[along], target.shape[along]
-    if problem.direction == WEIGHT_GRAD and along != _BATCH:
+    if problem.is_wgrad and along != _BATCH:
         size = last_read(size, result_size, step, -padding, taps, dilation)
     first, second = others.positions
     samples = 1 if along == _BATCH else target.shape[0]
-    counts = (first, spacing, cdiv(result_size, length * spacing), second, samples)
+    counts = Counts(first, spacing, cdiv(result_size, length * spacing), second, samples)
     farthest = max(*problem.x.shape, *problem.y.shape) * max(problem.stride) + rows * spacing
     if prod(counts) >= INDEX_LIMIT // 2 or farthest + max(map(abs, problem.padding)) >= 1 << 28:
         return None

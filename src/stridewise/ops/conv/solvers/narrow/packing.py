@@ -11,7 +11,7 @@ from stridewise.core.view import cdiv, next_power_of_2
 from stridewise.ops.common.walks import divisor, vector_width_of
 from stridewise.ops.conv.common.strips.cut import NEVER, OUTER, Cut, cut
 from stridewise.ops.conv.configs import Tile
-from stridewise.ops.conv.problem import WEIGHT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.solvers.narrow.arguments import Packs, Windows
 
 # Values of `Tile.strip_length` that select the sliding kernel, without and with `Windows`.
@@ -42,9 +42,8 @@ class Packing(NamedTuple):
 @functools.lru_cache(256)
 def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None:
     """Packs as many groups as fill the tile, or fewer if that makes a pack whole vectors."""
-    strips = cut(
-        problem, max(tile.strip_length, 1), NEVER if tile.strip_length == SHIFTING else OUTER
-    )
+    innermost = NEVER if tile.strip_length == SHIFTING else OUTER
+    strips = cut(problem, max(tile.strip_length, 1), innermost)
     if strips is None or strips.products > _MAX_PRODUCTS:
         return None
     (outs, ins), vector_width = problem.filter.shape[:2], problem.y.vector_width
@@ -52,7 +51,7 @@ def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None
     whole = vector_width // gcd(vector_width, ins, outs)
     groups = most // whole * whole or most
     per_tile, terms = tile.block_m, tile.block_k
-    if problem.direction == WEIGHT_GRAD:
+    if problem.is_wgrad:
         per_tile, terms = terms, per_tile
     per_tap = terms if tile.strip_length == SHIFTING else groups * ins
     packing = Packing(
@@ -109,14 +108,14 @@ def _in_windows(problem: ConvProblem, packing: Packing) -> Packing | None:
     runs = (source.shape[-1] // in_vec, result.shape[-1] // out_vec)
     constants = map(Const, (size, in_vec, out_vec))
     windows = Windows(start, advance, *runs, axis.origin - start, *constants)
-    strips = strips._replace(counts=(cdiv(result.shape[-1], advance), *strips.counts[1:]))
+    strips = strips._replace(counts=strips.counts._replace(first=cdiv(result.shape[-1], advance)))
     return packing._replace(strips=strips, per_tile=packing.per_tile // size, windows=windows)
 
 
 def _lengthened(packing: Packing, slots: int, overhead: int) -> Packing:
     """Makes the strips as long as possible while each of the card's `slots` still gets a block."""
     strips, others = packing.strips, prod(packing.order)
-    rows = strips.counts[2]
+    rows = strips.counts.along
 
     def time(segments: int) -> int:
         blocks = others * cdiv(strips.strips // rows * segments, packing.per_tile)
