@@ -26,12 +26,12 @@ from stridewise.device.arch import Arch, named
 from stridewise.ops.common import tiles
 from stridewise.ops.common.costs import Cost, Work, predict
 from stridewise.ops.conv import configs, ranking
+from stridewise.ops.conv.cases import ConvCase
 from stridewise.ops.conv.common import routes
 from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.policy import Rates, kind_of, vendor_time
 from stridewise.ops.conv.problem import ConvProblem, flattened
-from stridewise.tools.cases import ConvCase
 
 _MIN_SAMPLES = 2
 _VENDOR_GUESS = Rates(5.0, 5.5e6, 50e3, 21e3)

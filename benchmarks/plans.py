@@ -11,12 +11,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from stridewise.cli.bench.operators import default_plans
 from stridewise.device.arch import TARGETS, Arch
-from stridewise.tools.bench import Job, default_plans, jobs_of
-from stridewise.tools.cases import LAYOUTS, load_cases
-from stridewise.tools.layout_cases import LAYOUT_CASES
-from stridewise.tools.matrix_cases import MATRIX_CASES
-from stridewise.tools.reduction_cases import load_reduction_cases
+from stridewise.ops.common.case import LAYOUTS, Job, jobs_of
+from stridewise.ops.families import benchmark_cases
 
 
 def _values(config: Any) -> Any:
@@ -25,9 +23,6 @@ def _values(config: Any) -> Any:
 
 def _lines(job: Job, arch: Arch) -> Iterator[str]:
     for family, problem, best in default_plans(job, arch, None):
-        if isinstance(best, str):
-            yield "no solver"
-            continue
         taken = family.gains(problem, arch, best.microseconds)
         recipe = family.build(problem, arch, best)
         grids, workspace = [launch.grid for launch in recipe.launches], sum(recipe.scratch.values())
@@ -35,7 +30,7 @@ def _lines(job: Job, arch: Arch) -> Iterator[str]:
 
 
 def main() -> None:
-    cases = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
+    cases = benchmark_cases()
     passes = sorted({which for case in cases for which in case.passes})
     for arch in TARGETS.values():
         for job in jobs_of(cases, LAYOUTS, passes, ("bf16", "fp32")):

@@ -16,12 +16,13 @@ import typer
 
 from stridewise.core.family import Candidate
 from stridewise.device.arch import Arch
+from stridewise.ops.common.case import Case
+from stridewise.ops.families import benchmark_cases
+from stridewise.ops.layout.cases import LayoutCase
 from stridewise.runtime.handle import Handle, handle_for
 from stridewise.runtime.jit import workers
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.tuning.timing import Stopwatch
-from stridewise.tools.layout_cases import LAYOUT_CASES, LayoutCase
-from stridewise.tools.reduction_cases import ReductionCase, load_reduction_cases
 
 
 class Job(NamedTuple):
@@ -31,12 +32,12 @@ class Job(NamedTuple):
     candidates: list[Candidate]
 
 
-def jobs_of(cases: Iterable[ReductionCase | LayoutCase], arch: Arch, slack: float) -> Iterator[Job]:
+def jobs_of(cases: Iterable[Case], arch: Arch, slack: float) -> Iterator[Job]:
     """Each pass, with the candidates predicted within `slack` times the best."""
     for case in cases:
         passes = case.passes if isinstance(case, LayoutCase) else case.passes[-1:]
         for layout, which in product(case.layouts, passes):
-            for family, problem, *_ in case.calls(layout, which):
+            for family, problem, *_ in case.tasks(layout, which):
                 ranked = family.candidates(problem, arch)
                 likely = [c for c in ranked if c.microseconds <= slack * ranked[0].microseconds]
                 yield Job(f"{case.name} {layout} {which} {problem.op}", family, problem, likely)
@@ -55,7 +56,7 @@ def main(
     slack: float = 1.1,
 ) -> None:
     handle = handle_for()
-    cases: list[Any] = [*load_reduction_cases(), *LAYOUT_CASES]
+    cases = benchmark_cases("reduce", "norm", "layout")
     cases = [case for case in cases if re.search(match, case.name)]
     jobs = list(jobs_of(cases, handle.arch, slack))
     variants = [

@@ -20,10 +20,10 @@ import typer
 from torch import Tensor
 
 import stridewise
+from stridewise.cli.bench.workloads import LATENT_CHANNELS, vae_decoder
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.handle import handle_for
 from stridewise.runtime.tuning.timing import wall_seconds
-from stridewise.tools.models import LATENT_CHANNELS, vae_decoder
 
 # An eighth of image sizes in common use: squares, SDXL's training sizes, and video frames.
 LATENTS = [(side, side) for side in (64, 80, 96, 112, 144)]

@@ -38,17 +38,16 @@ def main(
 ) -> None:
     import torch
 
+    from stridewise.ops.conv import cases
     from stridewise.ops.conv.family import family as conv
     from stridewise.ops.conv.reference import make_trial
     from stridewise.runtime.handle import handle_for
     from stridewise.runtime.jit import workers
     from stridewise.runtime.tuning import trials
     from stridewise.runtime.tuning.timing import Stopwatch
-    from stridewise.tools import cases
-    from stridewise.tools.operands import stock_call
 
     handle, began = handle_for(torch.cuda.current_device()), time.monotonic()
-    chosen = cases.load_cases(cases.REAL_MODELS if models else cases.BENCHMARK)
+    chosen = cases.load_cases(Path(__file__).with_name("model_cases.json") if models else None)
     chosen = [c for c in chosen if c.family in (family or ("dense", "sequence"))]
     chosen = [c for c in chosen if re.search(match, c.name)][skip::every]
     jobs: list[tuple[Any, list[str], ConvProblem, list[Candidate]]] = []
@@ -71,7 +70,7 @@ def main(
         for case, setting, problem, shortlist in jobs:
             trial = make_trial(problem, handle.device)
             outcomes = list(trials.measure(handle, conv, problem, trial, shortlist, stopwatch, 3))
-            call = stock_call(case, setting[0], setting[1], trial.operands)
+            call = case.stock_call(setting[0], setting[1], trial.operands)
             record = {
                 "case": case,
                 "setting": setting,

@@ -4,9 +4,9 @@ import pytest
 from helpers import ROOT, cli
 from typer.testing import CliRunner
 
+from stridewise.cli.bench.chart import draw
+from stridewise.cli.bench.model_timing import EAGER, Run, summarise
 from stridewise.cli.main import app
-from stridewise.tools.chart import draw
-from stridewise.tools.model_bench import EAGER, Run, summarise
 
 PROGRAM = """
 import sys, torch, stridewise

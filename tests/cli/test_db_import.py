@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from stridewise.cli import db
+from stridewise.cli.text import LONGEST_LINE, lines
 from stridewise.runtime.tuning.records import Store
-from stridewise.tools.text import LONGEST_LINE, lines
 from tests.runtime.test_records import RELEASED
 
 RECORDS = [RELEASED | {"problem": {"n": n}, "summary": f"{n}\u00a0µs"} for n in range(3)]

@@ -13,17 +13,18 @@ from helpers import cli, handle
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stridewise.cli.bench import operators as bench
+from stridewise.cli.replay.commands import parse
+from stridewise.cli.replay.flags import BadLine
+from stridewise.cli.replay.log import read_log
+from stridewise.cli.replay.outcomes import jobs_of, replay
+from stridewise.cli.replay.wording import in_pytorchs_terms
+from stridewise.core.errors import Unsupported
 from stridewise.device.arch import TARGETS
 from stridewise.eager import switch
 from stridewise.runtime import settings as state
 from stridewise.runtime.settings import Settings
 from stridewise.runtime.tuning.timing import Stopwatch
-from stridewise.tools import bench
-from stridewise.tools.miopen.commands import parse
-from stridewise.tools.miopen.flags import BadLine
-from stridewise.tools.miopen.log import read_log
-from stridewise.tools.miopen.wording import in_pytorchs_terms
-from stridewise.tools.replay import jobs_of, replay
 
 CONV = "convfp16 -n 2 -c 8 -H 9 -W 7 -k 16 -y 3 -x 1 -p 1 -q 0 -u 2 -v 1 -m conv -g 2 -F 1 -t 1"
 LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver "
@@ -302,7 +303,7 @@ def test_a_log_reads_the_same_however_it_was_saved(flags, prefix, gap, tail, new
     ),
 )
 def test_any_command_is_a_bad_line_or_can_be_planned(op, flags):
-    with contextlib.suppress(BadLine):
+    with contextlib.suppress(BadLine, Unsupported):
         command = parse([op, *[word for pair in flags for word in pair]])
         for job in jobs_of(command):
             assert len(list(bench.default_plans(job, TARGETS["gfx942"], None))) == 1
@@ -356,8 +357,9 @@ def test_the_wrong_side_is_named(line, ours_is_wrong, monkeypatch):
         wrong = lambda: bool(state.active) == ours_is_wrong  # noqa: E731
         return found._replace(step=lambda: [t * (1 + wrong()) for t in found.step()])
 
-    contest, card = bench._contest, handle()
-    monkeypatch.setattr(bench, "_contest", spoiled)
+    kind = type(parse(line.split()).case)
+    contest, card = kind.contest, handle()
+    monkeypatch.setattr(kind, "contest", spoiled)
     monkeypatch.setattr(bench, "_REPEATS", 1)
     outcome = replay(parse(line.split()), card, Settings("triton"), Stopwatch(card.device))
     assert (outcome.wrong, outcome.stock_wrong) == (ours_is_wrong, not ours_is_wrong)

@@ -5,17 +5,17 @@ import dataclasses
 import pytest
 import torch
 
+from stridewise.cli.bench.operators import default_plans
 from stridewise.core.errors import Unsupported, refusal, require
 from stridewise.core.tensors import require_float
 from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
+from stridewise.ops.common.case import LAYOUTS, jobs_of
+from stridewise.ops.conv.cases import PASSES, load_cases
 from stridewise.ops.conv.family import family as conv
+from stridewise.ops.families import benchmark_cases
 from stridewise.ops.gemm.family import family as gemm
 from stridewise.ops.gemm.problem import RESULT, A, B, GemmProblem
-from stridewise.tools.bench import default_plans, jobs_of
-from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
-from stridewise.tools.matrix_cases import MATRIX_CASES
-from stridewise.tools.reduction_cases import load_reduction_cases
 
 H100 = TARGETS["sm_90"]
 
@@ -52,7 +52,10 @@ def why_not(family, name, problem, arch):
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_a_solver_that_offers_nothing_says_why(target):
-    arch, cases = TARGETS[target], [*load_cases(), *load_reduction_cases(), *MATRIX_CASES]
+    arch, cases = (
+        TARGETS[target],
+        [*load_cases(), *benchmark_cases("reduce", "norm"), *benchmark_cases("gemm", "attention")],
+    )
     refused = 0
     for job in jobs_of(cases, LAYOUTS, (*PASSES, "train"), ["bf16"])[::5]:
         for family, problem, _ in default_plans(job, arch, None):

@@ -8,27 +8,28 @@ import torch
 import triton
 import triton.language as tl
 from conv_helpers import case
-from helpers import DEVICE, assert_right, exact, handle, randn
-from stridewise.ops.gemm.prepare import product
+from helpers import DEVICE, assert_right, both_passes, described, exact, handle, randn
 
 import stridewise
-from stridewise.core.errors import refusal
+from stridewise.cli.bench.operators import default_plans
+from stridewise.core.errors import refusal, require
 from stridewise.device import arch as archs
 from stridewise.device.arch import TARGETS
-from stridewise.eager import gemm as gemm_hooks
-from stridewise.ops.attention import prepare as attention
+from stridewise.ops.attention.cases import AttentionCase
+from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
+from stridewise.ops.attention.signature import AttentionArgs
+from stridewise.ops.common.case import LAYOUTS, jobs_of
 from stridewise.ops.common.indexing_kernel import block_index
+from stridewise.ops.conv.cases import PASSES
+from stridewise.ops.families import benchmark_cases, family_named
 from stridewise.ops.gemm import policy
+from stridewise.ops.gemm.cases import GemmCase
+from stridewise.ops.gemm.operator import LINEAR, LinearArgs
 from stridewise.runtime import libraries
 from stridewise.runtime.jit.workers import compile_on_every_core
 from stridewise.runtime.verify.tolerance import poison, trial_error
-from stridewise.tools.bench import default_plans, jobs_of
-from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
-from stridewise.tools.layout_cases import LAYOUT_CASES
-from stridewise.tools.matrix_cases import MATRIX_CASES, AttentionCase, GemmCase
-from stridewise.tools.reduction_cases import load_reduction_cases
 
-CASES = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
+CASES = benchmark_cases()
 EVERY_PASS = (*PASSES, "train")
 OPTIONS = {"cuda": {"maxnreg"}, "hip": {"waves_per_eu", "matrix_instr_nonkdim"}}
 
@@ -62,7 +63,6 @@ def test_every_case_has_a_plan_with_its_own_vendors_options(target):
     arch, options = archs.named(target), set()
     for job in jobs_of(CASES, LAYOUTS, EVERY_PASS, ["bf16", "fp32"]):
         for family, problem, best in default_plans(job, arch, None):
-            assert family, (job, best)
             options.update(*[run.options for run in family.build(problem, arch, best).launches])
     assert options - OPTIONS[arch.platform] == {"num_warps", "num_stages"}
 
@@ -74,12 +74,9 @@ def test_attention_has_tiles_for_every_width_and_alignment(target):
         (torch.half, torch.float32), (1, 64, 65, 128, 200, 384, 512), (1, 99)
     ):
         q = torch.empty(2, 2, queries, width, dtype=dtype, device="meta")
-        mask, options = q.new_empty(queries, queries), (0.0, False, None, False, False)
-        forward = attention.forward(q, q, q, mask, None, *options)
-        out, stats = (q.new_empty_strided(*r[:2], dtype=r.dtype) for r in forward.results)
-        backward = attention.backward(q, q, q, mask, None, out, stats, q, True, *options)
-        for problem in (forward.problem, backward.problem):
-            assert forward.family.candidates(problem, arch), (dtype, width, queries)
+        args = AttentionArgs(q, q, q, q.new_empty(queries, queries))
+        for family, problem, _ in both_passes(ATTENTION, ATTENTION_BACKWARD, args, [True] * 4):
+            assert family.candidates(problem, arch), (dtype, width, queries)
 
 
 @triton.jit
@@ -141,7 +138,6 @@ def test_the_plans_of_amd_cards_give_right_results(target, name):
     plans = [plan for job in jobs for plan in default_plans(job, arch, solver)]
     assert len(plans) >= len(passes)
     for family, problem, best in plans:
-        assert not isinstance(best, str), best
         trial = family.make_trial(problem, handle().device)
         assert error_of(best, recipe_for_here(family, problem, arch, best), trial) <= 1, best
 
@@ -178,7 +174,7 @@ def test_other_cards_plans_for_the_benchmarks_give_right_results():
 )
 def test_auto_on_amd_takes_the_products_that_stock_cannot_fuse(target, dtype, activation, taken):
     x = torch.empty(512, 512, dtype=dtype, device="meta")
-    problem = product(x, x, None, None, 2, 1, 1, activation, False).problem
+    problem = described(LINEAR, LinearArgs(x, x, activation=activation)).problem
     assert (refusal(policy.require_gain, problem, TARGETS[target], 1.0) is None) == taken
 
 
@@ -188,7 +184,7 @@ def test_with_two_amd_architectures_auto_takes_every_product(
 ):
     x = randn(8, 8)
     expected = exact(x) @ exact(x)
-    monkeypatch.setattr(gemm_hooks, "goes_by_rule", lambda *_: True)
+    monkeypatch.setattr(family_named("gemm"), "require_gain", lambda *_: require(False, "slower"))
     monkeypatch.setattr(libraries, "platform", lambda: "hip")
     monkeypatch.setattr(libraries, "visible_archs", lambda: [TARGETS["gfx1100"], TARGETS[second]])
     policy.vendor_is_trusted.cache_clear()

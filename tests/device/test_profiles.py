@@ -5,14 +5,14 @@ import pickle
 
 import pytest
 
+from stridewise.cli.bench.operators import default_plans
 from stridewise.core.errors import refusal
 from stridewise.device import arch as archs
 from stridewise.device import profile as profiles
+from stridewise.ops.common.case import LAYOUTS, jobs_of
+from stridewise.ops.conv.cases import PASSES, load_cases
 from stridewise.ops.conv.family import family as conv
-from stridewise.tools.bench import default_plans, jobs_of
-from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
-from stridewise.tools.matrix_cases import MATRIX_CASES
-from stridewise.tools.reduction_cases import load_reduction_cases
+from stridewise.ops.families import benchmark_cases
 
 H100 = archs.TARGETS["sm_90"]
 
@@ -45,7 +45,11 @@ def test_only_hopper_was_timed():
 def test_an_h200_has_its_own_floors_and_the_h100s_choices():
     h200 = hopper("NVIDIA H200")
     assert h200.profile.peak_dram_bytes_per_us > 1.4 * H100.profile.peak_dram_bytes_per_us
-    cases = [*load_cases(), *load_reduction_cases(), *MATRIX_CASES]
+    cases = [
+        *load_cases(),
+        *benchmark_cases("reduce", "norm"),
+        *benchmark_cases("gemm", "attention"),
+    ]
     for job in jobs_of(cases, LAYOUTS, (*PASSES, "train"), ["bf16"]):
         plans = zip(default_plans(job, H100, None), default_plans(job, h200, None), strict=True)
         for (family, problem, best), (_, _, other) in plans:

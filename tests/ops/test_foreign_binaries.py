@@ -16,7 +16,7 @@ PACK_ONE = """
 import pathlib, sys
 sys.path.insert(0, sys.argv[1])
 from foreign_binaries import GemmCase, best, pack
-(family, problem, *_), = GemmCase("", 200, 136, 264, "nt").calls("first", "fwd")
+(family, problem, *_), = GemmCase("", 200, 136, 264, "nt").tasks("first", "fwd")
 pack(pathlib.Path(sys.argv[2]), [best(family, problem, "hopper")])
 """
 

@@ -15,14 +15,14 @@ from stridewise.device.arch import TARGETS
 from stridewise.ops.attention import proxy as attention_proxy
 from stridewise.ops.attention.operator import ATTENTION
 from stridewise.ops.attention.signature import AttentionArgs, Options
+from stridewise.ops.conv.cases import ConvCase
 from stridewise.ops.conv.family import family as conv
+from stridewise.ops.families import benchmark_cases
 from stridewise.ops.layout.operator import UPSAMPLE, UpsampleArgs
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.verify import spot_check
 from stridewise.runtime.verify.spot_check import NoProxy, find_proxy, views_in
 from stridewise.runtime.verify.tolerance import poison, trial_error
-from stridewise.tools.cases import ConvCase
-from stridewise.tools.matrix_cases import MATRIX_CASES
 
 
 def meta(*shape):
@@ -88,9 +88,9 @@ def test_problems_of_real_programs_that_shrink_awkwardly(target):
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_every_benchmarked_product_and_attention_has_a_proxy(target):
-    for case in MATRIX_CASES:
+    for case in benchmark_cases("gemm", "attention"):
         for layout, which in itertools.product(case.layouts, case.passes):
-            for family, problem, *_ in case.calls(layout, which):
+            for family, problem, *_ in case.tasks(layout, which):
                 assert elements(proxy_of(TARGETS[target], family, problem)[0]) < 12e6, case
 
 

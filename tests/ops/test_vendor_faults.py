@@ -7,12 +7,13 @@ from attention_helpers import step
 from helpers import DEVICE, ROOT, assert_right, exact, python, randn, with_gradients
 
 import stridewise
+from stridewise.core.errors import refusal
 from stridewise.device.arch import TARGETS
 from stridewise.eager import guards
 from stridewise.ops.attention.family import family
-from stridewise.ops.attention.policy import quick_refusal
+from stridewise.ops.attention.policy import refuse_early
+from stridewise.ops.conv.cases import ConvCase
 from stridewise.ops.conv.family import family as conv
-from stridewise.tools.cases import ConvCase
 from tests.ops.attention.test_contract import problems
 
 attend = F.scaled_dot_product_attention
@@ -51,7 +52,7 @@ def test_convolutions_faults_are_told_from_their_neighbours():
 def test_the_quick_refusal_lets_them_through():
     def refused(*shape):
         q = torch.empty(shape, dtype=torch.half, device="meta")
-        return quick_refusal(q, q, q, False) is not None
+        return refusal(refuse_early, q, q, q, False) is not None
 
     assert [refused(1, 1, 64, 64), refused(65536, 1, 16, 64), refused(1, 65536, 16, 16)] == [
         False

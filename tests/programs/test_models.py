@@ -7,7 +7,7 @@ import torch
 import torchvision
 from helpers import DEVICE, ROOT, cli, only_ours, python, sized
 
-from stridewise.tools.models import vae_decoder
+from stridewise.cli.bench.workloads import vae_decoder
 
 
 def step(model, x, autocast):

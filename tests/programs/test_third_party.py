@@ -7,8 +7,8 @@ import torch
 from helpers import DEVICE, sized
 
 import stridewise
-from stridewise.tools.model_bench import to_channels_last
-from stridewise.tools.third_party import workloads
+from stridewise.cli.bench.model_timing import to_channels_last
+from stridewise.cli.bench.third_party import workloads
 
 pytestmark = [
     pytest.mark.usefixtures("unchecked_when_interpreted"),

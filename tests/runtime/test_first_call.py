@@ -36,11 +36,13 @@ from stridewise.device.arch import TARGETS
 from stridewise.ops.attention.operator import ATTENTION
 from stridewise.ops.attention.signature import AttentionArgs
 from stridewise.ops.conv import operator
+from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
 from stridewise.ops.gemm.operator import GEMM, GemmArgs
 from stridewise.ops.layout.operator import UPSAMPLE, UpsampleArgs
+from stridewise.ops.norm.cases import NormCase
 from stridewise.ops.reduce.operator import SOFTMAX, SoftmaxArgs
 from stridewise.runtime import cache_files, identity, isolation
 from stridewise.runtime import handle as handles
@@ -52,8 +54,6 @@ from stridewise.runtime.settings import Choice
 from stridewise.runtime.tuning import tuner
 from stridewise.runtime.tuning.records import Record, Store
 from stridewise.runtime.verify import spot_check
-from stridewise.tools.cases import load_cases
-from stridewise.tools.reduction_cases import ReductionCase
 
 pytestmark = pytest.mark.usefixtures("new_process")
 
@@ -335,7 +335,7 @@ def one_of_each_family():
         described(ATTENTION, AttentionArgs(q, q, q, q[..., :3] > 0)),
         described(SOFTMAX, SoftmaxArgs(x, "softmax", 1, x.dtype)),
         described(UPSAMPLE, UpsampleArgs(x, [6], [None], False, (2, 4, 3))),
-        *ReductionCase("norm", "", "layer_norm", (2, 8), 0).calls("first", "bwd"),
+        *NormCase("", "layer_norm", (2, 8), 0).tasks("first", "bwd"),
     ]
     return [call[:2] for call in found]
 

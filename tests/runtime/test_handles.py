@@ -18,12 +18,12 @@ from stridewise.core import torch_api
 from stridewise.core.errors import Unsupported
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
+from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family
 from stridewise.runtime import handle as handles
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.jit import triton_api
 from stridewise.runtime.settings import Choice
-from stridewise.tools.cases import load_cases
 
 
 @pytest.fixture

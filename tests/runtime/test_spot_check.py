@@ -3,13 +3,15 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import MAIN_TARGETS, ON_GPU, assert_right, exact, handle, only_ours, randn
+from helpers import MAIN_TARGETS, ON_GPU, REAL_MODELS, assert_right, exact, handle, only_ours, randn
 
 import stridewise
 from stridewise.core import notices
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
+from stridewise.ops.common.case import LAYOUTS
 from stridewise.ops.conv import proxy
+from stridewise.ops.conv.cases import PASSES, load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.ops.conv.ranking import SPECIALISTS
@@ -19,7 +21,6 @@ from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.verify import spot_check
 from stridewise.runtime.verify.tolerance import trial_error
-from stridewise.tools.cases import LAYOUTS, PASSES, REAL_MODELS, load_cases
 
 pytestmark = pytest.mark.usefixtures("new_process")
 

@@ -14,6 +14,7 @@ from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.epilogue import Epilogue
 from stridewise.ops.common.layouts import CONTIGUOUS, KEPT
+from stridewise.ops.conv.cases import PASSES, ConvCase
 from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, ConvProblem, Moments, W, X, Y
 from stridewise.ops.gemm.operator import GEMM, GemmArgs
@@ -22,7 +23,6 @@ from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import Norm, NormArgs
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
-from stridewise.tools.cases import PASSES, ConvCase
 
 SIZES = [1, 2, 3, 7, 8, 24, 49, 64, 184, 197, 256, 320, 1001, 2048, 4099, 12288, 50257, 1 << 20]
 MOST = 6e9  # elements in one tensor

@@ -4,10 +4,10 @@ from helpers import assert_right, handle
 
 from stridewise.core.view import make_view
 from stridewise.ops.common.epilogue import Epilogue
+from stridewise.ops.conv.cases import ConvCase
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import BIAS, RESIDUAL
 from stridewise.ops.conv.reference import make_trial
-from stridewise.tools.cases import ConvCase
 
 GUARD = 4096
 

@@ -15,15 +15,13 @@ from stridewise.device.arch import TARGETS
 from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
 from stridewise.ops.attention.signature import AttentionArgs
 from stridewise.ops.common.epilogue import Epilogue
+from stridewise.ops.conv.cases import PASSES, load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, W
+from stridewise.ops.families import benchmark_cases
 from stridewise.runtime.jit.triton_api import compile_variant
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.launch.cuda_driver import check_interface
-from stridewise.tools.cases import PASSES, load_cases
-from stridewise.tools.layout_cases import LAYOUT_CASES
-from stridewise.tools.matrix_cases import MATRIX_CASES
-from stridewise.tools.reduction_cases import load_reduction_cases
 
 CASES = {case.name: case for case in load_cases()}
 
@@ -67,13 +65,13 @@ def specialists(arch):
             best = next(c for c in family.candidates(problem, arch) if c.solver == solver)
             yield family.build(problem, arch, best)
     for case, layout, which in ((0, "last", "dgrad"), (4, "first", "fwd"), (6, "first", "dgrad")):
-        on, problem, *_ = LAYOUT_CASES[case].calls(layout, which)[0]
+        on, problem, *_ = benchmark_cases("layout")[case].tasks(layout, which)[0]
         yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 
 def reductions(arch):
     """The planner's pick for each kind of state, form, orientation and width of index."""
-    cases = {case.name: case for case in load_reduction_cases()}
+    cases = {case.name: case for case in benchmark_cases("reduce", "norm")}
     names = ["argmax.32768x4096.dim1", "var_mean.32768x4096.dim0", "amax.128x256x4096.dim1"]
     names += [
         "log_softmax.4096x50257.dim1",
@@ -83,7 +81,7 @@ def reductions(arch):
     ]
     huge = cases["rms_norm.4096"]._replace(input=(2048 * 5247, 267))
     for case in (*map(cases.get, names), huge):
-        for on, problem, *_ in case.calls(case.layouts[0], case.passes[-1]):
+        for on, problem, *_ in case.tasks(case.layouts[0], case.passes[-1]):
             yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 
@@ -95,10 +93,10 @@ def mask_gradient():
 
 def matrices(arch):
     """Each way out of a product, and each attention kernel with a narrow head and a wide one."""
-    cases = {case.name: case for case in MATRIX_CASES}
+    cases = {case.name: case for case in benchmark_cases("gemm", "attention")}
     names = ["square", "vit.mlp.wgrad", "vocabulary", "masked", "decode", "vae.512"]
     for case in map(cases.get, names):
-        for on, problem, *_ in case.calls("first", case.passes[-1]):
+        for on, problem, *_ in case.tasks("first", case.passes[-1]):
             yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
     on, problem, *_ = mask_gradient()
     yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])

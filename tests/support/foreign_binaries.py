@@ -21,21 +21,22 @@ from typing import Any, NamedTuple
 import torch
 from cross_compile import mask_gradient
 
+from stridewise.cli.doctor import self_test
 from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
+from stridewise.ops.attention.cases import AttentionCase
 from stridewise.ops.common.epilogue import Epilogue
+from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS, RESIDUAL
+from stridewise.ops.gemm.cases import GemmCase
+from stridewise.ops.layout.cases import LayoutCase
 from stridewise.runtime import identity
 from stridewise.runtime.handle import Handle, arch_of
 from stridewise.runtime.jit import triton_api
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.launch import cuda_driver
 from stridewise.runtime.verify.spot_check import run_check
-from stridewise.tools import self_test
-from stridewise.tools.cases import load_cases
-from stridewise.tools.layout_cases import LayoutCase
-from stridewise.tools.matrix_cases import AttentionCase, GemmCase
 
 H100 = TARGETS["sm_90"]
 METADATA = ("name", "shared", "num_warps", "global_scratch_size", "profile_scratch_size")
@@ -97,7 +98,7 @@ def from_models():
         (AttentionCase("", (2, 4, 300, 128), (2, 2, 300, 128), masked=True), "first", "train"),
         (LayoutCase("", "nearest", (2, 32, 20, 24), (2.0, 2.0)), "last", "dgrad"),
     ):
-        for family, problem, *_ in case.calls(layout, which):
+        for family, problem, *_ in case.tasks(layout, which):
             yield best(family, problem)
     yield best(*mask_gradient()[:2])
 

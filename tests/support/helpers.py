@@ -16,6 +16,7 @@ from stridewise.runtime.launch import solution
 from stridewise.runtime.verify.tolerance import poison
 
 ROOT = Path(__file__).parents[2]
+REAL_MODELS = ROOT / "benchmarks" / "model_cases.json"  # convolutions
 ON_GPU = not interpreting()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -16,11 +16,11 @@ from rich.table import Table
 if TYPE_CHECKING:
     from collections import Counter
 
+    from stridewise.cli.replay.commands import Command
     from stridewise.device.arch import Arch
+    from stridewise.ops.common.case import Job
     from stridewise.runtime.handle import Handle
     from stridewise.runtime.jit.variant import Variant
-    from stridewise.tools.bench import Job
-    from stridewise.tools.miopen.commands import Command
 
 Names = list[str] | None
 
@@ -33,6 +33,7 @@ Dtypes = Annotated[Names, typer.Option(help="bf16 (the default), fp16 or fp32.")
 
 _T = TypeVar("_T")
 
+_PASSES = ("fwd", "dgrad", "wgrad", "train")
 _MAX_COMPLAINTS = 100
 
 
@@ -85,42 +86,34 @@ def versions() -> dict[str, Any]:
 
 def check_options(layouts: Names, passes: Names, dtypes: Names, solver: str | None) -> None:
     from stridewise.core.view import FLOATS
-    from stridewise.ops.attention.solver import SOLVERS as ATTENTION
-    from stridewise.ops.conv.ranking import SOLVERS
-    from stridewise.ops.reduce.engine.program import FORMS
-    from stridewise.tools.cases import LAYOUTS, PASSES
+    from stridewise.ops import families
+    from stridewise.ops.common.case import LAYOUTS
 
+    solvers = {name: None for f in families.NAMES for name in families.family_named(f).solvers}
     checked("layout", layouts, LAYOUTS)
-    checked("pass", passes, (*PASSES, "train"))
+    checked("pass", passes, _PASSES)
     checked("dtype", dtypes, FLOATS)
-    checked("solver", [solver] if solver else [], [*SOLVERS, *FORMS, *ATTENTION])
+    checked("solver", [solver] if solver else [], list(solvers))
 
 
 def benchmark_jobs(
     names: Names, layouts: Names, passes: Names, dtypes: Names, solver: str | None
 ) -> list[Job]:
-    from stridewise.tools.bench import jobs_of
-    from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
-    from stridewise.tools.layout_cases import LAYOUT_CASES
-    from stridewise.tools.matrix_cases import MATRIX_CASES
-    from stridewise.tools.reduction_cases import load_reduction_cases
+    from stridewise.ops.common.case import LAYOUTS, jobs_of
+    from stridewise.ops.families import benchmark_cases
 
-    cases: list[Any] = [*load_cases(), *load_reduction_cases(), *LAYOUT_CASES, *MATRIX_CASES]
+    cases = benchmark_cases()
     known = list(dict.fromkeys([c.family for c in cases] + [c.name for c in cases]))
     wanted = checked("family or case", names, known)
     check_options(layouts, passes, dtypes, solver)
-    jobs = jobs_of(
-        [case for case in cases if case.family in wanted or case.name in wanted],
-        layouts or LAYOUTS,
-        passes or (*PASSES, "train"),
-        dtypes or ["bf16"],
-    )
+    cases = [case for case in cases if case.family in wanted or case.name in wanted]
+    jobs = jobs_of(cases, layouts or LAYOUTS, passes or _PASSES, dtypes or ["bf16"])
     return jobs or fail("none of these cases has such a layout and pass", 2)
 
 
 def logged_calls(file: str) -> Counter[Command]:
     """Of a MIOpen log, or standard input for "-". Each bad line is named, and skipped."""
-    from stridewise.tools.miopen.log import read_log
+    from stridewise.cli.replay.log import read_log
 
     bad = 0
 

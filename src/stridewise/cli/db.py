@@ -13,9 +13,9 @@ from typing import Annotated, BinaryIO
 import typer
 
 from stridewise.cli.common import fail
+from stridewise.cli.text import LONGEST_LINE, lines
 from stridewise.runtime import cache_files
 from stridewise.runtime.tuning.records import Record, Store, parse
-from stridewise.tools.text import LONGEST_LINE, lines
 
 app = typer.Typer(no_args_is_help=True, help="List, export, import or clear tuning records.")
 

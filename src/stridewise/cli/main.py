@@ -36,7 +36,7 @@ def _options(
 @app.command()
 def demo() -> None:
     """Run a VAE decoder on stock PyTorch and on Stridewise. Needs no GPU and no network."""
-    from stridewise.tools.demo import run_demo
+    from stridewise.cli.demo import run_demo
 
     if not run_demo(typer.echo):
         raise typer.Exit(1)

@@ -13,8 +13,8 @@ from stridewise.core.output import Output
 from stridewise.core.view import dense_strides
 from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD, like_operand
 from stridewise.ops.attention.signature import OP, AttentionArgs, AttentionGradArgs
+from stridewise.ops.conv.geometry import output_shape
 from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
-from stridewise.ops.conv.shapes import output_shape
 from stridewise.ops.families import choice_for
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import NormArgs, NormGradArgs
@@ -39,7 +39,7 @@ def _of(wanted: Sequence[bool], *layouts: Output) -> Layouts:
 
 
 def _convolution(args: ConvArgs) -> Layouts:
-    y = _last(args.x, output_shape(args.x.shape, args.w.shape, *args.geometry))
+    y = _last(args.x, output_shape(args.x.shape, args.w.shape, args.geometry))
     stats = Output(
         (y.shape[0], args.norm_groups) if args.norm_groups else (1, y.shape[1]), torch.float32
     )

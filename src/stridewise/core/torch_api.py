@@ -216,12 +216,12 @@ def _allows_tf32(op: str) -> bool:
     return False
 
 
-def conv_may_use_tf32() -> bool:
+def conv_may_use_tf32(on_rocm: bool) -> bool:
     """With the vendor's library off, stock's convolutions are GEMMs and follow matmul's setting.
     The setting for convolutions is on by default on ROCm too, but never reaches MIOpen."""
     if not cudnn_enabled():
         return _allows_tf32("matmul")
-    return not torch.version.hip and _allows_tf32("conv")
+    return not on_rocm and _allows_tf32("conv")
 
 
 def matmul_may_use_tf32() -> bool:

@@ -12,9 +12,8 @@ from stridewise.functional._eligibility import autocast, explicit_call, may_be_o
 from stridewise.functional._epilogue import ACTIVATION_DOC, Activation, Ending
 from stridewise.ops.common.layouts import KEPT
 from stridewise.ops.conv.fallback import stock_convolution
-from stridewise.ops.conv.geometry import Padding, Settings, Size, geometry_of
+from stridewise.ops.conv.geometry import Padding, Settings, Size, geometry_of, output_shape
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
-from stridewise.ops.conv.shapes import output_shape
 
 
 def _plain(rank: int) -> Callable[..., Tensor]:
@@ -84,7 +83,7 @@ def _run(
     batch = x.unsqueeze(0) if unbatched else x
     try:
         geometry = geometry_of(rank, w, given)
-        shape = output_shape(batch.shape, w.shape, *geometry)
+        shape = output_shape(batch.shape, w.shape, geometry)
     except (ValueError, TypeError):
         return stock()  # which raises the error
     args = ConvArgs(*autocast(batch, w, bias), geometry, KEPT)  # type: ignore[arg-type, call-arg]
@@ -108,7 +107,7 @@ def _stock(
     # PyTorch's op knows no such padding, so the errors are our own.
     geometry, unbatched = geometry_of(rank, w, given), x.dim() == rank + 1
     batch = x.unsqueeze(0) if unbatched else x
-    output_shape(batch.shape, w.shape, *geometry)
+    output_shape(batch.shape, w.shape, geometry)
     y = stock_convolution(batch, w, bias, geometry)
     return y.squeeze(0) if unbatched else y
 

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from stridewise.core.family import Family
+from stridewise.ops.common.case import Case
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch.selection import Selection
 
@@ -23,6 +24,11 @@ def module_of(family: str, module: str) -> ModuleType:
 
 def family_named(name: str) -> Family[Any]:
     return module_of(name, "family").family  # type: ignore[no-any-return]
+
+
+def benchmark_cases(*families: str) -> list[Case]:
+    """Of these families, or else of all."""
+    return [case for name in families or NAMES for case in module_of(name, "cases").BENCHMARK]
 
 
 def _has_vendors(family: str) -> bool:

@@ -166,9 +166,11 @@ def _in_parallel(jobs: Sequence[Callable[[], _V]]) -> Sequence[Callable[[], _V]]
 def arch_of(index: int) -> archs.Arch:
     card: Any = torch.cuda.get_device_properties(index)
     if torch.version.hip:
-        return archs.amd(card.gcnArchName, card.multi_processor_count)
+        return archs.amd(card.gcnArchName, card.multi_processor_count, card.name)
     capability = 10 * card.major + card.minor
-    return archs.nvidia(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return archs.nvidia(
+        capability, card.multi_processor_count, card.shared_memory_per_block_optin, card.name
+    )
 
 
 def require_supported(index: int) -> None:

@@ -24,11 +24,11 @@ from torch.utils.checkpoint import checkpoint
 
 import stridewise
 from stridewise import functional
-from stridewise.core.errors import Unsupported
+from stridewise.core.errors import Unsupported, refusal
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention.family import family
 from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
-from stridewise.ops.attention.policy import quick_refusal
+from stridewise.ops.attention.policy import refuse_early
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.runtime.settings import passing_on
 from stridewise.runtime.tuning import trials, tuner
@@ -239,7 +239,7 @@ def test_auto_takes_what_stock_does_badly():
 def test_the_quick_refusal_lets_through_what_auto_may_take():
     def refused(*shape, dtype=torch.half, masked_groups=False):
         q = torch.empty(shape, dtype=dtype, device="meta")
-        return quick_refusal(q, q, q, masked_groups) is not None
+        return refusal(refuse_early, q, q, q, masked_groups) is not None
 
     assert refused(1, 8, 4096, 128)
     assert refused(1, 1, 63, 512)

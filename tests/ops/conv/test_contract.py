@@ -9,6 +9,7 @@ from helpers import (
     DEVICE,
     MAIN_TARGETS,
     ON_GPU,
+    REAL_MODELS,
     assert_right,
     exact,
     handle,
@@ -22,9 +23,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import stridewise
 from stridewise.core.recipe import WORKSPACE_LIMIT
 from stridewise.device import arch as archs
+from stridewise.ops.common.case import LAYOUTS
+from stridewise.ops.conv.cases import BENCHMARK, PASSES, load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import PARTIALS
-from stridewise.tools.cases import BENCHMARK, LAYOUTS, PASSES, REAL_MODELS, load_cases
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -216,7 +218,7 @@ def test_no_memory_for_workspace(monkeypatch, repacking):
 @pytest.mark.parametrize("target", MAIN_TARGETS)
 def test_workspace_is_bounded_and_channels_last_is_never_copied(target):
     arch = archs.TARGETS[target]
-    for case in load_cases(BENCHMARK) + load_cases(REAL_MODELS)[::7]:
+    for case in BENCHMARK + load_cases(REAL_MODELS)[::7]:
         for layout, which in itertools.product(LAYOUTS, PASSES):
             problem = case.problem(layout, which)
             recipes = [family.build(problem, arch, c) for c in family.candidates(problem, arch)[:3]]

@@ -7,13 +7,14 @@ from helpers import ON_GPU, handle, sized
 
 from stridewise.device import arch as archs
 from stridewise.ops.common import walks
+from stridewise.ops.common.case import LAYOUTS
+from stridewise.ops.conv.cases import PASSES
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.ops.conv.reference import make_trial
 from stridewise.ops.layout import repack
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit.triton_api import TritonKernel
-from stridewise.tools.cases import LAYOUTS, PASSES
 
 # No size is a multiple of a tile, and on a GPU each block of a persistent kernel gets several.
 RAGGED = case(
@@ -115,11 +116,10 @@ def test_launching_through_triton(which, monkeypatch):
 @pytest.mark.parametrize("which", PASSES)
 @pytest.mark.parametrize(("weight", "groups"), [((4, 3, 3, 2), 2), ((6, 1, 3, 2), 6)])
 def test_reference_agrees_with_pytorch(weight, groups, which):
-    from stridewise.tools.operands import stock_call
 
     grouped = case((2, 6, 9, 8), weight, 2, 3, 2, groups)
     trial = make_trial(grouped.problem("first", which, "fp32"), torch.device("cpu"), on_host=True)
-    expected = stock_call(grouped, "first", which, [t.double() for t in trial.operands[:3]])()
+    expected = grouped.stock_call("first", which, [t.double() for t in trial.operands[:3]])()
     torch.testing.assert_close(trial.answers[0].exact, expected)
 
 

@@ -12,6 +12,7 @@ from stridewise.compiler import operators
 from stridewise.core.errors import Unsupported
 from stridewise.device.arch import TARGETS
 from stridewise.ops.common.layouts import CHANNELS_LAST
+from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import ConvArgs
@@ -20,7 +21,6 @@ from stridewise.ops.norm.signature import Norm, NormArgs
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.verify.spot_check import find_proxy
 from stridewise.runtime.verify.tolerance import poison, trial_error
-from stridewise.tools.cases import load_cases
 
 # The case, its pass, and the groups of each sample; None measures the batch's channels.
 CASES = {

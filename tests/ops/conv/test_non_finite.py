@@ -6,12 +6,13 @@ from conv_helpers import best_of_each, case
 from helpers import ON_GPU, assert_right, handle, sized
 
 from stridewise.device.arch import TARGETS
+from stridewise.ops.common.case import LAYOUTS
+from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import W, X, Y
 from stridewise.ops.conv.reference import make_trial, reference
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.verify.tolerance import poison
-from stridewise.tools.cases import LAYOUTS, load_cases
 
 INF, NAN = float("inf"), float("nan")
 HOPPER = ON_GPU and handle().arch.generation == "hopper"

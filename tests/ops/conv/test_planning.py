@@ -16,12 +16,13 @@ import stridewise
 from stridewise.core.errors import refusal, require
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
+from stridewise.ops.common.case import LAYOUTS
 from stridewise.ops.conv import policy
+from stridewise.ops.conv.cases import PASSES, load_cases
 from stridewise.ops.conv.family import family
 from stridewise.runtime import identity
 from stridewise.runtime.tuning import trials, tuner
 from stridewise.runtime.tuning.records import Store
-from stridewise.tools.cases import LAYOUTS, PASSES, load_cases
 
 CASES = {case.name: case for case in load_cases()}
 H100, A100 = archs.TARGETS["sm_90"], archs.nvidia(80, 108, 163 << 10)
@@ -239,7 +240,7 @@ from stridewise.ops.conv.family import family
 from stridewise.device import arch
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.jit import triton_api, workers
-from stridewise.tools.cases import load_cases
+from stridewise.ops.conv.cases import load_cases
 h100, problem = arch.TARGETS["sm_90"], load_cases()[0].problem("last", "fwd")
 gradients = list(family.likely_next(problem, True))[:2]
 assert [p.direction for p in gradients] == ["input_grad", "weight_grad"]

@@ -9,9 +9,10 @@ from helpers import ON_GPU, assert_right, exact, handle, randn, sized
 import stridewise
 from stridewise.device import arch as archs
 from stridewise.eager import switch
+from stridewise.ops.common.case import LAYOUTS
+from stridewise.ops.conv.cases import PASSES
 from stridewise.ops.conv.family import family
 from stridewise.runtime.settings import Settings
-from stridewise.tools.cases import LAYOUTS, PASSES
 
 N = sized(2, 9)
 

@@ -9,11 +9,11 @@ from helpers import assert_right, described, exact, handle, only_ours, poisoned,
 
 from stridewise.device.arch import TARGETS
 from stridewise.eager import switch
+from stridewise.ops.common.case import LAYOUTS
 from stridewise.ops.conv.family import family as conv
 from stridewise.ops.gemm.family import family as gemm
 from stridewise.ops.gemm.operator import GEMM, GemmArgs
 from stridewise.runtime.settings import Settings
-from stridewise.tools.cases import LAYOUTS
 
 H100 = TARGETS["sm_90"]
 

@@ -17,7 +17,7 @@ from helpers import (
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from stridewise.ops.conv.shapes import output_shape
+from stridewise.ops.conv.geometry import output_shape
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -98,7 +98,7 @@ def convolutions(draw):
     extra = each(0, 1) if transposed else each(0)
     geometry = (each(1, 2, 3), each(0, 1, 2), each(1, 2), transposed, extra, groups)
     try:
-        output_shape(x, w, *geometry)
+        output_shape(x, w, geometry)
     except ValueError:
         assume(False)
     return x, w, geometry

@@ -24,10 +24,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import stridewise
 from stridewise.core.view import dense_strides
 from stridewise.device import arch
+from stridewise.ops.families import benchmark_cases
 from stridewise.ops.layout.family import family
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.verify import spot_check
-from stridewise.tools.layout_cases import LAYOUT_CASES
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -221,12 +221,12 @@ def test_a_traced_graph_has_stocks_strides_with_the_mode_on():
     assert_right(result, function(exact(x)))
 
 
-@pytest.mark.parametrize("case", LAYOUT_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", benchmark_cases("layout"), ids=lambda case: case.name)
 def test_a_spot_check_finds_a_small_problem(case):
     h100 = arch.TARGETS["sm_90"]
     for layout in case.layouts:
         for which in case.passes:
-            problem = case.calls(layout, which)[0].problem
+            problem = case.tasks(layout, which)[0].problem
             best = family.candidates(problem, h100)[:1]
             variants = trials.variants_of(family, problem, h100, best)
             small = spot_check.find_proxy(h100, family, problem, best[0], variants)[0]

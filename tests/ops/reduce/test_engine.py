@@ -6,14 +6,29 @@ from math import prod
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, MAIN_TARGETS, assert_right, exact, handle, only_ours, randn, sized
+from helpers import (
+    DEVICE,
+    MAIN_TARGETS,
+    assert_right,
+    both_passes,
+    exact,
+    handle,
+    only_ours,
+    randn,
+    sized,
+)
 
 import stridewise
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device.arch import TARGETS
 from stridewise.ops.common import walks
-from stridewise.ops.norm import prepare as norms
+from stridewise.ops.common.layouts import KEPT
+from stridewise.ops.families import benchmark_cases
+from stridewise.ops.norm.cases import NormCase
+from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
+from stridewise.ops.norm.signature import Norm, NormArgs
 from stridewise.ops.reduce import formulas
+from stridewise.ops.reduce.cases import ReductionCase
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.stage import traits_of
 from stridewise.runtime.handle import Handle
@@ -23,24 +38,21 @@ from stridewise.runtime.tuning import trials, tuner
 from stridewise.runtime.tuning.records import Store
 from stridewise.runtime.verify import spot_check
 from stridewise.runtime.verify.tolerance import poison, trial_error
-from stridewise.tools.reduction_cases import ReductionCase, load_reduction_cases
 
 H100 = TARGETS["sm_90"]
 CARDS = [TARGETS[name] for name in MAIN_TARGETS]
 
 
 def problems(op, shape, setting=2, layout="first", dtype="bf16"):
-    case = ReductionCase("norm" if "norm" in op else "reduce", "", op, shape, setting)
-    return [call[:2] for call in case.calls(layout, case.passes[-1], dtype)]
+    case = (NormCase if "norm" in op else ReductionCase)("", op, shape, setting)
+    return [call[:2] for call in case.tasks(layout, case.passes[-1], dtype)]
 
 
 def benchmarked():
-    wide = ReductionCase(
-        "norm", "", "layer_norm", (4096, 12288), 0
-    )  # only its second launch splits
-    for case in (*load_reduction_cases(), wide):
+    wide = NormCase("", "layer_norm", (4096, 12288), 0)  # only its second launch splits
+    for case in (*benchmark_cases("reduce", "norm"), wide):
         for layout in case.layouts:
-            yield from (call[:2] for call in case.calls(layout, case.passes[-1]))
+            yield from (call[:2] for call in case.tasks(layout, case.passes[-1]))
 
 
 def best_of_each_form(family, problem, arch):
@@ -191,11 +203,21 @@ def test_64_bit_indices(op, monkeypatch):
 def test_the_reference_of_a_fused_norm_agrees_with_the_kernels(activation):
     x, w, stats = (torch.empty(shape, device="meta") for shape in ((6, 4, 50), (4,), (4,)))
     for frozen in (False, True):
-        described = ((norms.KEPT,), (1e-3, 0.2, 0.5, activation, True, frozen))
-        for family, problem, *_ in (
-            norms.forward(x, w, w, x, stats, stats, *described, True),
-            norms.backward(x, w, w, x, stats, stats, x, *described, [True] * 4),
-        ):
+        args = NormArgs(
+            x,
+            w,
+            w,
+            Norm(KEPT, frozen=frozen),
+            1e-3,
+            stats,
+            stats,
+            0.2,
+            x,
+            0.5,
+            activation,
+            saves_stats=True,
+        )
+        for family, problem, _ in both_passes(NORM, NORM_BACKWARD, args, [True] * 4):
             check(family, problem, family.candidates(problem, handle().arch)[0])
 
 

@@ -45,10 +45,8 @@ class Attention(Differentiable[AttentionArgs, AttentionGradArgs]):
 
     def refuse_early(self, args: AttentionArgs, tuned: bool) -> None:
         if not tuned:
-            reason = policy.quick_refusal(
-                args.q, args.k, args.v, args.options.grouped and args.mask is not None
-            )
-            require(not reason, reason or "")
+            masked_groups = args.options.grouped and args.mask is not None
+            policy.refuse_early(args.q, args.k, args.v, masked_groups)
 
     def describe(self, args: AttentionArgs, arch: Arch) -> Call:
         problem, out, stats = _forward(args, arch)

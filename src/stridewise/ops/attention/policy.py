@@ -43,13 +43,13 @@ def is_launch_bound(queries: int, key_elements: int) -> bool:
     return queries <= MAX_DECODE_QUERIES and key_elements <= _MAX_LAUNCH_BOUND
 
 
-def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str | None:
+def refuse_early(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> None:
     """Refuses most of the vendor's calls before planning, which each new length would repeat."""
     shape, keys = q.shape, k.shape
     if len(shape) < 2 or len(keys) < 2 or v.dim() < 2:
-        return None
+        return
     if _ON_NVIDIA and len(shape) == 4 and is_launch_bound(shape[2], k.numel()):
-        return None
+        return
     head_dim = shape[-1]
     usual = len(shape) == 4 and q.itemsize == 2 and head_dim <= _MAX_VENDOR_HEAD_DIM
     if _ON_NVIDIA and usual and not masked_groups and not head_dim & 7:
@@ -57,9 +57,9 @@ def quick_refusal(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> str |
     elif q.numel() * keys[-2] < _MIN_SCORES * keys[-1]:
         reason = _TOO_SMALL
     else:
-        return None
+        return
     sizes = (shape[:-2], keys[-2] % 128, max(head_dim, v.shape[-1]))
-    return None if _may_meet_fault(_ON_NVIDIA, torch.is_grad_enabled(), *sizes) else reason
+    require(_may_meet_fault(_ON_NVIDIA, torch.is_grad_enabled(), *sizes), reason)
 
 
 def _size_traits(leading: Sequence[int], keys: int, head_dim: int) -> dict[str, int]:

@@ -20,11 +20,11 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import finish
 from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN, Epilogue
 from stridewise.ops.common.fused import WithEpilogue, before_activation, residual_gradient
-from stridewise.ops.common.layouts import AS_VENDOR, CHANNELS_LAST, STOCK, in_layout_of
+from stridewise.ops.common.layouts import AS_VENDOR, CHANNELS_LAST, CONTIGUOUS, STOCK, in_layout_of
 from stridewise.ops.conv import problem as slots
 from stridewise.ops.conv.fallback import stock_backward, stock_convolution
 from stridewise.ops.conv.family import family
-from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.geometry import Geometry, output_shape
 from stridewise.ops.conv.precision import with_tf32_allowed
 from stridewise.ops.conv.problem import (
     BIAS_GRAD,
@@ -37,7 +37,6 @@ from stridewise.ops.conv.problem import (
     X,
     Y,
 )
-from stridewise.ops.conv.shapes import output_shape
 from stridewise.ops.conv.stock import add_bias
 from stridewise.ops.layout import repack_family
 from stridewise.runtime.dispatch.autograd import Backward
@@ -85,7 +84,7 @@ class _Saved(NamedTuple):
 
 
 def _switches() -> Hashable:
-    return torch_api.conv_switches(), torch_api.conv_may_use_tf32()
+    return torch_api.conv_switches(), torch_api.conv_may_use_tf32(bool(torch.version.hip))
 
 
 class Convolution(WithEpilogue[ConvArgs, _Saved]):
@@ -277,7 +276,11 @@ def _problem(
         geometry.groups,
         epilogue,
     )
-    allowed = w.dtype == "fp32" and torch_api.conv_may_use_tf32() and tf32_is_on(arch)
+    allowed = (
+        w.dtype == "fp32"
+        and torch_api.conv_may_use_tf32(arch.platform == "hip")
+        and tf32_is_on(arch)
+    )
     return with_tf32_allowed(problem) if allowed else problem
 
 
@@ -292,13 +295,15 @@ def _validated(
         if len(values := getattr(geometry, name)) == 1:
             geometry = geometry._replace(**{name: tuple(values) * (w.dim() - 2)})  # type: ignore[arg-type]
     try:
-        return geometry, output_shape(x.shape, w.shape, *geometry)
+        return geometry, output_shape(x.shape, w.shape, geometry)
     except ValueError as error:
         raise Unsupported(f"invalid arguments: {error}") from None
 
 
 def _is_last(x: Tensor, w: Tensor, geometry: Geometry, layout: str) -> bool:
-    if layout == CHANNELS_LAST or (layout != STOCK and is_channels_last(x)):
+    if layout in (CHANNELS_LAST, CONTIGUOUS):
+        return layout == CHANNELS_LAST
+    if layout != STOCK and is_channels_last(x):
         return True
     if layout == AS_VENDOR and x.dim() > 3 and looks_channels_last(w):
         return True

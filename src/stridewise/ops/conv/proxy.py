@@ -161,7 +161,9 @@ def _with_shapes(
     small = small._replace(y=resized(problem.y, y))
     bias, residual, shape = problem.epilogue.bias, problem.epilogue.residual, small.result.shape
     bias = bias and resized(bias, (shape[1], *bias.shape[1:]))
-    epilogue = problem.epilogue._replace(bias=bias, residual=residual and resized(residual, shape))
+    epilogue = problem.epilogue._replace(
+        bias=bias, residual=residual and resized(residual, shape), alpha=0.75, slope=0.2
+    )
     return small._replace(epilogue=epilogue, moments=_moments(problem, shape))
 
 

@@ -76,7 +76,9 @@ def proxies(
     for (max_kept, period), batch in product(((0, 8), (1, 8), (8, 64)), batches):
         pairs = zip(sizes, wanted, strict=True)
         m, n, k = (s if s <= max_kept else least + (s - least) % period for s, least in pairs)
-        epilogue = problem.epilogue._replace(alpha=0.75, bias=bias and resized(bias, (n,)))
+        epilogue = problem.epilogue._replace(
+            alpha=0.75, slope=0.2, bias=bias and resized(bias, (n,))
+        )
         epilogue = epilogue._replace(residual=residual and resized(residual, (batch, m, n)))
         a, b = resized(problem.a, (batch, m, k)), resized(problem.b, (batch, k, n))
         result = resized(problem.result, (batch, m, n))

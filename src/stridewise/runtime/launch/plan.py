@@ -9,7 +9,7 @@ temporaries.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ RUN_TIME = "any run-time scalar"  # the guard of such an argument
 _BY_VALUE = {int, bool, str, tuple}
 
 
-def guard_of(argument: object) -> Hashable:
+def guard_of(argument: object) -> object:
     """Equal for the arguments that one plan serves."""
     if argument is None or (kind := type(argument)) in _BY_VALUE:
         return argument

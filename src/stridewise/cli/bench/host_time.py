@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 import torch
 
 from stridewise.eager import switch
+from stridewise.ops.conv.cases import BENCHMARK
+from stridewise.ops.norm.cases import NormCase
 from stridewise.runtime.settings import Settings
-from stridewise.tools.cases import load_cases
-from stridewise.tools.reduction_cases import ReductionCase
 
 Calls = dict[str, Callable[[], object]]
 
@@ -34,7 +34,7 @@ def _convolutions() -> Calls:
 def _norms() -> Calls:
     calls: Calls = {}
     for kind in ("batch", "group", "instance", "layer", "rms"):
-        case = ReductionCase("norm", "", f"{kind}_norm", (2, 64, 8, 8), 8)
+        case = NormCase("", f"{kind}_norm", (2, 64, 8, 8), 8)
         x, _, *parameters = case.operands("first", "bf16", "cuda")
         for label, source in (("", x), (", recording", x.detach().requires_grad_())):
             calls[case.op + label] = functools.partial(case.forward, source, *parameters)
@@ -44,7 +44,7 @@ def _norms() -> Calls:
 def measure(families: Collection[str], ours: Settings) -> dict[str, dict[str, float]]:
     """Microseconds for stock and for us. Call it before anything is enabled, since an installed
     hook slows stock's calls too."""
-    calls = _convolutions() if set(families) & {case.family for case in load_cases()} else {}
+    calls = _convolutions() if set(families) & {case.family for case in BENCHMARK} else {}
     calls |= _norms() if "norm" in families else {}
     times = {}
     for side, wanted in (("stock", None), ("ours", ours)):

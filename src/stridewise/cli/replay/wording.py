@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from stridewise.tools.cases import ConvCase
-from stridewise.tools.matrix_cases import GemmCase
-from stridewise.tools.miopen.activations import ActivatedBatchNorm
-from stridewise.tools.miopen.commands import Command
+from stridewise.cli.replay.activations import ActivatedBatchNorm
+from stridewise.cli.replay.commands import Command
+from stridewise.ops.norm.cases import NormCase
 
 
 def in_pytorchs_terms(command: Command) -> dict[str, Any]:
     case, layout, passes, dtype = command
     found: dict[str, Any]
-    if isinstance(case, ConvCase):
-        found = {"op": "conv", **dict(zip(case._fields[2:], case[2:], strict=True))}
-    elif isinstance(case, GemmCase):
-        found = {"op": "gemm", **dict(zip(case._fields[1:], case[1:], strict=True))}
-    else:
+    fields = {key: value for key, value in case._asdict().items() if key not in ("family", "name")}
+    if isinstance(case, NormCase):
         found = {"op": case.op, "input": case.input}
         if isinstance(case, ActivatedBatchNorm):
             found["activation"] = str(case.setting)
-        elif case.setting or case.family == "reduce":
-            found["dim" if case.family == "reduce" else "groups"] = case.setting
-        if case.family == "norm":
-            found["affine"] = case.parameters != "none"
+        elif case.setting:
+            found["groups"] = case.setting
+        found["affine"] = case.parameters != "none"
+    else:
+        found = {"op": case.family, **fields}
     return found | {"dtype": dtype, "layout": layout, "passes": passes}
 
 

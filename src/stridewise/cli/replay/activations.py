@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.tools.miopen.flags import Flags
-from stridewise.tools.reduction_cases import ReductionCase
+from stridewise.cli.replay.flags import Flags
+from stridewise.ops.norm.cases import NormCase
 
 # By `miopenActivationMode_t`: a name, how many of alpha and beta it takes, and its function.
 _MODES: dict[int, tuple[str, int, Callable[..., Tensor]]] = {
@@ -35,15 +35,15 @@ class Activation(NamedTuple):
         return _MODES[self.mode][0] + (f"({scalars})" if scalars else "")
 
 
-class ActivatedBatchNorm(ReductionCase):
+class ActivatedBatchNorm(NormCase):
     """Its `setting` is the `Activation`."""
 
-    def forward(self, x: Tensor, *parameters: Tensor) -> Any:
+    def forward(self, x: Tensor, *parameters: Tensor) -> Tensor:
         mode, scalars = self.setting
         return _MODES[mode][2](super().forward(x, *parameters), *scalars)
 
 
-def with_activation(case: ReductionCase, flags: Flags) -> ReductionCase:
+def with_activation(case: NormCase, flags: Flags) -> NormCase:
     """The batch norm, followed by the activation that the flags name, if they name one."""
     mode = flags.number("activ_mode", 0)
     if mode not in _MODES:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from stridewise.ops.conv.shapes import output_shape
-from stridewise.tools.cases import PASSES, ConvCase
-from stridewise.tools.matrix_cases import GemmCase
-from stridewise.tools.miopen.activations import with_activation
-from stridewise.tools.miopen.flags import BadLine, Flags, Grammar
-from stridewise.tools.reduction_cases import ReductionCase
+from stridewise.cli.replay.activations import with_activation
+from stridewise.cli.replay.flags import BadLine, Flags, Grammar
+from stridewise.ops.conv.cases import PASSES, ConvCase
+from stridewise.ops.conv.geometry import output_shape
+from stridewise.ops.gemm.cases import GemmCase
+from stridewise.ops.norm.cases import NormCase
+from stridewise.ops.reduce.cases import ReductionCase
 
-Case = ConvCase | GemmCase | ReductionCase
+Case = ConvCase | GemmCase | NormCase | ReductionCase
 Described = tuple[Case, str, tuple[str, ...]]  # with its layout and passes
 
 
@@ -77,7 +78,7 @@ def _conv(flags: Flags, logged: bool) -> Described:
     geometry = (stride, padding, dilation, transposed, extra, groups)
     case = ConvCase("conv", "", (batch, inputs, *sizes), (*channels, *taps), *geometry)
     try:
-        output_shape(*case[2:])
+        output_shape(case.input, case.weight, case.geometry)
     except ValueError as error:
         raise BadLine(str(error)) from None
     layouts = [flags.one_of(f"{tensor}_layout", _LAYOUTS) for tensor in ("in", "fil", "out")]
@@ -114,7 +115,7 @@ def _bnorm(flags: Flags, logged: bool) -> Described:
         shape, layout = (shape[0], prod(shape[1:])), "first"
     if forward != "frozen_batch_norm" and prod(shape) == shape[1]:
         raise BadLine("training needs more than one value a channel")
-    case = ReductionCase("norm", "", forward or "batch_norm", shape, 0, "fp32")
+    case = NormCase("", forward or "batch_norm", shape, 0, "fp32")
     # Asked for both passes, the driver runs only the forward one.
     return with_activation(case, flags), layout, ("bwd" if backward and not forward else "fwd",)
 
@@ -149,12 +150,12 @@ def _reduce(flags: Flags, logged: bool) -> Described:
     if dims[-1] >= len(shape) or len(shape) > 8:
         raise BadLine(f"dimension {dims[-1]} of {len(shape)} cannot be reduced")
     if not flags.one_of("IndicesUsed", _SWITCH) or op not in ("amin", "amax", "norm_inf"):
-        return ReductionCase("reduce", "", op, shape, dims), "first", ("fwd",)
+        return ReductionCase("", op, shape, dims), "first", ("fwd",)
     first, end = dims[0], dims[-1] + 1
     if op == "norm_inf" or end - first != len(dims):
         raise BadLine("PyTorch has indices only for a minimum or maximum of adjacent dimensions")
     shape = (*shape[:first], prod(shape[first:end]), *shape[end:])
-    return ReductionCase("reduce", "", op[1:], shape, first), "first", ("fwd",)
+    return ReductionCase("", op[1:], shape, first), "first", ("fwd",)
 
 
 _SOFTMAX = Grammar(
@@ -169,7 +170,7 @@ def _softmax(flags: Flags, logged: bool) -> Described:
     if not flags.one_of("mode", _SWITCH):  # a whole image is one row, in either layout
         shape, layout = (shape[0], prod(shape[1:])), "first"
     op = flags.one_of("algorithm", {"0": "softmax", "1": "softmax", "2": "log_softmax"})
-    return ReductionCase("reduce", "", op, shape, 1), layout, flags.one_of("forw", _DIRECTIONS)
+    return ReductionCase("", op, shape, 1), layout, flags.one_of("forw", _DIRECTIONS)
 
 
 _LAYERNORM = Grammar(
@@ -203,7 +204,7 @@ def _groupnorm(flags: Flags, logged: bool) -> Described:
 
 def _norm(op: str, shape: tuple[int, ...], groups: int, flags: Flags) -> Described:
     parameters = flags.one_of("mode", {"0": "none", "1": "same"})
-    case = ReductionCase("norm", "", op, shape, groups, parameters)
+    case = NormCase("", op, shape, groups, parameters)
     return case, "first", flags.one_of("forw", _DIRECTIONS)
 
 

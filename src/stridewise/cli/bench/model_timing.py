@@ -21,10 +21,10 @@ import torch
 from torch import Tensor
 
 import stridewise
+from stridewise.cli.bench import third_party
+from stridewise.cli.bench.workloads import HOST_BOUND, WORKLOADS
 from stridewise.runtime import settings
 from stridewise.runtime.tuning.timing import wall_seconds
-from stridewise.tools import third_party
-from stridewise.tools.models import HOST_BOUND, WORKLOADS
 
 FAMILIES = {"models": WORKLOADS, "host-bound": HOST_BOUND, "third-party": third_party.workloads()}
 EVERY = {name: found for family in FAMILIES.values() for name, found in family.items()}

@@ -21,11 +21,11 @@ from stridewise.cli.common import (
     fail,
     logged_calls,
 )
-from stridewise.core.errors import refusal
+from stridewise.core.errors import Unsupported, refusal
 from stridewise.device import arch as archs
 
 if TYPE_CHECKING:
-    from stridewise.tools.bench import Job
+    from stridewise.ops.common.case import Job
 
 
 def inspect(
@@ -45,9 +45,9 @@ def inspect(
 ) -> None:
     """Show each plan, and what its kernels use of the card. Needs no GPU."""
     os.environ.pop("TRITON_INTERPRET", None)  # a process that interprets cannot compile
+    from stridewise.cli.bench.operators import needed_kernels
     from stridewise.runtime.jit.triton_api import require_target
     from stridewise.runtime.jit.workers import compiles
-    from stridewise.tools.bench import needed_kernels
 
     try:
         target = archs.named(arch, units)
@@ -80,12 +80,16 @@ def _jobs(
         for name, job in _logged_jobs(log)
         if all(
             not wanted or value in wanted
-            for value, wanted in zip(job[1:], (layouts, passes, dtypes), strict=True)
+            for value, wanted in zip(
+                (job.layout, job.which, job.dtype), (layouts, passes, dtypes), strict=True
+            )
         )
     ]
     if cases or not logs:
         found = benchmark_jobs(cases, layouts, passes, dtypes, solver)
-        jobs += [(" ".join([job.case.name, *job[1:]]), job) for job in found]
+        jobs += [
+            (" ".join([job.case.name, job.layout, job.which, job.dtype]), job) for job in found
+        ]
     return jobs or fail("no problem in the log has such a layout, pass and dtype", 2)
 
 
@@ -97,8 +101,8 @@ def _is_log(name: str) -> bool:
 
 
 def _logged_jobs(log: str) -> Iterator[tuple[str, Job]]:
-    from stridewise.tools.miopen.wording import summary
-    from stridewise.tools.replay import jobs_of
+    from stridewise.cli.replay.outcomes import jobs_of
+    from stridewise.cli.replay.wording import summary
 
     for command in logged_calls(log):
         for job in jobs_of(command):
@@ -106,16 +110,19 @@ def _logged_jobs(log: str) -> Iterator[tuple[str, Job]]:
 
 
 def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterator[dict[str, Any]]:
+    from stridewise.cli.bench.operators import Planned, default_plans
+    from stridewise.cli.inspect.resources import resources_of
     from stridewise.runtime.identity import plain
     from stridewise.runtime.jit.triton_api import KernelError, compile_variant
     from stridewise.runtime.jit.variant import lower
-    from stridewise.tools.bench import default_plans
-    from stridewise.tools.resources import resources_of
 
-    for family, problem, best in default_plans(job, arch, solver):
-        if isinstance(best, str):
-            yield {"name": name, "solver": None, "reason": best, "kernels": []}
-            continue
+    planned: list[Planned] = []
+    declined: list[dict[str, Any]] = []
+    try:
+        planned += default_plans(job, arch, solver)
+    except Unsupported as reason:
+        declined = [{"name": name, "solver": None, "reason": str(reason), "kernels": []}]
+    for family, problem, best in planned:
         kernels = []
         for launch in family.build(problem, arch, best).launches:
             kernel = {"kernel": launch.kernel.removeprefix("stridewise.ops."), "grid": launch.grid}
@@ -132,6 +139,7 @@ def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterato
             "config": plain(best.config),
             "kernels": kernels,
         }
+    yield from declined
 
 
 def _words(config: Any) -> str:

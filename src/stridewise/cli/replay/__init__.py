@@ -18,13 +18,14 @@ from stridewise.cli.common import (
     table,
     timing_progress,
 )
+from stridewise.core.errors import refusal
 from stridewise.runtime.settings import BACKENDS, Settings
 
 if TYPE_CHECKING:
     from collections import Counter
 
-    from stridewise.tools.miopen.commands import Command
-    from stridewise.tools.replay import Outcome
+    from stridewise.cli.replay.commands import Command
+    from stridewise.cli.replay.outcomes import Outcome
 
 
 def replay(
@@ -41,8 +42,8 @@ def replay(
     ] = False,
 ) -> None:
     """Check and time a MIOpen workload on stock PyTorch and on Stridewise."""
-    from stridewise.tools.bench import STOCK_WRONG
-    from stridewise.tools.miopen.wording import in_pytorchs_terms, summary
+    from stridewise.cli.bench.operators import STOCK_WRONG
+    from stridewise.cli.replay.wording import in_pytorchs_terms, summary
 
     checked("backend", [backend], BACKENDS)
     calls = logged_calls(file)
@@ -71,17 +72,17 @@ def replay(
 
 
 def _measure(calls: Counter[Command], ours: Settings) -> dict[Command, Outcome]:
+    from stridewise.cli.bench import operators as bench
+    from stridewise.cli.replay import outcomes as tool
     from stridewise.runtime.handle import handle_for, interpreting
     from stridewise.runtime.tuning.timing import Stopwatch
-    from stridewise.tools import bench
-    from stridewise.tools import replay as tool
 
     handle = handle_for() if interpreting() else gpu_handle("replaying, without --dry-run,")
     if interpreting():
         typer.echo("stridewise: the interpreter shows values, not speed.", err=True)
     stopwatch = Stopwatch(handle.device)
     if ours.backend != "vendor" and not interpreting():
-        fitting = [command for command in calls if not tool.too_large(command, handle.device)]
+        fitting = [c for c in calls if not refusal(tool.require_memory, c, handle.device)]
         jobs = [job for command in fitting for job in tool.jobs_of(command)]
         compile_with_progress(bench.needed_kernels(jobs, handle.arch, None), handle.arch)
     timing = timing_progress(list(calls))

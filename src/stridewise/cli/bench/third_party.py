@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stridewise.tools.models import Workload
+from stridewise.cli.bench.workloads import Workload
 
 
 class _Calling(nn.Module):

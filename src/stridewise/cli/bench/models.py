@@ -13,9 +13,9 @@ import torch
 import typer
 from rich.console import Console
 
+from stridewise.cli.bench import model_timing
+from stridewise.cli.bench.model_timing import EVERY, FAMILIES
 from stridewise.cli.common import checked, fail, gpu_handle, table, versions
-from stridewise.tools import model_bench
-from stridewise.tools.model_bench import EVERY, FAMILIES
 
 NAMES = (*FAMILIES, *EVERY)
 
@@ -38,12 +38,12 @@ def bench_models(
         if plot.suffix not in (".svg", ".png", ".pdf") or not plot.parent.is_dir():
             fail(f"--plot takes an .svg, .png or .pdf file in a folder that exists, not {plot}", 2)
     gpu_handle("the benchmark")
-    setups = model_bench.COMPILED if compiled else model_bench.EAGER
+    setups = model_timing.COMPILED if compiled else model_timing.EAGER
     try:
-        runs = list(model_bench.measure(names, setups, jobs))
+        runs = list(model_timing.measure(names, setups, jobs))
     except torch.OutOfMemoryError:
         fail("the GPU has too little memory: both sides of a model need up to 40 GB for each job")
-    summary = model_bench.summarise(runs)
+    summary = model_timing.summarise(runs)
     report: dict[str, Any] = versions()
     report |= {"runs": list(map(dataclasses.asdict, runs)), "summary": summary}
     if as_json:
@@ -53,12 +53,12 @@ def bench_models(
     if wrong := [row["model"] for row in summary if row["better_setup"] is None]:
         fail(f"wrong results: {', '.join(wrong)}")
     if plot:
-        from stridewise.tools.chart import draw
+        from stridewise.cli.bench.chart import draw
 
         draw(report["device"], runs, plot)
 
 
-def _show(device: str, runs: Sequence[model_bench.Run]) -> None:
+def _show(device: str, runs: Sequence[model_timing.Run]) -> None:
     stock = {(run.model, run.layout, run.mode): run for run in runs if not run.ours}
     lines = []
     for ours in (run for run in runs if run.ours):

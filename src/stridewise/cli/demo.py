@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import stridewise
+from stridewise.cli.bench.workloads import LATENT_CHANNELS, vae_decoder
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.tuning.timing import wall_seconds
-from stridewise.tools.models import LATENT_CHANNELS, vae_decoder
 
 
 def run_demo(say: Callable[[str], None]) -> bool:

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from stridewise.tools.miopen.commands import Command, parse
-from stridewise.tools.miopen.flags import BadLine
-from stridewise.tools.text import LONGEST_LINE, lines
+from stridewise.cli.replay.commands import Command, parse
+from stridewise.cli.replay.flags import BadLine
+from stridewise.cli.text import LONGEST_LINE, lines
 
 Remark = Callable[[int, str], None]  # takes a line's number, and what there is to say of it
 

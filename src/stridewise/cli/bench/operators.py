@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stridewise.core.errors import Unsupported
-from stridewise.core.family import Candidate, Trial
+from stridewise.core.errors import Unsupported, require
+from stridewise.core.family import Candidate, Family
 from stridewise.device.arch import Arch
 from stridewise.eager import switch
-from stridewise.ops.conv.family import family as conv
-from stridewise.ops.conv.precision import with_tf32_allowed
-from stridewise.ops.conv.problem import ConvProblem
-from stridewise.ops.conv.reference import make_trial
+from stridewise.ops.common.case import Contest, Job, Step
 from stridewise.runtime.dispatch import tracing
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit.variant import Variant
@@ -29,26 +26,12 @@ from stridewise.runtime.settings import Settings
 from stridewise.runtime.tuning import trials
 from stridewise.runtime.tuning.timing import Stopwatch
 from stridewise.runtime.verify.tolerance import trial_error
-from stridewise.tools.cases import ConvCase
-from stridewise.tools.layout_cases import LayoutCase
-from stridewise.tools.matrix_cases import AttentionCase, GemmCase
-from stridewise.tools.operands import stock_call
-from stridewise.tools.reduction_cases import ReductionCase
 
 _STOCK_DIFFERENCE = 0.03  # in norm; stock's own error is not ours to bound element by element
 _REPEATS = 7
 # Without these, stock on ROCm copies channels-last operands to channels-first.
 _MIOPEN_CHANNELS_LAST = ("PYTORCH_MIOPEN_SUGGEST_NHWC", "PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM")
 STOCK_WRONG = "stock's result differs from the reference, and ours does not"
-
-Case = ConvCase | ReductionCase | LayoutCase | GemmCase | AttentionCase
-
-
-class Job(NamedTuple):
-    case: Case
-    layout: str
-    which: str
-    dtype: str
 
 
 @dataclass
@@ -70,92 +53,44 @@ class Row:
     stock_wrong: bool = False  # the results differ, and a reference sides with ours
 
 
-def jobs_of(cases: Iterable[Case], *wanted: Sequence[str]) -> list[Job]:
-    """Of the `wanted` layouts, passes and dtypes, those that each case has."""
-    return [
-        Job(case, layout, which, dtype)
-        for case in cases
-        for layout, which, dtype in product(*wanted)
-        if layout in case.layouts and which in case.passes
-    ]
+class Planned(NamedTuple):
+    family: Family[Any]
+    problem: Any
+    best: Candidate
 
 
-def default_plans(
-    job: Job, arch: Arch, solver: str | None
-) -> Iterator[tuple[Any, Any, Candidate | str]]:
-    """The family and problem of each call in a job, with its best candidate or why it has none."""
-    case, layout, which, dtype = job
-    problems: list[tuple[Any, Any]]
-    try:
-        if isinstance(case, ConvCase):
-            problems = [(conv, _conv_problem(job, case, arch))]
-        else:
-            problems = [call[:2] for call in case.calls(layout, which, dtype)]
-        for family, problem in problems:
-            ranked = family.candidates(problem, arch, only_best=solver is None)
-            found = [c for c in ranked if solver in (None, c.solver)]
-            yield family, problem, found[0] if found else f"the {solver} solver does not apply"
-    except Unsupported as reason:
-        yield None, None, str(reason)
-
-
-def _conv_problem(job: Job, case: ConvCase, arch: Arch) -> ConvProblem:
-    problem = case.problem(*job[1:])
-    allowed = problem.tf32 and arch.platform == "cuda" and arch.has_tf32
-    return with_tf32_allowed(problem) if allowed else problem._replace(tf32=False)
+def default_plans(job: Job, arch: Arch, solver: str | None) -> Iterator[Planned]:
+    """Each problem of a job with its best candidate. Raises `Unsupported` at one that has none."""
+    for family, problem, _ in job.tasks(arch):
+        ranked = family.candidates(problem, arch, only_best=solver is None)
+        fitting = [candidate for candidate in ranked if solver in (None, candidate.solver)]
+        require(fitting, f"the {solver} solver does not apply")
+        yield Planned(family, problem, fitting[0])
 
 
 def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[Variant]:
-    variants = [
-        variant
-        for job in jobs
-        for family, problem, best in default_plans(job, arch, solver)
-        if not isinstance(best, str)
-        for variant in trials.variants_of(family, problem, arch, [best])
-    ]
+    variants = []
+    for job in jobs:
+        with contextlib.suppress(Unsupported):
+            for family, problem, best in default_plans(job, arch, solver):
+                variants += trials.variants_of(family, problem, arch, [best])
     return list(dict.fromkeys(variants))
 
 
-class _Contest(NamedTuple):
-    step: Callable[[], Sequence[Tensor]]
-    floor: float | Callable[[], object]  # microseconds, or a copy to time
-    trial: Trial | None = None  # with our own reference's answer
-    compiled: Sequence[Callable[[], Sequence[Tensor]]] = ()  # by Inductor, and by our backend
-    exact: Callable[[], Sequence[Tensor]] | None = None  # the step in float64
+def _floor_us(contest: Contest, job: Job, arch: Arch, stopwatch: Stopwatch) -> float:
+    if contest.copy:
+        return stopwatch.medians([contest.copy], _REPEATS)[0]
+    rate = arch.profile.peak_half_flops_per_us / (2 if job.dtype == "fp32" else 1)  # TF32's is half
+    return max(contest.flops / rate, contest.nbytes / arch.profile.peak_dram_bytes_per_us)
 
 
-def _contest(job: Job, handle: Handle, compiled: bool) -> _Contest:
-    (case, layout, which, dtype), device = job, handle.device
-    profile, slowdown = handle.arch.profile, 2 if dtype == "fp32" else 1  # TF32 has half the rate
-    rate, bandwidth = profile.peak_half_flops_per_us / slowdown, profile.peak_dram_bytes_per_us
-    if isinstance(case, ConvCase):
-        problem = _conv_problem(job, case, handle.arch)
-        trial = make_trial(problem, device)
-        call = stock_call(case, layout, which, trial.operands)
-        floor = max(problem.flops / rate, problem.nbytes / bandwidth)
-        return _Contest(lambda: [call()], floor, trial)
-    if isinstance(case, GemmCase | AttentionCase):
-        tensors = case.operands(dtype, device)
-        flops, nbytes = case.work(which, tensors)
-        return _Contest(case.step(which, tensors), max(flops / rate, nbytes / bandwidth))
-    if isinstance(case, LayoutCase):
-        x, grad = case.operands(layout, dtype, device)
-        read = x if (case.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest
-        source, target = x.new_zeros(2, (x.numel() + read.numel()) // 16 * 8)
-        return _Contest(case.step(which, x, grad), lambda: target.copy_(source))
-    operands = case.operands(layout, dtype, device)
-    contest = _Contest(
-        case.step(which, operands, case.forward),
-        case.floor_bytes(which, dtype) / bandwidth,
-        exact=lambda: case.step(which, [t.double() for t in operands], case.forward)(),
-    )
-    if not compiled:
-        return contest
+def _compiled_steps(contest: Contest) -> list[Step]:
+    """By Inductor, and by our backend."""
     from stridewise.compiler.backend import compile_graph
 
     torch.compiler.reset()
-    forwards = [torch.compile(case.forward, backend=b) for b in ("inductor", compile_graph)]
-    return contest._replace(compiled=[case.step(which, operands, f) for f in forwards])
+    compilers = [functools.partial(torch.compile, backend=b) for b in ("inductor", compile_graph)]
+    return list(map(contest.compiled, compilers)) if contest.compiled else []
 
 
 def _agrees(result: Tensor, expected: Tensor) -> bool:
@@ -195,11 +130,16 @@ def _peak_mb(run: Callable[[], object]) -> float:
 def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
-    step, floor, trial, compiled_steps, exact = _contest(job, handle, compiled)
+    contest = job.case.contest(job.layout, job.which, job.dtype, handle.device, handle.arch)
+    trial, exact, compiled_steps = (
+        contest.trial,
+        contest.exact,
+        _compiled_steps(contest) if compiled else [],
+    )
     ours = ours._replace(keep_channels_last=job.layout == "last")
 
-    def under(wanted: Settings | None, call: Callable[[], Any] = step) -> Callable[[], Any]:
-        def run() -> Any:
+    def under(wanted: Settings | None, call: Step = contest.step) -> Step:
+        def run() -> Sequence[Tensor]:
             switch.switch_to(wanted)
             return call()
 
@@ -220,7 +160,6 @@ def measure(
         del results
         stock_mb, ours_mb = map(_peak_mb, runs[:2])
         stock_us, ours_us, *others = stopwatch.medians(runs, _REPEATS)
-    floor = stopwatch.medians([floor], _REPEATS)[0] if callable(floor) else floor
     compiled_us, backend_us = others or (None, None)
     return Row(
         family=job.case.family,
@@ -229,7 +168,7 @@ def measure(
         which=job.which,
         dtype=job.dtype,
         solver=solver,
-        floor_us=floor,
+        floor_us=_floor_us(contest, job, handle.arch, stopwatch),
         stock_us=stock_us,
         ours_us=ours_us if right else None,
         speedup=stock_us / ours_us if right else None,

@@ -27,7 +27,8 @@ from stridewise.cli.common import (
 from stridewise.runtime.settings import BACKENDS, Settings
 
 if TYPE_CHECKING:
-    from stridewise.tools.bench import Job, Row
+    from stridewise.cli.bench.operators import Row
+    from stridewise.ops.common.case import Job
 
 _NAMES = "Families or cases of operators, by default all. "
 _NAMES += "Or models: `models`, `host-bound`, `third-party`, or their names."
@@ -52,7 +53,7 @@ def bench(
     jobs: Annotated[int, typer.Option(min=1, help="Models that compile side by side.")] = 1,
 ) -> None:
     """Time stock PyTorch and Stridewise on this GPU, and check every result."""
-    from stridewise.cli.bench_models import NAMES, bench_models
+    from stridewise.cli.bench.models import NAMES, bench_models
 
     if plot or set(NAMES).intersection(names or ()):
         if layout or passes or dtype or solver or backend != "auto":
@@ -69,9 +70,9 @@ def bench(
 def _bench_operators(jobs: list[Job], ours: Settings, compiled: bool, as_json: bool) -> None:
     handle = gpu_handle("the benchmark")
 
+    from stridewise.cli.bench import host_time
+    from stridewise.cli.bench import operators as tool
     from stridewise.runtime.tuning.timing import Stopwatch
-    from stridewise.tools import bench as tool
-    from stridewise.tools import host_time
 
     host = host_time.measure({job.case.family for job in jobs}, ours._replace(backend="triton"))
     compile_with_progress(tool.needed_kernels(jobs, handle.arch, ours.solver), handle.arch)
@@ -105,7 +106,7 @@ def _show(report: dict[str, Any], rows: list[Row]) -> None:
     console.print("{device}, torch {torch}, Triton {triton}, backend {backend}".format(**report))
     labels, numbers = ["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"]
     console.print(table(labels, numbers, map(_line, rows)))
-    console.print("Times are microseconds. The floor is an H100's, or for a layout op a copy.")
+    console.print("Times are microseconds. The floor is a timed card's, or for a layout op a copy.")
     compiled = any(row.compiled_us for row in rows)
     means = [
         [

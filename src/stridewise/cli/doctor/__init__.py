@@ -25,8 +25,8 @@ def doctor(
     if self_test and not torch.cuda.device_count():
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, which fixes its mode
 
+    from stridewise.cli.doctor import installation as tool
     from stridewise.core import versions
-    from stridewise.tools import doctor as tool
 
     lines = list(tool.describe_installation())
     typer.echo("\n".join(lines))
@@ -34,7 +34,7 @@ def doctor(
         return
     if not versions.is_supported():
         fail("the self-test cannot run on this PyTorch")
-    from stridewise.tools.self_test import run_self_test
+    from stridewise.cli.doctor.self_test import run_self_test
 
     typer.echo("\nSelf-test")
     lines, failures = [*lines, "", "Self-test"], 0

@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from stridewise.tools.model_bench import Run
+from stridewise.cli.bench.model_timing import Run
 
 _STOCK, _OURS = "#a8adb5", "#1f6fd0"
 

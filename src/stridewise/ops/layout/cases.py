@@ -1,0 +1,89 @@
+"""The paddings and upsamplings that the benchmark and the self-test run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stridewise.device.arch import INTERPRETER, Arch
+from stridewise.ops.common.case import (
+    LAYOUTS,
+    Contest,
+    Device,
+    Job,
+    backward_step,
+    operand,
+)
+from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
+from stridewise.runtime.dispatch.operator import Task
+
+
+class LayoutCase(NamedTuple):
+    name: str
+    mode: str  # of `interpolate` or of `pad`
+    input: tuple[int, ...]
+    amounts: tuple[Any, ...]  # the scale factors, or the padding
+
+    @property
+    def family(self) -> str:
+        return "layout"
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return LAYOUTS
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return ("fwd", "dgrad")
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.mode.startswith("nearest"):
+            return F.interpolate(x, scale_factor=self.amounts, mode=self.mode)
+        return F.pad(x, self.amounts, self.mode)
+
+    def operands(self, layout: str, dtype: str, device: Device) -> list[Tensor]:
+        """The input, and a gradient of the output."""
+        output = self.forward(torch.empty(self.input, device="meta")).shape
+        return [operand(shape, layout, dtype, device) for shape in (self.input, output)]
+
+    def tasks(
+        self, layout: str, which: str, dtype: str = "bf16", arch: Arch = INTERPRETER
+    ) -> Sequence[Task]:
+        (x, grad), keep = self.operands(layout, dtype, "meta"), layout == "last"
+        source, shape = (x, None) if which == "fwd" else (grad, x.shape)
+        if self.mode.startswith("nearest"):
+            args = UpsampleArgs(
+                source, grad.shape[2:], self.amounts, self.mode != "nearest", shape, keep
+            )
+            return UPSAMPLE.describe(args, arch).tasks
+        return PAD.describe(PadArgs(source, self.amounts, self.mode, 0, shape, keep), arch).tasks
+
+    def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
+        x, grad = self.operands(layout, dtype, device)
+        read = x if (self.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest
+        source, target = x.new_zeros(2, (x.numel() + read.numel()) // 16 * 8)
+        leaf = x.detach().requires_grad_()
+        backward = backward_step(lambda: self.forward(leaf), [leaf], grad)
+        return Contest(
+            (lambda: [self.forward(x)]) if which == "fwd" else backward,
+            copy=lambda: target.copy_(source),
+        )
+
+
+BENCHMARK = [
+    LayoutCase("nearest.vae", "nearest", (1, 256, 512, 512), (2.0, 2.0)),
+    LayoutCase("nearest.fpn", "nearest", (64, 256, 28, 28), (2.0, 2.0)),
+    LayoutCase("nearest.3d", "nearest", (2, 32, 64, 64, 64), (2.0, 2.0, 2.0)),
+    LayoutCase("nearest_exact.1.5", "nearest-exact", (4, 192, 240, 416), (1.5, 1.5)),
+    LayoutCase("constant.causal3d", "constant", (1, 96, 4, 480, 832), (1, 1, 1, 1, 2, 0)),
+    LayoutCase("constant.same", "constant", (128, 96, 112, 112), (0, 1, 0, 1)),
+    LayoutCase("reflect.2d", "reflect", (8, 256, 256, 256), (1, 1, 1, 1)),
+    LayoutCase("reflect.1d", "reflect", (8, 64, 240000), (6, 0)),
+    LayoutCase("replicate.3d", "replicate", (1, 128, 9, 256, 256), (1, 1, 1, 1, 2, 0)),
+]
+_REFLECTION = LayoutCase("", "reflect", (2, 8, 20, 24), (1, 2, 2, 1))
+SELF_TEST = [Job(_REFLECTION, "first", which) for which in _REFLECTION.passes]

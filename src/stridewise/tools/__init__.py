@@ -1,1 +1,0 @@
-"""What the commands do: the benchmarks, log replay, the doctor and the demo."""

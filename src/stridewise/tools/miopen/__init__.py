@@ -1,1 +1,0 @@
-"""Reads MIOpenDriver's command lines, and the logs that MIOpen writes of them."""
