@@ -41,11 +41,8 @@ def available(family: str, device: torch.device | str | int | None = None) -> li
     A vendor's library is listed only if it suits every visible device.
     """
     family, index = normalised(family, selection.vendors, "family"), _index_of(device)
-    return [
-        n
-        for n in selection.names(family)
-        if not refusal(selection.require_available, family, n, index)
-    ]
+    names = selection.names(family)
+    return [name for name in names if not refusal(selection.require_available, family, name, index)]
 
 
 def __dir__() -> list[str]:

@@ -136,8 +136,6 @@ def import_records(
 def clear() -> None:
     """Delete the tuning records, and the verdicts of the spot checks."""
     with _disk_errors():
-        records, verdicts = (
-            cache_files.clear(Store().folder),
-            cache_files.clear(cache_files.verdict_folder()),
-        )
+        records = cache_files.clear(Store().folder)
+        verdicts = cache_files.clear(cache_files.verdict_folder())
     typer.echo(f"Deleted {records} records and {verdicts} verdicts")

@@ -19,8 +19,8 @@ from torch.fx import Node
 
 from stridewise.compiler import inductor
 from stridewise.core import torch_api
-from stridewise.core.output import Output
 from stridewise.core.recipe import Number
+from stridewise.core.tensors import Output
 from stridewise.ops.common.layouts import count_copy
 from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import dispatcher

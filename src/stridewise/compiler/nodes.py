@@ -62,13 +62,18 @@ def overwritten(node: Node) -> Node | None:
     return next((n for n in node.all_input_nodes if value(n) is value(node)), None)
 
 
-def read_as(reader: Callable[..., Any], node: Node) -> Any:
-    """Calls `reader` with the node's arguments. None if its signature does not take them."""
+def arguments_of(node: Node, function: Callable[..., Any]) -> dict[str, Any] | None:
+    """The node's arguments by the function's signature, or None if that does not take them."""
     try:
-        inspect.signature(reader).bind(*node.args, **node.kwargs)
+        bound = inspect.signature(function).bind(*node.args, **node.kwargs)
     except TypeError:
         return None
-    return reader(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def read_as(reader: Callable[..., Any], node: Node) -> Any:
+    return arguments_of(node, reader) and reader(*node.args, **node.kwargs)
 
 
 def follows(first: Any, then: Node, writes: bool = False) -> bool:

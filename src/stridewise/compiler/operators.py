@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stridewise.compiler.custom_ops import CustomOp
-from stridewise.core.output import Output
+from stridewise.core.tensors import Output
 from stridewise.core.view import dense_strides
 from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD, like_operand
 from stridewise.ops.attention.signature import OP, AttentionArgs, AttentionGradArgs

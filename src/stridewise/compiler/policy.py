@@ -52,15 +52,12 @@ def _pays(op: CustomOp[A], args: A, passes_saved: int, **unfused: object) -> boo
     more passes over its result."""
     try:
         ((handle, task),) = _tasks(op, args)
-        fused = _chosen(op, handle, task)
-        (plain,) = task.family.candidates(
-            task.problem._replace(**unfused), handle.arch, only_best=True
-        )
+        fused, problem = _chosen(op, handle, task), task.problem._replace(**unfused)
+        (plain,) = task.family.candidates(problem, handle.arch, only_best=True)
     except _NOT_OURS:
         return False
-    return fused.microseconds < plain.microseconds + passes_saved * reading_time(
-        task.problem, handle.arch
-    )
+    saved = passes_saved * reading_time(problem, handle.arch)
+    return fused.microseconds < plain.microseconds + saved
 
 
 def moments_pay(args: ConvArgs) -> bool:
@@ -82,17 +79,8 @@ def _require_convolution(step: Node) -> None:
     activation, slope = given.get("activation"), given.get("slope", LEAKY_SLOPE)
     if value(step).requires_grad and not fuses_in_training(activation, slope):
         activation = None
-    args = ConvArgs(
-        x,
-        w,
-        bias,
-        Geometry(*given["geometry"]),
-        CHANNELS_LAST,
-        residual,
-        given.get("alpha", 1.0),
-        activation,
-        slope,
-    )
+    args = ConvArgs(x, w, bias, Geometry(*given["geometry"]), CHANNELS_LAST, residual)
+    args = args._replace(alpha=given.get("alpha", 1.0), activation=activation, slope=slope)
     op = operators.convolution
     for norm in [user for user in step.users if user.target is steps.norm]:
         groups: Any = norm.kwargs["groups"]

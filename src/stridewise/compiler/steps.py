@@ -7,7 +7,7 @@ Inference takes no view of an operand: PyTorch 2.11 cannot trace that under `inf
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -21,28 +21,21 @@ from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.activations import finish
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.ops.common.layouts import CHANNELS_LAST
-from stridewise.ops.conv.fallback import stock_convolution
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
-from stridewise.ops.conv.stock import add_bias
+from stridewise.ops.conv.stock import add_bias, stock_convolution
 from stridewise.ops.norm.operator import NORM
 from stridewise.ops.norm.signature import Norm, NormArgs
-from stridewise.runtime.dispatch.operator import A, Explicit
-from stridewise.runtime.launch.plan import Outputs
+from stridewise.runtime.dispatch.autograd import Backward
 
 _Operand = TypeVar("_Operand", bound=Tensor | None)
 
 
-class _Traced(NamedTuple):
+def _traced(
+    op: CustomOp[Any], copied: Collection[str], arranged: Callable[[Tensor], Tensor]
+) -> Backward:
     """A backward pass that calls one op of the graph."""
-
-    op: CustomOp[Any]
-    copied: Collection[str]
-    arranged: Callable[[Tensor], Tensor]
-
-    def run(self, operator: Explicit[A], args: A) -> Outputs:
-        assert operator is self.op.operator
-        return self.op(args)
+    return Backward(lambda operator, args: op(args), copied, arranged)
 
 
 def in_order(x: Tensor, order: list[int]) -> Tensor:
@@ -78,7 +71,7 @@ def convolution(
     if bias is not None and bias.dim() == 1:  # a folded batch norm's table stays in fp32
         bias = bias.to(dtype)
     args = ConvArgs(_last(x, dtype), _last(weight, dtype), None, Geometry(*geometry), CHANNELS_LAST)
-    way = _Traced(operators.convolution_backward, ("x", "y") if folded else ("y",), _last)
+    way = _traced(operators.convolution_backward, ("x", "y") if folded else ("y",), _last)
     residual = _last(residual, dtype)
     if ours:
         args = args._replace(
@@ -117,9 +110,9 @@ def norm(
         float(momentum), _last(residual, dtype), alpha, activation, slope, saves_stats=True,
     )  # fmt: skip
     if groups:
-        way = _Traced(operators.group_norm_backward, ("x", "bias", "residual"), _last)
+        way = _traced(operators.group_norm_backward, ("x", "bias", "residual"), _last)
         return NORM.apply(args, operators.group_norm, way)
-    way = _Traced(operators.batch_norm_backward, ("bias", "residual"), _last)
+    way = _traced(operators.batch_norm_backward, ("bias", "residual"), _last)
     return NORM.apply(args, operators.updating_batch_norm if running else operators.batch_norm, way)
 
 
@@ -142,7 +135,7 @@ def attention(
     if mask is not None and mask.dtype != torch.bool and q.dtype != dtype:  # as autocast does
         mask = (unexpanded(mask) if 0 in mask.stride() else mask).to(dtype).expand(mask.shape)
     args = AttentionArgs(q.to(dtype), k.to(dtype), v.to(dtype), mask, Options(*options))
-    way = _Traced(operators.attention_backward, ("mask", "out"), _with_dense_rows)
+    way = _traced(operators.attention_backward, ("mask", "out"), _with_dense_rows)
     return ATTENTION.apply(args, operators.attention, way)
 
 

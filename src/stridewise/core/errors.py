@@ -21,6 +21,11 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+def require_valid(condition: object, fault: str) -> None:
+    """For arguments that stock will refuse, with its own error."""
+    require(condition, f"invalid arguments: {fault}")
+
+
 def refusal(check: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) -> Unsupported | None:
     """What `check` raises, for a caller that only asks or reports."""
     try:

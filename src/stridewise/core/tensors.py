@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from stridewise.core.dtypes import TABLE
-from stridewise.core.errors import Unsupported
-from stridewise.core.view import FLOATS, VECTOR_BYTES, View, make_view
+from stridewise.core.errors import Unsupported, require, require_valid
+from stridewise.core.view import FLOATS, VECTOR_BYTES, View, dense_strides, make_view
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, t.torch_name) for name, t in TABLE.items()}
 DTYPE_NAMES = {DTYPES[name]: name for name in FLOATS}
@@ -17,9 +18,14 @@ _ALL_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def require_float(tensor: Tensor) -> None:
-    if tensor.dtype not in DTYPE_NAMES:
-        *most, last = [TABLE[name].torch_name for name in FLOATS]
-        raise Unsupported(f"{tensor.dtype} is not supported: only {', '.join(most)} and {last} are")
+    known = "only float32, float16 and bfloat16 are"
+    require(tensor.dtype in DTYPE_NAMES, f"{tensor.dtype} is not supported: {known}")
+
+
+def require_alike(x: Tensor, *others: Tensor | None) -> None:
+    require_float(x)
+    alike = all(t is None or (t.dtype, t.device) == (x.dtype, x.device) for t in others)
+    require_valid(alike, "the operands differ in dtype or device")
 
 
 def view_of(tensor: Tensor, slot: int) -> View:
@@ -84,3 +90,20 @@ def looks_channels_last(tensor: Tensor) -> bool:
             return False
         reached = strides[dim] * shape[dim]
     return True
+
+
+class Output:
+    """Contiguous, unless it is given strides. Two outputs are never equal, however alike."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        strides: Sequence[int] | None = None,
+        fill: Literal["zero", "random"] | None = None,  # what it holds before any launch
+    ) -> None:
+        self.shape, self.dtype, self.fill = tuple(shape), dtype, fill
+        self.strides = dense_strides(shape, False) if strides is None else tuple(strides)
+
+    def view(self, slot: int) -> View:
+        return make_view(slot, _ALL_NAMES[self.dtype], self.shape, self.strides)

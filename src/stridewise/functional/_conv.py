@@ -8,12 +8,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, explicit_call, may_be_ours, recomputable
+from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
 from stridewise.functional._epilogue import ACTIVATION_DOC, Activation, Ending
 from stridewise.ops.common.layouts import KEPT
-from stridewise.ops.conv.fallback import stock_convolution
 from stridewise.ops.conv.geometry import Padding, Settings, Size, geometry_of, output_shape
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
+from stridewise.ops.conv.stock import stock_convolution
+from stridewise.ops.families import choice_for
+from stridewise.runtime.dispatch import autograd
 
 
 def _plain(rank: int) -> Callable[..., Tensor]:
@@ -89,7 +91,9 @@ def _run(
     args = ConvArgs(*autocast(batch, w, bias), geometry, KEPT)  # type: ignore[arg-type, call-arg]
     if any(t is not None and t.dtype != args.x.dtype for t in (args.w, args.bias)):
         return stock()
-    run = functools.partial(explicit_call, CONVOLUTION, name, "convolution_backward")
+    run = functools.partial(
+        autograd.call, CONVOLUTION, name, "convolution_backward", choice_for("conv")
+    )
     y = ending.fused_into(run, args, shape)
     keeps_batch = any(isinstance(t, Tensor) and t.dim() > x.dim() for t in ending)
     return y.squeeze(0) if unbatched and not keeps_batch else y

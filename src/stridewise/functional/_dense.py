@@ -7,9 +7,11 @@ import functools
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, explicit_call, may_be_ours, recomputable
+from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
 from stridewise.functional._epilogue import Activation, Ending
+from stridewise.ops.families import choice_for
 from stridewise.ops.gemm.operator import LINEAR, LinearArgs
+from stridewise.runtime.dispatch import autograd
 
 
 @recomputable("gemm")
@@ -30,7 +32,7 @@ def linear(
     if not (may_be_ours(input, weight, bias, residual) and _is_layer(input, weight, bias)):
         return ending.after(torch.nn.functional.linear(input, weight, bias))
     args = LinearArgs(*autocast(input, weight, bias))
-    run = functools.partial(explicit_call, LINEAR, "linear", "linear_backward")
+    run = functools.partial(autograd.call, LINEAR, "linear", "linear_backward", choice_for("gemm"))
     return ending.fused_into(run, args, (*input.shape[:-1], len(weight)))
 
 

@@ -13,9 +13,7 @@ from torch import Tensor
 from stridewise.core import torch_api, versions
 from stridewise.ops.families import choice_for
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch import dispatcher, recomputation
-from stridewise.runtime.dispatch.autograd import Differentiable, Eager, Saved
-from stridewise.runtime.dispatch.operator import A
+from stridewise.runtime.dispatch import recomputation
 from stridewise.runtime.handle import interpreting
 
 _TOO_OLD = not versions.is_supported()
@@ -32,10 +30,8 @@ def recomputable(family: str) -> Callable[[Function], Function]:
             if torch.compiler.is_compiling() or not torch_api.saved_tensor_hooks(False):
                 return function(*args, **kwargs)
             now = snapshot_for(family) if is_eager() else None
-            call, op = (
-                functools.partial(function, *args, **kwargs),
-                f"functional.{function.__name__}",
-            )
+            call = functools.partial(function, *args, **kwargs)
+            op = f"functional.{function.__name__}"
             result = recomputation.follow(op, (*args, *kwargs.values()), now, call)
             if result is not None:
                 return result
@@ -61,9 +57,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
 def may_be_ours(x: Tensor, w: Tensor, *optional: Tensor | None) -> bool:
     """Whether the call is eager, on plain floating-point tensors of a device that we serve."""
-    if _TOO_OLD or not is_eager(x, w, *optional):
-        return False
-    if x is None or w is None:
+    if _TOO_OLD or x is None or w is None or not is_eager(x, w, *optional):
         return False
     on_device = x.is_cuda or (x.is_cpu and interpreting())
     return on_device and w.device == x.device and x.is_floating_point()
@@ -79,10 +73,3 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
         t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
         for t in tensors
     )
-
-
-def explicit_call(operator: Differentiable[A, Saved], op: str, backward_op: str, args: A) -> Tensor:
-    """Records our own backward pass, whichever side takes the forward pass."""
-    choice = choice_for(operator.family.name)
-    forward = functools.partial(dispatcher.call, operator, op, choice=choice)
-    return operator.apply(args, forward, Eager(backward_op, choice))

@@ -174,13 +174,8 @@ def _run(
     x, weight, bias, eps = args.x, args.weight, args.bias, args.eps
     plain = is_eager(x, weight, bias, ending.residual, args.running_mean, args.running_var)
     served = plain and (x.is_cuda or (x.is_cpu and interpreting()))
-    valid = (
-        valid
-        and isinstance(args.momentum, int | float)
-        and isinstance(eps, int | float)
-        and eps > 0
-    )
-    if not (served and valid):
+    numbers = isinstance(args.momentum, int | float) and isinstance(eps, int | float) and eps > 0
+    if not (served and numbers and valid):
         return ending.after(stock())
     if x.dtype != torch.float64 and torch_api.autocasts_to_fp32(op, x.device.type):
         weight, bias = (t if t is None else t.float() for t in (weight, bias))

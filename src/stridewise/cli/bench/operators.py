@@ -131,11 +131,9 @@ def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
     contest = job.case.contest(job.layout, job.which, job.dtype, handle.device, handle.arch)
-    trial, exact, compiled_steps = (
-        contest.trial,
-        contest.exact,
-        _compiled_steps(contest) if compiled else [],
-    )
+    trial = contest.trial
+    exact = contest.exact
+    compiled_steps = _compiled_steps(contest) if compiled else []
     ours = ours._replace(keep_channels_last=job.layout == "last")
 
     def under(wanted: Settings | None, call: Step = contest.step) -> Step:

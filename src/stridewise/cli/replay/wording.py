@@ -8,11 +8,13 @@ from stridewise.cli.replay.activations import ActivatedBatchNorm
 from stridewise.cli.replay.commands import Command
 from stridewise.ops.norm.cases import NormCase
 
+_TRAITS = ("family", "name", "layouts", "passes")  # of the benchmark, and not of the problem
+
 
 def in_pytorchs_terms(command: Command) -> dict[str, Any]:
     case, layout, passes, dtype = command
     found: dict[str, Any]
-    fields = {key: value for key, value in case._asdict().items() if key not in ("family", "name")}
+    fields = {key: value for key, value in case._asdict().items() if key not in _TRAITS}
     if isinstance(case, NormCase):
         found = {"op": case.op, "input": case.input}
         if isinstance(case, ActivatedBatchNorm):

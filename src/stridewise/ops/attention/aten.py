@@ -13,7 +13,7 @@ from stridewise.ops.attention.operator import ATTENTION, stocks_library
 from stridewise.ops.attention.signature import OP, AttentionArgs, Options
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import dispatcher, hooks
-from stridewise.runtime.dispatch.autograd import Eager
+from stridewise.runtime.dispatch.autograd import eagerly
 from stridewise.runtime.settings import Choice
 
 
@@ -31,7 +31,7 @@ def attention(args: AttentionArgs, choice: Choice) -> Tensor:
         outputs = dispatcher.attempt(ATTENTION, OP, args, insisting if replaying else choice)
         library = stocks_library(args) if args.training else ""
         saved = _as_stock_saves(library, args) if args.training else args
-        out = ATTENTION.apply(saved, lambda _: outputs, Eager(f"{OP}_backward", insisting))
+        out = ATTENTION.apply(saved, lambda _: outputs, eagerly(f"{OP}_backward", insisting))
         return out.clone() if library == "MATH" else out
 
     def with_our_mask() -> Tensor:

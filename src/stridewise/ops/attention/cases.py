@@ -28,14 +28,8 @@ class AttentionCase(NamedTuple):
     key: tuple[int, ...]
     causal: bool = False
     masked: bool = False  # by a boolean [batch, 1, queries, keys]
-
-    @property
-    def family(self) -> str:
-        return "attention"
-
-    @property
-    def layouts(self) -> tuple[str, ...]:
-        return ("first",)
+    family: str = "attention"
+    layouts: tuple[str, ...] = ("first",)
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -62,11 +56,9 @@ class AttentionCase(NamedTuple):
         return [*call.tasks, *ATTENTION_BACKWARD.describe(saved, arch).tasks]
 
     def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
-        args, grad, trains = (
-            self.args(dtype, device),
-            operand(self.query, "first", dtype, device),
-            which == "train",
-        )
+        args = self.args(dtype, device)
+        grad = operand(self.query, "first", dtype, device)
+        trains = which == "train"
         q, k, v = leaves = [t.requires_grad_(trains) for t in (args.q, args.k, args.v)]
 
         def step() -> Sequence[Tensor]:
@@ -75,10 +67,8 @@ class AttentionCase(NamedTuple):
             )
             return out.detach(), *(torch.autograd.grad(out, leaves, grad) if trains else ())
 
-        flops, nbytes = (
-            4 * q.numel() * self.key[2] / (2 if self.causal else 1),
-            2 * (q.nbytes + k.nbytes),
-        )
+        flops = 4 * q.numel() * self.key[2] / (2 if self.causal else 1)
+        nbytes = 2 * (q.nbytes + k.nbytes)
         return Contest(step, 3.5 * flops, 3 * nbytes) if trains else Contest(step, flops, nbytes)
 
 

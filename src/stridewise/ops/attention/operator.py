@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.errors import Unsupported, require
-from stridewise.core.output import Output
-from stridewise.core.tensors import expanded_view, require_float, view_of
+from stridewise.core.errors import Unsupported, require, require_valid
+from stridewise.core.tensors import Output, expanded_view, require_alike, view_of
 from stridewise.core.view import View, dense_strides
 from stridewise.device.arch import Arch
 from stridewise.ops.attention import fallback, policy
@@ -61,10 +60,8 @@ class Attention(Differentiable[AttentionArgs, AttentionGradArgs]):
         if args.training:
             grad = forward.problem.out._replace(slot=slots.GRAD)
             of_mask = args.mask is not None and args.mask.requires_grad
-            tasks = [
-                *_backward(args, forward.problem._replace(grad=grad), of_mask, {}).tasks,
-                forward,
-            ]
+            backward = _backward(args, forward.problem._replace(grad=grad), of_mask, {})
+            tasks = [*backward.tasks, forward]
         if choice.backend == "auto" and family.vendor_is_faulty(tasks[0].problem, planner.arch):
             choice = choice._replace(backend="triton")  # a faulty backward pass decides both
         for task in tasks:  # the likelier refusal comes first, before anything is compiled
@@ -101,9 +98,7 @@ class AttentionBackward(Explicit[AttentionGradArgs]):
     def fallback(self, args: AttentionGradArgs) -> Outputs:
         if args.options.like_operands:
             return fallback.backward(args)
-        if runs_plainly(
-            args
-        ):  # the kernels for a gradient in the output's layout are known to work
+        if runs_plainly(args):  # a gradient in the output's layout is known to have kernels
             tracing.count_copy("our kernels cannot read the gradient in its own layout")
             copied = args._replace(grad=torch.empty_like(args.out).copy_(args.grad))
             with contextlib.suppress(Unsupported):
@@ -159,26 +154,22 @@ def _backward(args: Args, problem: AttentionProblem, of_mask: bool, saved: Opera
     """Autograd sums the gradient of a broadcast q, k or v."""
     q, mask = args.q, args.mask
     leading, key_leading = _leading(q, args.k, True)
-    gradients: dict[int, Output | None] = {
-        slot: like_operand(t, t.shape[-1])
-        if args.options.like_operands
-        else _like((*first, *t.shape[-2:]), t.stride(), t.dtype)
-        for slot, t, first in (
-            (slots.DQ, q, leading),
-            (slots.DK, args.k, key_leading),
-            (slots.DV, args.v, key_leading),
-        )
-    }
-    gradients[slots.DMASK] = None
+
+    def like(t: Tensor, first: Sequence[int]) -> Output:
+        if args.options.like_operands:
+            return like_operand(t, t.shape[-1])
+        return _like((*first, *t.shape[-2:]), t.stride(), t.dtype)
+
+    results = [like(q, leading), like(args.k, key_leading), like(args.v, key_leading), None]
+    gradients = dict(zip((slots.DQ, slots.DK, slots.DV, slots.DMASK), results, strict=True))
     if of_mask and mask is not None:
         shape = (*(1,) * (q.dim() - mask.dim()), *mask.shape)
         shape = shape if prod(shape[:-3]) == 1 else (*leading[:-1], *shape[-3:])
         gradients[slots.DMASK] = Output(shape, mask.dtype)
     dq, dk, dv, dmask = [_as_4d(args, g.view(slot)) if g else None for slot, g in gradients.items()]
     problem = problem._replace(dq=dq, dk=dk, dv=dv, dmask=dmask)
-    return Call(
-        list(gradients.values()), [Task(family, problem, _inputs(args) | saved | gradients)]
-    )
+    operands = _inputs(args) | saved | gradients
+    return Call(list(gradients.values()), [Task(family, problem, operands)])
 
 
 def stocks_library(args: Args) -> str:
@@ -190,31 +181,19 @@ def stocks_library(args: Args) -> str:
 
 def _check(args: Args) -> None:
     q, k, v, mask, options = args.q, args.k, args.v, args.mask, args.options
-    require_float(q)
-    given = [t for t in (q, k, v, mask) if t is not None]
-    require(
-        q.dtype == k.dtype == v.dtype and all(t.device == q.device for t in given),
-        "invalid arguments: the dtypes or devices differ",
-    )
-    require(
-        q.dim() == k.dim() == v.dim() >= 2 + options.grouped, "the ranks differ, or are too low"
-    )
-    require(
-        q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2],
-        "invalid arguments: the sizes do not match",
-    )
+    require_alike(q, k, v)
+    require(q.dim() == k.dim() == v.dim() >= 2 + options.grouped, "the ranks differ, or are low")
+    require_valid(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2], "the sizes differ")
     require(k.shape[:-2] == v.shape[:-2], "the keys' and the values' leading sizes differ")
-    require(all(t.numel() for t in given), "an operand is empty")
+    require(all(t is None or t.numel() for t in (q, k, v, mask)), "an operand is empty")
     require(max(q.shape[-1], v.shape[-1]) <= MAX_HEAD_DIM, f"the head size is over {MAX_HEAD_DIM}")
     require(0 <= options.dropout < 1, "the dropout probability is not in [0, 1)")
     scale = options.scale
     require(scale is None or (isfinite(scale) and abs(scale) < 1e30), "the scale is out of range")
     if mask is not None:
         require(not options.causal, "there is both a mask and is_causal")
-        require(
-            mask.dim() >= 2 and mask.dtype in (torch.bool, torch.float32, q.dtype),
-            "invalid arguments: the mask's rank or dtype",
-        )
+        fits = mask.dim() >= 2 and mask.dtype in (torch.bool, torch.float32, q.dtype)
+        require_valid(fits and mask.device == q.device, "the mask's rank, dtype or device")
 
 
 def _leading(q: Tensor, k: Tensor, grouped: bool) -> tuple[tuple[int, ...], ...]:

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from stridewise.core.recipe import Number
 from stridewise.ops.common.activations import ACTIVATIONS, finish, fuses_in_training
-from stridewise.runtime.dispatch.autograd import Backward, Differentiable, Saved
+from stridewise.runtime.dispatch.autograd import Backward, Differentiable
 from stridewise.runtime.dispatch.operator import A
 from stridewise.runtime.launch.plan import Outputs
 
 
-class WithEpilogue(Differentiable[A, Saved]):
+class _Saved(NamedTuple):
+    x: Tensor
+    w: Tensor
+    y: Tensor | None
+    args: Any  # without their tensors
+
+
+class WithEpilogue(Differentiable[A, _Saved]):
     """Its backward pass has the activation's output, and not its input. So in training, an
     activation that needs the input runs as PyTorch's own op."""
 
     inputs = ("x", "w", "bias", "residual")
     scalars: ClassVar = {"alpha": ()}
+
+    @abstractmethod
+    def gradients(self, args: A, grad: Tensor, wanted: Sequence[bool], way: Backward) -> Outputs:
+        """Those of x, w and the bias, given that of the activation's input."""
 
     def apply(self, args: Any, forward: Callable[[A], Outputs], way: Backward) -> Tensor:
         if fuses_in_training(args.activation, args.slope) or not self.is_recording(args):
@@ -27,13 +39,18 @@ class WithEpilogue(Differentiable[A, Saved]):
         y = super().apply(args._replace(activation=None), forward, way)
         return finish(y, activation=args.activation, slope=args.slope)
 
+    def save(self, args: Any, outputs: Outputs) -> _Saved:
+        y = outputs[0] if args.activation else None
+        return _Saved(args.x, args.w, y, args._replace(**dict.fromkeys(self.inputs)))
 
-def before_activation(
-    grad: Tensor, y: Tensor | None, activation: str | None, slope: float
-) -> Tensor:
-    """The gradient of the input of a fused activation, whose output is `y`."""
-    from_output = activation and ACTIVATIONS[activation].from_output
-    return from_output(grad, y, slope) if from_output and y is not None else grad
+    def backward(
+        self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], way: Backward
+    ) -> Outputs:
+        args, (*own, of_residual) = saved.args._replace(x=saved.x, w=saved.w), wanted
+        if saved.y is not None and (from_output := ACTIVATIONS[args.activation].from_output):
+            grad = from_output(grad, saved.y, args.slope)
+        gradients = self.gradients(args, grad, own, way) if any(own) else [None] * len(own)
+        return *gradients, residual_gradient(grad, args.alpha, of_residual)
 
 
 def residual_gradient(grad: Tensor, alpha: Number, wanted: bool) -> Tensor | None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from stridewise.core.errors import require
-from stridewise.core.output import Output
 from stridewise.core.recipe import Number
+from stridewise.core.tensors import Output
 from stridewise.ops.conv import composites
 from stridewise.ops.conv.geometry import Geometry, Ints
 from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs

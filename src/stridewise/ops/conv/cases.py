@@ -58,14 +58,7 @@ class ConvCase(NamedTuple):
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.transposed,
-            self.output_padding,
-            self.groups,
-        )
+        return Geometry(*[getattr(self, name, None) for name in Geometry._fields])  # type: ignore[arg-type]
 
     @property
     def output(self) -> tuple[int, ...]:
@@ -78,10 +71,8 @@ class ConvCase(NamedTuple):
         x, w, y = (
             operand(s, layout, dtype, "meta") for s in (self.input, self.weight, self.output)
         )
-        rule, wanted = (
-            CHANNELS_LAST if layout == "last" else CONTIGUOUS,
-            [which == g for g in _GRADIENTS],
-        )
+        rule = CHANNELS_LAST if layout == "last" else CONTIGUOUS
+        wanted = [which == g for g in _GRADIENTS]
         if any(wanted):
             return CONVOLUTION_BACKWARD.describe(
                 ConvGradArgs(y, x, w, self.geometry, wanted, rule), arch
@@ -108,10 +99,8 @@ class ConvCase(NamedTuple):
         (source, grad), geometry = (y, x) if self.transposed else (x, y), self.geometry.for_aten()
         if which == "fwd":
             return lambda: torch.convolution(source, w, None, *geometry)
-        backward, wanted = (
-            torch.ops.aten.convolution_backward.default,
-            [which == g for g in _GRADIENTS],
-        )
+        backward = torch.ops.aten.convolution_backward.default
+        wanted = [which == g for g in _GRADIENTS]
         return lambda: backward(grad, source, w, None, *geometry, wanted)[wanted.index(True)]
 
 

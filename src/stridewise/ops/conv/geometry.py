@@ -47,11 +47,9 @@ def geometry_of(rank: int, w: Tensor, given: Settings) -> Geometry:
             raise TypeError("a convolution's settings must be integers, and its weight of its rank")
         return values * rank if len(values) == 1 else values
 
-    stride, dilation, transposed = (
-        expanded(given.stride),
-        expanded(given.dilation),
-        given.transposed,
-    )
+    stride = expanded(given.stride)
+    dilation = expanded(given.dilation)
+    transposed = given.transposed
     padding = 0 if given.padding == "valid" and not transposed else given.padding
     if padding == "same" and not transposed and max(stride) == 1:
         totals = [d * (n - 1) for d, n in zip(dilation, w.shape[2:], strict=True)]

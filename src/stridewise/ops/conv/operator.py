@@ -10,34 +10,28 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.errors import NotNow, Unsupported, require
+from stridewise.core.errors import NotNow, Unsupported, require, require_valid
 from stridewise.core.family import Candidate
-from stridewise.core.output import Output
 from stridewise.core.recipe import Number
-from stridewise.core.tensors import is_channels_last, looks_channels_last, require_float, view_of
+from stridewise.core.tensors import (
+    Output,
+    is_channels_last,
+    looks_channels_last,
+    require_alike,
+    view_of,
+)
 from stridewise.core.view import View, dense_strides
 from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import finish
 from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN, Epilogue
-from stridewise.ops.common.fused import WithEpilogue, before_activation, residual_gradient
+from stridewise.ops.common.fused import WithEpilogue
 from stridewise.ops.common.layouts import AS_VENDOR, CHANNELS_LAST, CONTIGUOUS, STOCK, in_layout_of
 from stridewise.ops.conv import problem as slots
-from stridewise.ops.conv.fallback import stock_backward, stock_convolution
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.geometry import Geometry, output_shape
-from stridewise.ops.conv.precision import with_tf32_allowed
-from stridewise.ops.conv.problem import (
-    BIAS_GRAD,
-    FORWARD,
-    INPUT_GRAD,
-    WEIGHT_GRAD,
-    ConvProblem,
-    Moments,
-    W,
-    X,
-    Y,
-)
-from stridewise.ops.conv.stock import add_bias
+from stridewise.ops.conv.policy import with_tf32_allowed
+from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, ConvProblem, Moments, W, X, Y
+from stridewise.ops.conv.stock import add_bias, stock_backward, stock_convolution
 from stridewise.ops.layout import repack_family
 from stridewise.runtime.dispatch.autograd import Backward
 from stridewise.runtime.dispatch.operator import Call, Explicit, Planner, Task, as_number
@@ -72,22 +66,11 @@ class ConvGradArgs(NamedTuple):
     addend: Tensor | None = None  # another gradient of the input, to add to this one
 
 
-class _Saved(NamedTuple):
-    x: Tensor
-    w: Tensor
-    y: Tensor | None
-    geometry: Geometry
-    layout: str
-    alpha: Number
-    activation: str | None
-    slope: float
-
-
 def _switches() -> Hashable:
     return torch_api.conv_switches(), torch_api.conv_may_use_tf32(bool(torch.version.hip))
 
 
-class Convolution(WithEpilogue[ConvArgs, _Saved]):
+class Convolution(WithEpilogue[ConvArgs]):
     """Gives the result, and its mean and variance if they are asked for."""
 
     family = family
@@ -98,10 +81,8 @@ class Convolution(WithEpilogue[ConvArgs, _Saved]):
         scaled = args.layout == CHANNELS_LAST and bias is not None and bias.stride()[1:] == (1,)
         geometry, shape = _validated(args.geometry, x, w, None if scaled else bias, residual)
         fits = bias is None or bias.shape == (shape[1], 2)[: 1 + scaled]
-        require(fits, "invalid arguments: the bias does not have one value a channel")
-        require(
-            residual is None or residual.shape == shape, "the residual is not shaped as the output"
-        )
+        require_valid(fits, "the bias does not have one value a channel")
+        require(residual is None or residual.shape == shape, "the residual has another shape")
         if not shape[0]:
             require(not args.moments, "the batch is empty")
             return Call([Output(shape, x.dtype), None, None])
@@ -120,9 +101,8 @@ class Convolution(WithEpilogue[ConvArgs, _Saved]):
         mean = variance = None
         if args.moments:
             batch, channels, groups = shape[0], shape[1], args.norm_groups
-            require(
-                channels % (groups or 1) == 0,
-                "invalid arguments: the channels do not fall into these groups",
+            require_valid(
+                channels % (groups or 1) == 0, "the channels do not fall into these groups"
             )
             moments = Moments(batch, groups) if groups else Moments(1, channels)
             mean, variance = Output(moments, torch.float32), Output(moments, torch.float32)
@@ -141,21 +121,11 @@ class Convolution(WithEpilogue[ConvArgs, _Saved]):
         y = finish(y, args.residual, float(args.alpha), args.activation, args.slope)
         return in_layout_of(x, y), None, None
 
-    def save(self, args: ConvArgs, outputs: Outputs) -> _Saved:
-        y, _, _ = outputs
-        epilogue = args.alpha, args.activation, args.slope
-        return _Saved(
-            args.x, args.w, y if args.activation else None, args.geometry, args.layout, *epilogue
-        )
-
-    def backward(
-        self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], way: Backward
+    def gradients(
+        self, args: ConvArgs, grad: Tensor, wanted: Sequence[bool], way: Backward
     ) -> Outputs:
-        grad = before_activation(grad, saved.y, saved.activation, saved.slope)
-        *own, of_residual = wanted
-        args = ConvGradArgs(grad, saved.x, saved.w, saved.geometry, tuple(own), saved.layout)
-        gradients = way.run(CONVOLUTION_BACKWARD, args) if any(own) else [None] * len(own)
-        return *gradients, residual_gradient(grad, saved.alpha, of_residual)
+        given = ConvGradArgs(grad, args.x, args.w, args.geometry, tuple(wanted), args.layout)
+        return way.run(CONVOLUTION_BACKWARD, given)
 
 
 class ConvolutionBackward(Explicit[ConvGradArgs]):
@@ -168,9 +138,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         """The tasks read the `repacked` copy of the output's gradient, if there is one."""
         x, w, addend, layout = args.x, args.w, args.addend, args.layout
         geometry, shape = _validated(args.geometry, x, w, args.grad, addend)
-        require(
-            args.grad.shape == shape, "invalid arguments: the gradient is not shaped as the output"
-        )
+        require_valid(args.grad.shape == shape, "the gradient is not shaped as the output")
         last = _is_last(x, w, geometry, layout) if shape[0] else looks_channels_last(w)
         # cuDNN's wrapper lays out the weight's gradient by the input alone, and a contiguous input
         # that is channels-last as well (one channel, or one pixel) counts as channels-first.
@@ -189,18 +157,15 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         tasks = []
         if dx:
             direction = FORWARD if geometry.transposed else INPUT_GRAD
-            epilogue = (
-                PLAIN if addend is None else Epilogue(residual=view_of(addend, slots.RESIDUAL))
-            )
+            epilogue = Epilogue(None, None if addend is None else view_of(addend, slots.RESIDUAL))
             problem = _problem(arch, direction, dx.view(X), view_of(w, W), dy, geometry, epilogue)
-            tasks.append(
-                Task(family, problem, _by_slot(geometry, dx, w, grad) | {slots.RESIDUAL: addend})
-            )
+            operands = _by_slot(geometry, dx, w, grad) | {slots.RESIDUAL: addend}
+            tasks.append(Task(family, problem, operands))
         if dw:
-            problem = _problem(arch, WEIGHT_GRAD, view_of(x, X), dw.view(W), dy, geometry)
+            problem = _problem(arch, slots.WEIGHT_GRAD, view_of(x, X), dw.view(W), dy, geometry)
             tasks.append(Task(family, problem, _by_slot(geometry, x, dw, grad)))
         if db:
-            problem = ConvProblem(BIAS_GRAD, dy._replace(slot=X), db.view(W), dy, (), (), ())
+            problem = ConvProblem(slots.BIAS_GRAD, dy._replace(slot=X), db.view(W), dy, (), (), ())
             tasks.append(Task(family, problem, {X: grad, W: db, Y: grad}))
         return Call(outputs, tasks)
 
@@ -225,9 +190,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
             raise reasons[0]
         written = {task.operands[task.problem.result.slot] for task in ours}
         outputs = [output if output in written else None for output in call.outputs]
-        left = [
-            is_wanted and not output for is_wanted, output in zip(args.wanted, outputs, strict=True)
-        ]
+        left = [wanted and not output for wanted, output in zip(args.wanted, outputs, strict=True)]
         return Call(outputs, [*copying, *ours], reasons[0], {"wanted": left})
 
     def fallback(self, args: ConvGradArgs) -> Outputs:
@@ -265,22 +228,11 @@ def _problem(
     epilogue: Epilogue = PLAIN,
 ) -> ConvProblem:
     x, y = (produced, given) if geometry.transposed else (given, produced)
-    problem = ConvProblem(
-        direction,
-        x._replace(slot=X),
-        w,
-        y._replace(slot=Y),
-        tuple(geometry.stride),
-        tuple(geometry.padding),
-        tuple(geometry.dilation),
-        geometry.groups,
-        epilogue,
-    )
-    allowed = (
-        w.dtype == "fp32"
-        and torch_api.conv_may_use_tf32(arch.platform == "hip")
-        and tf32_is_on(arch)
-    )
+    x, y = x._replace(slot=X), y._replace(slot=Y)
+    stride, padding, dilation = map(tuple, (geometry.stride, geometry.padding, geometry.dilation))
+    problem = ConvProblem(direction, x, w, y, stride, padding, dilation, geometry.groups, epilogue)
+    allowed = w.dtype == "fp32" and tf32_is_on(arch)
+    allowed = allowed and torch_api.conv_may_use_tf32(on_rocm=arch.platform == "hip")
     return with_tf32_allowed(problem) if allowed else problem
 
 
@@ -288,9 +240,7 @@ def _validated(
     geometry: Geometry, x: Tensor, w: Tensor, *others: Tensor | None
 ) -> tuple[Geometry, tuple[int, ...]]:
     """The geometry with a value for each axis, and the output's shape."""
-    alike = all(t is None or (t.dtype, t.device) == (x.dtype, x.device) for t in (w, *others))
-    require(alike, "the operands differ in dtype or device")
-    require_float(x)
+    require_alike(x, w, *others)
     for name in ("stride", "padding", "dilation", "output_padding"):
         if len(values := getattr(geometry, name)) == 1:
             geometry = geometry._replace(**{name: tuple(values) * (w.dim() - 2)})  # type: ignore[arg-type]

@@ -35,6 +35,8 @@ _NARROWER = {"fprop_dgrad_1x1.half": 1.12, "wgrad.half": 1.10}
 _CHANNELS_FIRST = 2.2  # cuDNN's channels-first time over its channels-last time
 _CLEARLY = 2.0  # the predicted speed-up that we require where our own costs were not fitted
 
+_MIN_TF32_CHANNELS, _MIN_TF32_FLOPS = 16, 1 << 25  # the channels are those of each side
+
 _SLOWER = "auto: the vendor is expected to be faster"
 
 
@@ -187,3 +189,26 @@ def _thin(problem: ConvProblem, streaming: float, flop_rate: float) -> float:
     overlaps = problem.stride[-1] < problem.w.shape[-1]
     time *= 2 if problem.direction == INPUT_GRAD and problem.x.shape[1] <= 4 and overlaps else 1
     return time + 2 * streaming * (problem.x.shape[1] > 8 and pixels_inner(problem.x))
+
+
+def with_tf32_allowed(problem: ConvProblem) -> ConvProblem:
+    """The fp32 problem as it runs on a card that has TF32, when PyTorch's settings allow it.
+
+    PyTorch's switch only allows TF32. cuDNN then picks whichever kernel it expects to be faster,
+    and in whole classes that is an exact one. Programs rely on it: SSIM subtracts two blurred
+    images that nearly cancel. So we use TF32 only in the classes where cuDNN nearly always does.
+    They come from a survey of cuDNN 9.19 on an H100, which `docs/convolution.md` describes.
+    """
+    return problem._replace(tf32=_cudnn_uses_tf32(problem), tf32_allowed=True)
+
+
+def _cudnn_uses_tf32(problem: ConvProblem) -> bool:
+    if problem.groups > 1 or min(problem.w.shape[:2]) < _MIN_TF32_CHANNELS:
+        return False
+    if problem.flops < _MIN_TF32_FLOPS:
+        return False
+    if max(problem.stride) == 1:
+        return True
+    if problem.taps == 1:
+        return not pixels_inner(problem.x)
+    return not (problem.direction == INPUT_GRAD and len(problem.stride) == 3 and problem.taps > 27)

@@ -6,7 +6,7 @@ import functools
 
 from torch import Tensor
 
-from stridewise.core.errors import require
+from stridewise.core.errors import require_valid
 from stridewise.core.recipe import Number
 from stridewise.core.tensors import fits
 from stridewise.ops.gemm.operator import GEMM, GemmArgs
@@ -15,7 +15,7 @@ from stridewise.runtime.settings import Settings
 
 
 def _product(rank: int, a: Tensor, b: Tensor) -> GemmArgs:
-    require(a.dim() == b.dim() == rank, "invalid arguments: a factor has the wrong rank")
+    require_valid(a.dim() == b.dim() == rank, "a factor has the wrong rank")
     return GemmArgs(a, b)
 
 

@@ -25,24 +25,13 @@ class GemmCase(NamedTuple):
     terms: int  # K
     form: str  # a letter each for A and B: "t" if it is transposed in memory, or else "n"
     batch: int = 1
-
-    @property
-    def family(self) -> str:
-        return "gemm"
-
-    @property
-    def layouts(self) -> tuple[str, ...]:
-        return ("first",)
-
-    @property
-    def passes(self) -> tuple[str, ...]:
-        return ("fwd",)
+    family: str = "gemm"
+    layouts: tuple[str, ...] = ("first",)
+    passes: tuple[str, ...] = ("fwd",)
 
     def operands(self, dtype: str, device: Device) -> list[Tensor]:
-        batch, shapes = (
-            (self.batch,) * (self.batch > 1),
-            ((self.rows, self.terms), (self.terms, self.columns)),
-        )
+        batch = (self.batch,) * (self.batch > 1)
+        shapes = ((self.rows, self.terms), (self.terms, self.columns))
         return [
             operand((*batch, *shape[::-1]), "first", dtype, device).mT
             if letter == "t"

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.errors import Unsupported, require
-from stridewise.core.output import Output
+from stridewise.core.errors import Unsupported, require, require_valid
 from stridewise.core.recipe import Number
-from stridewise.core.tensors import expanded_view, require_float, view_of
+from stridewise.core.tensors import Output, expanded_view, require_alike, view_of
 from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import finish
 from stridewise.ops.common.epilogue import LEAKY_SLOPE, Epilogue
-from stridewise.ops.common.fused import WithEpilogue, before_activation, residual_gradient
+from stridewise.ops.common.fused import WithEpilogue
 from stridewise.ops.gemm import policy
 from stridewise.ops.gemm.family import family
 from stridewise.ops.gemm.pointer import MAX_GEMV_M
@@ -52,15 +51,6 @@ class LinearArgs(NamedTuple):
     slope: float = LEAKY_SLOPE
 
 
-class _Saved(NamedTuple):
-    x: Tensor
-    w: Tensor
-    y: Tensor | None
-    alpha: Number
-    activation: str | None
-    slope: float
-
-
 class Gemm(Explicit[GemmArgs]):
     family = family
     switches = staticmethod(torch_api.matmul_may_use_tf32)
@@ -85,7 +75,7 @@ class Gemm(Explicit[GemmArgs]):
         return [finish(finish(y, args.bias), args.residual, float(args.beta))]
 
 
-class Linear(WithEpilogue[LinearArgs, _Saved]):
+class Linear(WithEpilogue[LinearArgs]):
     family = family
     switches = staticmethod(torch_api.matmul_may_use_tf32)
 
@@ -106,26 +96,13 @@ class Linear(WithEpilogue[LinearArgs, _Saved]):
         y = finish(y, args.residual, float(args.alpha), args.activation, args.slope)
         return [y.detach()]  # `linear` may give a view, which an autograd function must not return
 
-    def save(self, args: LinearArgs, outputs: Outputs) -> _Saved:
-        (y,) = outputs
-        return _Saved(
-            args.x, args.w, y if args.activation else None, args.alpha, args.activation, args.slope
-        )
-
-    def backward(
-        self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], way: Backward
+    def gradients(
+        self, args: LinearArgs, grad: Tensor, wanted: Sequence[bool], way: Backward
     ) -> Outputs:
-        of_x, of_w, of_bias, of_residual = wanted
-        grad = before_activation(grad, saved.y, saved.activation, saved.slope)
-        rows = _rows(grad)
-        (dx,) = way.run(GEMM, GemmArgs(rows, saved.w)) if of_x else [None]
-        (dw,) = way.run(GEMM, GemmArgs(rows.t(), _rows(saved.x))) if of_w else [None]
-        return (
-            None if dx is None else dx.view(saved.x.shape),
-            dw,
-            rows.sum(0) if of_bias else None,
-            residual_gradient(grad, saved.alpha, of_residual),
-        )
+        (of_x, of_w, of_bias), rows = wanted, _rows(grad)
+        (dx,) = way.run(GEMM, GemmArgs(rows, args.w)) if of_x else [None]
+        (dw,) = way.run(GEMM, GemmArgs(rows.t(), _rows(args.x))) if of_w else [None]
+        return dx if dx is None else dx.view(args.x.shape), dw, rows.sum(0) if of_bias else None
 
 
 GEMM, LINEAR = Gemm(GemmArgs), Linear(LinearArgs)
@@ -133,28 +110,16 @@ GEMM, LINEAR = Gemm(GemmArgs), Linear(LinearArgs)
 
 def _problem(args: GemmArgs, arch: Arch) -> GemmProblem:
     a, b, bias, residual = args.a, args.b, args.bias, args.residual
-    require_float(a)
-    alike = all(
-        t is None or (t.dtype, t.device) == (a.dtype, a.device) for t in (b, bias, residual)
-    )
-    require(alike, "invalid arguments: the dtypes or devices differ")
-    require(
-        a.dim() == b.dim() and a.shape[:-2] == b.shape[:-2],
-        "invalid arguments: the factors' ranks or batches differ",
-    )
-    require(a.shape[-1] == b.shape[-2], "invalid arguments: the factors' sizes do not match")
+    require_alike(a, b, bias, residual)
+    require_valid(a.dim() == b.dim() and a.shape[:-2] == b.shape[:-2], "the batches differ")
+    require_valid(a.shape[-1] == b.shape[-2], "the factors' sizes do not match")
     require(a.numel() and b.numel(), "an operand is empty")
     alpha, beta = as_number(args.alpha), as_number(args.beta)
     require(alpha != 0, "alpha is 0, so there is no product to take")
     batch, (m, k), n = a.shape[:-2] or (1,), a.shape[-2:], b.shape[-1]
-    require(
-        residual is None or residual.dim() <= a.dim(),
-        "invalid arguments: the summand has too many dimensions",
-    )
-    require(
-        bias is None or bias.shape == (n,),
-        "invalid arguments: the bias does not have one value a column",
-    )
+    require_valid(residual is None or residual.dim() <= a.dim(), "the summand's rank is too high")
+    require_valid(bias is None or bias.shape == (n,), "the bias does not have one value a column")
+    tf32 = a.dtype == torch.float32 and min(m, n, k) >= _MIN_TF32_SIDE
     return GemmProblem(
         expanded_view(a, A, (*batch, m, k)),
         expanded_view(b, B, (*batch, k, n)),
@@ -165,10 +130,7 @@ def _problem(args: GemmArgs, arch: Arch) -> GemmProblem:
             1.0 if residual is None else beta,
         ),
         alpha,
-        a.dtype == torch.float32
-        and min(m, n, k) >= _MIN_TF32_SIDE
-        and torch_api.matmul_may_use_tf32()
-        and tf32_is_on(arch),
+        tf32 and torch_api.matmul_may_use_tf32() and tf32_is_on(arch),
     )
 
 

@@ -27,18 +27,9 @@ class LayoutCase(NamedTuple):
     mode: str  # of `interpolate` or of `pad`
     input: tuple[int, ...]
     amounts: tuple[Any, ...]  # the scale factors, or the padding
-
-    @property
-    def family(self) -> str:
-        return "layout"
-
-    @property
-    def layouts(self) -> tuple[str, ...]:
-        return LAYOUTS
-
-    @property
-    def passes(self) -> tuple[str, ...]:
-        return ("fwd", "dgrad")
+    family: str = "layout"
+    layouts: tuple[str, ...] = LAYOUTS
+    passes: tuple[str, ...] = ("fwd", "dgrad")
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mode.startswith("nearest"):

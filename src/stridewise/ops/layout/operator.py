@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stridewise.core.errors import require
-from stridewise.core.output import Output
-from stridewise.core.tensors import require_float, view_of
+from stridewise.core.errors import require, require_valid
+from stridewise.core.tensors import Output, require_float, view_of
 from stridewise.core.view import dense_strides
 from stridewise.device.arch import Arch
 from stridewise.ops.common.layouts import suggests_channels_last
@@ -130,11 +129,8 @@ class Upsample(_Remap[UpsampleArgs]):
                 "stock ignores a scale that changes no size, but not at every rank",
             )
             along = Map(NEAREST, 0, scale, 0.5 * args.exact) if inputs != outputs else Map()
-            maps.append(
-                along._replace(max_copies=_max_copies(along, inputs, outputs))
-                if backward
-                else along
-            )
+            copies = _max_copies(along, inputs, outputs) if backward else 1
+            maps.append(along._replace(max_copies=copies))
         shape = input_shape if backward else scaled
         last = args.keep or (suggests_channels_last(x) and (not backward or x.dim() == 4))
         result = Output(shape, x.dtype, dense_strides(shape, last))
@@ -183,7 +179,7 @@ def _call(
 
 def _require(x: Tensor, valid: bool, *shapes: Ints) -> None:
     require_float(x)
-    require(valid, "invalid arguments: they do not fit the tensor's shape")
+    require_valid(valid, "they do not fit the tensor's shape")
     require(
         min([n for shape in (x.shape, *shapes) for n in shape], default=0) > 0, "a tensor is empty"
     )

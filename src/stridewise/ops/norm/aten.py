@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.core.errors import require
-from stridewise.core.output import Output
+from stridewise.core.errors import require, require_valid
 from stridewise.core.recipe import Number
-from stridewise.core.tensors import looks_channels_last
+from stridewise.core.tensors import Output, looks_channels_last
 from stridewise.ops.common.layouts import CONTIGUOUS, PRESERVED, SUGGESTED
 from stridewise.ops.norm import composites
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
@@ -164,7 +163,7 @@ def _layer_norm_backward(
 ) -> NormGradArgs:  # fmt: skip
     norm, dtype = Norm(CONTIGUOUS, sizes=sizes), None if bias is None else bias.dtype
     fits = bias is None or list(bias.shape) == list(sizes)
-    require(fits, "invalid arguments: the bias does not have the normalised shape")
+    require_valid(fits, "the bias does not have the normalised shape")
     return NormGradArgs(x, grad, weight, norm, mean, rstd, (*wanted, False), bias_dtype=dtype)
 
 

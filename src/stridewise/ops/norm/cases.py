@@ -37,14 +37,8 @@ class NormCase(NamedTuple):
     input: tuple[int, ...]
     setting: Any  # a group norm's groups
     parameters: str = "same"  # their dtype: "same" as x, "fp32" or "none"
-
-    @property
-    def family(self) -> str:
-        return "norm"
-
-    @property
-    def passes(self) -> tuple[str, ...]:
-        return ("fwd", "train")
+    family: str = "norm"
+    passes: tuple[str, ...] = ("fwd", "train")
 
     @property
     def layouts(self) -> tuple[str, ...]:
@@ -52,10 +46,8 @@ class NormCase(NamedTuple):
 
     def operands(self, layout: str, dtype: str, device: Device) -> list[Tensor]:
         """The input and a gradient; then a weight, a bias, and a running mean and variance."""
-        channels, kind = (
-            self.input[-1 if self.op in _ROW_NORMS else 1],
-            DTYPES["fp32" if self.parameters == "fp32" else dtype],
-        )
+        channels = self.input[-1 if self.op in _ROW_NORMS else 1]
+        kind = DTYPES["fp32" if self.parameters == "fp32" else dtype]
         parameters = [torch.rand(channels, dtype=kind, device=device) + 0.5 for _ in range(4)]
         return [operand(self.input, layout, dtype, device) for _ in range(2)] + parameters
 
@@ -81,10 +73,8 @@ class NormCase(NamedTuple):
         weight, bias, mean, variance = self._affine(parameters)
         groups = {"group_norm": self.setting, "instance_norm": x.shape[1]}.get(self.op)
         sizes, frozen = self.input[-1:] if self.op in _ROW_NORMS else None, "frozen" in self.op
-        norm, batch = (
-            Norm(KEPT, groups, sizes, None, self.op != "rms_norm", frozen),
-            "batch" in self.op,
-        )
+        norm = Norm(KEPT, groups, sizes, None, self.op != "rms_norm", frozen)
+        batch = "batch" in self.op
         saves = which != "fwd" or self.op == "layer_norm" or (batch and layout == "first")
         args = NormArgs(
             x, weight, bias if norm.centred else None, norm, 1e-5, saves_stats=saves and not frozen
@@ -114,11 +104,8 @@ class NormCase(NamedTuple):
                 y = forward(*leaves, *parameters[2:])
                 return y.detach(), *torch.autograd.grad(y, wanted, grad)
 
-            return (
-                train
-                if which == "train"
-                else backward_step(lambda: forward(*leaves, *parameters[2:]), wanted, grad)
-            )
+            backward = backward_step(lambda: forward(*leaves, *parameters[2:]), wanted, grad)
+            return train if which == "train" else backward
 
         tensors = self.operands(layout, dtype, device)
         passes = ((2, 5) if self.op in _ROW_NORMS else (3, 8))[which == "train"]

@@ -8,9 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from stridewise.core.errors import require
-from stridewise.core.output import Output
-from stridewise.core.tensors import DTYPE_NAMES, is_channels_last, require_float
+from stridewise.core.errors import require, require_valid
+from stridewise.core.tensors import DTYPE_NAMES, Output, is_channels_last, require_float
 from stridewise.core.view import VECTOR_BYTES, View, dense_strides, make_view
 from stridewise.ops.common.layouts import (
     CHANNELS_LAST,
@@ -53,12 +52,12 @@ class Frame:
             fits = (
                 dims and dims.start >= 0 and x.shape[dims.start : dims.stop] == self.parameter_shape
             )
-            require(fits, "invalid arguments: the normalised shape is not the input's")
+            require_valid(fits, "the normalised shape is not the input's")
             self.reduced = self.channels = tuple([dim in dims for dim in range(rank)])
             self.stats_shape = tuple([1 if d in dims else n for d, n in enumerate(self.shape)])
             return
         fits = rank > 1 and (groups is None or (groups > 0 and x.shape[1] % groups == 0))
-        require(fits, "invalid arguments: the channels do not fall into these groups")
+        require_valid(fits, "the channels do not fall into these groups")
         (batch, channels), pixels = self.shape[:2], (True,) * (rank - 2)
         self.parameter_shape = (channels,)
         self.shape = (batch, groups or channels, channels // (groups or channels), *x.shape[2:])
@@ -90,7 +89,7 @@ class Frame:
 
     def _require(self, tensor: Tensor, fits: bool, dtypes: Sequence[torch.dtype]) -> None:
         fits = fits and tensor.dtype in dtypes and tensor.device == self.x.device
-        require(fits, "invalid arguments: an operand's shape, dtype or device is off")
+        require_valid(fits, "an operand's shape, dtype or device is off")
 
     def activation(self, slot: int, tensor: Tensor | None) -> None:
         if tensor is not None:
@@ -106,12 +105,8 @@ class Frame:
 
     def new_activation(self, slot: int) -> Output:
         x, layout = self.x, self.norm.layout
-        last = {
-            CHANNELS_LAST: True,
-            SUGGESTED: suggests_channels_last(x),
-            KEPT: is_channels_last(x),
-        }
-        strides = dense_strides(x.shape, last.get(layout, False))
+        is_last = {SUGGESTED: suggests_channels_last(x), KEPT: is_channels_last(x)}
+        strides = dense_strides(x.shape, is_last.get(layout, layout == CHANNELS_LAST))
         if layout == PRESERVED:
             strides = torch.empty_like(x, device="meta").stride()
         self._set(slot, output := Output(x.shape, x.dtype, strides), self._grouped(strides))

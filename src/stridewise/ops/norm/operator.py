@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from stridewise.core.errors import require
+from stridewise.core.errors import require, require_valid
 from stridewise.device.arch import Arch
 from stridewise.ops.common.fused import residual_gradient
 from stridewise.ops.norm import arguments as slots
@@ -46,7 +46,7 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
     def describe(self, args: NormArgs, arch: Arch) -> Call:
         frame, mean, variance, norm = Frame(args), args.running_mean, args.running_var, args.norm
         complete = (mean is None) == (variance is None) and not (norm.frozen and mean is None)
-        require(complete, "invalid arguments: a running statistic is missing")
+        require_valid(complete, "a running statistic is missing")
         frame.statistic(slots.MEAN, mean)
         frame.statistic(slots.VAR_OR_RSTD, variance)
         frame.statistic(slots.KNOWN_MEAN, args.known_mean)
@@ -54,10 +54,8 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
         options = _options(args, args.residual is not None)
         if mean is not None and variance is not None and not norm.frozen:
             overlap = mean.numel() > 1 and 0 in (mean.stride(0), variance.stride(0))
-            require(
-                args.x.numel() > mean.numel() and not overlap,
-                "the running statistics have one value to learn from, or overlap",
-            )
+            require(not overlap, "the running statistics overlap")
+            require(args.x.numel() > mean.numel(), "there is one value a channel to learn from")
             frame.statistic(slots.NEW_MEAN, mean)
             frame.statistic(slots.NEW_VARIANCE, variance)
             options = options._replace(momentum=as_number(args.momentum))
@@ -131,22 +129,19 @@ NORM, NORM_BACKWARD = Normalisation(NormArgs), NormBackward(NormGradArgs)
 def normalise(op: str, args: NormArgs, choice: Choice) -> Tensor:
     """A norm above autograd. Raises `Unsupported` if it is not ours."""
     running = (args.running_mean, args.running_var)
-    require(
-        not any(t is not None and t.requires_grad for t in running),
-        "the running statistics want a gradient",
-    )
+    learnt = any(t is not None and t.requires_grad for t in running)
+    require(not learnt, "the running statistics want a gradient")
     recording = NORM.is_recording(args)
     saves_stats, saves_copy = recording and not args.norm.frozen, recording and args.saves_copy
-    return autograd.attempt(
-        NORM, op, args._replace(saves_stats=saves_stats, saves_copy=saves_copy), choice
-    )
+    args = args._replace(saves_stats=saves_stats, saves_copy=saves_copy)
+    return autograd.attempt(NORM, op, args, choice)
 
 
 def instance_norm(op: str, args: NormArgs, choice: Choice) -> Tensor:
     """As `normalise`. Each sample updates a copy of the running statistics, and the copies are then
     averaged."""
     x, mean, variance, frozen = args.x, args.running_mean, args.running_var, args.norm.frozen
-    require(x.dim() > 2, "invalid arguments: the input has no pixels")
+    require_valid(x.dim() > 2, "the input has no pixels")
     args = args._replace(norm=args.norm._replace(groups=None if frozen else x.shape[1]))
     if mean is None or variance is None or (frozen and not torch.is_grad_enabled()):
         return normalise(op, args, choice)
@@ -155,7 +150,7 @@ def instance_norm(op: str, args: NormArgs, choice: Choice) -> Tensor:
             op, args._replace(running_mean=mean.clone(), running_var=variance.clone()), choice
         )
     fits = mean.shape == variance.shape == x.shape[1:2]
-    require(fits, "invalid arguments: the running statistics do not have one value a channel")
+    require_valid(fits, "the running statistics do not have one value a channel")
     means, variances = mean.detach().repeat(len(x)), variance.detach().repeat(len(x))
     y = normalise(op, args._replace(running_mean=means, running_var=variances), choice)
     for statistic, copies in ((mean, means), (variance, variances)):

@@ -42,25 +42,17 @@ def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, flo
     expected[slots.X_COPY] = x, 0.0
     if values[slots.MEAN] is not None:
         unbiased = variance * count / max(count - 1, 1)
-        expected[slots.NEW_MEAN] = (
-            stored(values[slots.MEAN]).lerp(mean, float(options.momentum)),
-            1.0,
-        )
-        expected[slots.NEW_VARIANCE] = (
-            stored(values[slots.VAR_OR_RSTD]).lerp(unbiased, float(options.momentum)),
-            1,
-        )
+        old_mean, old_variance = stored(values[slots.MEAN]), stored(values[slots.VAR_OR_RSTD])
+        expected[slots.NEW_MEAN] = old_mean.lerp(mean, float(options.momentum)), 1.0
+        expected[slots.NEW_VARIANCE] = old_variance.lerp(unbiased, float(options.momentum)), 1.0
     return expected
 
 
 def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tuple[Tensor, float]]:
     """Also zeroes the test input `grad` wherever the activation's input is near a kink."""
     options, reduced, weight = problem.options, problem.reduced, values[slots.WEIGHT]
-    rstd = (
-        (values[slots.VAR_OR_RSTD] + float(options.eps)).rsqrt()
-        if options.frozen
-        else values[slots.VAR_OR_RSTD]
-    )
+    rstd = values[slots.VAR_OR_RSTD]
+    rstd = (rstd + float(options.eps)).rsqrt() if options.frozen else rstd
     normed = (values[slots.X] - (values[slots.MEAN] if options.centred else 0)) * rstd
     g = values[slots.GRAD]
     if options.activation:

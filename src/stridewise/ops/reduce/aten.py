@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
 from stridewise.core.errors import require
-from stridewise.ops.reduce import composites
+from stridewise.core.tensors import is_channels_last
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
 from stridewise.runtime.dispatch import hooks
-from stridewise.runtime.settings import Settings
+from stridewise.runtime.settings import Settings, keeping_here
 
 Dims = Sequence[int] | None
 
@@ -70,8 +72,41 @@ for op in ("softmax", "log_softmax"):
     SOFTMAX.aten(f"_{op}_data", op=op)(functools.partial(_softmax_backward, op))
 
 
+class _Unviewed(torch.autograd.Function):
+    """The same memory, without autograd's limits on views."""
+
+    @staticmethod
+    def forward(ctx: Any, view: Tensor) -> Tensor:
+        return view.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+_unviewed = torch_api.direct_apply(_Unviewed)
+
+
+def _kept_softmax(
+    backend: Callable[..., Tensor], x: Tensor, dim: int, dtype: torch.dtype | None = None
+) -> Tensor | None:
+    """Keeps channels-last, as only an op above autograd may. With its channels moved last, the
+    tensor is contiguous to whoever takes the call."""
+    if not (keeping_here() and is_channels_last(x) and -x.dim() <= dim < x.dim()):
+        return None
+    order = [0, *range(2, x.dim()), 1]
+    widens = x.is_cuda and (x.dtype, dtype) == (torch.float16, torch.float32)
+    moved = (x if widens or dtype is None else x.to(dtype)).permute(order)
+    y = backend(moved, order.index(dim % x.dim()), widens).movedim(-1, 1)
+    return _unviewed(y) if y.requires_grad else y.detach()  # type: ignore[no-any-return]
+
+
 def install(active: Settings, ours: bool) -> None:
     if ours:
         hooks.install(REDUCTION, SOFTMAX)
     if active.keep_channels_last:
-        composites.install()
+        for op in ("softmax", "log_softmax"):
+            backend = getattr(torch.ops.aten, f"_{op}").default
+            hooks.override_composite(
+                f"{op}.int", "reduce", functools.partial(_kept_softmax, backend)
+            )

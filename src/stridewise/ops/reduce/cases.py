@@ -29,18 +29,9 @@ class ReductionCase(NamedTuple):
     op: str
     input: tuple[int, ...]
     dim: int | tuple[int, ...]
-
-    @property
-    def family(self) -> str:
-        return "reduce"
-
-    @property
-    def layouts(self) -> tuple[str, ...]:
-        return ("first",)
-
-    @property
-    def passes(self) -> tuple[str, ...]:
-        return ("fwd",)
+    family: str = "reduce"
+    layouts: tuple[str, ...] = ("first",)
+    passes: tuple[str, ...] = ("fwd",)
 
     def forward(self, x: Tensor) -> Any:
         if self.op in _ORDERS:
@@ -51,10 +42,8 @@ class ReductionCase(NamedTuple):
         self, layout: str, which: str, dtype: str = "bf16", arch: Arch = INTERPRETER
     ) -> Sequence[Task]:
         """A softmax also has the pass "bwd"."""
-        x, dims = (
-            operand(self.input, layout, dtype, "meta"),
-            self.dim if isinstance(self.dim, tuple) else (self.dim,),
-        )
+        x = operand(self.input, layout, dtype, "meta")
+        dims = self.dim if isinstance(self.dim, tuple) else (self.dim,)
         if "softmax" in self.op:
             y, op = (x, f"{self.op}_backward") if which == "bwd" else (None, self.op)
             return SOFTMAX.describe(SoftmaxArgs(x, op, dims[0], x.dtype, y), arch).tasks

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stridewise.core.errors import require
-from stridewise.core.output import Output
-from stridewise.core.tensors import require_float, view_of
+from stridewise.core.errors import require, require_valid
+from stridewise.core.tensors import Output, require_float, view_of
 from stridewise.core.view import make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.walks import INDEX_LIMIT
@@ -69,7 +68,7 @@ class Reduction(Operator[ReductionArgs]):
             f"a reduction of {x.dtype} in {dtype} is not supported",
         )
         real = not isinstance(order + correction, complex) and not isnan(order + correction)
-        require(real, "invalid arguments: a setting is not a real number")
+        require_valid(real, "a setting is not a real number")
         if count == 1 and order != 0:
             order = 1  # the norm of one element is its magnitude, even if its square would overflow
         require(count > correction, "the variance has no degrees of freedom")
@@ -101,11 +100,10 @@ class Softmax(Operator[SoftmaxArgs]):
     def describe(self, args: SoftmaxArgs, arch: Arch) -> Call:
         x, y, dtype, reduced = args.x, args.y, args.dtype, _reduced(args.x, (args.dim,))
         alike = y is None or (y.shape, y.dtype, y.device) == (x.shape, x.dtype, x.device)
-        require(alike, "invalid arguments: the gradient is not like the output")
+        require_valid(alike, "the gradient is not like the output")
         widened = (torch.float16, torch.float32) if y is None else (torch.float32, torch.float16)
-        require(
-            dtype == x.dtype or (x.dtype, dtype) == widened,
-            f"invalid arguments: {x.dtype} cannot give {dtype}",
+        require_valid(
+            dtype == x.dtype or (x.dtype, dtype) == widened, f"{x.dtype} cannot give {dtype}"
         )
         result = Output(x.shape, dtype)
         views = (view_of(x, X), None if y is None else view_of(y, Y), result.view(VALUE), None)
@@ -124,5 +122,5 @@ def _reduced(x: Tensor, dims: Sequence[int]) -> tuple[bool, ...]:
         "the tensor is empty, or has no or too many dimensions",
     )
     wrapped = {dim % x.dim() for dim in dims if -x.dim() <= dim < x.dim()}
-    require(len(wrapped) == len(dims), "invalid arguments: a dimension is repeated or out of range")
+    require_valid(len(wrapped) == len(dims), "a dimension is repeated or out of range")
     return tuple([dim in wrapped or not dims for dim in range(x.dim())])

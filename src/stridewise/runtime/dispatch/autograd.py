@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,38 +21,29 @@ from stridewise.runtime.settings import Choice
 Saved = TypeVar("Saved", bound=NamedTuple)
 
 
-class Backward(Protocol):
+class Backward(NamedTuple):
     """How a backward pass runs: eagerly, or traced into a compiled graph."""
 
-    @property
-    def copied(self) -> Collection[str]:
-        """The saved tensors that stock would not have saved, and so the program may overwrite."""
-
-    @property
-    def arranged(self) -> Callable[[Tensor], Tensor]:
-        """Gives the output's gradient a layout that the operators take."""
-
-    def run(self, operator: Explicit[A], args: A) -> Outputs: ...
-
-
-class Eager(NamedTuple):
-    op: str  # the backward pass's name in a trace
-    choice: Choice
+    run: Callable[[Explicit[Any], Any], Outputs]  # calls an operator on its named arguments
+    # The saved tensors that stock would not have saved, and so the program may overwrite.
     copied: Collection[str] = ()
+    arranged: Callable[[Tensor], Tensor] = lambda grad: grad  # in a layout that the operators take
 
-    def arranged(self, grad: Tensor) -> Tensor:
-        return grad
 
-    def run(self, operator: Explicit[A], args: A) -> Outputs:
+def eagerly(op: str, choice: Choice) -> Backward:
+    """`op` is the backward pass's name in a trace."""
+
+    def run(operator: Explicit[A], args: A) -> Outputs:
         if torch.compiler.is_dynamo_compiling():  # compiled autograd
             return operator.fallback(args)
 
         def ours() -> Outputs:
             require(runs_plainly(args), "this backward pass is itself differentiated or traced")
-            return dispatcher.attempt(operator, self.op, args, self.choice)
+            return dispatcher.attempt(operator, op, args, choice)
 
-        family = operator.family.name
-        return dispatcher.or_else(self.op, family, ours, lambda: operator.fallback(args))
+        return dispatcher.or_else(op, operator.family.name, ours, lambda: operator.fallback(args))
+
+    return Backward(run)
 
 
 def runs_plainly(args: Sequence[object]) -> bool:
@@ -94,10 +86,22 @@ class Differentiable(Explicit[A], Generic[A, Saved]):
         return y
 
 
+def call(
+    operator: Differentiable[A, Saved], op: str, backward_op: str, choice: Choice, args: A
+) -> Tensor:
+    """Records our own backward pass, whichever side takes the forward pass."""
+
+    def forward(args: A) -> Outputs:
+        ours = functools.partial(dispatcher.attempt, operator, op, args, choice)
+        return dispatcher.or_else(op, operator.family.name, ours, lambda: operator.fallback(args))
+
+    return operator.apply(args, forward, eagerly(backward_op, choice))
+
+
 def attempt(operator: Differentiable[A, Saved], op: str, args: A, choice: Choice) -> Tensor:
     """Raises `Unsupported`, with nothing recorded, so that stock's own nodes can take the call."""
     outputs = dispatcher.attempt(operator, op, args, choice)
-    return operator.apply(args, lambda _: outputs, Eager(f"{op}_backward", choice))
+    return operator.apply(args, lambda _: outputs, eagerly(f"{op}_backward", choice))
 
 
 def _copy_to_save(tensor: Tensor) -> Tensor:

@@ -24,16 +24,6 @@ def attempt(operator: Explicit[A], op: str, args: A, choice: Choice) -> Outputs:
     return run(operator.direct, op, args, choice, lambda *a: operator.fallback(type(args)(*a)))
 
 
-def call(operator: Explicit[A], op: str, args: A, choice: Choice) -> Outputs:
-    """As `attempt`, but a call that is not ours goes to the operator's fallback."""
-    return or_else(
-        op,
-        operator.family.name,
-        lambda: attempt(operator, op, args, choice),
-        lambda: operator.fallback(args),
-    )
-
-
 def or_else(
     op: str,
     family: str,

@@ -58,21 +58,21 @@ def override_backend(
 ) -> None:
     """Replaces an op below autograd, by what `make` makes of stock's kernel. That must return
     exactly the strides and dtypes that stock does."""
+
+    def make_for(device: str) -> AtenKernel:
+        ours = make(functools.partial(_stock_kernel(name, device), torch_api.BACKEND_KEYS[device]))
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if not has_torch_function(args):
+                return ours(*args, **kwargs)
+            # A backward pass can bring a subclass here, which would see each look at a stride.
+            with torch_api.without_torch_function():
+                return ours(*args, **kwargs)
+
+        return kernel
+
     for device in ("CUDA", "CPU") if on_cpu and interpreting() else ("CUDA",):
-        _install(name, device, functools.partial(_backend_kernel, make, device, name), False)
-
-
-def _backend_kernel(make: Callable[[AtenKernel], AtenKernel], device: str, name: str) -> AtenKernel:
-    ours = make(functools.partial(_stock_kernel(name, device), torch_api.BACKEND_KEYS[device]))
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        if not has_torch_function(args):
-            return ours(*args, **kwargs)
-        # A backward pass can bring a subclass here, which would see each look at a stride.
-        with torch_api.without_torch_function():
-            return ours(*args, **kwargs)
-
-    return kernel
+        _install(name, device, functools.partial(make_for, device), False)
 
 
 def override_composite(

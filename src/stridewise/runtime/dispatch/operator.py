@@ -13,8 +13,8 @@ from torch import Tensor
 
 from stridewise.core.errors import Unsupported, require
 from stridewise.core.family import Candidate, Family
-from stridewise.core.output import Output
 from stridewise.core.recipe import Number, Scalar
+from stridewise.core.tensors import Output
 from stridewise.device.arch import Arch
 from stridewise.runtime.launch.plan import Arguments, Outputs
 from stridewise.runtime.settings import Choice

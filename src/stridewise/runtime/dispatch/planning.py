@@ -10,7 +10,7 @@ from torch import Tensor
 from stridewise.core import torch_api
 from stridewise.core.errors import require
 from stridewise.core.family import Candidate
-from stridewise.core.output import Output
+from stridewise.core.tensors import Output
 from stridewise.runtime import isolation
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.dispatch.operator import A, Call, Entry, Task
@@ -76,12 +76,10 @@ def _assembled(
     def place_of(value: Tensor | Output | None) -> int | None:
         return None if value is None else places[id(value)]
 
-    steps = [
-        Step(
-            solution, tuple([place_of(task.operands.get(s)) for s in range(max(task.operands) + 1)])
-        )
-        for task, solution in zip(call.tasks, solved, strict=True)
-    ]
+    steps = []
+    for task, solution in zip(call.tasks, solved, strict=True):
+        slots = range(max(task.operands) + 1)
+        steps.append(Step(solution, tuple([place_of(task.operands.get(slot)) for slot in slots])))
     solvers = {
         solution.candidate.solver: None
         for task, solution in zip(call.tasks, solved, strict=True)

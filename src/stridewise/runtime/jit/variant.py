@@ -66,8 +66,8 @@ def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
             form.append(_I32 if abs(item) < _I32_LIMIT else _I64)
             values.append(item)
         elif kind is Int:
-            form.append(item[1:])
-            values.append(item[0])
+            form.append((item.type, item.multiple))
+            values.append(item.value)
         elif kind not in _LEAVES:
             form.append((kind, len(item)))
             _flatten(item, form, values, hip)
@@ -81,7 +81,8 @@ def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
             form.append(_FP32)
             values.append(item)
         elif kind is TensorMap:
-            form.append(_descriptor(item.dtype, len(item.sizes), *item[6:9]))
+            tile = item.rows, item.columns, item.swizzle_bytes
+            form.append(_descriptor(item.dtype, len(item.sizes), *tile))
             values.append(item)
         else:
             form.append(_constant(item))

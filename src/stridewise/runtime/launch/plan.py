@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.output import Output
+from stridewise.core.tensors import Output
 from stridewise.core.view import VECTOR_BYTES
 from stridewise.runtime.launch import solution
 from stridewise.runtime.launch.solution import Solution
@@ -37,14 +37,8 @@ def guard_of(argument: object) -> object:
     if isinstance(argument, Tensor):
         address = argument.data_ptr()  # it is 0 for a tensor of zeros that has no memory
         layout = argument.shape, argument.stride(), address % VECTOR_BYTES if address else None
-        return (
-            kind,
-            argument.dtype,
-            argument.get_device(),
-            layout,
-            argument.requires_grad,
-            argument.is_neg(),
-        )
+        flags = argument.requires_grad, argument.is_neg()
+        return kind, argument.dtype, argument.get_device(), layout, flags
     # As text, -0.0 differs from 0.0, and NaN equals itself.
     return repr(argument) if isinstance(argument, (float, complex)) else argument
 
