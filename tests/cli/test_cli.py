@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import ROOT, cli
+from helpers import ROOT, cli, handle
 from typer.testing import CliRunner
 
 from stridewise.cli.bench.chart import draw
@@ -91,10 +91,11 @@ def test_bench():
     arguments = ("bench", "resnet.3x3.14", "--layout", "last", "--backend", "triton")
     report = json.loads(cli(*arguments, "--json").stdout)
     assert [row["which"] for row in report["rows"]] == ["fwd", "dgrad", "wgrad"]
+    peak = handle().arch.profile.peak_half_flops_per_us
     for row in report["rows"]:
         assert row["solver"] != "vendor"
         assert row["speedup"] == pytest.approx(row["stock_us"] / row["ours_us"])
-        assert row["floor_us"] == pytest.approx(37.3, abs=0.1)
+        assert row["floor_us"] == pytest.approx(29.6e9 / peak, rel=0.005)
     assert "mean gain" in cli(*arguments).stdout
 
 

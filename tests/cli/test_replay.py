@@ -353,13 +353,13 @@ def test_each_kind_of_problem_runs_on_the_planned_solver_and_agrees(line, monkey
 @pytest.mark.parametrize("ours_is_wrong", [False, True])
 def test_the_wrong_side_is_named(line, ours_is_wrong, monkeypatch):
     def spoiled(*arguments):
-        found = contest(*arguments)
+        found = timed_pass(*arguments)
         wrong = lambda: bool(state.active) == ours_is_wrong  # noqa: E731
         return found._replace(step=lambda: [t * (1 + wrong()) for t in found.step()])
 
     kind = type(parse(line.split()).case)
-    contest, card = kind.contest, handle()
-    monkeypatch.setattr(kind, "contest", spoiled)
+    timed_pass, card = kind.timed_pass, handle()
+    monkeypatch.setattr(kind, "timed_pass", spoiled)
     monkeypatch.setattr(bench, "_REPEATS", 1)
     outcome = replay(parse(line.split()), card, Settings("triton"), Stopwatch(card.device))
     assert (outcome.wrong, outcome.stock_wrong) == (ours_is_wrong, not ours_is_wrong)

@@ -50,7 +50,8 @@ def test_training_step_is_as_accurate_as_stock(build, autocast, layout):
     answers, stock = step(model, x.double(), False), step(model, x, autocast)
     with only_ours() as trace:
         ours = step(model, x, autocast)
-    assert len(trace.calls) == 2 * sum(isinstance(m, torch.nn.Conv2d) for m in model.modules())
+    passes = [call for call in trace.calls if call.family == "conv"]
+    assert len(passes) == 2 * sum(isinstance(m, torch.nn.Conv2d) for m in model.modules())
     for result, theirs, answer in zip(ours, stock, answers, strict=True):
         error, stock_error = (float((t - answer).norm() / answer.norm()) for t in (result, theirs))
         print(f"error against float64: ours {error:.2e}, stock {stock_error:.2e}")

@@ -8,7 +8,6 @@
 
 import argparse
 import functools
-import importlib
 import lzma
 import multiprocessing
 import pickle
@@ -29,6 +28,7 @@ from stridewise.ops.common.epilogue import Epilogue
 from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS, RESIDUAL
+from stridewise.ops.families import family_named
 from stridewise.ops.gemm.cases import GemmCase
 from stridewise.ops.layout.cases import LayoutCase
 from stridewise.runtime import identity
@@ -45,33 +45,33 @@ RESTARTS = 4
 
 
 class Job(NamedTuple):
-    family: str  # its module
+    family: str
     problem: Any
     candidate: Any
 
     @property
-    def module(self):
-        return importlib.import_module(self.family)
+    def kind(self):
+        return family_named(self.family)
 
     @property
     def variants(self):
-        recipe = self.module.build(self.problem, H100, self.candidate)
+        recipe = self.kind.build(self.problem, H100, self.candidate)
         return [lower(launch, H100.platform).variant for launch in recipe.launches]
 
     def __str__(self):
-        return f"{self.candidate.solver} {' '.join(self.module.describe(self.problem).split()[:6])}"
+        return f"{self.candidate.solver} {' '.join(self.kind.describe(self.problem).split()[:6])}"
 
 
 def best(family, problem, solver=None):
     ranked = family.candidates(problem, H100)
-    return Job(family.__name__, problem, next(c for c in ranked if solver in (None, c.solver)))
+    return Job(family.name, problem, next(c for c in ranked if solver in (None, c.solver)))
 
 
 def from_self_test():
     """Each solver once for each operation, and the Hopper solver every time."""
     kinds = {}
     for family, problem, candidate in self_test._jobs(Handle(torch.device("cpu"), H100)):
-        job, words = Job(family.__name__, problem, candidate), family.describe(problem).split()
+        job, words = Job(family.name, problem, candidate), family.describe(problem).split()
         kind = (candidate.solver, *words[:2], frozenset(v.kernel for v in job.variants))
         kinds.setdefault(job if candidate.solver == "hopper" else kind, job)
     return list(kinds.values())
@@ -164,8 +164,8 @@ def open_card(path):
 def fault_of(handle, job):
     """What went wrong, or "" if nothing did."""
     try:
-        handle.bind(job.candidate, job.module.build(job.problem, H100, job.candidate))
-        run_check(handle, job.module, job.problem, job.candidate, job.variants)
+        handle.bind(job.candidate, job.kind.build(job.problem, H100, job.candidate))
+        run_check(handle, job.kind, job.problem, job.candidate, job.variants)
     except triton_api.KernelError as error:
         return str(error)
     return ""

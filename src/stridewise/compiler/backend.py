@@ -48,16 +48,16 @@ def _choices() -> Any:
     return Choices()
 
 
-def _cached_apart(choices: Any) -> contextlib.AbstractContextManager[None]:
+def _with_our_cache_tag(choices: Any) -> contextlib.AbstractContextManager[None]:
     version = identity.source_digest(("stridewise.compiler", "stridewise.ops"), "")
-    return inductor.cached_apart(f"stridewise {version} {choices is not None}")
+    return inductor.with_cache_tag(f"stridewise {version} {choices is not None}")
 
 
 @contextlib.contextmanager
 def our_reductions() -> Iterator[None]:
     choices = failures.or_none("reduction configs", _choices)
     choosing = inductor.choosing_by(choices) if choices else contextlib.nullcontext()
-    with choosing, _cached_apart(choices):
+    with choosing, _with_our_cache_tag(choices):
         yield
 
 
@@ -88,7 +88,7 @@ def compile_graph(
     def ours() -> Any:
         guards.install()
         rewrite(module)
-        with _cached_apart(failures.or_none("reduction configs", _choices)):
+        with _with_our_cache_tag(failures.or_none("reduction configs", _choices)):
             return inductor.compile_whole(module, inputs, settings, _compile_pass)
 
     def plain() -> Any:

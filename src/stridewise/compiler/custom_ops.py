@@ -68,16 +68,21 @@ class CustomOp(Generic[A]):
         returns: str = "Tensor[]",
         mutates: Collection[str] = (),
         fallback: Callable[[A], Outputs] | None = None,
-        insists: bool = False,
+        force_triton: bool = False,
     ) -> None:
         """
         Args:
             op: its name in a trace.
             layouts: gives the operator's outputs, of which the op returns those that are present.
-            insists: whether it is too late for `auto` to prefer stock when the graph runs.
+            force_triton: whether it is too late for `auto` to prefer stock when the graph runs.
         """
         kind = typing.cast("type", operator.direct.read)
-        self.operator, self._op, self._layouts, self._insists = operator, op, layouts, insists
+        self.operator, self._op, self._layouts, self._force_triton = (
+            operator,
+            op,
+            layouts,
+            force_triton,
+        )
         self._fallback, self._is_single = fallback or operator.fallback, returns == "Tensor"
         fields = dict(_fields(kind))
         fields |= {field: f"Tensor({alias}!)" for field, alias in zip(mutates, "abc", strict=False)}
@@ -114,7 +119,7 @@ class CustomOp(Generic[A]):
 
     def choice(self) -> Choice:
         choice = choice_for(self.operator.family.name)
-        return choice._replace(backend="triton") if self._insists else choice
+        return choice._replace(backend="triton") if self._force_triton else choice
 
     def _returned(self, outputs: Outputs) -> object:
         present = [output for output in outputs if output is not None]
@@ -124,7 +129,7 @@ class CustomOp(Generic[A]):
         def stock(*given: Any) -> Outputs:
             args = self.entry.read(*given)
             pairs = zip(self._fallback(args), self._layouts(args), strict=True)
-            return [None if t is None or o is None else _conformed(t, o) for t, o in pairs]
+            return [None if t is None or o is None else _with_strides_of(t, o) for t, o in pairs]
 
         def ours() -> Outputs:
             return dispatcher.run(self.entry, self._op, raw, self.choice(), stock)
@@ -136,7 +141,7 @@ def _allocated(output: Output, like: Tensor) -> Tensor:
     return like.new_empty_strided(output.shape, output.strides, dtype=output.dtype)
 
 
-def _conformed(tensor: Tensor, output: Output) -> Tensor:
+def _with_strides_of(tensor: Tensor, output: Output) -> Tensor:
     strides = zip(output.shape, tensor.stride(), output.strides, strict=True)
     if not tensor.storage_offset() and all(n == 1 or have == want for n, have, want in strides):
         return tensor

@@ -159,7 +159,7 @@ def choosing_by(choices: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def cached_apart(tag: str) -> Iterator[None]:
+def with_cache_tag(tag: str) -> Iterator[None]:
     """What is compiled meanwhile gets keys of its own in Inductor's caches."""
     config = _torch.compiler.config
     with config.patch(cache_key_tag=config.cache_key_tag.removesuffix(tag) + tag):

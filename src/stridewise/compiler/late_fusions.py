@@ -60,7 +60,8 @@ def accumulation(add: Node) -> bool:
         given = _args_of(backward, [operators.convolution_backward])
         if not (backward and given and given.wanted[0] and given.addend is None):
             continue
-        args = given._replace(wanted=[True, False, False], addend=other)
+        # Only the input's shape is read, so the saved activation need not live this long.
+        args = given._replace(x=other, wanted=[True, False, False], addend=other)
         firsts = [user for user in backward.users if _first_result_of(user)]
         if len(ours.users) == len(firsts) == 1 and policy.addend_pays(args):
             (fused,) = _call(add, operators.convolution_backward, args)

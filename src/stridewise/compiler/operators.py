@@ -47,7 +47,7 @@ def _convolution(args: ConvArgs) -> Layouts:
 
 
 def _with_separate_moments(args: ConvArgs) -> Outputs:
-    """For the sizes at which the convolution cannot take them."""
+    """For the sizes at which the convolution cannot fuse the mean and the variance."""
     y, *_ = convolution(args._replace(moments=False, norm_groups=None))
     assert y is not None
     samples, each = (len(y), y.shape[1] // args.norm_groups) if args.norm_groups else (1, 1)
@@ -110,7 +110,11 @@ group_norm_backward, batch_norm_backward = NORMS_BACKWARD = [
 NORMS = (group_norm, batch_norm, updating_batch_norm)
 
 # Stock's fused kernels give no statistics in our form, so they cannot take only one pass.
-attention = CustomOp("attention", ATTENTION, OP, _attention, "(Tensor, Tensor)", insists=True)
+attention = CustomOp("attention", ATTENTION, OP, _attention, "(Tensor, Tensor)", force_triton=True)
 attention_backward = CustomOp(
-    "attention_backward", ATTENTION_BACKWARD, f"{OP}_backward", _attention_backward, insists=True
+    "attention_backward",
+    ATTENTION_BACKWARD,
+    f"{OP}_backward",
+    _attention_backward,
+    force_triton=True,
 )

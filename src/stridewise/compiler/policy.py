@@ -47,7 +47,7 @@ def _chosen(op: CustomOp[Any], handle: Handle, task: Task) -> Candidate:
 
 
 @inductor.on_real_tensors()
-def _pays(op: CustomOp[A], args: A, passes_saved: int, **unfused: object) -> bool:
+def _fusion_is_faster(op: CustomOp[A], args: A, passes_saved: int, **unfused: object) -> bool:
     """Whether a convolution's problem is faster as it is than with the `unfused` fields and so many
     more passes over its result."""
     try:
@@ -61,11 +61,11 @@ def _pays(op: CustomOp[A], args: A, passes_saved: int, **unfused: object) -> boo
 
 
 def moments_pay(args: ConvArgs) -> bool:
-    return _pays(operators.convolution_with_moments, args, 1, moments=None)
+    return _fusion_is_faster(operators.convolution_with_moments, args, 1, moments=None)
 
 
 def addend_pays(args: ConvGradArgs) -> bool:
-    return _pays(operators.convolution_backward, args, 3, epilogue=PLAIN)
+    return _fusion_is_faster(operators.convolution_backward, args, 3, epilogue=PLAIN)
 
 
 def _require_convolution(step: Node) -> None:

@@ -26,16 +26,16 @@ from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
 from stridewise.ops.conv.stock import add_bias, stock_convolution
 from stridewise.ops.norm.operator import NORM
 from stridewise.ops.norm.signature import Norm, NormArgs
-from stridewise.runtime.dispatch.autograd import Backward
+from stridewise.runtime.dispatch.autograd import BackwardMode
 
 _Operand = TypeVar("_Operand", bound=Tensor | None)
 
 
 def _traced(
-    op: CustomOp[Any], copied: Collection[str], arranged: Callable[[Tensor], Tensor]
-) -> Backward:
+    op: CustomOp[Any], copied: Collection[str], to_layout: Callable[[Tensor], Tensor]
+) -> BackwardMode:
     """A backward pass that calls one op of the graph."""
-    return Backward(lambda operator, args: op(args), copied, arranged)
+    return BackwardMode(lambda operator, args: op(args), copied, to_layout)
 
 
 def in_order(x: Tensor, order: list[int]) -> Tensor:
@@ -71,15 +71,15 @@ def convolution(
     if bias is not None and bias.dim() == 1:  # a folded batch norm's table stays in fp32
         bias = bias.to(dtype)
     args = ConvArgs(_last(x, dtype), _last(weight, dtype), None, Geometry(*geometry), CHANNELS_LAST)
-    way = _traced(operators.convolution_backward, ("x", "y") if folded else ("y",), _last)
+    mode = _traced(operators.convolution_backward, ("x", "y") if folded else ("y",), _last)
     residual = _last(residual, dtype)
     if ours:
         args = args._replace(
             bias=bias, residual=residual, alpha=alpha, activation=activation, slope=slope
         )
-        return CONVOLUTION.apply(args, operators.convolution, way)
+        return CONVOLUTION.apply(args, operators.convolution, mode)
     y = CONVOLUTION.apply(
-        args, lambda a: (stock_convolution(a.x, a.w, None, a.geometry), None, None), way
+        args, lambda a: (stock_convolution(a.x, a.w, None, a.geometry), None, None), mode
     )
     return finish(
         y if bias is None else add_bias(y, bias.clone()), residual, alpha, activation, slope
@@ -110,10 +110,12 @@ def norm(
         float(momentum), _last(residual, dtype), alpha, activation, slope, saves_stats=True,
     )  # fmt: skip
     if groups:
-        way = _traced(operators.group_norm_backward, ("x", "bias", "residual"), _last)
-        return NORM.apply(args, operators.group_norm, way)
-    way = _traced(operators.batch_norm_backward, ("bias", "residual"), _last)
-    return NORM.apply(args, operators.updating_batch_norm if running else operators.batch_norm, way)
+        mode = _traced(operators.group_norm_backward, ("x", "bias", "residual"), _last)
+        return NORM.apply(args, operators.group_norm, mode)
+    mode = _traced(operators.batch_norm_backward, ("bias", "residual"), _last)
+    return NORM.apply(
+        args, operators.updating_batch_norm if running else operators.batch_norm, mode
+    )
 
 
 def frozen_norm(
@@ -135,8 +137,8 @@ def attention(
     if mask is not None and mask.dtype != torch.bool and q.dtype != dtype:  # as autocast does
         mask = (unexpanded(mask) if 0 in mask.stride() else mask).to(dtype).expand(mask.shape)
     args = AttentionArgs(q.to(dtype), k.to(dtype), v.to(dtype), mask, Options(*options))
-    way = _traced(operators.attention_backward, ("mask", "out"), _with_dense_rows)
-    return ATTENTION.apply(args, operators.attention, way)
+    mode = _traced(operators.attention_backward, ("mask", "out"), _with_dense_rows)
+    return ATTENTION.apply(args, operators.attention, mode)
 
 
 def _with_dense_rows(grad: Tensor) -> Tensor:

@@ -30,6 +30,6 @@ def refusal(check: Callable[_P, object], *args: _P.args, **kwargs: _P.kwargs) ->
     """What `check` raises, for a caller that only asks or reports."""
     try:
         check(*args, **kwargs)
-    except Unsupported as reason:
-        return reason
+    except Unsupported as reason:  # its traceback would keep the callers' tensors alive
+        return Unsupported(str(reason))
     return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
-from stridewise.functional._epilogue import ACTIVATION_DOC, Activation, Ending
+from stridewise.functional._epilogue import ACTIVATION_DOC, Activation, EpilogueArgs
 from stridewise.ops.common.layouts import KEPT
 from stridewise.ops.conv.geometry import Padding, Settings, Size, geometry_of, output_shape
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
@@ -35,7 +35,9 @@ def _plain(rank: int) -> Callable[..., Tensor]:
         activation: Activation = None,
     ) -> Tensor:
         given = Settings(stride, padding, dilation, groups)
-        return _run(name, rank, input, weight, bias, given, Ending.of(residual, alpha, activation))
+        return _run(
+            name, rank, input, weight, bias, given, EpilogueArgs.of(residual, alpha, activation)
+        )
 
     return _named(conv, name)
 
@@ -58,7 +60,9 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         activation: Activation = None,
     ) -> Tensor:
         given = Settings(stride, padding, dilation, groups, True, output_padding)
-        return _run(name, rank, input, weight, bias, given, Ending.of(residual, alpha, activation))
+        return _run(
+            name, rank, input, weight, bias, given, EpilogueArgs.of(residual, alpha, activation)
+        )
 
     return _named(conv, name)
 
@@ -74,12 +78,18 @@ def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
 
 
 def _run(
-    name: str, rank: int, x: Tensor, w: Tensor, bias: Tensor | None, given: Settings, ending: Ending
+    name: str,
+    rank: int,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    given: Settings,
+    epilogue: EpilogueArgs,
 ) -> Tensor:
     def stock() -> Tensor:
-        return ending.after(_stock(name, rank, x, w, bias, given))
+        return epilogue.after(_stock(name, rank, x, w, bias, given))
 
-    if not may_be_ours(x, w, bias, ending.residual):
+    if not may_be_ours(x, w, bias, epilogue.residual):
         return stock()
     unbatched = x.dim() == rank + 1
     batch = x.unsqueeze(0) if unbatched else x
@@ -94,8 +104,8 @@ def _run(
     run = functools.partial(
         autograd.call, CONVOLUTION, name, "convolution_backward", choice_for("conv")
     )
-    y = ending.fused_into(run, args, shape)
-    keeps_batch = any(isinstance(t, Tensor) and t.dim() > x.dim() for t in ending)
+    y = epilogue.fused_into(run, args, shape)
+    keeps_batch = any(isinstance(t, Tensor) and t.dim() > x.dim() for t in epilogue)
     return y.squeeze(0) if unbatched and not keeps_batch else y
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
-from stridewise.functional._epilogue import Activation, Ending
+from stridewise.functional._epilogue import Activation, EpilogueArgs
 from stridewise.ops.families import choice_for
 from stridewise.ops.gemm.operator import LINEAR, LinearArgs
 from stridewise.runtime.dispatch import autograd
@@ -28,12 +28,12 @@ def linear(
 
     `activation` is as for `conv2d`.
     """
-    ending = Ending.of(residual, alpha, activation)
+    epilogue = EpilogueArgs.of(residual, alpha, activation)
     if not (may_be_ours(input, weight, bias, residual) and _is_layer(input, weight, bias)):
-        return ending.after(torch.nn.functional.linear(input, weight, bias))
+        return epilogue.after(torch.nn.functional.linear(input, weight, bias))
     args = LinearArgs(*autocast(input, weight, bias))
     run = functools.partial(autograd.call, LINEAR, "linear", "linear_backward", choice_for("gemm"))
-    return ending.fused_into(run, args, (*input.shape[:-1], len(weight)))
+    return epilogue.fused_into(run, args, (*input.shape[:-1], len(weight)))
 
 
 def _is_layer(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:

@@ -1,4 +1,4 @@
-"""What the dispatcher would see to, had a call come through it."""
+"""The checks of autocast, checkpoints and plain tensors that PyTorch's dispatcher would make."""
 
 from __future__ import annotations
 

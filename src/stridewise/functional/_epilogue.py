@@ -20,14 +20,16 @@ ACTIVATION_DOC = (
 )
 
 
-class Ending(NamedTuple):
+class EpilogueArgs(NamedTuple):
     residual: Tensor | None = None
     alpha: float | Tensor = 1.0
     activation: str | None = None
     slope: float = LEAKY_SLOPE
 
     @classmethod
-    def of(cls, residual: Tensor | None, alpha: float | Tensor, activation: Activation) -> Ending:
+    def of(
+        cls, residual: Tensor | None, alpha: float | Tensor, activation: Activation
+    ) -> EpilogueArgs:
         if not isinstance(alpha, int | float | Tensor):
             raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
         slope = LEAKY_SLOPE

@@ -12,7 +12,7 @@ from torch import Tensor
 from stridewise.core import torch_api
 from stridewise.core.tensors import looks_channels_last
 from stridewise.functional._eligibility import is_eager, recomputable
-from stridewise.functional._epilogue import Activation, Ending
+from stridewise.functional._epilogue import Activation, EpilogueArgs
 from stridewise.ops.common.layouts import KEPT, count_copy, in_layout_of
 from stridewise.ops.families import choice_for
 from stridewise.ops.norm import operator
@@ -44,7 +44,7 @@ def batch_norm(
     valid = not training or prod((*input.shape[:1], *input.shape[2:])) > 1
     norm = Norm(KEPT, frozen=not training)
     args = NormArgs(input, weight, bias, norm, eps, running_mean, running_var, momentum)
-    return _run("batch_norm", args, Ending.of(residual, alpha, activation), stock, valid)
+    return _run("batch_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -66,7 +66,7 @@ def group_norm(
 
     valid = type(num_groups) is int and input.numel() > num_groups
     args = NormArgs(input, weight, bias, Norm(KEPT, num_groups), eps)
-    return _run("group_norm", args, Ending.of(residual, alpha, activation), stock, valid)
+    return _run("group_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -94,7 +94,7 @@ def instance_norm(
     args = NormArgs(
         input, weight, bias, Norm(KEPT, frozen=not use_input_stats), eps, *running, momentum
     )
-    return _run("instance_norm", args, Ending.of(residual, alpha, activation), stock, valid)
+    return _run("instance_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -116,7 +116,9 @@ def layer_norm(
 
     sizes = _sizes(normalized_shape)
     args = NormArgs(input, weight, bias, Norm(KEPT, sizes=sizes), eps)
-    return _run("layer_norm", args, Ending.of(residual, alpha, activation), stock, bool(sizes))
+    return _run(
+        "layer_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, bool(sizes)
+    )
 
 
 @recomputable("norm")
@@ -150,7 +152,7 @@ def rms_norm(
 
     norm = Norm(KEPT, sizes=sizes, first=dim, centred=False)
     args = NormArgs(input, weight, None, norm, RMS_EPS if eps is None else eps)
-    return _run("rms_norm", args, Ending.of(residual, alpha, activation), stock, bool(sizes))
+    return _run("rms_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, bool(sizes))
 
 
 def _sizes(shape: object) -> tuple[int, ...]:
@@ -168,21 +170,21 @@ def _dims_from(dim: int, sizes: tuple[int, ...], x: Tensor) -> tuple[int, ...]:
 
 
 def _run(
-    op: str, args: NormArgs, ending: Ending, stock: Callable[[], Tensor], valid: bool
+    op: str, args: NormArgs, epilogue: EpilogueArgs, stock: Callable[[], Tensor], valid: bool
 ) -> Tensor:
     """`valid` covers the checks that `torch.nn.functional` makes itself."""
     x, weight, bias, eps = args.x, args.weight, args.bias, args.eps
-    plain = is_eager(x, weight, bias, ending.residual, args.running_mean, args.running_var)
+    plain = is_eager(x, weight, bias, epilogue.residual, args.running_mean, args.running_var)
     served = plain and (x.is_cuda or (x.is_cpu and interpreting()))
     numbers = isinstance(args.momentum, int | float) and isinstance(eps, int | float) and eps > 0
     if not (served and numbers and valid):
-        return ending.after(stock())
+        return epilogue.after(stock())
     if x.dtype != torch.float64 and torch_api.autocasts_to_fp32(op, x.device.type):
         weight, bias = (t if t is None else t.float() for t in (weight, bias))
         args = args._replace(x=x.float(), weight=weight, bias=bias)
     run = operator.instance_norm if op == "instance_norm" else operator.normalise
 
     def ours() -> Tensor:
-        return ending.fused_into(lambda given: run(op, given, choice_for("norm")), args, x.shape)
+        return epilogue.fused_into(lambda given: run(op, given, choice_for("norm")), args, x.shape)
 
-    return in_layout_of(x, dispatcher.or_else(op, "norm", ours, lambda: ending.after(stock())))
+    return in_layout_of(x, dispatcher.or_else(op, "norm", ours, lambda: epilogue.after(stock())))

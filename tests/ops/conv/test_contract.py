@@ -179,7 +179,7 @@ def test_unsupported_dtype_goes_to_stock_with_a_reason():
         y = F.conv2d(x, w)
         y.sum().backward()
     assert torch.equal(y, expected)
-    assert [call.backend for call in trace.calls] == ["vendor", "vendor"]
+    assert [call.backend for call in trace.calls] == ["vendor"] * 3
     assert all("float64" in call.reason for call in trace.calls)
 
 

@@ -18,7 +18,7 @@ from stridewise.core.errors import Unsupported, require
 from stridewise.core.family import Candidate, Family
 from stridewise.device.arch import Arch
 from stridewise.eager import switch
-from stridewise.ops.common.case import Contest, Job, Step
+from stridewise.ops.common.case import Job, Step, TimedPass
 from stridewise.runtime.dispatch import tracing
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit.variant import Variant
@@ -77,20 +77,20 @@ def needed_kernels(jobs: Iterable[Job], arch: Arch, solver: str | None) -> list[
     return list(dict.fromkeys(variants))
 
 
-def _floor_us(contest: Contest, job: Job, arch: Arch, stopwatch: Stopwatch) -> float:
-    if contest.copy:
-        return stopwatch.medians([contest.copy], _REPEATS)[0]
+def _floor_us(timed_pass: TimedPass, job: Job, arch: Arch, stopwatch: Stopwatch) -> float:
+    if timed_pass.copy:
+        return stopwatch.medians([timed_pass.copy], _REPEATS)[0]
     rate = arch.profile.peak_half_flops_per_us / (2 if job.dtype == "fp32" else 1)  # TF32's is half
-    return max(contest.flops / rate, contest.nbytes / arch.profile.peak_dram_bytes_per_us)
+    return max(timed_pass.flops / rate, timed_pass.nbytes / arch.profile.peak_dram_bytes_per_us)
 
 
-def _compiled_steps(contest: Contest) -> list[Step]:
+def _compiled_steps(timed_pass: TimedPass) -> list[Step]:
     """By Inductor, and by our backend."""
     from stridewise.compiler.backend import compile_graph
 
     torch.compiler.reset()
     compilers = [functools.partial(torch.compile, backend=b) for b in ("inductor", compile_graph)]
-    return list(map(contest.compiled, compilers)) if contest.compiled else []
+    return list(map(timed_pass.compiled, compilers)) if timed_pass.compiled else []
 
 
 def _agrees(result: Tensor, expected: Tensor) -> bool:
@@ -130,13 +130,13 @@ def _peak_mb(run: Callable[[], object]) -> float:
 def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
-    contest = job.case.contest(job.layout, job.which, job.dtype, handle.device, handle.arch)
-    trial = contest.trial
-    exact = contest.exact
-    compiled_steps = _compiled_steps(contest) if compiled else []
+    timed_pass = job.case.timed_pass(job.layout, job.which, job.dtype, handle.device, handle.arch)
+    trial = timed_pass.trial
+    exact = timed_pass.exact
+    compiled_steps = _compiled_steps(timed_pass) if compiled else []
     ours = ours._replace(keep_channels_last=job.layout == "last")
 
-    def under(wanted: Settings | None, call: Step = contest.step) -> Step:
+    def under(wanted: Settings | None, call: Step = timed_pass.step) -> Step:
         def run() -> Sequence[Tensor]:
             switch.switch_to(wanted)
             return call()
@@ -166,7 +166,7 @@ def measure(
         which=job.which,
         dtype=job.dtype,
         solver=solver,
-        floor_us=_floor_us(contest, job, handle.arch, stopwatch),
+        floor_us=_floor_us(timed_pass, job, handle.arch, stopwatch),
         stock_us=stock_us,
         ours_us=ours_us if right else None,
         speedup=stock_us / ours_us if right else None,

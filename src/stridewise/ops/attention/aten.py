@@ -19,7 +19,7 @@ from stridewise.runtime.settings import Choice
 
 def attention(args: AttentionArgs, choice: Choice) -> Tensor:
     """Raises `Unsupported` if the call is not ours."""
-    insisting, replaying = choice._replace(backend="triton"), settings.is_replaying()
+    forced, replaying = choice._replace(backend="triton"), settings.is_replaying()
     require(
         replaying or not torch_api.attention_is_restricted(),
         "the program chose PyTorch's attention backends, as `sdpa_kernel` does",
@@ -28,10 +28,10 @@ def attention(args: AttentionArgs, choice: Choice) -> Tensor:
 
     def ours() -> Tensor:
         """When a checkpoint replays the call, its forward pass has run our kernels."""
-        outputs = dispatcher.attempt(ATTENTION, OP, args, insisting if replaying else choice)
+        outputs = dispatcher.attempt(ATTENTION, OP, args, forced if replaying else choice)
         library = stocks_library(args) if args.training else ""
         saved = _as_stock_saves(library, args) if args.training else args
-        out = ATTENTION.apply(saved, lambda _: outputs, eagerly(f"{OP}_backward", insisting))
+        out = ATTENTION.apply(saved, lambda _: outputs, eagerly(f"{OP}_backward", forced))
         return out.clone() if library == "MATH" else out
 
     def with_our_mask() -> Tensor:

@@ -14,9 +14,9 @@ from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.case import (
-    Contest,
     Device,
     Job,
+    TimedPass,
     operand,
 )
 from stridewise.runtime.dispatch.operator import Task
@@ -55,7 +55,9 @@ class AttentionCase(NamedTuple):
         saved = saved._replace(grad=args.q, wanted=(True, True, True, False))
         return [*call.tasks, *ATTENTION_BACKWARD.describe(saved, arch).tasks]
 
-    def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
+    def timed_pass(
+        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
+    ) -> TimedPass:
         args = self.args(dtype, device)
         grad = operand(self.query, "first", dtype, device)
         trains = which == "train"
@@ -69,7 +71,9 @@ class AttentionCase(NamedTuple):
 
         flops = 4 * q.numel() * self.key[2] / (2 if self.causal else 1)
         nbytes = 2 * (q.nbytes + k.nbytes)
-        return Contest(step, 3.5 * flops, 3 * nbytes) if trains else Contest(step, flops, nbytes)
+        return (
+            TimedPass(step, 3.5 * flops, 3 * nbytes) if trains else TimedPass(step, flops, nbytes)
+        )
 
 
 BENCHMARK = [

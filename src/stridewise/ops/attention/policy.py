@@ -44,7 +44,7 @@ def is_launch_bound(queries: int, key_elements: int) -> bool:
 
 
 def refuse_early(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> None:
-    """Refuses most of the vendor's calls before planning, which each new length would repeat."""
+    """Refuses most of the vendor's calls before ranking, which each new length would repeat."""
     shape, keys = q.shape, k.shape
     if len(shape) < 2 or len(keys) < 2 or v.dim() < 2:
         return

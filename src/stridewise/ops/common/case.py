@@ -23,7 +23,7 @@ Forward = Callable[..., Tensor]
 LAYOUTS = ("last", "first")
 
 
-class Contest(NamedTuple):
+class TimedPass(NamedTuple):
     """A pass through PyTorch's own functions, on whichever kernels are switched on."""
 
     step: Step
@@ -55,9 +55,9 @@ class Case(Protocol):
     ) -> Sequence[Task]:
         """What the operators make of a pass. This needs no device."""
 
-    def contest(
+    def timed_pass(
         self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> Contest: ...
+    ) -> TimedPass: ...
 
 
 class Job(NamedTuple):

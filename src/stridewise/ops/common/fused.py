@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stridewise.core.recipe import Number
 from stridewise.ops.common.activations import ACTIVATIONS, finish, fuses_in_training
-from stridewise.runtime.dispatch.autograd import Backward, Differentiable
+from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable
 from stridewise.runtime.dispatch.operator import A
 from stridewise.runtime.launch.plan import Outputs
 
@@ -30,13 +30,15 @@ class WithEpilogue(Differentiable[A, _Saved]):
     scalars: ClassVar = {"alpha": ()}
 
     @abstractmethod
-    def gradients(self, args: A, grad: Tensor, wanted: Sequence[bool], way: Backward) -> Outputs:
+    def gradients(
+        self, args: A, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
+    ) -> Outputs:
         """Those of x, w and the bias, given that of the activation's input."""
 
-    def apply(self, args: Any, forward: Callable[[A], Outputs], way: Backward) -> Tensor:
+    def apply(self, args: Any, forward: Callable[[A], Outputs], mode: BackwardMode) -> Tensor:
         if fuses_in_training(args.activation, args.slope) or not self.is_recording(args):
-            return super().apply(args, forward, way)
-        y = super().apply(args._replace(activation=None), forward, way)
+            return super().apply(args, forward, mode)
+        y = super().apply(args._replace(activation=None), forward, mode)
         return finish(y, activation=args.activation, slope=args.slope)
 
     def save(self, args: Any, outputs: Outputs) -> _Saved:
@@ -44,12 +46,12 @@ class WithEpilogue(Differentiable[A, _Saved]):
         return _Saved(args.x, args.w, y, args._replace(**dict.fromkeys(self.inputs)))
 
     def backward(
-        self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], way: Backward
+        self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
     ) -> Outputs:
         args, (*own, of_residual) = saved.args._replace(x=saved.x, w=saved.w), wanted
         if saved.y is not None and (from_output := ACTIVATIONS[args.activation].from_output):
             grad = from_output(grad, saved.y, args.slope)
-        gradients = self.gradients(args, grad, own, way) if any(own) else [None] * len(own)
+        gradients = self.gradients(args, grad, own, mode) if any(own) else [None] * len(own)
         return *gradients, residual_gradient(grad, args.alpha, of_residual)
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.common.case import (
     LAYOUTS,
-    Contest,
     Device,
     Job,
+    TimedPass,
     jobs_of,
     operand,
 )
@@ -85,11 +85,13 @@ class ConvCase(NamedTuple):
         problem: ConvProblem = self.tasks(layout, which, dtype)[0].problem
         return problem._replace(tf32=dtype == "fp32")
 
-    def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
+    def timed_pass(
+        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
+    ) -> TimedPass:
         problem = self.tasks(layout, which, dtype, arch)[0].problem
         trial = make_trial(problem, torch.device(device))
         call = self.stock_call(layout, which, trial.operands)
-        return Contest(lambda: [call()], problem.flops, problem.nbytes, trial=trial)
+        return TimedPass(lambda: [call()], problem.flops, problem.nbytes, trial=trial)
 
     def stock_call(
         self, layout: str, which: str, operands: Sequence[Tensor | None]

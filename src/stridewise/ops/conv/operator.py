@@ -33,7 +33,7 @@ from stridewise.ops.conv.policy import with_tf32_allowed
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, ConvProblem, Moments, W, X, Y
 from stridewise.ops.conv.stock import add_bias, stock_backward, stock_convolution
 from stridewise.ops.layout import repack_family
-from stridewise.runtime.dispatch.autograd import Backward
+from stridewise.runtime.dispatch.autograd import BackwardMode
 from stridewise.runtime.dispatch.operator import Call, Explicit, Planner, Task, as_number
 from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.libraries import tf32_is_on
@@ -86,7 +86,9 @@ class Convolution(WithEpilogue[ConvArgs]):
         if not shape[0]:
             require(not args.moments, "the batch is empty")
             return Call([Output(shape, x.dtype), None, None])
-        y = Output(shape, x.dtype, dense_strides(shape, _is_last(x, w, geometry, args.layout)))
+        y = Output(
+            shape, x.dtype, dense_strides(shape, _is_channels_last(x, w, geometry, args.layout))
+        )
         epilogue = Epilogue(
             None if bias is None else view_of(bias, slots.BIAS),
             None if residual is None else view_of(residual, slots.RESIDUAL),
@@ -122,10 +124,10 @@ class Convolution(WithEpilogue[ConvArgs]):
         return in_layout_of(x, y), None, None
 
     def gradients(
-        self, args: ConvArgs, grad: Tensor, wanted: Sequence[bool], way: Backward
+        self, args: ConvArgs, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
     ) -> Outputs:
         given = ConvGradArgs(grad, args.x, args.w, args.geometry, tuple(wanted), args.layout)
-        return way.run(CONVOLUTION_BACKWARD, given)
+        return mode.run(CONVOLUTION_BACKWARD, given)
 
 
 class ConvolutionBackward(Explicit[ConvGradArgs]):
@@ -139,7 +141,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         x, w, addend, layout = args.x, args.w, args.addend, args.layout
         geometry, shape = _validated(args.geometry, x, w, args.grad, addend)
         require_valid(args.grad.shape == shape, "the gradient is not shaped as the output")
-        last = _is_last(x, w, geometry, layout) if shape[0] else looks_channels_last(w)
+        last = _is_channels_last(x, w, geometry, layout) if shape[0] else looks_channels_last(w)
         # cuDNN's wrapper lays out the weight's gradient by the input alone, and a contiguous input
         # that is channels-last as well (one channel, or one pixel) counts as channels-first.
         either_way = x.is_cuda and x.is_contiguous() and 1 in (x.shape[1], prod(x.shape[2:]))
@@ -187,7 +189,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         if not reasons:
             return Call(call.outputs, [*copying, *ours])
         if not ours:
-            raise reasons[0]
+            raise Unsupported(str(reasons[0]))
         written = {task.operands[task.problem.result.slot] for task in ours}
         outputs = [output if output in written else None for output in call.outputs]
         left = [wanted and not output for wanted, output in zip(args.wanted, outputs, strict=True)]
@@ -206,8 +208,8 @@ def _solved(task: Task, planner: Planner) -> Candidate | Unsupported:
         return planner.solve(task)
     except NotNow:
         raise
-    except Unsupported as reason:
-        return reason
+    except Unsupported as reason:  # its traceback would keep the call's tensors alive
+        return Unsupported(str(reason))
 
 
 def _by_slot(
@@ -250,7 +252,7 @@ def _validated(
         raise Unsupported(f"invalid arguments: {error}") from None
 
 
-def _is_last(x: Tensor, w: Tensor, geometry: Geometry, layout: str) -> bool:
+def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, layout: str) -> bool:
     if layout in (CHANNELS_LAST, CONTIGUOUS):
         return layout == CHANNELS_LAST
     if layout != STOCK and is_channels_last(x):

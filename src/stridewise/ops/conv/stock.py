@@ -54,7 +54,7 @@ def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | No
     return call
 
 
-def _evened(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry, list[int]]:
+def _padded_evenly(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry, list[int]]:
     """For stock, which pads both ends alike: its input, its geometry, and what is left to pad.
 
     A transposed convolution's padding crops its output, which happens afterwards.
@@ -68,7 +68,7 @@ def _evened(x: Tensor, geometry: Geometry) -> tuple[Tensor, Geometry, list[int]]
 
 
 def stock_convolution(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    x, even, rest = _evened(x, geometry)
+    x, even, rest = _padded_evenly(x, geometry)
     y = torch.convolution(x, w, bias, *even.for_aten())
     return pad(y, [-side for side in rest]) if rest and geometry.transposed else y
 
@@ -76,7 +76,7 @@ def stock_convolution(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geome
 def stock_backward(
     grad: Tensor, x: Tensor, w: Tensor, geometry: Geometry, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    x, even, rest = _evened(x, geometry)
+    x, even, rest = _padded_evenly(x, geometry)
     grad = pad(grad, rest) if rest and geometry.transposed else grad
     backward = torch.ops.aten.convolution_backward
     dx, dw, db = backward(grad, x, w, grad.shape[1:2], *even.for_aten(), wanted)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.common.case import (
-    Contest,
     Device,
     Job,
+    TimedPass,
     operand,
 )
 from stridewise.ops.gemm.operator import GEMM, GemmArgs
@@ -45,9 +45,11 @@ class GemmCase(NamedTuple):
         a, b = self.operands(dtype, "meta")
         return GEMM.describe(GemmArgs(a, b), arch).tasks
 
-    def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
+    def timed_pass(
+        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
+    ) -> TimedPass:
         (a, b), results = self.operands(dtype, device), self.batch * self.rows * self.columns
-        return Contest(
+        return TimedPass(
             lambda: [a @ b], 2 * results * self.terms, a.nbytes + b.nbytes + results * a.itemsize
         )
 

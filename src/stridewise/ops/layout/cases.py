@@ -12,9 +12,9 @@ from torch import Tensor
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.common.case import (
     LAYOUTS,
-    Contest,
     Device,
     Job,
+    TimedPass,
     backward_step,
     operand,
 )
@@ -53,13 +53,15 @@ class LayoutCase(NamedTuple):
             return UPSAMPLE.describe(args, arch).tasks
         return PAD.describe(PadArgs(source, self.amounts, self.mode, 0, shape, keep), arch).tasks
 
-    def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
+    def timed_pass(
+        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
+    ) -> TimedPass:
         x, grad = self.operands(layout, dtype, device)
         read = x if (self.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest
         source, target = x.new_zeros(2, (x.numel() + read.numel()) // 16 * 8)
         leaf = x.detach().requires_grad_()
         backward = backward_step(lambda: self.forward(leaf), [leaf], grad)
-        return Contest(
+        return TimedPass(
             (lambda: [self.forward(x)]) if which == "fwd" else backward,
             copy=lambda: target.copy_(source),
         )

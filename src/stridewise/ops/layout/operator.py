@@ -35,7 +35,7 @@ from stridewise.ops.layout.problem import (
 from stridewise.ops.layout.reference import table
 from stridewise.ops.layout.remap import carried_dim
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch.autograd import Backward, Differentiable
+from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable
 from stridewise.runtime.dispatch.operator import A, Call, Task
 from stridewise.runtime.launch.plan import Outputs
 
@@ -73,8 +73,10 @@ class _Remap(Differentiable[A, A]):
     def save(self, args: Any, outputs: Outputs) -> A:
         return args._replace(x=None, input_shape=args.x.shape)  # type: ignore[no-any-return]
 
-    def backward(self, saved: A, grad: Tensor, wanted: Sequence[bool], way: Backward) -> Outputs:
-        return way.run(self, saved._replace(x=grad))
+    def backward(
+        self, saved: A, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
+    ) -> Outputs:
+        return mode.run(self, saved._replace(x=grad))
 
 
 class Pad(_Remap[PadArgs]):

@@ -56,7 +56,7 @@ def _rounded_for_groups(outputs: Outputs, x: Tensor, *others: object) -> Outputs
     return outputs if exact else _rounded(outputs, x, *others)
 
 
-def _unrounding(position: int) -> Callable[..., Arguments]:
+def _with_fp32_stats(position: int) -> Callable[..., Arguments]:
     """Finds the fp32 originals of the mean at this position and of the rstd after it. The dtype in
     which they were saved becomes a last argument."""
 
@@ -72,7 +72,7 @@ _STATS: dict[str, Any] = {"returns": _with_stats, "after": _rounded_on_cpu}
 _BATCH: dict[str, Any] = {
     "op": "batch_norm_backward",
     "returns": _three_gradients,
-    "before": _unrounding(5),
+    "before": _with_fp32_stats(5),
 }
 
 
@@ -154,7 +154,7 @@ def _with_mixed_dtypes(stock: AtenKernel) -> AtenKernel:
     "native_layer_norm_backward",
     op="layer_norm_backward",
     returns=_three_gradients,
-    before=_unrounding(3),
+    before=_with_fp32_stats(3),
     adapt_stock=_with_mixed_dtypes,
 )
 def _layer_norm_backward(
@@ -191,7 +191,7 @@ def _group_norm(
     "native_group_norm_backward",
     op="group_norm_backward",
     returns=_three_gradients,
-    before=_unrounding(2),
+    before=_with_fp32_stats(2),
 )
 def _group_norm_backward(
     grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Optional, batch: int,

@@ -13,11 +13,11 @@ from stridewise.core.tensors import DTYPES
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.common.case import (
     LAYOUTS,
-    Contest,
     Device,
     Forward,
     Job,
     Step,
+    TimedPass,
     backward_step,
     operand,
 )
@@ -93,7 +93,9 @@ class NormCase(NamedTuple):
         )
         return [*forward.tasks, *NORM_BACKWARD.describe(saved, arch).tasks][which == "bwd" :]
 
-    def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
+    def timed_pass(
+        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
+    ) -> TimedPass:
         def step(forward: Forward, x: Tensor, grad: Tensor, *parameters: Tensor) -> Step:
             if which == "fwd":
                 return lambda: [forward(x, *parameters)]
@@ -109,7 +111,7 @@ class NormCase(NamedTuple):
 
         tensors = self.operands(layout, dtype, device)
         passes = ((2, 5) if self.op in _ROW_NORMS else (3, 8))[which == "train"]
-        return Contest(
+        return TimedPass(
             step(self.forward, *tensors),
             nbytes=passes * tensors[0].nbytes,
             exact=lambda: step(self.forward, *[t.double() for t in tensors])(),

@@ -15,10 +15,10 @@ from stridewise.ops.norm import arguments as slots
 from stridewise.ops.norm import fallback
 from stridewise.ops.norm.arguments import BACKWARD, FORWARD, Options
 from stridewise.ops.norm.family import family
-from stridewise.ops.norm.frame import Frame
+from stridewise.ops.norm.operands import NormOperands
 from stridewise.ops.norm.signature import NormArgs, NormGradArgs
 from stridewise.runtime.dispatch import autograd
-from stridewise.runtime.dispatch.autograd import Backward, Differentiable
+from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable
 from stridewise.runtime.dispatch.operator import Call, Explicit, as_number
 from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.settings import Choice
@@ -44,28 +44,33 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
     fallback = staticmethod(fallback.forward)
 
     def describe(self, args: NormArgs, arch: Arch) -> Call:
-        frame, mean, variance, norm = Frame(args), args.running_mean, args.running_var, args.norm
+        operands, mean, variance, norm = (
+            NormOperands(args),
+            args.running_mean,
+            args.running_var,
+            args.norm,
+        )
         complete = (mean is None) == (variance is None) and not (norm.frozen and mean is None)
         require_valid(complete, "a running statistic is missing")
-        frame.statistic(slots.MEAN, mean)
-        frame.statistic(slots.VAR_OR_RSTD, variance)
-        frame.statistic(slots.KNOWN_MEAN, args.known_mean)
-        frame.statistic(slots.KNOWN_VARIANCE, args.known_variance)
+        operands.statistic(slots.MEAN, mean)
+        operands.statistic(slots.VAR_OR_RSTD, variance)
+        operands.statistic(slots.KNOWN_MEAN, args.known_mean)
+        operands.statistic(slots.KNOWN_VARIANCE, args.known_variance)
         options = _options(args, args.residual is not None)
         if mean is not None and variance is not None and not norm.frozen:
             overlap = mean.numel() > 1 and 0 in (mean.stride(0), variance.stride(0))
             require(not overlap, "the running statistics overlap")
             require(args.x.numel() > mean.numel(), "there is one value a channel to learn from")
-            frame.statistic(slots.NEW_MEAN, mean)
-            frame.statistic(slots.NEW_VARIANCE, variance)
+            operands.statistic(slots.NEW_MEAN, mean)
+            operands.statistic(slots.NEW_VARIANCE, variance)
             options = options._replace(momentum=as_number(args.momentum))
         outputs = [
-            frame.new_activation(slots.Y),
-            frame.new_statistic(slots.SAVED_MEAN) if args.saves_stats and norm.centred else None,
-            frame.new_statistic(slots.SAVED_RSTD) if args.saves_stats else None,
-            frame.new_activation(slots.X_COPY) if args.saves_copy else None,
+            operands.new_activation(slots.Y),
+            operands.new_statistic(slots.SAVED_MEAN) if args.saves_stats and norm.centred else None,
+            operands.new_statistic(slots.SAVED_RSTD) if args.saves_stats else None,
+            operands.new_activation(slots.X_COPY) if args.saves_copy else None,
         ]
-        return Call(outputs, [frame.task(FORWARD, options)])
+        return Call(outputs, [operands.task(FORWARD, options)])
 
     def copy_of_input(self, outputs: Outputs) -> Tensor | None:
         return outputs[-1]
@@ -90,13 +95,13 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
         )
 
     def backward(
-        self, saved: NormGradArgs, grad: Tensor, wanted: Sequence[bool], way: Backward
+        self, saved: NormGradArgs, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
     ) -> Outputs:
         *own, of_residual = wanted
         if saved.activation:
-            return way.run(NORM_BACKWARD, saved._replace(grad=grad, wanted=tuple(wanted)))
+            return mode.run(NORM_BACKWARD, saved._replace(grad=grad, wanted=tuple(wanted)))
         args = saved._replace(grad=grad, wanted=(*own, False))
-        dx, dw, db, _ = way.run(NORM_BACKWARD, args) if any(own) else [None] * len(wanted)
+        dx, dw, db, _ = mode.run(NORM_BACKWARD, args) if any(own) else [None] * len(wanted)
         return dx, dw, db, residual_gradient(grad, saved.alpha, of_residual)
 
 
@@ -107,20 +112,20 @@ class NormBackward(Explicit[NormGradArgs]):
     fallback = staticmethod(fallback.backward)
 
     def describe(self, args: NormGradArgs, arch: Arch) -> Call:
-        frame, (of_x, of_weight, of_bias, of_residual) = Frame(args), args.wanted
+        operands, (of_x, of_weight, of_bias, of_residual) = NormOperands(args), args.wanted
         complete = args.var_or_rstd is not None and (args.mean is not None or not args.norm.centred)
         require(complete and any(args.wanted), "a statistic is missing, or no gradient is wanted")
-        frame.statistic(slots.MEAN, args.mean)
-        frame.statistic(slots.VAR_OR_RSTD, args.var_or_rstd)
-        frame.activation(slots.GRAD, args.grad)
+        operands.statistic(slots.MEAN, args.mean)
+        operands.statistic(slots.VAR_OR_RSTD, args.var_or_rstd)
+        operands.activation(slots.GRAD, args.grad)
         outputs = [
-            frame.new_activation(slots.DX) if of_x else None,
-            frame.new_parameter(slots.D_WEIGHT, args.parameter_dtype) if of_weight else None,
-            frame.new_parameter(slots.D_BIAS, args.parameter_dtype) if of_bias else None,
-            frame.new_activation(slots.D_RESIDUAL) if of_residual else None,
+            operands.new_activation(slots.DX) if of_x else None,
+            operands.new_parameter(slots.D_WEIGHT, args.parameter_dtype) if of_weight else None,
+            operands.new_parameter(slots.D_BIAS, args.parameter_dtype) if of_bias else None,
+            operands.new_activation(slots.D_RESIDUAL) if of_residual else None,
         ]
         scaled = of_residual or args.residual is not None
-        return Call(outputs, [frame.task(BACKWARD, _options(args, scaled))])
+        return Call(outputs, [operands.task(BACKWARD, _options(args, scaled))])
 
 
 NORM, NORM_BACKWARD = Normalisation(NormArgs), NormBackward(NormGradArgs)

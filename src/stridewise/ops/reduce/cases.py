@@ -11,10 +11,10 @@ from torch import Tensor
 
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.common.case import (
-    Contest,
     Device,
     Job,
     Step,
+    TimedPass,
     backward_step,
     operand,
 )
@@ -52,7 +52,9 @@ class ReductionCase(NamedTuple):
             ReductionArgs(x, op, dims, order=order, correction=op == "var_mean"), arch
         ).tasks
 
-    def contest(self, layout: str, which: str, dtype: str, device: Device, arch: Arch) -> Contest:
+    def timed_pass(
+        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
+    ) -> TimedPass:
         def step(forward: Callable[..., Any], x: Tensor) -> Step:
             if which == "fwd":
                 return lambda: y if isinstance(y := forward(x), tuple) else (y,)
@@ -61,7 +63,7 @@ class ReductionCase(NamedTuple):
 
         x = operand(self.input, layout, dtype, device)
         grad = x if which == "fwd" else operand(self.input, layout, dtype, device)
-        return Contest(
+        return TimedPass(
             step(self.forward, x),
             nbytes=(2 if "softmax" in self.op else 1) * x.nbytes,
             exact=lambda: step(self.forward, x.double())(),

@@ -21,16 +21,16 @@ from stridewise.runtime.settings import Choice
 Saved = TypeVar("Saved", bound=NamedTuple)
 
 
-class Backward(NamedTuple):
+class BackwardMode(NamedTuple):
     """How a backward pass runs: eagerly, or traced into a compiled graph."""
 
     run: Callable[[Explicit[Any], Any], Outputs]  # calls an operator on its named arguments
     # The saved tensors that stock would not have saved, and so the program may overwrite.
     copied: Collection[str] = ()
-    arranged: Callable[[Tensor], Tensor] = lambda grad: grad  # in a layout that the operators take
+    to_layout: Callable[[Tensor], Tensor] = lambda grad: grad  # in a layout that the operators take
 
 
-def eagerly(op: str, choice: Choice) -> Backward:
+def eagerly(op: str, choice: Choice) -> BackwardMode:
     """`op` is the backward pass's name in a trace."""
 
     def run(operator: Explicit[A], args: A) -> Outputs:
@@ -43,7 +43,7 @@ def eagerly(op: str, choice: Choice) -> Backward:
 
         return dispatcher.or_else(op, operator.family.name, ours, lambda: operator.fallback(args))
 
-    return Backward(run)
+    return BackwardMode(run)
 
 
 def runs_plainly(args: Sequence[object]) -> bool:
@@ -63,9 +63,9 @@ class Differentiable(Explicit[A], Generic[A, Saved]):
 
     @abstractmethod
     def backward(
-        self, saved: Saved, grad: Tensor, wanted: Sequence[bool], way: Backward
+        self, saved: Saved, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
     ) -> Outputs:
-        """The gradients of `inputs`. It calls other operators through `way`."""
+        """The gradients of `inputs`. It calls other operators through `mode`."""
 
     def copy_of_input(self, outputs: Outputs) -> Tensor | None:
         """An output that is saved in place of the first input. A double backward reaches that input
@@ -75,11 +75,11 @@ class Differentiable(Explicit[A], Generic[A, Saved]):
     def is_recording(self, args: A) -> bool:
         return torch_api.is_recording(*[getattr(args, name) for name in self.inputs])
 
-    def apply(self, args: A, forward: Callable[[A], Outputs], way: Backward) -> Tensor:
+    def apply(self, args: A, forward: Callable[[A], Outputs], mode: BackwardMode) -> Tensor:
         """The first output of `forward`, with a gradient if one is wanted."""
         if self.is_recording(args):
             inputs = [getattr(args, name) for name in self.inputs]
-            y, *_ = _apply((self, args, forward, way), *inputs)
+            y, *_ = _apply((self, args, forward, mode), *inputs)
         else:
             y, *_ = forward(args)
         assert isinstance(y, Tensor)
@@ -112,13 +112,13 @@ def _copy_to_save(tensor: Tensor) -> Tensor:
 class StridewiseFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        ctx.operator, args, forward, ctx.way = call
+        ctx.operator, args, forward, ctx.mode = call
         outputs = forward(args)
         saved = ctx.operator.save(args, outputs)
         tensors = {k: v for k, v in saved._asdict().items() if isinstance(v, Tensor)}
         ctx.names, ctx.rest = tuple(tensors), saved._replace(**dict.fromkeys(tensors))
         ctx.save_for_backward(
-            *[_copy_to_save(t) if name in ctx.way.copied else t for name, t in tensors.items()]
+            *[_copy_to_save(t) if name in ctx.mode.copied else t for name, t in tensors.items()]
         )
         ctx.set_materialize_grads(False)
         copy = ctx.operator.copy_of_input(outputs)
@@ -131,7 +131,9 @@ class StridewiseFunction(torch.autograd.Function):
         first, *others = [None] * len(wanted)
         if grad is not None:
             saved = ctx.rest._replace(**dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
-            first, *others = ctx.operator.backward(saved, ctx.way.arranged(grad), wanted, ctx.way)
+            first, *others = ctx.operator.backward(
+                saved, ctx.mode.to_layout(grad), wanted, ctx.mode
+            )
         if of_copy is not None and wanted[0]:
             first = of_copy if first is None else first + of_copy
         return None, *[g if w else None for g, w in zip([first, *others], wanted, strict=True)]

@@ -67,14 +67,16 @@ def run(
     `stock` takes raw arguments, and computes any outputs that the plan leaves to it.
     """
     plan, outputs = _executed(entry, arguments, choice)
-    family, remainder = entry.operator.family.name, plan.remainder
+    family, partial_fallback = entry.operator.family.name, plan.partial_fallback
     if tracing.open_traces:
         tracing.record(op, family, plan.solver, None, plan.copies)
-    if remainder is None:
+    if partial_fallback is None:
         return outputs
     assert stock is not None
-    tracing.record(op, family, None, remainder.reason)
-    others = stock(*[remainder.changes.get(i, argument) for i, argument in enumerate(arguments)])
+    tracing.record(op, family, None, partial_fallback.reason)
+    others = stock(
+        *[partial_fallback.stock_overrides.get(i, argument) for i, argument in enumerate(arguments)]
+    )
     return [theirs if ours is None else ours for ours, theirs in zip(outputs, others, strict=True)]
 
 
@@ -106,7 +108,7 @@ def _executed(entry: Entry[A], arguments: Arguments, choice: Choice) -> tuple[Pl
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError) or not is_new:
             raise
-        failure = notices.warn_of(error, "launching", planner.STOCK_TAKES_IT)
-        handle.plans.put(guards, Fallback(str(failure)))
-        raise failure from error
+        plan = Fallback(str(notices.warn_of(error, "launching", planner.STOCK_TAKES_IT)))
+        handle.plans.put(guards, plan)
+        raise Unsupported(plan.reason) from error
     return _executed(entry, arguments, choice._replace(no_workspace=True))

@@ -52,7 +52,7 @@ class Call(NamedTuple):
     tasks: Sequence[Task] = ()  # in the order of their launches
     # If stock has to compute some outputs: why, and the arguments that ask it for only those.
     declined: Unsupported | None = None
-    changes: Mapping[str, object] = {}
+    stock_overrides: Mapping[str, object] = {}
 
 
 class Planner(Protocol):
@@ -68,7 +68,7 @@ class Operator(ABC, Generic[A]):
     too, so that stock raises its own error."""
 
     family: ClassVar[Family[Any]]
-    # The arguments that kernels read at run time, each with the values that are planned apart.
+    # The arguments that kernels read at run time, each with the values that get their own plans.
     scalars: ClassVar[Mapping[str, tuple[float, ...]]] = {}
 
     def __init__(self, named: Callable[..., A]) -> None:
@@ -124,7 +124,7 @@ class Entry(Generic[A]):
     # Whatever else decides the named arguments. `read` gets its result as the keyword `context`.
     context: Callable[[], Hashable] | None = None
     on_cpu: bool = True  # whether the CPU has this backend op too, for the interpreter to take
-    # The last three run in Python on each call. They let either side take the backward pass.
+    # The last three run on each call. With them, our kernels or stock's can take either pass.
     before: Callable[..., Arguments] | None = None  # maps the raw arguments, for us alone
     after: Callable[..., Outputs] | None = None  # takes our outputs, then the raw arguments
     adapt_stock: Callable[[AtenKernel], AtenKernel] = lambda stock: stock
@@ -145,8 +145,8 @@ class Entry(Generic[A]):
         """The positions of the arguments whose values no plan depends on."""
         return {
             name: i
-            for name, i, apart in self._scalars
-            if fits_fp32(arguments[i]) and arguments[i] not in apart
+            for name, i, specialised in self._scalars
+            if fits_fp32(arguments[i]) and arguments[i] not in specialised
         }
 
     def named(self, arguments: Arguments) -> A:

@@ -133,6 +133,8 @@ def _recorded_or_timed(
     record = tuner.tune(handle, family, problem, key)
     if record is None:
         return None
+    if family.name not in handle.store.families:
+        handle.plans.clear()  # the family's early refusals no longer hold
     handle.store.put(record)
     winner = _candidate_of(record, handle, family, problem)
     return winner and (winner, record)

@@ -85,7 +85,7 @@ def _assembled(
         for task, solution in zip(call.tasks, solved, strict=True)
         if any(isinstance(o, Output) and o in outputs for o in task.operands.values())
     }
-    changes = {entry.names.index(name): value for name, value in call.changes.items()}
+    changes = {entry.names.index(name): value for name, value in call.stock_overrides.items()}
     return Plan(
         device,
         tuple(outputs),

@@ -47,7 +47,7 @@ class Fallback(NamedTuple):
     """Leaves a call to stock. In a plan, it leaves the outputs that the plan does not make."""
 
     reason: str
-    changes: Mapping[int, object] = {}  # stock gets these values, by the argument's position
+    stock_overrides: Mapping[int, object] = {}  # arguments, by their position
 
 
 class Step(NamedTuple):
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
     scalars: Mapping[str, int]  # the position of each run-time scalar among the arguments
     steps: tuple[Step, ...]
     returned: tuple[int | None, ...]  # values
-    remainder: Fallback | None
+    partial_fallback: Fallback | None
     solver: str  # this and the count of layout copies are for the trace
     copies: int
 

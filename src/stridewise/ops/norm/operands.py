@@ -26,7 +26,7 @@ from stridewise.ops.reduce.engine.problem import Problem, broadcast_strides, sim
 from stridewise.runtime.dispatch.operator import Task
 
 
-class Frame:
+class NormOperands:
     """A norm's dimensions, with the channels cut into groups, and its tensors seen in them."""
 
     def __init__(self, args: NormArgs | NormGradArgs) -> None:
@@ -34,7 +34,7 @@ class Frame:
         require_float(x)
         require(x.numel(), "the tensor is empty")
         self.views: list[View | None] = [None] * slots.SLOTS
-        self.operands: dict[int, Tensor | Output] = {}
+        self.tensors: dict[int, Tensor | Output] = {}
         self._cut(x, norm)
         self.activation(slots.X, x)
         self.activation(slots.RESIDUAL, args.residual)
@@ -71,7 +71,7 @@ class Frame:
         dtype, aligned = DTYPE_NAMES[operand.dtype], address % VECTOR_BYTES == 0
         self.views += [None] * (slot + 1 - len(self.views))
         self.views[slot] = make_view(slot, dtype, self.shape, strides, aligned)
-        self.operands[slot] = operand
+        self.tensors[slot] = operand
 
     def _grouped(self, strides: Sequence[int]) -> Sequence[int]:
         if self.norm.sizes is not None:
@@ -123,4 +123,4 @@ class Frame:
 
     def task(self, op: str, options: Options) -> Task:
         problem = simplified(Problem(op, self.reduced, tuple(self.views), options))
-        return Task(family, problem, self.operands)
+        return Task(family, problem, self.tensors)
