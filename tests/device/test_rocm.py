@@ -122,7 +122,11 @@ def test_a_convolutions_layout_follows_the_mode_as_it_changes(card, monkeypatch)
 def test_a_rocm_device_is_known_by_its_gcn_name(monkeypatch):
     # ROCm also reports a compute capability, which would pass for Hopper's.
     properties = types.SimpleNamespace(
-        gcnArchName="gfx90a:sramecc+:xnack-", multi_processor_count=110, major=9, minor=0
+        name="AMD Instinct MI250X",
+        gcnArchName="gfx90a:sramecc+:xnack-",
+        multi_processor_count=110,
+        major=9,
+        minor=0,
     )
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)

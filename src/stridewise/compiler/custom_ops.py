@@ -21,6 +21,7 @@ from stridewise.compiler import inductor
 from stridewise.core import torch_api
 from stridewise.core.recipe import Number
 from stridewise.core.tensors import Output
+from stridewise.core.view import VECTOR_BYTES
 from stridewise.ops.common.layouts import count_copy
 from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import dispatcher
@@ -143,7 +144,8 @@ def _allocated(output: Output, like: Tensor) -> Tensor:
 
 def _with_strides_of(tensor: Tensor, output: Output) -> Tensor:
     strides = zip(output.shape, tensor.stride(), output.strides, strict=True)
-    if not tensor.storage_offset() and all(n == 1 or have == want for n, have, want in strides):
+    aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+    if aligned and all(n == 1 or have == want for n, have, want in strides):
         return tensor
     count_copy()
     return _allocated(output, tensor).copy_(tensor)

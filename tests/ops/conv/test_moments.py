@@ -88,7 +88,7 @@ def test_a_mean_far_from_zero_costs_no_precision(groups, side, monkeypatch):
             momentum=0.25, saves_stats=True, known_mean=mean, known_variance=variance
         )
         normed, *_ = (operators.group_norm if groups else operators.updating_batch_norm)(args)
-    assert {call.backend for call in trace.calls} == {"triton"}
+    assert {call.backend for call in trace.calls} == {"triton"}, str(trace)
     assert side == 5 or len(trace.calls) == 2
     assert_right(y, torch.conv2d(exact(x), exact(w), exact(bias)))
     if groups:

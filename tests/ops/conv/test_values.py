@@ -17,7 +17,7 @@ from helpers import (
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from stridewise.ops.conv.geometry import output_shape
+from stridewise.ops.conv.geometry import Geometry, output_shape
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -66,7 +66,7 @@ def test_shapes(name, layout):
     dtype = DTYPES[(list(SHAPES).index(name) + (layout == "last")) % 3]
     x_shape, w_shape, *geometry = SHAPES[name]
     x, w = (randn(*shape, dtype=dtype, layout=layout) for shape in (x_shape, w_shape))
-    bias = randn(1, output_shape(*SHAPES[name])[1], dtype=dtype)[0]
+    bias = randn(1, output_shape(x_shape, w_shape, Geometry(*geometry))[1], dtype=dtype)[0]
     check_convolution(x, w, bias, geometry, layout)
 
 
@@ -98,7 +98,7 @@ def convolutions(draw):
     extra = each(0, 1) if transposed else each(0)
     geometry = (each(1, 2, 3), each(0, 1, 2), each(1, 2), transposed, extra, groups)
     try:
-        output_shape(x, w, geometry)
+        output_shape(x, w, Geometry(*geometry))
     except ValueError:
         assume(False)
     return x, w, geometry
@@ -148,7 +148,7 @@ def test_empty_batch():
     x = torch.empty(0, 4, 8, 8, device=DEVICE, requires_grad=True)
     with only_ours():
         y = conv(x)
-        y.sum().backward()
+        y.backward(torch.empty_like(y))
     assert y.shape == (0, 6, 6, 6)
     assert x.grad.shape == x.shape
     assert not conv.weight.grad.any()
