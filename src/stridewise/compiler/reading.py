@@ -32,11 +32,11 @@ def _convolution(given: Given) -> Step:
     x, weight = value(given.input), value(given.weight)
     if x.dim() != weight.dim() or not all(type(n) is int for n in weight.shape[2:]):
         return None
-    settings = Settings(given.stride, given.padding, given.dilation, given.groups)
+    settings = Settings(x.dim() - 2, given.stride, given.padding, given.dilation, given.groups)
     if hasattr(given, "output_padding"):
         settings = settings._replace(transposed=True, output_padding=given.output_padding)
     try:
-        geometry = geometry_of(weight.dim() - 2, weight, settings)
+        geometry = geometry_of(weight, settings)
     except TypeError:  # a setting is only known when the graph runs
         return None
     tensors = {"x": given.input, "weight": given.weight, "bias": given.bias}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
-from stridewise.functional._epilogue import ACTIVATION_DOC, Activation, EpilogueArgs
+from stridewise.functional._epilogue import ACTIVATION_DOC, Activation, EpilogueArgs, epilogue_of
 from stridewise.ops.common.layouts import KEPT
 from stridewise.ops.conv.geometry import Padding, Settings, Size, geometry_of, output_shape
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
@@ -34,10 +34,8 @@ def _plain(rank: int) -> Callable[..., Tensor]:
         alpha: float = 1.0,
         activation: Activation = None,
     ) -> Tensor:
-        given = Settings(stride, padding, dilation, groups)
-        return _run(
-            name, rank, input, weight, bias, given, EpilogueArgs.of(residual, alpha, activation)
-        )
+        given = Settings(rank, stride, padding, dilation, groups)
+        return _run(name, input, weight, bias, given, epilogue_of(residual, alpha, activation))
 
     return _named(conv, name)
 
@@ -59,10 +57,8 @@ def _transposed(rank: int) -> Callable[..., Tensor]:
         alpha: float = 1.0,
         activation: Activation = None,
     ) -> Tensor:
-        given = Settings(stride, padding, dilation, groups, True, output_padding)
-        return _run(
-            name, rank, input, weight, bias, given, EpilogueArgs.of(residual, alpha, activation)
-        )
+        given = Settings(rank, stride, padding, dilation, groups, True, output_padding)
+        return _run(name, input, weight, bias, given, epilogue_of(residual, alpha, activation))
 
     return _named(conv, name)
 
@@ -78,23 +74,17 @@ def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
 
 
 def _run(
-    name: str,
-    rank: int,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    given: Settings,
-    epilogue: EpilogueArgs,
+    name: str, x: Tensor, w: Tensor, bias: Tensor | None, given: Settings, epilogue: EpilogueArgs
 ) -> Tensor:
     def stock() -> Tensor:
-        return epilogue.after(_stock(name, rank, x, w, bias, given))
+        return epilogue.after(_stock(name, x, w, bias, given))
 
     if not may_be_ours(x, w, bias, epilogue.residual):
         return stock()
-    unbatched = x.dim() == rank + 1
+    unbatched = x.dim() == given.rank + 1
     batch = x.unsqueeze(0) if unbatched else x
     try:
-        geometry = geometry_of(rank, w, given)
+        geometry = geometry_of(w, given)
         shape = output_shape(batch.shape, w.shape, geometry)
     except (ValueError, TypeError):
         return stock()  # which raises the error
@@ -109,17 +99,15 @@ def _run(
     return y.squeeze(0) if unbatched and not keeps_batch else y
 
 
-def _stock(
-    name: str, rank: int, x: Tensor, w: Tensor, bias: Tensor | None, given: Settings
-) -> Tensor:
-    stride, padding, dilation, groups, transposed, extra = given
+def _stock(name: str, x: Tensor, w: Tensor, bias: Tensor | None, given: Settings) -> Tensor:
+    rank, stride, padding, dilation, groups, transposed, extra = given
     if not (
         isinstance(padding, tuple | list) and any(isinstance(p, tuple | list) for p in padding)
     ):
         rest = (extra, groups, dilation) if transposed else (dilation, groups)
         return getattr(torch, name)(x, w, bias, stride, padding, *rest)  # type: ignore[no-any-return]
     # PyTorch's op knows no such padding, so the errors are our own.
-    geometry, unbatched = geometry_of(rank, w, given), x.dim() == rank + 1
+    geometry, unbatched = geometry_of(w, given), x.dim() == rank + 1
     batch = x.unsqueeze(0) if unbatched else x
     output_shape(batch.shape, w.shape, geometry)
     y = stock_convolution(batch, w, bias, geometry)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
-from stridewise.functional._epilogue import Activation, EpilogueArgs
+from stridewise.functional._epilogue import Activation, epilogue_of
 from stridewise.ops.families import choice_for
 from stridewise.ops.gemm.operator import LINEAR, LinearArgs
 from stridewise.runtime.dispatch import autograd
@@ -28,7 +28,7 @@ def linear(
 
     `activation` is as for `conv2d`.
     """
-    epilogue = EpilogueArgs.of(residual, alpha, activation)
+    epilogue = epilogue_of(residual, alpha, activation)
     if not (may_be_ours(input, weight, bias, residual) and _is_layer(input, weight, bias)):
         return epilogue.after(torch.nn.functional.linear(input, weight, bias))
     args = LinearArgs(*autocast(input, weight, bias))

@@ -26,31 +26,6 @@ class EpilogueArgs(NamedTuple):
     activation: str | None = None
     slope: float = LEAKY_SLOPE
 
-    @classmethod
-    def of(
-        cls, residual: Tensor | None, alpha: float | Tensor, activation: Activation
-    ) -> EpilogueArgs:
-        if not isinstance(alpha, int | float | Tensor):
-            raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
-        slope = LEAKY_SLOPE
-        if isinstance(activation, tuple | list):
-            if (
-                len(activation) != 2
-                or activation[0] != "leaky_relu"
-                or not fits_fp32(activation[1])
-            ):
-                raise ValueError(
-                    f'the activation {activation!r} is not ("leaky_relu", a finite slope)'
-                )
-            activation, slope = activation
-        if activation is not None and not (
-            isinstance(activation, str) and activation in ACTIVATIONS
-        ):
-            raise ValueError(
-                f"unknown activation {activation!r}: choose one of {', '.join(ACTIVATIONS)}"
-            )
-        return cls(residual, 1.0 if residual is None else alpha, activation, float(slope))
-
     def after(self, y: Tensor) -> Tensor:
         """In PyTorch's own ops."""
         return finish(y, *self)
@@ -63,3 +38,20 @@ class EpilogueArgs(NamedTuple):
         if isinstance(self.alpha, Tensor) or not fits(residual, shape, x):
             return self.after(run(args))
         return run(args._replace(**self._replace(residual=residual.expand(shape))._asdict()))
+
+
+def epilogue_of(
+    residual: Tensor | None, alpha: float | Tensor, activation: Activation
+) -> EpilogueArgs:
+    if not isinstance(alpha, int | float | Tensor):
+        raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
+    slope = LEAKY_SLOPE
+    if isinstance(activation, tuple | list):
+        if len(activation) != 2 or activation[0] != "leaky_relu" or not fits_fp32(activation[1]):
+            raise ValueError(f'the activation {activation!r} is not ("leaky_relu", a finite slope)')
+        activation, slope = activation
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ValueError(
+            f"unknown activation {activation!r}: choose one of {', '.join(ACTIVATIONS)}"
+        )
+    return EpilogueArgs(residual, 1.0 if residual is None else alpha, activation, float(slope))

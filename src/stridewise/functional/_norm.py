@@ -12,7 +12,7 @@ from torch import Tensor
 from stridewise.core import torch_api
 from stridewise.core.tensors import looks_channels_last
 from stridewise.functional._eligibility import is_eager, recomputable
-from stridewise.functional._epilogue import Activation, EpilogueArgs
+from stridewise.functional._epilogue import Activation, EpilogueArgs, epilogue_of
 from stridewise.ops.common.layouts import KEPT, count_copy, in_layout_of
 from stridewise.ops.families import choice_for
 from stridewise.ops.norm import operator
@@ -44,7 +44,7 @@ def batch_norm(
     valid = not training or prod((*input.shape[:1], *input.shape[2:])) > 1
     norm = Norm(KEPT, frozen=not training)
     args = NormArgs(input, weight, bias, norm, eps, running_mean, running_var, momentum)
-    return _run("batch_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, valid)
+    return _run("batch_norm", args, epilogue_of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -66,7 +66,7 @@ def group_norm(
 
     valid = type(num_groups) is int and input.numel() > num_groups
     args = NormArgs(input, weight, bias, Norm(KEPT, num_groups), eps)
-    return _run("group_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, valid)
+    return _run("group_norm", args, epilogue_of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -94,7 +94,7 @@ def instance_norm(
     args = NormArgs(
         input, weight, bias, Norm(KEPT, frozen=not use_input_stats), eps, *running, momentum
     )
-    return _run("instance_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, valid)
+    return _run("instance_norm", args, epilogue_of(residual, alpha, activation), stock, valid)
 
 
 @recomputable("norm")
@@ -116,9 +116,7 @@ def layer_norm(
 
     sizes = _sizes(normalized_shape)
     args = NormArgs(input, weight, bias, Norm(KEPT, sizes=sizes), eps)
-    return _run(
-        "layer_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, bool(sizes)
-    )
+    return _run("layer_norm", args, epilogue_of(residual, alpha, activation), stock, bool(sizes))
 
 
 @recomputable("norm")
@@ -152,7 +150,7 @@ def rms_norm(
 
     norm = Norm(KEPT, sizes=sizes, first=dim, centred=False)
     args = NormArgs(input, weight, None, norm, RMS_EPS if eps is None else eps)
-    return _run("rms_norm", args, EpilogueArgs.of(residual, alpha, activation), stock, bool(sizes))
+    return _run("rms_norm", args, epilogue_of(residual, alpha, activation), stock, bool(sizes))
 
 
 def _sizes(shape: object) -> tuple[int, ...]:

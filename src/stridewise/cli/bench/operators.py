@@ -130,9 +130,8 @@ def _peak_mb(run: Callable[[], object]) -> float:
 def measure(
     job: Job, handle: Handle, ours: Settings, stopwatch: Stopwatch, compiled: bool = False
 ) -> Row:
-    timed_pass = job.case.timed_pass(job.layout, job.which, job.dtype, handle.device, handle.arch)
-    trial = timed_pass.trial
-    exact = timed_pass.exact
+    timed_pass = job.case.timed_pass(job.layout, job.which, job.dtype, handle)
+    trial, exact = timed_pass.trial, timed_pass.exact
     compiled_steps = _compiled_steps(timed_pass) if compiled else []
     ours = ours._replace(keep_channels_last=job.layout == "last")
 

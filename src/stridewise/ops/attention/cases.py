@@ -13,13 +13,9 @@ from torch import Tensor
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD
 from stridewise.ops.attention.signature import AttentionArgs, Options
-from stridewise.ops.common.case import (
-    Device,
-    Job,
-    TimedPass,
-    operand,
-)
+from stridewise.ops.common.case import Device, Job, TimedPass, operand
 from stridewise.runtime.dispatch.operator import Task
+from stridewise.runtime.handle import Handle
 
 
 class AttentionCase(NamedTuple):
@@ -55,11 +51,9 @@ class AttentionCase(NamedTuple):
         saved = saved._replace(grad=args.q, wanted=(True, True, True, False))
         return [*call.tasks, *ATTENTION_BACKWARD.describe(saved, arch).tasks]
 
-    def timed_pass(
-        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> TimedPass:
-        args = self.args(dtype, device)
-        grad = operand(self.query, "first", dtype, device)
+    def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
+        args = self.args(dtype, on.device)
+        grad = operand(self.query, "first", dtype, on.device)
         trains = which == "train"
         q, k, v = leaves = [t.requires_grad_(trains) for t in (args.q, args.k, args.v)]
 
@@ -71,9 +65,7 @@ class AttentionCase(NamedTuple):
 
         flops = 4 * q.numel() * self.key[2] / (2 if self.causal else 1)
         nbytes = 2 * (q.nbytes + k.nbytes)
-        return (
-            TimedPass(step, 3.5 * flops, 3 * nbytes) if trains else TimedPass(step, flops, nbytes)
-        )
+        return TimedPass(step, flops * (3.5 if trains else 1), nbytes * (3 if trains else 1))
 
 
 BENCHMARK = [

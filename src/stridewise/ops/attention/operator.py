@@ -22,7 +22,7 @@ from stridewise.ops.attention.problem import MAX_HEAD_DIM, AttentionProblem
 from stridewise.ops.attention.signature import OP, AttentionArgs, AttentionGradArgs
 from stridewise.ops.common.walks import merge_dimensions
 from stridewise.runtime.dispatch import dispatcher, tracing
-from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable, runs_plainly
+from stridewise.runtime.dispatch.autograd import Differentiable, Run, runs_plainly
 from stridewise.runtime.dispatch.operator import Call, Explicit, Planner, Task
 from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.libraries import tf32_is_on
@@ -73,9 +73,9 @@ class Attention(Differentiable[AttentionArgs, AttentionGradArgs]):
         return AttentionGradArgs(args.q, args.k, args.v, args.mask, args.options, *rest)
 
     def backward(
-        self, saved: AttentionGradArgs, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
+        self, saved: AttentionGradArgs, grad: Tensor, wanted: Sequence[bool], run: Run
     ) -> Outputs:
-        return mode.run(ATTENTION_BACKWARD, saved._replace(grad=grad, wanted=tuple(wanted)))
+        return run(ATTENTION_BACKWARD, saved._replace(grad=grad, wanted=tuple(wanted)))
 
 
 class AttentionBackward(Explicit[AttentionGradArgs]):

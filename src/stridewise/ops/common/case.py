@@ -15,6 +15,7 @@ from stridewise.core.view import dense_strides
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch.operator import Task
+from stridewise.runtime.handle import Handle
 
 Device = torch.device | str
 Step = Callable[[], Sequence[Tensor]]
@@ -55,9 +56,7 @@ class Case(Protocol):
     ) -> Sequence[Task]:
         """What the operators make of a pass. This needs no device."""
 
-    def timed_pass(
-        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> TimedPass: ...
+    def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass: ...
 
 
 class Job(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stridewise.core.recipe import Number
 from stridewise.ops.common.activations import ACTIVATIONS, finish, fuses_in_training
-from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable
+from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable, Run
 from stridewise.runtime.dispatch.operator import A
 from stridewise.runtime.launch.plan import Outputs
 
@@ -30,9 +30,7 @@ class WithEpilogue(Differentiable[A, _Saved]):
     scalars: ClassVar = {"alpha": ()}
 
     @abstractmethod
-    def gradients(
-        self, args: A, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
-    ) -> Outputs:
+    def gradients(self, args: A, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
         """Those of x, w and the bias, given that of the activation's input."""
 
     def apply(self, args: Any, forward: Callable[[A], Outputs], mode: BackwardMode) -> Tensor:
@@ -45,13 +43,11 @@ class WithEpilogue(Differentiable[A, _Saved]):
         y = outputs[0] if args.activation else None
         return _Saved(args.x, args.w, y, args._replace(**dict.fromkeys(self.inputs)))
 
-    def backward(
-        self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
-    ) -> Outputs:
+    def backward(self, saved: _Saved, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
         args, (*own, of_residual) = saved.args._replace(x=saved.x, w=saved.w), wanted
         if saved.y is not None and (from_output := ACTIVATIONS[args.activation].from_output):
             grad = from_output(grad, saved.y, args.slope)
-        gradients = self.gradients(args, grad, own, mode) if any(own) else [None] * len(own)
+        gradients = self.gradients(args, grad, own, run) if any(own) else [None] * len(own)
         return *gradients, residual_gradient(grad, args.alpha, of_residual)
 
 

@@ -11,14 +11,7 @@ import torch
 from torch import Tensor
 
 from stridewise.device.arch import INTERPRETER, Arch
-from stridewise.ops.common.case import (
-    LAYOUTS,
-    Device,
-    Job,
-    TimedPass,
-    jobs_of,
-    operand,
-)
+from stridewise.ops.common.case import LAYOUTS, Job, TimedPass, jobs_of, operand
 from stridewise.ops.common.layouts import CHANNELS_LAST, CONTIGUOUS
 from stridewise.ops.conv.geometry import Geometry, output_shape
 from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
@@ -26,6 +19,7 @@ from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.conv.reference import make_trial
 from stridewise.ops.conv.stock import as_allocated
 from stridewise.runtime.dispatch.operator import Task
+from stridewise.runtime.handle import Handle
 
 PASSES = ("fwd", "dgrad", "wgrad")
 _GRADIENTS = ("dgrad", "wgrad", "bias_grad")
@@ -85,11 +79,9 @@ class ConvCase(NamedTuple):
         problem: ConvProblem = self.tasks(layout, which, dtype)[0].problem
         return problem._replace(tf32=dtype == "fp32")
 
-    def timed_pass(
-        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> TimedPass:
-        problem = self.tasks(layout, which, dtype, arch)[0].problem
-        trial = make_trial(problem, torch.device(device))
+    def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
+        problem = self.tasks(layout, which, dtype, on.arch)[0].problem
+        trial = make_trial(problem, on.device)
         call = self.stock_call(layout, which, trial.operands)
         return TimedPass(lambda: [call()], problem.flops, problem.nbytes, trial=trial)
 

@@ -15,6 +15,7 @@ Padding = int | str | Sequence[int | Sequence[int]]  # an axis may have a pair: 
 class Settings(NamedTuple):
     """As a program gives them to `conv2d` and its like."""
 
+    rank: int
     stride: Size
     padding: Padding
     dilation: Size
@@ -38,14 +39,16 @@ class Geometry(NamedTuple):
         return self[:-1]
 
 
-def geometry_of(rank: int, w: Tensor, given: Settings) -> Geometry:
+def geometry_of(w: Tensor, given: Settings) -> Geometry:
     """Raises `TypeError` for what only PyTorch's own op can judge."""
 
     def expanded(size: object) -> tuple[int, ...]:
         values = tuple(size) if isinstance(size, tuple | list) else (size,)
-        if w.dim() != rank + 2 or any(type(value) is not int for value in (*values, given.groups)):
+        if w.dim() != given.rank + 2 or any(
+            type(value) is not int for value in (*values, given.groups)
+        ):
             raise TypeError("a convolution's settings must be integers, and its weight of its rank")
-        return values * rank if len(values) == 1 else values
+        return values * given.rank if len(values) == 1 else values
 
     stride = expanded(given.stride)
     dilation = expanded(given.dilation)

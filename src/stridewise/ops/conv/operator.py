@@ -33,7 +33,7 @@ from stridewise.ops.conv.policy import with_tf32_allowed
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, ConvProblem, Moments, W, X, Y
 from stridewise.ops.conv.stock import add_bias, stock_backward, stock_convolution
 from stridewise.ops.layout import repack_family
-from stridewise.runtime.dispatch.autograd import BackwardMode
+from stridewise.runtime.dispatch.autograd import Run
 from stridewise.runtime.dispatch.operator import Call, Explicit, Planner, Task, as_number
 from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.libraries import tf32_is_on
@@ -123,11 +123,9 @@ class Convolution(WithEpilogue[ConvArgs]):
         y = finish(y, args.residual, float(args.alpha), args.activation, args.slope)
         return in_layout_of(x, y), None, None
 
-    def gradients(
-        self, args: ConvArgs, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
-    ) -> Outputs:
+    def gradients(self, args: ConvArgs, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
         given = ConvGradArgs(grad, args.x, args.w, args.geometry, tuple(wanted), args.layout)
-        return mode.run(CONVOLUTION_BACKWARD, given)
+        return run(CONVOLUTION_BACKWARD, given)
 
 
 class ConvolutionBackward(Explicit[ConvGradArgs]):

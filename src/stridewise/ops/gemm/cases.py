@@ -8,14 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stridewise.device.arch import INTERPRETER, Arch
-from stridewise.ops.common.case import (
-    Device,
-    Job,
-    TimedPass,
-    operand,
-)
+from stridewise.ops.common.case import Device, Job, TimedPass, operand
 from stridewise.ops.gemm.operator import GEMM, GemmArgs
 from stridewise.runtime.dispatch.operator import Task
+from stridewise.runtime.handle import Handle
 
 
 class GemmCase(NamedTuple):
@@ -45,10 +41,8 @@ class GemmCase(NamedTuple):
         a, b = self.operands(dtype, "meta")
         return GEMM.describe(GemmArgs(a, b), arch).tasks
 
-    def timed_pass(
-        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> TimedPass:
-        (a, b), results = self.operands(dtype, device), self.batch * self.rows * self.columns
+    def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
+        (a, b), results = self.operands(dtype, on.device), self.batch * self.rows * self.columns
         return TimedPass(
             lambda: [a @ b], 2 * results * self.terms, a.nbytes + b.nbytes + results * a.itemsize
         )

@@ -22,7 +22,7 @@ from stridewise.ops.gemm.family import family
 from stridewise.ops.gemm.pointer import MAX_GEMV_M
 from stridewise.ops.gemm.problem import BIAS, RESIDUAL, RESULT, A, B, GemmProblem
 from stridewise.runtime.dispatch import tracing
-from stridewise.runtime.dispatch.autograd import BackwardMode
+from stridewise.runtime.dispatch.autograd import Run
 from stridewise.runtime.dispatch.operator import Call, Explicit, Task, as_number
 from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.libraries import tf32_is_on
@@ -97,11 +97,11 @@ class Linear(WithEpilogue[LinearArgs]):
         return [y.detach()]  # `linear` may give a view, which an autograd function must not return
 
     def gradients(
-        self, args: LinearArgs, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
+        self, args: LinearArgs, grad: Tensor, wanted: Sequence[bool], run: Run
     ) -> Outputs:
         (of_x, of_w, of_bias), rows = wanted, _rows(grad)
-        (dx,) = mode.run(GEMM, GemmArgs(rows, args.w)) if of_x else [None]
-        (dw,) = mode.run(GEMM, GemmArgs(rows.t(), _rows(args.x))) if of_w else [None]
+        (dx,) = run(GEMM, GemmArgs(rows, args.w)) if of_x else [None]
+        (dw,) = run(GEMM, GemmArgs(rows.t(), _rows(args.x))) if of_w else [None]
         return dx if dx is None else dx.view(args.x.shape), dw, rows.sum(0) if of_bias else None
 
 

@@ -10,16 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stridewise.device.arch import INTERPRETER, Arch
-from stridewise.ops.common.case import (
-    LAYOUTS,
-    Device,
-    Job,
-    TimedPass,
-    backward_step,
-    operand,
-)
+from stridewise.ops.common.case import LAYOUTS, Device, Job, TimedPass, backward_step, operand
 from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
 from stridewise.runtime.dispatch.operator import Task
+from stridewise.runtime.handle import Handle
 
 
 class LayoutCase(NamedTuple):
@@ -53,10 +47,8 @@ class LayoutCase(NamedTuple):
             return UPSAMPLE.describe(args, arch).tasks
         return PAD.describe(PadArgs(source, self.amounts, self.mode, 0, shape, keep), arch).tasks
 
-    def timed_pass(
-        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> TimedPass:
-        x, grad = self.operands(layout, dtype, device)
+    def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
+        x, grad = self.operands(layout, dtype, on.device)
         read = x if (self.mode, which) == ("constant", "dgrad") else grad  # a crop skips the rest
         source, target = x.new_zeros(2, (x.numel() + read.numel()) // 16 * 8)
         leaf = x.detach().requires_grad_()

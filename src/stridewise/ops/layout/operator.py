@@ -1,7 +1,8 @@
 """Padding and nearest upsampling.
 
 Each operator is its own backward pass. There `x` is the output's gradient, and `input_shape` is
-given. With `keep` the result is channels-last, and otherwise as stock lays it out on a GPU.
+given. Only that pass has a fallback: a forward pass that is not ours stays with stock's own node.
+With `keep` the result is channels-last, and otherwise as stock lays it out on a GPU.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ from stridewise.ops.layout.problem import (
 from stridewise.ops.layout.reference import table
 from stridewise.ops.layout.remap import carried_dim
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable
+from stridewise.runtime.dispatch.autograd import Differentiable, Run
 from stridewise.runtime.dispatch.operator import A, Call, Task
 from stridewise.runtime.launch.plan import Outputs
 
@@ -73,10 +74,8 @@ class _Remap(Differentiable[A, A]):
     def save(self, args: Any, outputs: Outputs) -> A:
         return args._replace(x=None, input_shape=args.x.shape)  # type: ignore[no-any-return]
 
-    def backward(
-        self, saved: A, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
-    ) -> Outputs:
-        return mode.run(self, saved._replace(x=grad))
+    def backward(self, saved: A, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
+        return run(self, saved._replace(x=grad))
 
 
 class Pad(_Remap[PadArgs]):
@@ -102,14 +101,12 @@ class Pad(_Remap[PadArgs]):
         return _call(op, x, Output(shape, x.dtype, strides), maps, fill=fill)
 
     def fallback(self, args: PadArgs) -> Outputs:
-        x, pads, shape = args.x, _forward_pads(args), args.input_shape
+        x, pads = args.x, _forward_pads(args)
         if args.mode == "constant":
-            return [torch.constant_pad_nd(x, pads, args.value if shape is None else 0)]
-        op = f"{PADDINGS[args.mode]}{len(pads) // 2}d"
-        if shape is None:
-            return [getattr(torch.ops.aten, op)(x, pads)]
-        like = torch.empty((), dtype=x.dtype, device=x.device).expand(shape)
-        return [getattr(torch.ops.aten, f"{op}_backward")(x, like, pads)]
+            return [torch.constant_pad_nd(x, pads)]
+        backward = getattr(torch.ops.aten, f"{PADDINGS[args.mode]}{len(pads) // 2}d_backward")
+        like = torch.empty((), dtype=x.dtype, device=x.device).expand(args.input_shape or ())
+        return [backward(x, like, pads)]
 
 
 class Upsample(_Remap[UpsampleArgs]):
@@ -139,10 +136,8 @@ class Upsample(_Remap[UpsampleArgs]):
         return _call(UPSAMPLINGS[False], x, result, maps, backward)
 
     def fallback(self, args: UpsampleArgs) -> Outputs:
-        op, shape = f"{UPSAMPLINGS[args.exact]}{len(args.sizes)}d", args.input_shape
-        if shape is None:
-            return [getattr(torch.ops.aten, op).default(args.x, args.sizes, *args.scales)]
-        return [getattr(torch.ops.aten, f"{op}_backward")(args.x, args.sizes, shape, *args.scales)]
+        backward = getattr(torch.ops.aten, f"{UPSAMPLINGS[args.exact]}{len(args.sizes)}d_backward")
+        return [backward(args.x, args.sizes, args.input_shape, *args.scales)]
 
 
 PAD, UPSAMPLE = Pad(PadArgs), Upsample(UpsampleArgs)

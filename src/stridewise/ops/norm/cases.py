@@ -25,6 +25,7 @@ from stridewise.ops.common.layouts import KEPT
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import Norm, NormArgs
 from stridewise.runtime.dispatch.operator import Task
+from stridewise.runtime.handle import Handle
 
 _ROW_NORMS = ("layer_norm", "rms_norm")
 
@@ -93,9 +94,7 @@ class NormCase(NamedTuple):
         )
         return [*forward.tasks, *NORM_BACKWARD.describe(saved, arch).tasks][which == "bwd" :]
 
-    def timed_pass(
-        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> TimedPass:
+    def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
         def step(forward: Forward, x: Tensor, grad: Tensor, *parameters: Tensor) -> Step:
             if which == "fwd":
                 return lambda: [forward(x, *parameters)]
@@ -109,7 +108,7 @@ class NormCase(NamedTuple):
             backward = backward_step(lambda: forward(*leaves, *parameters[2:]), wanted, grad)
             return train if which == "train" else backward
 
-        tensors = self.operands(layout, dtype, device)
+        tensors = self.operands(layout, dtype, on.device)
         passes = ((2, 5) if self.op in _ROW_NORMS else (3, 8))[which == "train"]
         return TimedPass(
             step(self.forward, *tensors),

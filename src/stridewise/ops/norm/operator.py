@@ -18,7 +18,7 @@ from stridewise.ops.norm.family import family
 from stridewise.ops.norm.operands import NormOperands
 from stridewise.ops.norm.signature import NormArgs, NormGradArgs
 from stridewise.runtime.dispatch import autograd
-from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable
+from stridewise.runtime.dispatch.autograd import Differentiable, Run
 from stridewise.runtime.dispatch.operator import Call, Explicit, as_number
 from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.settings import Choice
@@ -95,13 +95,13 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
         )
 
     def backward(
-        self, saved: NormGradArgs, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
+        self, saved: NormGradArgs, grad: Tensor, wanted: Sequence[bool], run: Run
     ) -> Outputs:
         *own, of_residual = wanted
         if saved.activation:
-            return mode.run(NORM_BACKWARD, saved._replace(grad=grad, wanted=tuple(wanted)))
+            return run(NORM_BACKWARD, saved._replace(grad=grad, wanted=tuple(wanted)))
         args = saved._replace(grad=grad, wanted=(*own, False))
-        dx, dw, db, _ = mode.run(NORM_BACKWARD, args) if any(own) else [None] * len(wanted)
+        dx, dw, db, _ = run(NORM_BACKWARD, args) if any(own) else [None] * len(wanted)
         return dx, dw, db, residual_gradient(grad, saved.alpha, of_residual)
 
 

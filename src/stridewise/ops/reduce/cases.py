@@ -10,16 +10,10 @@ import torch
 from torch import Tensor
 
 from stridewise.device.arch import INTERPRETER, Arch
-from stridewise.ops.common.case import (
-    Device,
-    Job,
-    Step,
-    TimedPass,
-    backward_step,
-    operand,
-)
+from stridewise.ops.common.case import Job, Step, TimedPass, backward_step, operand
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
 from stridewise.runtime.dispatch.operator import Task
+from stridewise.runtime.handle import Handle
 
 _ORDERS = {"norm_1": 1, "norm_2": 2, "norm_inf": inf}
 
@@ -52,17 +46,15 @@ class ReductionCase(NamedTuple):
             ReductionArgs(x, op, dims, order=order, correction=op == "var_mean"), arch
         ).tasks
 
-    def timed_pass(
-        self, layout: str, which: str, dtype: str, device: Device, arch: Arch
-    ) -> TimedPass:
+    def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
         def step(forward: Callable[..., Any], x: Tensor) -> Step:
             if which == "fwd":
                 return lambda: y if isinstance(y := forward(x), tuple) else (y,)
             leaf = x.detach().requires_grad_()
             return backward_step(lambda: forward(leaf), [leaf], grad.to(x.dtype))
 
-        x = operand(self.input, layout, dtype, device)
-        grad = x if which == "fwd" else operand(self.input, layout, dtype, device)
+        x = operand(self.input, layout, dtype, on.device)
+        grad = x if which == "fwd" else operand(self.input, layout, dtype, on.device)
         return TimedPass(
             step(self.forward, x),
             nbytes=(2 if "softmax" in self.op else 1) * x.nbytes,

@@ -19,12 +19,13 @@ from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.settings import Choice
 
 Saved = TypeVar("Saved", bound=NamedTuple)
+Run = Callable[[Explicit[Any], Any], Outputs]  # calls an operator on its named arguments
 
 
 class BackwardMode(NamedTuple):
     """How a backward pass runs: eagerly, or traced into a compiled graph."""
 
-    run: Callable[[Explicit[Any], Any], Outputs]  # calls an operator on its named arguments
+    run: Run
     # The saved tensors that stock would not have saved, and so the program may overwrite.
     copied: Collection[str] = ()
     to_layout: Callable[[Tensor], Tensor] = lambda grad: grad  # in a layout that the operators take
@@ -62,10 +63,8 @@ class Differentiable(Explicit[A], Generic[A, Saved]):
         """What the backward pass reads."""
 
     @abstractmethod
-    def backward(
-        self, saved: Saved, grad: Tensor, wanted: Sequence[bool], mode: BackwardMode
-    ) -> Outputs:
-        """The gradients of `inputs`. It calls other operators through `mode`."""
+    def backward(self, saved: Saved, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
+        """The gradients of `inputs`. It calls other operators through `run`."""
 
     def copy_of_input(self, outputs: Outputs) -> Tensor | None:
         """An output that is saved in place of the first input. A double backward reaches that input
@@ -131,9 +130,8 @@ class StridewiseFunction(torch.autograd.Function):
         first, *others = [None] * len(wanted)
         if grad is not None:
             saved = ctx.rest._replace(**dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
-            first, *others = ctx.operator.backward(
-                saved, ctx.mode.to_layout(grad), wanted, ctx.mode
-            )
+            grad = ctx.mode.to_layout(grad)
+            first, *others = ctx.operator.backward(saved, grad, wanted, ctx.mode.run)
         if of_copy is not None and wanted[0]:
             first = of_copy if first is None else first + of_copy
         return None, *[g if w else None for g, w in zip([first, *others], wanted, strict=True)]

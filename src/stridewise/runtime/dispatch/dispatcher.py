@@ -74,9 +74,8 @@ def run(
         return outputs
     assert stock is not None
     tracing.record(op, family, None, partial_fallback.reason)
-    others = stock(
-        *[partial_fallback.stock_overrides.get(i, argument) for i, argument in enumerate(arguments)]
-    )
+    overrides = partial_fallback.stock_overrides
+    others = stock(*[overrides.get(i, argument) for i, argument in enumerate(arguments)])
     return [theirs if ours is None else ours for ours, theirs in zip(outputs, others, strict=True)]
 
 
