@@ -212,6 +212,7 @@ def test_an_activation_is_fused_as_its_module_calls_it(module):
         lambda x, w, b, z: (y := conv(x, w)) + y,
         lambda x, w, b, z: conv(x, w) + z[:1],
         lambda x, w, b, z: torch.add(z, conv(x, w), alpha=2),
+        lambda x, w, b, z: (F.elu_(conv(x, w), 1.0, 2.0), F.elu_(conv(z, w), 1.0, False)),
         lambda x, w, b, z: (F.elu(conv(x, w), 0.5), F.hardtanh(conv(z, w), 0, 5)),
         lambda x, w, b, z: (conv(F.pad(x, (1, 1), value=1.0), w), conv(F.pad(x, (-1, 1)), w)),
         lambda x, w, b, z: conv(F.pad(x[:, :6], (0, 0, 0, 0, 1, 1)), w),

@@ -1,5 +1,6 @@
 import inspect
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -222,3 +223,18 @@ def test_uneven_padding(name, x, w, padding, settings, backend):
 def test_bad_uneven_padding_says_why(padding, words):
     with pytest.raises(ValueError, match=words):
         stridewise.functional.conv1d(randn(1, 4, 9), randn(4, 4, 3), padding=padding)
+
+
+def test_alpha_and_the_slope_may_be_numpy_scalars():
+    x, w, activation = randn(1, 4, 5), randn(4, 4, 1), ("leaky_relu", numpy.float32(0.25))
+    with only_ours():
+        y = functional.conv1d(x, w, residual=x, alpha=numpy.int64(2), activation=activation)
+    assert_right(y, F.leaky_relu(F.conv1d(exact(x), exact(w)) + 2 * exact(x), 0.25))
+
+
+@pytest.mark.parametrize(
+    "activation", [("relu", 0.2), ("leaky_relu",), ("leaky_relu", "0.2"), ("leaky_relu", 1e39)]
+)
+def test_a_bad_slope_is_named(activation):
+    with pytest.raises(ValueError, match="a slope within float32"):
+        functional.conv1d(randn(1, 4, 5), randn(4, 4, 1), activation=activation)

@@ -87,6 +87,7 @@ def test_the_factors_0_and_1_keep_their_meaning_after_others():
     a, added = randn(8, 8), torch.full((8,), torch.nan, device=DEVICE)
     with stridewise.enabled(backend="triton"):
         assert torch.addmm(added, a, a, beta=2, alpha=2).isnan().all()
+        tiny = torch.addmm(added, a, a, beta=1e-50)
         assert_right(torch.addmm(added, a, a, beta=0, alpha=2), 2 * exact(a) @ exact(a))
         assert_right(
             torch.addmm(a[0], a, a, beta=1, alpha=2), 2 * exact(a) @ exact(a) + exact(a[0])
@@ -94,6 +95,7 @@ def test_the_factors_0_and_1_keep_their_meaning_after_others():
         assert_right(torch.addmm(a[0], a, a, beta=2, alpha=0), 2 * exact(a[0]).expand(8, 8))
         with pytest.raises(RuntimeError, match="overflow"):
             torch.addmm(a[0], a, a, beta=2, alpha=1e39)
+    torch.testing.assert_close(tiny, torch.addmm(added, a, a, beta=1e-50), equal_nan=True)
 
 
 def test_a_guard_tells_every_trait_of_a_tensor_apart():

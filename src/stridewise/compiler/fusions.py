@@ -172,7 +172,7 @@ def residual(step: Node) -> bool:
     return _absorb(step, add, residual=other, alpha=float(alpha))
 
 
-def _slope(input: Node, negative_slope: object = LEAKY_SLOPE, inplace: bool = False) -> object:
+def _slope(input: Node, negative_slope: object = LEAKY_SLOPE) -> object:
     return negative_slope
 
 

@@ -16,13 +16,14 @@ from torch.fx import Graph, Node
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import called, overwritten, value
 from stridewise.core.view import dense_strides
+from stridewise.ops.common.activations import ACTIVATIONS
 
 _STEPS = (steps.convolution, steps.norm, steps.attention)
 # Each reads values alone, and gives a new tensor unless it is told to work in place.
 _BLIND = {
     *("add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "rsqrt", "exp"),
-    *("relu", "relu6", "leaky_relu", "silu", "gelu", "elu", "mish", "sigmoid", "tanh", "clamp"),
-    *("hardtanh", "hardswish", "hardsigmoid", "cat", "pad", "interpolate", "mean", "sum"),
+    *[function for activation in ACTIVATIONS.values() for function in activation.calls],
+    *("mish", "tanh", "clamp", "hardsigmoid", "cat", "pad", "interpolate", "mean", "sum"),
     *[f"{pool}{rank}d" for pool in ("max_pool", "avg_pool", "adaptive_avg_pool") for rank in "123"],
 }
 

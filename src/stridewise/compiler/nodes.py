@@ -73,7 +73,18 @@ def arguments_of(node: Node, function: Callable[..., Any]) -> dict[str, Any] | N
 
 
 def read_as(reader: Callable[..., Any], node: Node) -> Any:
-    return arguments_of(node, reader) and reader(*node.args, **node.kwargs)
+    """Calls `reader` with the node's arguments but `inplace`, or gives None if it does not take
+    them. Only PyTorch's Python functions have that one: in its place, `elu_` has a scale."""
+    args, kwargs = node.args, node.kwargs
+    if inspect.isfunction(node.target) and "inplace" in (
+        given := arguments_of(node, node.target) or {}
+    ):
+        args, kwargs = (), {name: value for name, value in given.items() if name != "inplace"}
+    try:
+        inspect.signature(reader).bind(*args, **kwargs)
+    except TypeError:
+        return None
+    return reader(*args, **kwargs)
 
 
 def follows(first: Any, then: Node, writes: bool = False) -> bool:

@@ -58,7 +58,7 @@ def profile_for(architecture: str, device_name: str) -> Profile:
         reference = Profile(name="", **_files()[REFERENCE])
         base = replace(reference, cudnn_dense_rates={}, cublas_misaligned_flops_per_us={}, tiles={})
     for name, figures in _files().items():
-        serves = figures["device_name"] == device_name if device_name else figures["is_default"]
+        serves = figures["device_name"] == device_name if device_name else figures.get("is_default")
         if serves and figures["architecture"] == architecture and name != base.name:
             return replace(base, name=name, **figures)
     return base

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import NamedTuple
 
 from torch import Tensor
@@ -43,15 +44,18 @@ class EpilogueArgs(NamedTuple):
 def epilogue_of(
     residual: Tensor | None, alpha: float | Tensor, activation: Activation
 ) -> EpilogueArgs:
-    if not isinstance(alpha, int | float | Tensor):
+    if not isinstance(alpha, Real | Tensor):
         raise TypeError(f"alpha must be a number or a tensor, not {type(alpha).__name__}")
-    slope = LEAKY_SLOPE
+    alpha, slope = alpha if isinstance(alpha, Tensor | int) else float(alpha), LEAKY_SLOPE
     if isinstance(activation, tuple | list):
-        if len(activation) != 2 or activation[0] != "leaky_relu" or not fits_fp32(activation[1]):
-            raise ValueError(f'the activation {activation!r} is not ("leaky_relu", a finite slope)')
-        activation, slope = activation
+        fits = len(activation) == 2 and isinstance(activation[1], Real)
+        if not (
+            fits and activation[0] == "leaky_relu" and fits_fp32(slope := float(activation[1]))
+        ):
+            raise ValueError(f'{activation!r} is not ("leaky_relu", a slope within float32)')
+        activation = activation[0]
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         raise ValueError(
             f"unknown activation {activation!r}: choose one of {', '.join(ACTIVATIONS)}"
         )
-    return EpilogueArgs(residual, 1.0 if residual is None else alpha, activation, float(slope))
+    return EpilogueArgs(residual, 1.0 if residual is None else alpha, activation, slope)

@@ -17,7 +17,7 @@ _aten = torch.ops.aten
 class Activation(NamedTuple):
     """The last argument of `forward`, `backward` and `from_output` is a leaky ReLU's slope."""
 
-    # How a program calls it: PyTorch's functions by name, each with a test that has its signature.
+    # How a program calls it: PyTorch's functions, each with a test of its arguments but `inplace`.
     calls: Mapping[str, Callable[..., bool]]
     forward: Callable[[Tensor, float], Tensor]
     # From the output's gradient and the input. It can be differentiated in its turn.
@@ -27,8 +27,12 @@ class Activation(NamedTuple):
     kinks: tuple[float, ...] = ()  # the inputs at which the derivative jumps
 
 
-def _always(input: object, inplace: bool = False) -> bool:
+def _always(input: object) -> bool:
     return True
+
+
+def _clamps_to_0_6(input: object, min_val: object = -1, max_val: object = 1) -> bool:
+    return (min_val, max_val) == (0, 6)
 
 
 def _silu_backward(grad: Tensor, x: Tensor, _: float) -> Tensor:
@@ -48,25 +52,20 @@ ACTIVATIONS = {
         kinks=(0,),
     ),
     "leaky_relu": Activation(
-        {"leaky_relu": lambda input, negative_slope=0, inplace=False: True},
+        {"leaky_relu": lambda input, negative_slope=0: True},
         F.leaky_relu,
         lambda grad, x, slope: _aten.leaky_relu_backward(grad, x, slope, False),
         lambda grad, y, slope: _aten.leaky_relu_backward(grad, y, slope, True),
         kinks=(0,),
     ),
     "relu6": Activation(
-        {
-            "relu6": _always,
-            "hardtanh": lambda input, min_val=-1, max_val=1, inplace=False: (
-                (min_val, max_val) == (0, 6)
-            ),
-        },
+        {"relu6": _always, "hardtanh": _clamps_to_0_6},
         lambda x, _: F.relu6(x),
         lambda grad, x, _: _aten.hardtanh_backward(grad, x, 0, 6),
         kinks=(0, 6),
     ),
     "elu": Activation(
-        {"elu": lambda input, alpha=1, inplace=False: alpha == 1},
+        {"elu": lambda input, alpha=1: alpha == 1},
         lambda x, _: F.elu(x),
         lambda grad, x, _: _aten.elu_backward(grad, 1, 1, 1, False, x),
     ),

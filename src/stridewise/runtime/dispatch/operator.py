@@ -22,11 +22,12 @@ from stridewise.runtime.settings import Choice
 A = TypeVar("A", bound=NamedTuple)  # an operator's named arguments; the first is a tensor
 AtenKernel = Callable[..., Any]
 
-_FP32_MAX = 3.4028234e38
+_FP32_MIN, _FP32_MAX = 1.5e-45, 3.4028234e38
 
 
 def fits_fp32(value: object) -> bool:
-    return isinstance(value, (int, float)) and abs(value) <= _FP32_MAX
+    """Whether it is a real number that rounds neither to infinity nor, unless it is 0, to 0."""
+    return isinstance(value, (int, float)) and (_FP32_MIN <= abs(value) <= _FP32_MAX or value == 0)
 
 
 def as_number(value: Number) -> Number:
