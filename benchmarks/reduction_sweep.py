@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import typer
 
@@ -19,6 +19,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.case import Case
 from stridewise.ops.families import benchmark_cases
 from stridewise.ops.layout.cases import LayoutCase
+from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.runtime.handle import Handle, handle_for
 from stridewise.runtime.jit import workers
 from stridewise.runtime.tuning import trials
@@ -40,7 +41,8 @@ def jobs_of(cases: Iterable[Case], arch: Arch, slack: float) -> Iterator[Job]:
             for family, problem, *_ in case.tasks(layout, which):
                 ranked = family.candidates(problem, arch)
                 likely = [c for c in ranked if c.microseconds <= slack * ranked[0].microseconds]
-                yield Job(f"{case.name} {layout} {which} {problem.op}", family, problem, likely)
+                op = cast(Problem, problem).op  # a layout problem has one too
+                yield Job(f"{case.name} {layout} {which} {op}", family, problem, likely)
 
 
 def measure(job: Job, handle: Handle, stopwatch: Stopwatch) -> dict[str, Any]:

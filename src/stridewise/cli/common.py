@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
 
 import typer
 from rich import box
@@ -76,7 +76,7 @@ def timing_progress(jobs: Sequence[_T]) -> Iterable[_T]:
     return track(jobs, "Timing", console=Console(stderr=True), transient=True, auto_refresh=False)
 
 
-def versions() -> dict[str, Any]:
+def versions() -> dict[str, object]:
     import torch
     import triton
 

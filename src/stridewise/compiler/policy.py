@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from stridewise.ops.common.layouts import CHANNELS_LAST
 from stridewise.ops.conv.common.moments import reading_time
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import ConvArgs, ConvGradArgs
+from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import planner, planning
 from stridewise.runtime.dispatch.operator import A, Task
@@ -47,12 +49,14 @@ def _chosen(op: CustomOp[Any], handle: Handle, task: Task) -> Candidate:
 
 
 @inductor.on_real_tensors()
-def _fusion_is_faster(op: CustomOp[A], args: A, passes_saved: int, **unfused: object) -> bool:
-    """Whether a convolution's problem is faster as it is than with the `unfused` fields and so many
-    more passes over its result."""
+def _fusion_is_faster(
+    op: CustomOp[A], args: A, passes_saved: int, unfuse: Callable[[ConvProblem], ConvProblem]
+) -> bool:
+    """Whether a convolution's problem is faster as it is than after `unfuse`, with so many more
+    passes over its result."""
     try:
         ((handle, task),) = _tasks(op, args)
-        fused, problem = _chosen(op, handle, task), task.problem._replace(**unfused)
+        fused, problem = _chosen(op, handle, task), unfuse(cast(ConvProblem, task.problem))
         (plain,) = task.family.candidates(problem, handle.arch, only_best=True)
     except _NOT_OURS:
         return False
@@ -61,11 +65,15 @@ def _fusion_is_faster(op: CustomOp[A], args: A, passes_saved: int, **unfused: ob
 
 
 def moments_pay(args: ConvArgs) -> bool:
-    return _fusion_is_faster(operators.convolution_with_moments, args, 1, moments=None)
+    return _fusion_is_faster(
+        operators.convolution_with_moments, args, 1, lambda p: p._replace(moments=None)
+    )
 
 
 def addend_pays(args: ConvGradArgs) -> bool:
-    return _fusion_is_faster(operators.convolution_backward, args, 3, epilogue=PLAIN)
+    return _fusion_is_faster(
+        operators.convolution_backward, args, 3, lambda p: p._replace(epilogue=PLAIN)
+    )
 
 
 def _require_convolution(step: Node) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from stridewise.core.view import make_view, next_power_of_2
 from stridewise.device.arch import Arch
 from stridewise.ops.reduce.arguments import VALUE, Options, X
 from stridewise.ops.reduce.engine import tiling
 from stridewise.ops.reduce.engine.problem import Problem
+from stridewise.ops.reduce.engine.program import Config
 from stridewise.ops.reduce.engine.tiling import Tile
 from stridewise.ops.reduce.family import family
 from stridewise.ops.reduce.formulas import stage_of
@@ -37,7 +38,7 @@ class Reduction(NamedTuple):
 def num_splits(reduction: Reduction, arch: Arch) -> int:
     """The number of splits that Inductor should use for the reduction."""
     (best,) = family.candidates(reduction.problem, arch, only_best=True)
-    wanted = best.config.tiles[0].num_splits if best.solver == tiling.SPLIT else 1
+    wanted = cast(Config, best.config).tiles[0].num_splits if best.solver == tiling.SPLIT else 1
     # Splits of unequal length, or that start within a vector, cost Inductor its vector loads.
     rows, rest = divmod(reduction.reduced, 16 if reduction.inner else 1)
     even = [n for n in range(wanted * 2 // 3 + 1, 2 * wanted) if rows % n == 0 and not rest]

@@ -23,7 +23,7 @@ _Given = TypeVar("_Given", contravariant=True)
 class Candidate(NamedTuple):
     microseconds: float  # predicted
     solver: str
-    config: Any  # hashable; its type is the solver's own
+    config: Hashable  # its type is the solver's own
 
 
 class Answer(NamedTuple):

@@ -73,12 +73,12 @@ class TensorMap(NamedTuple):
 class Launch(NamedTuple):
     kernel: str  # "module:function", imported only to compile it
     grid: int  # if 0, the kernel is not launched, but is compiled and checked for other sizes
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     options: dict[str, int]
     lowered: dict[str, Any]  # the cache of `variant.lower`, by platform
 
     @classmethod
-    def of(cls, kernel: str, grid: int, options: dict[str, int], /, **arguments: Any) -> Launch:
+    def of(cls, kernel: str, grid: int, options: dict[str, int], /, **arguments: object) -> Launch:
         return cls(kernel, grid, arguments, options, {})
 
 
@@ -88,7 +88,9 @@ class Recipe:
     scratch: dict[int, int] = field(default_factory=dict)  # slot -> bytes
     copies: int = 0  # activation-sized layout copies among the launches
 
-    def launch(self, kernel: str, grid: int, options: dict[str, int], /, **arguments: Any) -> None:
+    def launch(
+        self, kernel: str, grid: int, options: dict[str, int], /, **arguments: object
+    ) -> None:
         self.launches.append(Launch(kernel, grid, arguments, options, {}))
 
     def reserve(self, view: View, count: int = 1) -> None:

@@ -37,7 +37,7 @@ def verdict_folder() -> Path:
     return cache_folder() / "verdicts"
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A file name for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -63,7 +63,7 @@ def read(path: Path) -> Any:
         raise ValueError(f"it cannot be read as JSON ({error})") from None
 
 
-def write(path: Path, value: Any) -> None:
+def write(path: Path, value: object) -> None:
     """Raises `OSError`, and then leaves the earlier file as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.stem}.{uuid.uuid4().hex}.tmp")
@@ -89,7 +89,7 @@ def _rename(draft: Path, path: Path) -> None:
     return os.replace(draft, path)
 
 
-def write_or_warn(path: Path, value: Any) -> None:
+def write_or_warn(path: Path, value: object) -> None:
     try:
         write(path, value)
     except OSError as error:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from threading import BrokenBarrierError
+from threading import Barrier, BrokenBarrierError, Lock
 from typing import Any, NamedTuple
 
 import torch
@@ -60,8 +60,8 @@ class Run:
 class _Shared(NamedTuple):
     """By the processes of a round."""
 
-    turn: Any  # a lock
-    everyone: Any  # a barrier
+    turn: Lock
+    everyone: Barrier
     folder: Path
 
 
@@ -131,7 +131,7 @@ def _errors(step: Callable[[], list[Tensor]], answers: Path) -> list[float]:
         return [float(torch.dist(result, exact) / exact.norm()) for result, exact in pairs]
 
 
-def _save_answers(name: str, answers: Path, turn: Any) -> None:
+def _save_answers(name: str, answers: Path, turn: Lock) -> None:
     step = _step(name, EAGER[0], False, exact=True)
     with turn, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         results = _results(step)
@@ -196,9 +196,9 @@ def measure(names: Sequence[str], setups: Sequence[Setup], jobs: int) -> Iterato
             yield from (run for side in done for run in side.result())
 
 
-def summarise(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def summarise(runs: Sequence[Run]) -> list[dict[str, object]]:
     """For each model, stock's figure over ours. A wrong result has no speed-up."""
-    found = []
+    found: list[dict[str, object]] = []
     for model in dict.fromkeys(run.model for run in runs):
         stock, ours = ([r for r in runs if (r.model, r.ours) == (model, side)] for side in (0, 1))
         right = all(map(_is_as_close, ours, stock))

@@ -7,7 +7,6 @@ import importlib.util
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import typer
@@ -44,18 +43,18 @@ def bench_models(
     except torch.OutOfMemoryError:
         fail("the GPU has too little memory: both sides of a model need up to 40 GB for each job")
     summary = model_timing.summarise(runs)
-    report: dict[str, Any] = versions()
+    report: dict[str, object] = versions()
     report |= {"runs": list(map(dataclasses.asdict, runs)), "summary": summary}
     if as_json:
         typer.echo(json.dumps(report, indent=1))
     else:
-        _show(report["device"], runs)
-    if wrong := [row["model"] for row in summary if row["better_setup"] is None]:
+        _show(str(report["device"]), runs)
+    if wrong := [str(row["model"]) for row in summary if row["better_setup"] is None]:
         fail(f"wrong results: {', '.join(wrong)}")
     if plot:
         from stridewise.cli.bench.chart import draw
 
-        draw(report["device"], runs, plot)
+        draw(str(report["device"]), runs, plot)
 
 
 def _show(device: str, runs: Sequence[model_timing.Run]) -> None:

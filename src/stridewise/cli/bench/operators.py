@@ -7,7 +7,7 @@ import functools
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Row:
 
 class Planned(NamedTuple):
     family: Family[Any]
-    problem: Any
+    problem: Hashable
     best: Candidate
 
 

@@ -142,7 +142,7 @@ def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterato
     yield from declined
 
 
-def _words(config: Any) -> str:
+def _words(config: object) -> str:
     if isinstance(config, dict):
         pairs = [(key, _words(value)) for key, value in config.items() if value]
         return " ".join(text if key[:4] == "tile" else f"{key}={text}" for key, text in pairs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,8 @@ _MODES: dict[int, tuple[str, int, Callable[..., Tensor]]] = {
 }
 
 
-class Activation(NamedTuple):
+@dataclass(frozen=True)
+class Activation:
     mode: int
     scalars: tuple[float, ...]
 
@@ -34,13 +35,8 @@ class Activation(NamedTuple):
         scalars = ",".join(f"{scalar:g}" for scalar in self.scalars)
         return _MODES[self.mode][0] + (f"({scalars})" if scalars else "")
 
-
-class ActivatedBatchNorm(NormCase):
-    """Its `setting` is the `Activation`."""
-
-    def forward(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        mode, scalars = self.setting
-        return _MODES[mode][2](super().forward(x, *parameters), *scalars)
+    def __call__(self, x: Tensor) -> Tensor:
+        return _MODES[self.mode][2](x, *self.scalars)
 
 
 def with_activation(case: NormCase, flags: Flags) -> NormCase:
@@ -51,4 +47,4 @@ def with_activation(case: NormCase, flags: Flags) -> NormCase:
             flags.note(f"--activ_mode {mode} is not supported, so its batch norms run without it")
         return case
     scalars = tuple(map(flags.real, ("activ_alpha", "activ_beta")[: _MODES[mode][1]]))
-    return ActivatedBatchNorm(*case._replace(setting=Activation(mode, scalars)))
+    return case._replace(activation=Activation(mode, scalars))

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from stridewise.cli.replay.activations import ActivatedBatchNorm
 from stridewise.cli.replay.commands import Command
 from stridewise.ops.norm.cases import NormCase
 
 _TRAITS = ("family", "name", "layouts", "passes")  # of the benchmark, and not of the problem
 
 
-def in_pytorchs_terms(command: Command) -> dict[str, Any]:
+def in_pytorchs_terms(command: Command) -> dict[str, object]:
     case, layout, passes, dtype = command
-    found: dict[str, Any]
+    found: dict[str, object]
     fields = {key: value for key, value in case._asdict().items() if key not in _TRAITS}
     if isinstance(case, NormCase):
         found = {"op": case.op, "input": case.input}
-        if isinstance(case, ActivatedBatchNorm):
-            found["activation"] = str(case.setting)
-        elif case.setting:
-            found["groups"] = case.setting
+        if case.activation:
+            found["activation"] = str(case.activation)
+        elif case.groups:
+            found["groups"] = case.groups
         found["affine"] = case.parameters != "none"
     else:
         found = {"op": case.family, **fields}
@@ -30,7 +27,8 @@ def in_pytorchs_terms(command: Command) -> dict[str, Any]:
 def summary(command: Command) -> str:
     """In a line, with no setting that does nothing."""
     terms = in_pytorchs_terms(command)
-    words = [terms.pop(key) for key in ("op", "dtype", "layout")] + ["+".join(terms.pop("passes"))]
+    words = [str(terms.pop(key)) for key in ("op", "dtype", "layout")] + ["+".join(command.passes)]
+    del terms["passes"]
     for key, value in terms.items():
         values = value if isinstance(value, tuple) else (value,)
         plain = 0 if "padding" in key or key in ("transposed", "affine") else 1

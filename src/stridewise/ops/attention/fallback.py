@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from math import inf
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,10 +117,9 @@ def by_math(
     """PyTorch's math backend in fp32, with the dropout mask that our kernels draw from the seed."""
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(~mask, -torch.inf)
-    more: dict[str, Any] = {"scale": options.scale, "enable_gqa": options.grouped}
-    v = v.float()
+    q, k, v = q.float(), k.float(), v.float()
     out, weights = torch_api.math_attention(
-        q.float(), k.float(), v, mask, 0.0, options.causal, **more
+        q, k, v, mask, 0.0, options.causal, scale=options.scale, enable_gqa=options.grouped
     )
     if seed is not None:
         rows = torch.arange(weights.shape[:-1].numel(), device=q.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Hashable, Sequence
 from math import inf, isfinite, prod
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -58,19 +58,21 @@ class Attention(Differentiable[AttentionArgs, AttentionGradArgs]):
         call, choice = self.describe(args, planner.arch), planner.choice
         (forward,) = tasks = list(call.tasks)
         if args.training:
-            grad = forward.problem.out._replace(slot=slots.GRAD)
+            problem = cast(AttentionProblem, forward.problem)
+            grad = problem.out._replace(slot=slots.GRAD)
             of_mask = args.mask is not None and args.mask.requires_grad
-            backward = _backward(args, forward.problem._replace(grad=grad), of_mask, {})
+            backward = _backward(args, problem._replace(grad=grad), of_mask, {})
             tasks = [*backward.tasks, forward]
-        if choice.backend == "auto" and family.vendor_is_faulty(tasks[0].problem, planner.arch):
+        first = cast(AttentionProblem, tasks[0].problem)
+        if choice.backend == "auto" and family.vendor_is_faulty(first, planner.arch):
             choice = choice._replace(backend="triton")  # a faulty backward pass decides both
         for task in tasks:  # the likelier refusal comes first, before anything is compiled
             planner.solve(task, choice)
         return call
 
     def save(self, args: AttentionArgs, outputs: Outputs) -> AttentionGradArgs:
-        rest: list[Any] = [*outputs, None, ()]  # the gradient and `wanted` come later
-        return AttentionGradArgs(args.q, args.k, args.v, args.mask, args.options, *rest)
+        rest = [*outputs, None, ()]  # the gradient and `wanted` come later
+        return AttentionGradArgs(args.q, args.k, args.v, args.mask, args.options, *rest)  # type: ignore[arg-type]
 
     def backward(
         self, saved: AttentionGradArgs, grad: Tensor, wanted: Sequence[bool], run: Run

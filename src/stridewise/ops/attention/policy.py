@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from math import inf, prod
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -119,15 +119,14 @@ def require_gain(problem: AttentionProblem, arch: Arch, microseconds: float) -> 
 def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object] | None:
     if not problem.vendor_is_fused and problem.rows * problem.keys >= _MAX_MATH_SCORES["cuda"]:
         return None  # the math backend's scores may not fit in memory
-    operands: list[Any] = trial.operands
-    if operands[0].is_cuda and vendor_is_faulty(problem, arch_of(operands[0].get_device())):
+    inputs, mask = cast(list[Tensor], trial.operands[:MASK]), trial.operands[MASK]
+    if inputs[0].is_cuda and vendor_is_faulty(problem, arch_of(inputs[0].get_device())):
         return None
-    leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in operands[:MASK]]
-    mask = operands[MASK]
+    leaves = [t.detach().requires_grad_(bool(problem.grad)) for t in inputs]
     if mask is not None:  # stock would copy an expanded mask whole
         mask = unexpanded(mask)
-    if problem.dmask:
-        leaves.append(mask := mask.detach().requires_grad_())
+        if problem.dmask:
+            leaves.append(mask := mask.detach().requires_grad_())
     q, k, v, *_ = leaves
     attend = functools.partial(scaled_dot_product_attention, enable_gqa=problem.group > 1)
     options = (problem.dropout, problem.causal)
@@ -137,4 +136,4 @@ def vendor_call(problem: AttentionProblem, trial: Trial) -> Callable[[], object]
     # A checkpoint around the program's call must not count what this one saves.
     with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         out = forward()
-    return lambda: torch.autograd.grad(out, leaves, operands[GRAD], retain_graph=True)
+    return lambda: torch.autograd.grad(out, leaves, trial.operands[GRAD], retain_graph=True)

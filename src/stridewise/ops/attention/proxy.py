@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import cast
 
 from stridewise.core.family import Candidate
 from stridewise.core.recipe import Const
@@ -46,7 +47,8 @@ def _mask_of(mask: View, shape: Sequence[int], decoding: bool) -> View:
 def branches(candidate: Candidate) -> list[Candidate]:
     if candidate.solver != DECODE:
         return [candidate]
-    return [candidate._replace(config=candidate.config._replace(num_splits=n)) for n in (1, 2)]
+    config = cast(Config, candidate.config)
+    return [candidate._replace(config=config._replace(num_splits=n)) for n in (1, 2)]
 
 
 def proxies(
@@ -55,7 +57,7 @@ def proxies(
     """Two batches of two key heads, with enough tiles to wrap the pipeline, and a ragged tile."""
     batch, key_heads = 2, 2
     if arch.platform == "interpreter":  # the interpreter is slow
-        splits_dmask = candidate.config.num_splits > 1 and candidate.solver != DECODE
+        splits_dmask = cast(Config, candidate.config).num_splits > 1 and candidate.solver != DECODE
         batch, key_heads = 1, 2 if splits_dmask else 1
     elif problem.causal and problem.k.shape[1] % arch.num_xcds == 0:
         key_heads = max(key_heads, arch.num_xcds)  # each XCD then takes whole heads
@@ -65,7 +67,7 @@ def proxies(
 def _proxy(
     problem: AttentionProblem, candidate: Candidate, batch: int, key_heads: int
 ) -> tuple[AttentionProblem, Candidate]:
-    config: Config = candidate.config
+    config = cast(Config, candidate.config)
     tiles, num_splits, decoding = config.tiles, config.num_splits, candidate.solver == DECODE
     heads = key_heads * (3 if decoding else 2)
     keys = max(tile.block_n * (2 if tile.block_k else tile.num_stages) for tile in tiles) + 37

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 from math import inf
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,17 @@ from stridewise.core.family import Answer, Trial
 from stridewise.core.tensors import DTYPES, random_tensor
 from stridewise.core.view import cdiv
 from stridewise.ops.attention.arguments import scoring, threshold
-from stridewise.ops.attention.problem import DK, DMASK, DQ, DV, OUT, STATS, AttentionProblem
+from stridewise.ops.attention.problem import (
+    DK,
+    DMASK,
+    DQ,
+    DV,
+    GRAD,
+    MASK,
+    OUT,
+    STATS,
+    AttentionProblem,
+)
 
 _BLOCK_SCORES = 1 << 25
 _MIN_TYPICAL = 0.05  # with one key, gradients cancel to nothing
@@ -49,13 +59,12 @@ def _blocks(problem: AttentionProblem) -> Iterator[tuple[slice, slice, slice]]:
         yield tuple(slice(i * n, i * n + n) for i, n in zip(at, steps, strict=True))  # type: ignore[misc]
 
 
-def _solve(problem: AttentionProblem, given: list[Any]) -> dict[int, Tensor]:
+def _solve(problem: AttentionProblem, given: list[Tensor | None]) -> dict[int, Tensor]:
     """Maps each result's slot to a [2, ...] tensor: the result, and the sum of its terms' squares,
     which bounds their rounding error. Gradients use the output rounded as the kernels read it."""
-    q, k, v, mask, _, _, _, grad = given
+    (q, k, v), mask, grad = cast(list[Tensor], given[:MASK]), given[MASK], given[GRAD]
     slots = [OUT, STATS, *([DQ, DK, DV] * (grad is not None)), *([DMASK] * bool(problem.dmask))]
-    views: Any = problem.operands
-    results = {slot: q.new_zeros(2, *views[slot].shape) for slot in slots}
+    results = {s: q.new_zeros(2, *view.shape) for s in slots if (view := problem.operands[s])}
     stats, rules = results[STATS][0].view(2, *q.shape[:3], 1), scoring(problem)
     numbers = torch.arange(problem.rows, device=q.device).view(*q.shape[:3], 1)
     keys = torch.arange(problem.keys, device=q.device)
@@ -103,7 +112,7 @@ def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = 
     spread = (max(abs(problem.scale), 1e-4) * problem.q.shape[3] ** 0.5) ** -0.5
     scales = (spread, spread, *[1] * (DMASK - 1))
     pairs = zip(problem.operands, scales, strict=True)
-    operands: list[Any] = [view and random_tensor(view, generator, s) for view, s in pairs]
+    operands = [view and random_tensor(view, generator, s) for view, s in pairs]
     mask, seed = (view and operands[view.slot] for view in (problem.mask, problem.seed))
     if mask is not None:
         memory = mask.as_strided([mask.untyped_storage().nbytes() // mask.itemsize], [1], 0)
@@ -121,7 +130,7 @@ def make_trial(problem: AttentionProblem, device: torch.device, on_host: bool = 
     limits = torch.finfo(torch.float16 if problem.tf32 else DTYPES[problem.q.dtype])
     if problem.grad:
         for slot in (OUT, STATS):
-            operands[slot].copy_(results.pop(slot)[0])
+            cast(Tensor, operands[slot]).copy_(results.pop(slot)[0])
     answers = [
         Answer(slot, exact, _MIN_TYPICAL, squares.sqrt() * (2 * limits.eps))
         for slot, (exact, squares) in results.items()

@@ -9,23 +9,29 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 Trait = str | int | bool
+_Condition = list[Trait] | dict[str, Trait]
+
+
+class _Row(TypedDict):
+    family: str
+    when: dict[str, _Condition]
 
 
 @functools.cache
-def _table() -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = json.loads(Path(__file__).with_suffix(".json").read_bytes())
+def _table() -> list[_Row]:
+    rows: list[_Row] = json.loads(Path(__file__).with_suffix(".json").read_bytes())
     return rows
 
 
-def _holds(condition: Any, trait: Any) -> bool:
+def _holds(condition: _Condition, trait: Trait) -> bool:
     if isinstance(condition, list):
         return trait in condition
     if "min" in condition:
-        return bool(trait >= condition["min"])
-    return bool(trait.startswith(condition["prefix"]))
+        return int(trait) >= int(condition["min"])
+    return str(trait).startswith(str(condition["prefix"]))
 
 
 def any_applies(family: str, **traits: Trait) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class ConvCase(NamedTuple):
         return PASSES
 
     @classmethod
-    def from_json(cls, row: list[Any]) -> ConvCase:
+    def from_json(cls, row: list[object]) -> ConvCase:
         """`row` has the fields in order."""
         return cls._make(tuple(value) if isinstance(value, list) else value for value in row)
 
@@ -76,11 +76,11 @@ class ConvCase(NamedTuple):
 
     def problem(self, layout: str, which: str, dtype: str = "bf16") -> ConvProblem:
         """For any card. fp32 means TF32."""
-        problem: ConvProblem = self.tasks(layout, which, dtype)[0].problem
+        problem = cast(ConvProblem, self.tasks(layout, which, dtype)[0].problem)
         return problem._replace(tf32=dtype == "fp32")
 
     def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
-        problem = self.tasks(layout, which, dtype, on.arch)[0].problem
+        problem = cast(ConvProblem, self.tasks(layout, which, dtype, on.arch)[0].problem)
         trial = make_trial(problem, on.device)
         call = self.stock_call(layout, which, trial.operands)
         return TimedPass(lambda: [call()], problem.flops, problem.nbytes, trial=trial)

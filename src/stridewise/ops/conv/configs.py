@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.view import cdiv
 from stridewise.device.arch import Arch
@@ -48,9 +48,9 @@ class Tile(NamedTuple):
         return self.extra
 
 
-def tile_of(**row: Any) -> Tile:
-    fields: dict[str, Any] = {"block_m": 0, "block_k": 0}  # depthwise fprop and dgrad have neither
-    return Tile(**fields | {"extra" if k in _EXTRA_NAMES else k: v for k, v in row.items()})
+def tile_of(**row: int) -> Tile:
+    fields = {"block_m": 0, "block_k": 0}  # depthwise fprop and dgrad have neither
+    return Tile(**fields | {"extra" if k in _EXTRA_NAMES else k: v for k, v in row.items()})  # type: ignore[arg-type]
 
 
 @functools.cache

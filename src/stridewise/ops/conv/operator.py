@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ from stridewise.ops.conv.family import family
 from stridewise.ops.conv.geometry import Geometry, output_shape
 from stridewise.ops.conv.policy import with_tf32_allowed
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, ConvProblem, Moments, W, X, Y
+from stridewise.ops.conv.ranking import Config
 from stridewise.ops.conv.stock import add_bias, stock_backward, stock_convolution
 from stridewise.ops.layout import repack_family
 from stridewise.runtime.dispatch.autograd import Run
@@ -175,7 +176,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         if call.tasks and all(args.wanted[:2]) and not planner.choice.no_workspace:
             solved = _solved(call.tasks[0], planner)
             operand = "x" if args.geometry.transposed else "y"
-            if isinstance(solved, Candidate) and operand in solved.config.route:
+            if isinstance(solved, Candidate) and operand in cast(Config, solved.config).route:
                 repack = repack_family.RepackProblem(view_of(args.grad, 0))
                 copy = Output(repack.dst.shape, args.grad.dtype, repack.dst.strides)
                 copying = [Task(repack_family.family, repack, {0: args.grad, 1: copy})]
@@ -188,7 +189,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
             return Call(call.outputs, [*copying, *ours])
         if not ours:
             raise Unsupported(str(reasons[0]))
-        written = {task.operands[task.problem.result.slot] for task in ours}
+        written = {task.operands[cast(ConvProblem, task.problem).result.slot] for task in ours}
         outputs = [output if output in written else None for output in call.outputs]
         left = [wanted and not output for wanted, output in zip(args.wanted, outputs, strict=True)]
         return Call(outputs, [*copying, *ours], reasons[0], {"wanted": left})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import gcd, prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from stridewise.core.family import Candidate
 from stridewise.core.view import View, cdiv, resized
@@ -62,7 +62,7 @@ _RULES = (
 def proxies(
     problem: ConvProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[ConvProblem, Candidate]]:
-    config: Config = candidate.config
+    config = cast(Config, candidate.config)
     tile, num_splits = config.tile, min(config.num_splits, _MAX_SPLITS)
     adapted = candidate._replace(config=config._replace(num_splits=num_splits))
     if tile is None:

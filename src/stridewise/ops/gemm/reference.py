@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from itertools import product
 from math import gcd
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import finish
 from stridewise.ops.gemm.configs import Config
 from stridewise.ops.gemm.problem import RESULT, GemmProblem
+
+_Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def _in_pytorch(
@@ -43,25 +45,24 @@ def make_trial(problem: GemmProblem, device: torch.device, on_host: bool = False
     # A product of 16-bit numbers is exact in fp32, even if the user lets matmul use TF32.
     dtype = torch.float64 if on_host or problem.precision == "fp32" else torch.float32
     place = "cpu" if on_host else device
-    inputs: list[Any] = [t if t is None else t.to(place, dtype) for t in operands[:RESULT]]
+    inputs = [t if t is None else t.to(place, dtype) for t in operands[:RESULT]]
     with torch.autocast(device.type, enabled=False):
-        exact = _in_pytorch(problem, *inputs)
+        exact = _in_pytorch(problem, *cast(_Inputs, inputs))
     return Trial(operands, [Answer(RESULT, exact, abs(float(problem.scale)))], problem.tf32)
 
 
 def vendor_call(problem: GemmProblem, trial: Trial) -> Callable[[], object]:
-    operands: list[Any] = trial.operands[:RESULT]
-    a, b, bias, residual = operands
+    a, b, bias, residual = cast(_Inputs, trial.operands[:RESULT])
     if len(a) == 1 and bias is not None and residual is None and not problem.epilogue.activation:
         return lambda: torch.addmm(bias, a[0], b[0], alpha=float(problem.scale))  # fuses the bias
-    return lambda: _in_pytorch(problem, *operands)
+    return lambda: _in_pytorch(problem, a, b, bias, residual)
 
 
 def proxies(
     problem: GemmProblem, arch: Arch, candidate: Candidate
 ) -> Iterator[tuple[GemmProblem, Candidate]]:
     """Three rows of tiles and two columns, ragged where the problem's sizes allow it."""
-    config: Config = candidate.config
+    config = cast(Config, candidate.config)
     tile, (whole_batch, *sizes) = config.tile, problem.sizes
     # Past 8 splits, the reduction runs on another kernel.
     num_splits = min(config.num_splits, 2) if config.num_splits <= 8 else 9

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +20,19 @@ class LayoutCase(NamedTuple):
     name: str
     mode: str  # of `interpolate` or of `pad`
     input: tuple[int, ...]
-    amounts: tuple[Any, ...]  # the scale factors, or the padding
+    amounts: tuple[float, ...]  # the scale factors, or the padding
     family: str = "layout"
     layouts: tuple[str, ...] = LAYOUTS
     passes: tuple[str, ...] = ("fwd", "dgrad")
 
+    @property
+    def padding(self) -> tuple[int, ...]:
+        return tuple(map(int, self.amounts))
+
     def forward(self, x: Tensor) -> Tensor:
         if self.mode.startswith("nearest"):
             return F.interpolate(x, scale_factor=self.amounts, mode=self.mode)
-        return F.pad(x, self.amounts, self.mode)
+        return F.pad(x, self.padding, self.mode)
 
     def operands(self, layout: str, dtype: str, device: Device) -> list[Tensor]:
         """The input, and a gradient of the output."""
@@ -45,7 +49,7 @@ class LayoutCase(NamedTuple):
                 source, grad.shape[2:], self.amounts, self.mode != "nearest", shape, keep
             )
             return UPSAMPLE.describe(args, arch).tasks
-        return PAD.describe(PadArgs(source, self.amounts, self.mode, 0, shape, keep), arch).tasks
+        return PAD.describe(PadArgs(source, self.padding, self.mode, 0, shape, keep), arch).tasks
 
     def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
         x, grad = self.operands(layout, dtype, on.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import floor, prod
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from stridewise.core.tensors import random_tensor
 from stridewise.core.view import PERIOD, alike, resized
 from stridewise.device.arch import Arch
 from stridewise.ops.layout.problem import CONSTANT, NEAREST, REFLECT, RESULT, SAME, Map, Problem
-from stridewise.ops.layout.remap import carried_dim
+from stridewise.ops.layout.remap import Tile, carried_dim
 
 _MAX_PADDING = 16
 _LARGE = 4_000_000  # elements; a larger proxy problem is offered last
@@ -68,7 +69,7 @@ def proxies(
     for shrink, row in ((_with_its_map, 150), (_with_a_new_map, 150), (_with_a_new_map, 20)):
         extents = []
         for dim, extent in enumerate(zip(problem.maps, inputs, outputs, strict=True)):
-            minimum = {carried: candidate.config.carried + 1, closest: row}.get(dim, 2)
+            minimum = {carried: cast(Tile, candidate.config).carried + 1, closest: row}.get(dim, 2)
             extents.append(shrink(*extent, minimum, dim in (carried, closest)))
         maps, *shapes = zip(*extents, strict=True)
         pairs = zip(problem.operands, shapes[:: -1 if problem.backward else 1], strict=True)

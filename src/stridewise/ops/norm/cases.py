@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,10 +36,11 @@ class NormCase(NamedTuple):
     name: str
     op: str
     input: tuple[int, ...]
-    setting: Any  # a group norm's groups
+    groups: int  # of a group norm
     parameters: str = "same"  # their dtype: "same" as x, "fp32" or "none"
     family: str = "norm"
     passes: tuple[str, ...] = ("fwd", "train")
+    activation: Forward | None = None  # a separate call after the norm, as `replay` may ask for
 
     @property
     def layouts(self) -> tuple[str, ...]:
@@ -53,11 +54,15 @@ class NormCase(NamedTuple):
         return [operand(self.input, layout, dtype, device) for _ in range(2)] + parameters
 
     def forward(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        y = self._normalise(x, parameters)
+        return self.activation(y) if self.activation else y
+
+    def _normalise(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         weight, bias, mean, variance = self._affine(parameters)
         if "batch_norm" in self.op:
             return F.batch_norm(x, mean, variance, weight, bias, self.op == "batch_norm")
         if self.op == "group_norm":
-            return F.group_norm(x, self.setting, weight, bias)
+            return F.group_norm(x, self.groups, weight, bias)
         if self.op == "instance_norm":
             return F.instance_norm(x, None, None, weight, bias)
         if self.op == "layer_norm":
@@ -72,7 +77,7 @@ class NormCase(NamedTuple):
     ) -> Sequence[Task]:
         x, grad, *parameters = self.operands(layout, dtype, "meta")
         weight, bias, mean, variance = self._affine(parameters)
-        groups = {"group_norm": self.setting, "instance_norm": x.shape[1]}.get(self.op)
+        groups = {"group_norm": self.groups, "instance_norm": x.shape[1]}.get(self.op)
         sizes, frozen = self.input[-1:] if self.op in _ROW_NORMS else None, "frozen" in self.op
         norm = Norm(KEPT, groups, sizes, None, self.op != "rms_norm", frozen)
         batch = "batch" in self.op

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from stridewise.core.errors import require
 from stridewise.core.view import View
 from stridewise.ops.common.epilogue import kernel_slope
 from stridewise.ops.norm import arguments as slots
-from stridewise.ops.norm.arguments import FORWARD, Scalars
+from stridewise.ops.norm.arguments import FORWARD, Options, Scalars
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import COLUMNS, Program, combine_stage, over_splits
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage, traits_of
@@ -34,7 +35,7 @@ _ONLY_LOOPED = "the statistics are known, so only the looped output pass runs"
 
 
 def arrange(program: Program, problem: Problem, form: str) -> None:
-    operands, options = problem.operands, problem.options
+    operands, options = problem.operands, cast(Options, problem.options)
     scalars = Scalars(
         eps=options.eps,
         momentum=options.momentum,
@@ -71,7 +72,7 @@ def _deferred(problem: Problem, channels: tuple[bool, ...]) -> tuple[bool, ...]:
 
 
 def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
-    operands, options = problem.operands, problem.options
+    operands, options = problem.operands, cast(Options, problem.options)
     outputs = tuple([view for view in (operands[slots.Y], operands[slots.X_COPY]) if view])
     stage = stage._replace(stats=operands[slots.SAVED_MEAN : slots.X_COPY], outputs=outputs)
     if known := operands[slots.KNOWN_MEAN :]:
@@ -106,7 +107,7 @@ def _output_pass_only(program: Program, stage: Stage, form: str) -> None:
 
 
 def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> None:
-    operands, options = problem.operands, problem.options
+    operands, options = problem.operands, cast(Options, problem.options)
     outputs, sums = operands[slots.DX : slots.D_WEIGHT], operands[slots.D_WEIGHT : slots.D_BIAS + 1]
     channels = _varying(problem, slots.WEIGHT, slots.BIAS, slots.D_WEIGHT, slots.D_BIAS)
     others = tuple([not varies for varies in channels])
@@ -143,7 +144,7 @@ def _through_residual(program: Program, stage: Stage) -> None:
     inputs = list(stage.inputs)
     inputs[slots.BIAS] = inputs[slots.RESIDUAL] = Input(None)
     inputs[slots.GRAD] = Input(passed, 0.0, True)
-    scalars = stage.scalars._replace(ACTIVATION=None, RESIDUAL=False)
+    scalars = cast(Scalars, stage.scalars)._replace(ACTIVATION=None, RESIDUAL=False)
     stage = stage._replace(scalars=scalars, inputs=tuple(inputs), outputs=(dx,))
     program.output_pass(stage, stage.reduced)
 

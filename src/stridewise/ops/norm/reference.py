@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -15,32 +15,34 @@ from stridewise.ops.norm.arguments import FORWARD, Options
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.trials import random_operands, stored, total, widened
 
+_Values = dict[int, Tensor]  # the inputs that are present, by slot
+
 # Nearer to a kink than this, rounding may decide which side of it an input is on.
 _KINK_MARGIN = 1e-3
 
 
-def _before_activation(problem: Problem, values: list[Any], normed: Tensor) -> Tensor:
-    weight, bias, residual = values[slots.WEIGHT : slots.MEAN]
+def _before_activation(options: Options, values: _Values, normed: Tensor) -> Tensor:
+    weight, bias, residual = map(values.get, (slots.WEIGHT, slots.BIAS, slots.RESIDUAL))
     normed = normed if weight is None else normed * weight
     normed = normed if bias is None else normed + bias
-    return normed if residual is None else normed + float(problem.options.alpha) * residual
+    return normed if residual is None else normed + float(options.alpha) * residual
 
 
-def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, float]]:
-    options, count, x = problem.options, problem.count, values[slots.X]
+def _forward(problem: Problem, values: _Values) -> dict[int, tuple[Tensor, float]]:
+    options, count, x = cast(Options, problem.options), problem.count, values[slots.X]
     if options.frozen:
         mean, variance = stored(values[slots.MEAN]), stored(values[slots.VAR_OR_RSTD])
-    elif known := values[slots.KNOWN_MEAN :]:
-        mean, variance = map(stored, known)
+    elif slots.KNOWN_MEAN in values:
+        mean, variance = stored(values[slots.KNOWN_MEAN]), stored(values[slots.KNOWN_VARIANCE])
     else:
         mean = total(x, problem.reduced) / count * options.centred
         variance = total((x - mean).square(), problem.reduced) / count
     rstd = (variance + float(options.eps)).rsqrt()
-    before = _before_activation(problem, values, (x - mean) * rstd)
+    before = _before_activation(options, values, (x - mean) * rstd)
     y = finish(before, activation=options.activation, slope=options.slope)
     expected = {slots.Y: (y, 1.0), slots.SAVED_MEAN: (mean, 1.0), slots.SAVED_RSTD: (rstd, 0.0)}
     expected[slots.X_COPY] = x, 0.0
-    if values[slots.MEAN] is not None:
+    if slots.MEAN in values:
         unbiased = variance * count / max(count - 1, 1)
         old_mean, old_variance = stored(values[slots.MEAN]), stored(values[slots.VAR_OR_RSTD])
         expected[slots.NEW_MEAN] = old_mean.lerp(mean, float(options.momentum)), 1.0
@@ -48,15 +50,15 @@ def _forward(problem: Problem, values: list[Any]) -> dict[int, tuple[Tensor, flo
     return expected
 
 
-def _backward(problem: Problem, values: list[Any], grad: Tensor) -> dict[int, tuple[Tensor, float]]:
+def _backward(problem: Problem, values: _Values, grad: Tensor) -> dict[int, tuple[Tensor, float]]:
     """Also zeroes the test input `grad` wherever the activation's input is near a kink."""
-    options, reduced, weight = problem.options, problem.reduced, values[slots.WEIGHT]
-    rstd = values[slots.VAR_OR_RSTD]
+    options, reduced = cast(Options, problem.options), problem.reduced
+    weight, rstd = values.get(slots.WEIGHT), values[slots.VAR_OR_RSTD]
     rstd = (rstd + float(options.eps)).rsqrt() if options.frozen else rstd
     normed = (values[slots.X] - (values[slots.MEAN] if options.centred else 0)) * rstd
     g = values[slots.GRAD]
     if options.activation:
-        before = _before_activation(problem, values, normed)
+        before = _before_activation(options, values, normed)
         activation = ACTIVATIONS[options.activation]
         for kink in activation.kinks:
             _zero_where((before - kink).abs() < _KINK_MARGIN, g, grad)
@@ -97,7 +99,8 @@ def make_trial(problem: Problem, device: torch.device, on_host: bool = False) ->
         if var_or_rstd is not None:
             stored(var_or_rstd).abs_().clamp_(0.5, 2)
     read = [None if slots.Y <= slot < slots.SLOTS else t for slot, t in enumerate(operands)]
-    values, grad = widened(read, on_host), operands[slots.GRAD]
+    values = {slot: t for slot, t in enumerate(widened(read, on_host)) if t is not None}
+    grad = operands[slots.GRAD]
     assert (problem.op == FORWARD) == (grad is None)
     expected = _forward(problem, values) if grad is None else _backward(problem, values, grad)
     answers = []

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from stridewise.ops.reduce.arguments import OTHER, VALUE, Scalars, X, Y
+from stridewise.ops.reduce.arguments import OTHER, VALUE, Options, Scalars, X, Y
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Program
 from stridewise.ops.reduce.engine.stage import Formula, Input, Stage
@@ -57,10 +57,10 @@ def arrange(program: Program, problem: Problem, form: str) -> None:
 
 
 def stage_of(problem: Problem) -> Stage:
-    op, operands, order = problem.op, problem.operands, problem.options.order
+    op, operands, (order, correction) = problem.op, problem.operands, cast(Options, problem.options)
     rule = RULES.get(op) or VECTOR_NORMS.get(order, Rule("sum", "power", "root"))
     formula = Formula(rule.kind, f"{_FUNCTIONS}:terms", f"{_FUNCTIONS}:finish")
-    scalars = Scalars(order, problem.count - problem.options.correction, rule.before, rule.after)
+    scalars = Scalars(order, problem.count - correction, rule.before, rule.after)
     inputs = tuple([Input(operands[slot], rule.fill, True) for slot in (X, Y) if operands[slot]])
     stage = Stage(problem.x.shape, problem.reduced, formula, scalars, inputs)
     if op in ELEMENTWISE_OUTPUT:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from stridewise.core.errors import require
 from stridewise.core.view import VECTOR_BYTES
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import require_timings
+from stridewise.ops.reduce.arguments import Options
 from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.stage import traits_of
 from stridewise.ops.reduce.engine.tiling import is_shallow
@@ -28,6 +31,8 @@ def require_gain(problem: Problem, arch: Arch, microseconds: float) -> None:
     vectors = traits.vector_bytes >= VECTOR_BYTES and not traits.transposes
     require(vectors, f"{_SLOWER} on rows that are not whole vectors")
     require(not is_shallow(traits) or traits.reduced <= 4, f"{_SLOWER} on many short columns")
-    usual_order = problem.op != "vector_norm" or problem.options.order in VECTOR_NORMS
+    usual_order = (
+        problem.op != "vector_norm" or cast(Options, problem.options).order in VECTOR_NORMS
+    )
     require(usual_order, f"{_SLOWER} at this order")
     require_timings(arch.is_timed or problem.op in _CLEAR_WINS, arch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from stridewise.ops.reduce.formulas import ELEMENTWISE_OUTPUT, VECTOR_NORMS
 
 
 def _reduce(problem: Problem, x: Tensor, dim: int | list[int]) -> tuple[Tensor, Tensor | None]:
-    op, order, correction = problem.op, problem.options.order, problem.options.correction
+    op, (order, correction) = problem.op, cast(Options, problem.options)
     if op in ("var", "std"):
         return getattr(torch, f"{op}_mean")(x, dim, correction=correction)  # type: ignore[no-any-return]
     if op == "vector_norm":

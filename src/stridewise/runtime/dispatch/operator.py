@@ -42,7 +42,7 @@ class Task(NamedTuple):
     """A problem, and the tensor that fills each of its slots: an argument, or one to allocate."""
 
     family: Family[Any]
-    problem: Any
+    problem: Hashable  # of the family's own type
     operands: Mapping[int, Tensor | Output | None]
 
 

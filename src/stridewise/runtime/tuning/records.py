@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.notices import warn_once
 from stridewise.runtime import cache_files
@@ -18,7 +18,7 @@ FORMAT = 1
 class Key(NamedTuple):
     arch: str  # with the count of SMs, as in "sm_90/132"
     family: str
-    problem: dict[str, Any]
+    problem: dict[str, object]
     source: str  # a digest of the family's kernels
     compiler: str
 
@@ -27,11 +27,11 @@ class Record(NamedTuple):
     key: Key
     summary: str  # the problem in words
     solver: str
-    config: dict[str, Any]  # only ever compared with the solver's own candidates
+    config: dict[str, object]  # only ever compared with the solver's own candidates
     microseconds: float
     vendor_microseconds: float | None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         fields = self._asdict()
         return {"format": FORMAT, **fields.pop("key")._asdict(), **fields}
 
@@ -40,7 +40,7 @@ _TEXTS = ("arch", "family", "source", "compiler", "summary", "solver")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold a lone one, but printing fails
 
 
-def parse(value: Any) -> Record:
+def parse(value: object) -> Record:
     """Raises `ValueError` with what is wrong."""
     if not isinstance(value, dict) or type(value.get("format")) is not int:
         raise ValueError("it is not a tuning record")

@@ -34,8 +34,9 @@ def shortlist(ranked: Sequence[Candidate], slack: float, alike: int = 2) -> list
     likely = []
     for candidate in ranked:
         config = candidate.config
-        unsplit = config._replace(num_splits=1) if hasattr(config, "num_splits") else config
-        key = (candidate.solver, unsplit)
+        if hasattr(config, "num_splits") and hasattr(config, "_replace"):
+            config = config._replace(num_splits=1)
+        key = (candidate.solver, config)
         seen[key] += 1
         limit = slack * best.setdefault(candidate.solver, candidate.microseconds)
         if candidate.microseconds <= limit and seen[key] <= alike:

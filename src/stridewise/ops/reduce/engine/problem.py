@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.view import View
 
@@ -16,7 +16,7 @@ class Problem(NamedTuple):
     op: str
     reduced: tuple[bool, ...]  # for each dimension
     operands: tuple[View | None, ...]  # by slot
-    options: Any  # the family's own `Options`
+    options: Hashable  # the family's own `Options`
 
     @property
     def x(self) -> View:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import product
 from math import prod
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from stridewise.core.errors import refusal
 from stridewise.core.family import Candidate
@@ -15,7 +15,7 @@ from stridewise.ops.reduce.engine.problem import Problem
 from stridewise.ops.reduce.engine.program import Arrange, Config, arranged
 from stridewise.ops.reduce.engine.stage import traits_of
 
-_Options = TypeVar("_Options")
+_Options = TypeVar("_Options", bound=Hashable)
 
 _MAX_SPLITS = 37  # enough to reach several warps of the final pass
 
@@ -31,7 +31,7 @@ def proxies(
 
     `proxy_options` replaces the user's run-time options with ones that suit random test inputs.
     """
-    config: Config = candidate.config
+    config = cast(Config, candidate.config)
     first, *later = arranged(arrange, problem, arch, config.form, config.tiles).steps
     stage, tile = first.stage, first.tile
     step = tile.reduced * max(tile.unroll, 1)
@@ -43,6 +43,7 @@ def proxies(
             kept = max(kept, other.tile.reduced * other.tile.unroll + 1)
     max_splits = max(num_splits, 2)
     tiles = tuple([t._replace(num_splits=min(t.num_splits, max_splits)) for t in config.tiles])
+    options = proxy_options(cast(_Options, problem.options))
     # A longer reduction may take another kernel, as may outer sizes with other divisors.
     for may_grow, strict in product((True, False), (False, True)):
         shape = list(stage.shape)
@@ -51,7 +52,7 @@ def proxies(
             dims = [d for d, reduced in enumerate(stage.reduced) if reduced]
             _fit(shape, dims, (num_splits + 1) * step + 1, strict)
         operands = tuple([view and resized(view, shape) for view in problem.operands])
-        small = problem._replace(operands=operands, options=proxy_options(problem.options))
+        small = problem._replace(operands=operands, options=options)
         if not refusal(arranged, arrange, small, arch, config.form, tiles):
             yield small, candidate._replace(config=Config(tiles, config.form))
 

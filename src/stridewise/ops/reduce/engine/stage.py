@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from itertools import compress
 from math import gcd, inf, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.view import VECTOR_BYTES, View
 
@@ -49,7 +49,7 @@ class Stage(NamedTuple):
     shape: tuple[int, ...]
     reduced: tuple[bool, ...]  # for each dimension
     formula: Formula
-    scalars: Any  # the family's own named tuple, which goes to Triton as it is
+    scalars: tuple[object, ...]  # the family's own named tuple, which goes to Triton as it is
     inputs: tuple[Input, ...]
     stats: tuple[View | None, ...] = ()
     outputs: tuple[View | None, ...] = ()
