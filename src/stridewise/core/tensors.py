@@ -48,6 +48,11 @@ def unexpanded(tensor: Tensor) -> Tensor:
     return tensor[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
 
 
+def compact_copy(tensor: Tensor) -> Tensor:
+    """A copy that stays broadcast wherever the tensor is."""
+    return unexpanded(tensor).clone().expand(tensor.shape)
+
+
 def fits(residual: Tensor, shape: Sequence[int], x: Tensor) -> bool:
     """Whether adding the residual changes neither the output's shape nor its dtype."""
     sizes = zip(reversed(residual.shape), reversed(shape), strict=False)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stridewise.core import torch_api
 from stridewise.core.errors import require
-from stridewise.core.tensors import unexpanded
+from stridewise.core.tensors import compact_copy
 from stridewise.ops.attention.fallback import by_math
 from stridewise.ops.attention.operator import ATTENTION, stocks_library
 from stridewise.ops.attention.signature import OP, AttentionArgs, Options
@@ -32,6 +32,7 @@ def attention(args: AttentionArgs, choice: Choice) -> Tensor:
         library = stocks_library(args) if args.training else ""
         saved = _as_stock_saves(library, args) if args.training else args
         out = ATTENTION.apply(saved, lambda _: outputs, eagerly(f"{OP}_backward", forced))
+        # The math backend does not save its output, so the program may overwrite it.
         return out.clone() if library == "MATH" else out
 
     def with_our_mask() -> Tensor:
@@ -49,9 +50,8 @@ def _as_stock_saves(library: str, args: AttentionArgs) -> AttentionArgs:
     is copied, since the program is free to overwrite it."""
 
     def copy(tensor: Tensor) -> Tensor:
-        if 0 not in tensor.stride() or tensor.requires_grad:
-            return tensor.clone()
-        return unexpanded(tensor).clone().expand(tensor.shape)
+        is_broadcast = 0 in tensor.stride() and not tensor.requires_grad
+        return compact_copy(tensor) if is_broadcast else tensor.clone()
 
     q, mask = args.q, args.mask
     if mask is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stridewise.core import torch_api
 from stridewise.core.errors import require
-from stridewise.core.tensors import unexpanded
+from stridewise.core.tensors import compact_copy
 from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.dispatch.operator import A, Explicit
 from stridewise.runtime.launch.plan import Outputs
@@ -26,7 +26,8 @@ class BackwardMode(NamedTuple):
     """How a backward pass runs: eagerly, or traced into a compiled graph."""
 
     run: Run
-    # The saved tensors that stock would not have saved, and so the program may overwrite.
+    # The saved tensors that stock would not have saved, and so the program may overwrite. They
+    # are copied; in a compiled graph, Inductor drops the copy of one that is not overwritten.
     copied: Collection[str] = ()
     to_layout: Callable[[Tensor], Tensor] = lambda grad: grad  # in a layout that the operators take
 
@@ -103,11 +104,6 @@ def attempt(operator: Differentiable[A, Saved], op: str, args: A, choice: Choice
     return operator.apply(args, lambda _: outputs, eagerly(f"{op}_backward", choice))
 
 
-def _copy_to_save(tensor: Tensor) -> Tensor:
-    """In a compiled graph, Inductor drops the copy if the program does not overwrite the tensor."""
-    return unexpanded(tensor).clone().expand(tensor.shape)
-
-
 class StridewiseFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
@@ -117,7 +113,7 @@ class StridewiseFunction(torch.autograd.Function):
         tensors = {k: v for k, v in saved._asdict().items() if isinstance(v, Tensor)}
         ctx.names, ctx.rest = tuple(tensors), saved._replace(**dict.fromkeys(tensors))
         ctx.save_for_backward(
-            *[_copy_to_save(t) if name in ctx.mode.copied else t for name, t in tensors.items()]
+            *[compact_copy(t) if name in ctx.mode.copied else t for name, t in tensors.items()]
         )
         ctx.set_materialize_grads(False)
         copy = ctx.operator.copy_of_input(outputs)
