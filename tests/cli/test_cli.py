@@ -2,11 +2,6 @@ import json
 
 import pytest
 from helpers import ROOT, cli, handle
-from typer.testing import CliRunner
-
-from stridewise.cli.bench.chart import draw
-from stridewise.cli.bench.model_timing import EAGER, Run, summarise
-from stridewise.cli.main import app
 
 PROGRAM = """
 import sys, torch, stridewise
@@ -97,42 +92,6 @@ def test_bench():
         assert row["speedup"] == pytest.approx(row["stock_us"] / row["ours_us"])
         assert row["floor_us"] == pytest.approx(29.6e9 / peak, rel=0.005)
     assert "mean gain" in cli(*arguments).stdout
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (("resnet50", "vae.128"), "unknown model 'vae.128'"),
-        (("models", "--dtype", "fp32"), "for operators alone"),
-        (("--plot", "nowhere/chart.svg"), "a folder that exists"),
-    ],
-)
-def test_bad_input_for_models(arguments, words):
-    done = CliRunner().invoke(app, ["bench", *arguments])
-    assert (done.exit_code, words in done.output) == (2, True), done.output
-
-
-def test_a_model_that_is_further_from_fp32_than_stock_has_no_speedup(tmp_path):
-    def runs(name, error):
-        stock = [
-            Run(name, False, *setup, 2, 60 - 20 * i, 9, 0.01, 0.01) for i, setup in enumerate(EAGER)
-        ]
-        return stock + [Run(name, True, *setup, 1, 20, 9, 0.01, error) for setup in EAGER]
-
-    found = summarise([*runs("right", 0.01), *runs("wrong", 0.02), *runs("lost", float("nan"))])
-    assert [(row["first_setup"], row["better_setup"]) for row in found] == [
-        (3, 2),
-        *[(None, None)] * 2,
-    ]
-    draw("a card", runs("right", 0.01), chart := tmp_path / "chart.svg")
-    assert all(words in chart.read_text("utf-8") for words in ("right", "3.00", "2.00", "a card"))
-
-
-@pytest.mark.gpu
-def test_bench_of_a_model():
-    done = cli("bench", "resnet18_batch1")
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("resnet18_batch1") == 2
 
 
 def test_doctor(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from helpers import DEVICE, sized
 
 import stridewise
-from stridewise.cli.bench.model_timing import to_channels_last
+from stridewise.cli.bench.step import to_channels_last
 from stridewise.cli.bench.third_party import workloads
 
 pytestmark = [
@@ -34,12 +34,12 @@ def results(model, x, trains):
     [(name, last) for i, name in enumerate(SMALL) for last in sized([i % 2 == 1], [False, True])],
 )
 def test_a_model_agrees_with_stock(name, last):
-    build, shape, trains, package = SMALL[name]
+    build, inputs, trains, package, *_ = SMALL[name]
     try:
         pytest.importorskip(package)
     except AttributeError as error:  # it uses a name that this PyTorch has removed
         pytest.skip(f"{package} does not support this PyTorch: {error}")
-    model, x = build().to(DEVICE).train(trains), torch.randn(shape, device=DEVICE)
+    model, x = build().to(DEVICE).train(trains), inputs()[0].to(DEVICE)
     answers = results(copy.deepcopy(model).double(), x.double(), trains)
     x = to_channels_last(model, x) if last else x
     stock = results(model, x, trains)

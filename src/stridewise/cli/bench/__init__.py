@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from stridewise.ops.common.case import Job
 
 _NAMES = "Families or cases of operators, by default all. "
-_NAMES += "Or models: `models`, `host-bound`, `third-party`, or their names."
+_NAMES += "Or models: `models`, `host-bound`, `third-party`, `zoo`, or their names."
 _COMPILED = ("gain on compiled", "our backend's")
 
 
@@ -125,5 +125,4 @@ def _show(report: dict[str, Any], rows: list[Row]) -> None:
     console.print(table(["family", "pass", "dtype"], numbers, means))
     host = report["host_us"]
     calls = [[name, f"{us:.1f}", f"{host['ours'][name]:.1f}"] for name, us in host["stock"].items()]
-    if calls:
-        console.print(table(["host time of a call"], ["stock", "ours"], calls))
+    console.print(table(["host time of a call"], ["stock", "ours"], calls))

@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from stridewise.cli.bench.model_timing import Run
+from stridewise.cli.bench.model_timing import Run, paired
 
 _STOCK, _OURS = "#a8adb5", "#1f6fd0"
 
@@ -17,15 +17,14 @@ def draw(device: str, runs: Sequence[Run], path: Path) -> None:
     """One panel for each layout or mode, with the speed-up beside our bar."""
     models = list(dict.fromkeys(run.model for run in runs))
     setups = list(dict.fromkeys((run.layout, run.mode) for run in runs))
-    times = {(r.model, r.layout, r.mode, r.ours): r.step_ms for r in runs}
     figure = Figure(figsize=(8, 0.9 + 0.36 * len(models)), layout="constrained")
     panels = figure.subplots(1, len(setups), sharey=True, sharex=True, squeeze=False)[0]
     for panel, (layout, mode) in zip(panels, setups, strict=True):
-        stock, ours = ([times[m, layout, mode, side] for m in models] for side in (False, True))
-        panel.barh([i - 0.2 for i in range(len(models))], stock, 0.4, color=_STOCK, label="PyTorch")
-        bars = panel.barh(
-            [i + 0.2 for i in range(len(models))], ours, 0.4, color=_OURS, label="Stridewise"
-        )
+        pairs = paired([run for run in runs if (run.layout, run.mode) == (layout, mode)])
+        rows = [models.index(run.model) for run, _ in pairs]  # not every model has every setup
+        stock, ours = ([run.step_ms for run in side] for side in zip(*pairs, strict=True))
+        panel.barh([i - 0.2 for i in rows], stock, 0.4, color=_STOCK, label="PyTorch")
+        bars = panel.barh([i + 0.2 for i in rows], ours, 0.4, color=_OURS, label="Stridewise")
         gains = [f"{a / b:.2f}\N{MULTIPLICATION SIGN}" for a, b in zip(stock, ours, strict=True)]
         panel.bar_label(bars, gains, padding=3, fontsize=8)
         panel.set_title(f"Channels-{layout}, {mode}", fontsize=10)

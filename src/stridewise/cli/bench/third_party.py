@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from stridewise.cli.bench.workloads import Workload
+from stridewise.cli.bench.step import Workload, random_input
 
 
 class _Calling(nn.Module):
@@ -99,13 +99,13 @@ def workloads(small: bool = False) -> dict[str, Workload]:
         ("hifigan", _hifigan, "transformers", (8, 500, 80), (1, 6, 80), False),
     ):
         sized = functools.partial(build, small)
-        found[name] = Workload(sized, tiny if small else shape, trains, package)
+        found[name] = Workload(sized, random_input(*tiny if small else shape), trains, package)
     for name, like in (
         ("tf_efficientnetv2_s", "test_efficientnet"),
         ("regnety_032", "test_byobnet"),
         ("convnextv2_tiny", "test_convnext2"),
     ):
-        images = (2, 3, 64, 64) if small else (64, 3, 224, 224)
+        images = random_input(2, 3, 64, 64) if small else random_input(64, 3, 224, 224)
         found[name] = Workload(
             functools.partial(_timm, like if small else name), images, True, "timm"
         )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+
+from stridewise.cli.bench.step import Workload, random_input
 
 LATENT_CHANNELS = 4
 
@@ -117,13 +118,6 @@ class _DecoderLayer(nn.Module):
         return x + self.feed(x)  # type: ignore[no-any-return]
 
 
-class Workload(NamedTuple):
-    build: Callable[[], nn.Module]
-    input: tuple[int, ...]
-    trains: bool  # under bf16 autocast, with no optimizer; otherwise it infers, in bf16
-    package: str = "torch"  # that building it needs
-
-
 def _classifier(name: str, batch: int = 128, trains: bool = True) -> Workload:
     def build() -> nn.Module:
         import torchvision
@@ -134,15 +128,15 @@ def _classifier(name: str, batch: int = 128, trains: bool = True) -> Workload:
                 layer.reset_parameters()  # a head of zeros leaves nothing to compare
         return model
 
-    return Workload(build, (batch, 3, 224, 224), trains, "torchvision")
+    return Workload(build, random_input(batch, 3, 224, 224), trains, "torchvision")
 
 
 WORKLOADS = {
-    "vae_decoder": Workload(vae_decoder, (1, LATENT_CHANNELS, 128, 128), False),
-    "unet3d": Workload(unet3d, (2, 1, 128, 128, 128), True),
+    "vae_decoder": Workload(vae_decoder, random_input(1, LATENT_CHANNELS, 128, 128), False),
+    "unet3d": Workload(unet3d, random_input(2, 1, 128, 128, 128), True),
     **{n: _classifier(n) for n in ("resnet50", "efficientnet_b0", "convnext_tiny", "vit_b_16")},
 }
 HOST_BOUND = {
     "resnet18_batch1": _classifier("resnet18", 1, trains=False),
-    "token_decoder": Workload(_TokenDecoder, (1, 32, 512), False),
+    "token_decoder": Workload(_TokenDecoder, random_input(1, 32, 512), False),
 }
