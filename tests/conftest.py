@@ -6,6 +6,7 @@ import functools
 import os
 import tempfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,14 +24,33 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--survey", action="store_true", help="also run the tests marked so")
+    parser.addoption("--executor", choices=["native", "python"], default="native")
+
+
+def pytest_configure(config):
+    """All runs share one build of the core, as a user's do."""
+    os.environ["STRIDEWISE_NATIVE"] = str(int(config.getoption("--executor") == "native"))
+    (builds := config.rootpath / "build" / "core").mkdir(parents=True, exist_ok=True)
+    Path(_cache.name, "core").symlink_to(builds)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _executor(request):
+    from stridewise.runtime.native import activation
+
+    found = activation.describe()
+    assert request.config.getoption("--executor") in found.partition(",")[0].lower(), found
 
 
 def pytest_collection_modifyitems(config, items):
     from helpers import ON_GPU
 
+    executor = config.getoption("--executor")
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if (only := item.get_closest_marker("executor")) and only.args != (executor,):
+            item.add_marker(pytest.mark.skip(reason=f"needs --executor={only.args[0]}"))
         if item.get_closest_marker("survey") and not config.getoption("--survey"):
             item.add_marker(pytest.mark.skip(reason="takes two minutes; needs --survey"))
 
@@ -82,7 +102,7 @@ def form(request, monkeypatch):
     from stridewise.ops.reduce.engine import program, tiling
 
     def forget():
-        handle().plans.clear()
+        handle().forget_plans()
         program.by_default.cache_clear()
 
     def in_the_form_if_it_applies(family, problem, arch, only_best=False):

@@ -27,13 +27,22 @@ def test_plain_tensors():
 
 def test_an_ops_defaults_are_those_of_its_schema():
     expected = [("self", None), ("dim", None), ("keepdim", False), ("dtype", None)]
-    assert torch_api.defaults_of("sum.dim_IntList") == expected
+    assert torch_api.defaults_of("aten::sum.dim_IntList") == expected
 
 
-def test_is_profiling():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True):
-        assert torch_api.is_profiling()
-    assert not torch_api.is_profiling()
+def test_an_unregistered_kernel_no_longer_serves_its_op():
+    defined, kernels = (torch.library.Library("stridewise_pinned", k) for k in ("DEF", "IMPL"))
+    defined.define("twice(Tensor x) -> Tensor")
+    kernels.impl("twice", lambda x: 2 * x, "CPU")
+    assert torch_api.kernel_of("stridewise_pinned::twice", "CPU")(torch.ones(())) == 2
+    torch_api.unregister(kernels)
+    with pytest.raises(RuntimeError):
+        torch_api.kernel_of("stridewise_pinned::twice", "CPU")
+
+
+@pytest.mark.skipif(not (torch.version.cuda or torch.version.hip), reason="needs a GPU build")
+def test_pytorch_exports_its_current_stream():
+    assert torch_api.stream_getter()
 
 
 def test_a_checkpoints_frame_gives_both_passes_the_same_notes_and_positions():

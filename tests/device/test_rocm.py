@@ -136,6 +136,9 @@ def test_a_rocm_device_is_known_by_its_gcn_name(monkeypatch):
 def test_a_grid_of_more_threads_than_hip_holds_is_refused():
     target = types.SimpleNamespace(backend="hip", warp_size=64)
     metadata = types.SimpleNamespace(target=target, num_warps=4)
-    kernel = TritonKernel(types.SimpleNamespace(run=None, hash="", metadata=metadata))
+    variant = Variant("a:kernel", (), (), ())
+    kernel = TritonKernel(
+        types.SimpleNamespace(run=None, hash="", metadata=metadata, asm={}), variant
+    )
     with pytest.raises(KernelError, match="more threads"):
-        kernel.bind(Lowered(Variant("a:kernel", (), (), ()), 1 << 24, []))
+        kernel.bind(Lowered(variant, 1 << 24, []))

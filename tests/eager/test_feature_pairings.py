@@ -30,6 +30,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import stridewise
 from stridewise import functional
 from stridewise.ops.attention import operator as attention
+from stridewise.runtime.native import core
 
 pytestmark = [
     pytest.mark.usefixtures("unchecked_when_interpreted"),
@@ -65,6 +66,10 @@ def plain(tensor):
     return (tensor.inner if isinstance(tensor, Wrapper) else tensor).as_subclass(torch.Tensor)
 
 
+def traits_of(tensor):
+    return type(tensor), tensor.dtype, tensor.shape, tensor.requires_grad
+
+
 def compare(program):
     """The calls that were ours, or None if the program does not run on stock."""
     with warnings.catch_warnings():
@@ -76,11 +81,17 @@ def compare(program):
             return None
         with stridewise.trace() as trace:
             results = run(program, tensors)
+        if core.library:  # with no trace, two runs file routes and the third follows them
+            run(program, tensors), run(program, tensors)
+            for again, result in zip(run(program, tensors), results, strict=True):
+                assert traits_of(again) == traits_of(result), program
+                assert plain(again).stride() == plain(result).stride(), program
+                assert ON_GPU or torch.equal(plain(again), plain(result)), program
+                torch.testing.assert_close(plain(again), plain(result))
     assert len(results) == len(expected), program
     tolerance = 4e-2 if program.autocast or BF16 in program.dtypes else 1e-4
     for result, answer in zip(results, expected, strict=True):
-        traits = [(type(t), t.dtype, t.shape, t.requires_grad) for t in (result, answer)]
-        assert traits[0] == traits[1], program
+        assert traits_of(result) == traits_of(answer), program
         result, answer = plain(result).detach().double(), plain(answer).detach().double()
         allowed = tolerance * (answer.abs().max() + 1) * (4 if program.twice else 1)
         assert (result - answer).abs().max() <= allowed, program
@@ -254,6 +265,10 @@ def test_compiled_autograd(op):
         results = gradients("kept")
     assert trace.calls[0].backend == "triton"
     torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
+    if core.library and "norm" in op:  # the core's own autograd node
+        with SIDES["kept"]():
+            OPS[op][0](*[t.requires_grad_() for t in operands(Program(op, "last"))])
+        torch.testing.assert_close(gradients("kept"), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_double_backward_through_dropout_uses_the_forward_passs_mask():

@@ -1,48 +1,77 @@
-"""What reaches the CUDA driver and Triton's launcher, seen through stand-ins for them."""
+"""What reaches the GPU's driver from each executor, seen through stand-ins for it."""
 
 import ctypes
 import itertools
 import struct
 import types
+from ctypes import CFUNCTYPE, c_int, c_uint, c_void_p
 
 import pytest
 import torch
+from helpers import python
 
-from stridewise.core import torch_api
 from stridewise.core.recipe import Recipe, Scalar, TensorMap
+from stridewise.core.tensors import Output
 from stridewise.core.view import View
-from stridewise.runtime.jit.triton_api import BoundKernel, TritonKernel
+from stridewise.runtime.jit.triton_api import TritonKernel
 from stridewise.runtime.jit.variant import lower
-from stridewise.runtime.launch import cuda_driver, cuda_graphs, solution
+from stridewise.runtime.launch import cuda_driver, parameters
+from stridewise.runtime.launch.solution import Solution, Step
+from stridewise.runtime.native import core
+from stridewise.runtime.native.plans import NativePlan
 
 MAP = TensorMap(1, "fp16", (64, 64), (1, 64), (64, 64), (1, 1), 64, 64, 128)
+MEMORY = torch.empty(2, 16)
+ON_AMD = """
+from stridewise.device.arch import TARGETS
+from stridewise.ops.gemm.cases import GemmCase
+from stridewise.runtime.jit import triton_api
+from stridewise.runtime.jit.variant import lower
+from stridewise.runtime.launch.parameters import Layout
+
+for arch in (TARGETS["gfx942"], TARGETS["gfx1100"]):
+    ((family, problem, _),) = GemmCase("", 16, 64, 64, "nt").tasks("first", "fwd")
+    launch = family.build(problem, arch, family.candidates(problem, arch)[0]).launches[0]
+    variant = lower(launch, "hip").variant
+    compiled, layout = triton_api.compile_variant(variant, arch), Layout(variant)
+    print(triton_api.takes_parameters_as(compiled, layout))
+    layout.sizes.reverse()
+    print(triton_api.takes_parameters_as(compiled, layout))
+"""
 
 
 class Driver:
-    """Keeps the bytes of each parameter of each launch, and of each node of a graph."""
+    """Keeps the bytes of each parameter of each launch. A descriptor starts with its address."""
 
     def __init__(self):
-        self.sizes, self.launches, self.nodes, self.replays = [], [], [], 0
+        self.layout, self.launches, self.shapes, self.statuses = None, [], [], []
+        launch = CFUNCTYPE(c_int, c_void_p, *[c_uint] * 7, *[c_void_p] * 3)(self.launch)
+        self.cuTensorMapReplaceAddress = CFUNCTYPE(c_int, c_void_p, c_void_p)(self.replace)
+        self.functions = (launch, self.cuTensorMapReplaceAddress)
 
-    def parameters(self, table):
-        places = (ctypes.c_void_p * len(self.sizes)).from_address(table)
-        return [
-            ctypes.string_at(place, size) for place, size in zip(places, self.sizes, strict=True)
-        ]
+    def keep(self, shape, places):
+        self.shapes.append(shape)
+        self.launches.append(list(map(ctypes.string_at, places, self.layout.sizes)))
+        return self.statuses.pop(0) if self.statuses else 0
+
+    def launch(self, function, *rest):
+        return self.keep(rest[:7], (c_void_p * len(self.layout.sizes)).from_address(rest[8]))
 
     def cuLaunchKernelEx(self, config, function, table, extra):
+        shape = struct.unpack_from("7I", config._obj)
         if table is not None:
-            self.launches.append(self.parameters(ctypes.addressof(table._obj)))
-            return
+            return self.keep(shape, table._obj)
         _, start, _, size, _ = extra._obj
-        self.launches.append(ctypes.string_at(start, ctypes.c_uint64.from_address(size).value))
+        self.buffer = ctypes.string_at(start, ctypes.c_uint64.from_address(size).value)
+        return self.keep(shape, [start + offset for offset in self.layout.offsets])
 
-    def cuGraphAddKernelNode(self, last, graph, before, count, node):
-        self.nodes.append(self.parameters(cuda_driver._NODE.unpack(node)[2]))
+    def replace(self, place, address):
+        ctypes.c_uint64.from_address(place).value = address
+        return place % 128
+
+    def cuTensorMapEncodeTiled(self, place, *rest):
+        ctypes.memset(place, 7, 128)
         return 0
-
-    def cuGraphLaunch(self, graph, stream):
-        self.replays += 1
 
     def __getattr__(self, name):
         return lambda *arguments: 0
@@ -51,9 +80,11 @@ class Driver:
 @pytest.fixture
 def driver(monkeypatch):
     stand_in = Driver()
-    for module in (cuda_driver, cuda_graphs):
-        monkeypatch.setattr(module, "driver", lambda: stand_in)
+    functions = parameters.Driver(*map(parameters.address_of, stand_in.functions))
+    monkeypatch.setattr(cuda_driver, "driver", lambda: stand_in)
+    monkeypatch.setattr(cuda_driver, "_for_the_core", lambda: functions)
     monkeypatch.setattr(cuda_driver, "_replace_address", lambda: stand_in.cuTensorMapReplaceAddress)
+    monkeypatch.setattr(cuda_driver, "_encoded", cuda_driver._encoded.__wrapped__)
     monkeypatch.setattr(cuda_driver, "check_interface", lambda compiled, variant: None)
     return stand_in
 
@@ -65,57 +96,76 @@ def launch_of(*arguments):
 
 
 def loaded(driver, launch):
-    lowered = lower(launch, "cuda")
-    metadata = types.SimpleNamespace(shared=0, name="kernel", num_warps=4)
+    variant = lower(launch, "cuda").variant
+    metadata = types.SimpleNamespace(shared=48, name="kernel", num_warps=4)
     compiled = types.SimpleNamespace(hash="", metadata=metadata, asm={"cubin": b""})
-    kernel = cuda_driver.DriverKernel(compiled, lowered.variant, 0)
-    kernel._function.value, driver.sizes = 1, cuda_driver.expected_sizes(lowered.variant)
-    return BoundKernel(kernel, kernel.bind(lowered))
+    driver.layout = parameters.Layout(variant)
+    return cuda_driver.DriverKernel(compiled, variant, 0)
+
+
+def runner(kernel, *launches):
+    """Launches on the rows of MEMORY, through the executor that is under test."""
+    bound = [kernel.bind(lower(launch, "cuda")) for launch in launches]
+    solution = Solution(MEMORY.device, None, Recipe(), bound)
+    if core.library is None:
+        return lambda **scalars: solution.launch([t.data_ptr() for t in MEMORY], 0, scalars)
+    outputs, steps = [Output((1,), torch.uint8)], [Step(solution, (0, 1))]
+    plan = NativePlan(MEMORY.device, 4, outputs, [], {"alpha": 2, "eps": 3}, steps)
+    return lambda alpha=0, eps=0: plan.run([*MEMORY, alpha, eps])
 
 
 def pointer(slot):
     return View(slot, "fp16", (), ())
 
 
+def each_packed(codes, *values):
+    return list(map(struct.pack, codes, values))
+
+
 def test_parameters_are_laid_out_as_in_c(driver):
-    arguments = (1, pointer(1), Scalar("eps"), 2.5, (7, Scalar("alpha")), pointer(0), 1 << 40, 9)
-    bound = loaded(driver, launch_of(*arguments))
+    launch = launch_of(
+        1, pointer(1), Scalar("eps"), 2.5, (7, Scalar("alpha")), pointer(0), 1 << 40, 9
+    )
+    run, (first, second) = runner(loaded(driver, launch), launch), (t.data_ptr() for t in MEMORY)
     for eps, alpha in ((1e-5, -3.0), (0.5, 0.0)):
-        bound.launch([1000, 2000], {"alpha": alpha, "eps": eps}, 0)
-        values = (1, 2000, eps, 2.5, 7, alpha, 1000, 1 << 40, 9, 0, 0)
-        assert driver.launches.pop() == struct.pack("iQffifQqiQQ", *values)
+        run(alpha=alpha, eps=eps)
+        values = (1, second, eps, 2.5, 7, alpha, first, 1 << 40, 9, 0, 0)
+        assert driver.launches.pop() == each_packed("iQffifQqiQQ", *values)
+        assert core.library or driver.buffer == struct.pack("iQffifQqiQQ", *values)
+    assert driver.shapes == [(1, 1, 1, 128, 1, 1, 48)] * 2
 
 
 def test_two_solutions_of_one_kernel_keep_their_own_numbers(driver):
-    kernel, scaled = loaded(driver, launch_of(1, Scalar("alpha")))
-    fixed = kernel.bind(lower(launch_of(2, 4.0), "cuda"))
-    for launch in (scaled, fixed, scaled):
-        launch([], {"alpha": 0.5}, 0)
-    expected = [struct.pack("ifQQ", *values, 0, 0) for values in ((1, 0.5), (2, 4.0), (1, 0.5))]
-    assert driver.launches == expected
+    kernel = loaded(driver, launch_of(1, Scalar("alpha")))
+    scaled, fixed = runner(kernel, launch_of(1, Scalar("alpha"))), runner(kernel, launch_of(2, 4.0))
+    for run in (scaled, fixed, scaled):
+        run(alpha=0.5)
+    assert driver.launches == [each_packed("ifQQ", *v, 0, 0) for v in ((1, 0.5), (2, 4), (1, 0.5))]
 
 
-def test_a_scalar_follows_a_tma_descriptor(driver):
-    loaded(driver, launch_of(3, MAP, Scalar("alpha"), 4)).launch([0, 4096], {"alpha": 0.25}, 0)
-    first, *_, alpha, last, _, _ = driver.launches[0]
-    assert [first, alpha, last] == [
-        struct.pack(*pair) for pair in (("i", 3), ("f", 0.25), ("i", 4))
-    ]
+def test_a_tma_descriptor_gets_its_address_and_a_scalar_follows_it(driver):
+    launch = launch_of(3, MAP, Scalar("alpha"), 4)
+    runner(loaded(driver, launch), launch)(alpha=0.25)
+    first, descriptor, *sizes, alpha, last, _, _ = driver.launches[0]
+    assert [first, alpha, last] == each_packed("ifi", 3, 0.25, 4)
+    assert descriptor == struct.pack("Q", MEMORY[1].data_ptr()) + b"\7" * 120
+    assert sizes == each_packed("iiqq", 0, 0, 0, 0)
 
 
-def test_a_graph_is_replayed_only_with_the_scalars_that_it_was_made_with(driver, monkeypatch):
-    monkeypatch.setattr(solution, "replays", cuda_graphs.Replays())
-    monkeypatch.setattr(torch_api, "current_stream", lambda index: 0)
-    bound = loaded(driver, launch_of(pointer(0), 5, Scalar("alpha")))
-    twice = solution.Solution(torch.device("cuda", 0), None, Recipe(), [bound, bound])
-    for alpha in (0.0,) * 4:
-        twice.launch([1024], 0, {"alpha": alpha})
-    assert [node[2] for node in driver.nodes] == [struct.pack("f", 0.0)] * 2
-    assert (len(driver.launches), driver.replays) == (6, 1)
-    for alpha in (-0.0, 2.0):
-        twice.launch([1024], 0, {"alpha": alpha})
-        assert driver.launches[-1] == struct.pack("QifQQ", 1024, 5, alpha, 0, 0)
-    assert driver.replays == 1
+@pytest.mark.executor("native")
+def test_only_a_failed_first_launch_is_left_to_python(driver):
+    launch = launch_of(pointer(0))
+    run = runner(loaded(driver, launch), launch, launch)
+    driver.statuses = [201]
+    assert (run(), len(driver.launches)) == ([], 1)
+    driver.statuses = [0, 700]
+    with pytest.raises(RuntimeError, match="driver's error 700"):
+        run()
+
+
+def test_an_amd_binary_declares_the_parameters_that_the_core_passes():
+    done = python("-c", ON_AMD, TRITON_INTERPRET=None)
+    assert done.stdout.split() == ["True", "False"] * 2, done.stderr[-2000:]
 
 
 def test_tritons_launcher_gets_addresses_and_scalars_in_their_tuples():
@@ -129,9 +179,12 @@ def test_tritons_launcher_gets_addresses_and_scalars_in_their_tuples():
         metadata=metadata,
         function=0,
         packed_metadata=0,
+        asm={},
     )
     arguments = (pointer(1), 3, (Scalar("eps"), (pointer(0), 2.5)), Scalar("alpha"))
-    launch = TritonKernel(compiled).bind(lower(launch_of(*arguments), "hip"))
+    lowered = lower(launch_of(*arguments), "hip")
+    launch, native = TritonKernel(compiled, lowered.variant).bind(lowered)
+    assert native is None  # its binary declares no parameters
     for eps, alpha in itertools.product((0.5, 0.25), repeat=2):
         launch([1000, 2000], {"alpha": alpha, "eps": eps}, 0)
         assert seen.pop() == (2000, 3, (eps, (1000, 2.5)), alpha)

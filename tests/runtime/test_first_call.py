@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from helpers import (
     DEVICE,
     ON_GPU,
+    allocating_with,
     assert_right,
     described,
     exact,
@@ -49,7 +50,6 @@ from stridewise.runtime import handle as handles
 from stridewise.runtime.dispatch import dispatcher, planner, planning
 from stridewise.runtime.jit import workers
 from stridewise.runtime.jit.triton_api import KernelError
-from stridewise.runtime.launch import solution
 from stridewise.runtime.settings import Choice
 from stridewise.runtime.tuning import tuner
 from stridewise.runtime.tuning.records import Record, Store
@@ -118,7 +118,7 @@ def test_a_plan_that_fails_at_its_first_launch_is_not_tried_again(monkeypatch):
         return plan
 
     monkeypatch.setattr(planner, "solve", unlaunchable)
-    handle().plans.clear()
+    handle().forget_plans()
     with pytest.warns(StridewiseWarning, match="launching failed"):
         assert convolve(5, 5) == ["vendor"] * 2
     assert len(launches) == 1
@@ -163,11 +163,10 @@ def test_no_memory_to_plan_in_is_quiet_and_is_not_remembered(monkeypatch, name, 
     assert convolve(5) == ["triton"]
 
 
-def test_no_memory_for_the_result_is_raised(monkeypatch):
+def test_no_memory_for_the_result_is_raised():
     assert convolve(5) == ["triton"]
-    handle().plans.clear()
-    monkeypatch.setattr(solution, "allocate", raising(torch.OutOfMemoryError()))
-    with pytest.raises(torch.OutOfMemoryError):
+    handle().forget_plans()
+    with allocating_with(raising(torch.OutOfMemoryError())), pytest.raises(torch.OutOfMemoryError):
         convolve(5)
 
 

@@ -23,6 +23,7 @@ from stridewise.ops.conv.family import family
 from stridewise.runtime import handle as handles
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.jit import triton_api
+from stridewise.runtime.launch.parameters import BoundKernel
 from stridewise.runtime.settings import Choice
 
 
@@ -41,7 +42,7 @@ def two_cards(monkeypatch, new_process):
         state.current = earlier
 
     class Kernel:
-        def __init__(self, built_for):
+        def __init__(self, built_for, variant):
             self.built_for, self.loaded_on = built_for, state.current
 
         def bind(self, lowered):
@@ -50,8 +51,11 @@ def two_cards(monkeypatch, new_process):
                 self.loaded_on,
                 "matrix_instr_nonkdim" in dict(lowered.variant.options),
             )
-            return lambda addresses, scalars, stream: state.launches.append(
-                (*facts, state.current, stream)
+            return BoundKernel(
+                lambda addresses, scalars, stream: state.launches.append(
+                    (*facts, state.current, stream)
+                ),
+                None,
             )
 
     monkeypatch.setenv("TRITON_INTERPRET", "0")

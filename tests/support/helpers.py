@@ -13,6 +13,7 @@ from stridewise.core.view import dense_strides, make_view
 from stridewise.device.arch import INTERPRETER
 from stridewise.runtime.handle import CPU, handle_for, interpreting
 from stridewise.runtime.launch import solution
+from stridewise.runtime.native import core
 from stridewise.runtime.verify.tolerance import poison
 
 ROOT = Path(__file__).parents[2]
@@ -79,6 +80,22 @@ def assert_right(result, expected, tf32=False):
     assert not wrong.any(), f"{int(wrong.sum())} elements, by up to {error[wrong].max():.3g} times"
 
 
+_library = torch.library.Library("stridewise_tests", "DEF")
+_library.define("allocate(int[] shape, int[] strides, ScalarType dtype, Device device) -> Tensor")
+_library.impl("allocate", lambda *given: solution.allocate(*given), "CompositeExplicitAutograd")
+
+
+@contextlib.contextmanager
+def allocating_with(allocate):
+    """Both executors get every output and workspace from this function."""
+    outermost = solution.allocate.__module__ == solution.__name__
+    with mock.patch.object(solution, "allocate", allocate), contextlib.ExitStack() as stack:
+        if core.library and outermost:
+            core.library.sw_allocate_with(core.op_named("stridewise_tests::allocate"))
+            stack.callback(core.library.sw_allocate_with, None)
+        yield
+
+
 @contextlib.contextmanager
 def poisoned(pytorchs_too=True):
     """Every new tensor starts as NaN, so that an element that no kernel writes shows. Each result
@@ -96,7 +113,7 @@ def poisoned(pytorchs_too=True):
 
     torch.use_deterministic_algorithms(pytorchs_too, warn_only=True)
     try:
-        with mock.patch.object(solution, "allocate", allocate):
+        with allocating_with(allocate):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
@@ -110,7 +127,7 @@ def no_memory_for_workspace():
             raise torch.OutOfMemoryError
         return plenty(shape, strides, dtype, device)
 
-    return mock.patch.object(solution, "allocate", allocate)
+    return allocating_with(allocate)
 
 
 @contextlib.contextmanager
@@ -177,8 +194,11 @@ def both_passes(operator, backward, args, wanted, grad=None):
 
 
 def python(*arguments, cwd=None, **variables):
-    """Runs Python on this checkout. A variable set to None is removed."""
+    """Runs Python on this checkout. A variable set to None is removed. With a cache of its own, the
+    program does not build the core again, unless it is told to."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "src"), "COLUMNS": "200", **variables}
+    if not Path(environment["STRIDEWISE_CACHE_DIR"] or "", "core").exists():
+        environment["STRIDEWISE_NATIVE"] = variables.get("STRIDEWISE_NATIVE", "0")
     environment = {name: value for name, value in environment.items() if value is not None}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)

@@ -23,6 +23,7 @@ from stridewise.compiler.nodes import changes_shapes
 from stridewise.eager import guards
 from stridewise.ops.families import choice_for
 from stridewise.runtime import identity
+from stridewise.runtime.native import activation
 
 
 def rewrite(module: GraphModule) -> Counter[str]:
@@ -86,6 +87,7 @@ def compile_graph(
     settings = inductor.settings_of(mode, options)
 
     def ours() -> Any:
+        activation.start()
         guards.install()
         rewrite(module)
         with _with_our_cache_tag(failures.or_none("reduction configs", _choices)):

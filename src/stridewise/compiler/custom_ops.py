@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from stridewise.compiler import inductor
-from stridewise.core import torch_api
 from stridewise.core.recipe import Number
 from stridewise.core.tensors import Output
 from stridewise.core.view import VECTOR_BYTES
@@ -27,6 +26,9 @@ from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.dispatch.operator import A, Entry, Explicit
 from stridewise.runtime.launch.plan import Outputs
+from stridewise.runtime.native import activation
+from stridewise.runtime.native.activation import Hook
+from stridewise.runtime.native.core import Kind
 from stridewise.runtime.settings import Choice
 
 _library = torch.library.Library("stridewise", "DEF")
@@ -102,9 +104,10 @@ class CustomOp(Generic[A]):
         self.entry = Entry(operator, read)
         schema = f"{name}({', '.join(f'{t} {n}' for n, t in fields.items())}) -> {returns}"
         _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
-        torch_api.hide_from_dynamo(real)
-        _library.impl(name, real, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"stridewise::{name}", fake, lib=_library)
+        full, key = f"stridewise::{name}", "CompositeExplicitAutograd"
+        hook = Hook(full, key, Kind.UNSWITCHED, real, self.entry.run_time)
+        activation.register(full, key, lambda: hook)
+        torch.library.register_fake(full, fake, lib=_library)
         self.target = getattr(torch.ops.stridewise, name).default
         CUSTOM_OPS[self.target] = self
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ _C: Any = torch._C
 _KEY = _C.DispatchKey
 
 is_jit_tracing = _C._is_tracing
-is_profiling = _C._autograd._profiler_enabled
+uses_cxx11_abi = torch.compiled_with_cxx11_abi
 has_torch_function = _C._has_torch_function  # takes a sequence; also true under a function mode
 without_torch_function = _C.DisableTorchFunction
 # A decorator that imports Dynamo only when its function is called.
@@ -37,6 +38,7 @@ empty: dict[str, Callable[..., Tensor]] = {
     "cuda": _C._dynamo.guards._empty_strided_cuda,
     "cpu": _C._dynamo.guards._empty_strided_cpu,
 }
+_has_names: Any = getattr(Tensor, "has_names", None)  # recent PyTorch has no named tensors
 math_attention = torch._scaled_dot_product_attention_math
 # A `view` without autograd's limits on views, for a new tensor that nothing else holds.
 reshaped_result = torch.ops.aten._unsafe_view.default
@@ -184,9 +186,45 @@ def without_spare_key(keys: Any) -> Any:
 
 
 def defaults_of(op: str) -> list[tuple[str, object]]:
-    """The name and the default of each argument of an ATen op, such as "sum.dim_IntList"."""
+    """The name and the default of each argument of an op, such as "aten::sum.dim_IntList"."""
     name, _, overload = op.partition(".")
-    return [(a.name, a.default_value) for a in _C._get_schema(f"aten::{name}", overload).arguments]
+    return [(a.name, a.default_value) for a in _C._get_schema(name, overload).arguments]
+
+
+def with_defaults(
+    args: Sequence[Any], kwargs: Mapping[str, Any], defaults: Sequence[tuple[str, object]]
+) -> tuple[Any, ...]:
+    """A Python kernel's arguments, all of them, in the schema's order."""
+    return *args, *[kwargs.get(name, value) for name, value in defaults[len(args) :]]
+
+
+def kernel_of(op: str, device: str) -> Callable[..., Any]:
+    """The kernel that now serves an op on "CUDA" or "CPU". Raises `RuntimeError` for none."""
+    return functools.partial(torch.library.get_kernel(op, device).call_boxed, BACKEND_KEYS[device])
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def can_be_boxed(tensors: Sequence[Tensor]) -> bool:
+    """Whether these pass through a boxed kernel unchanged, and unseen by `__torch_function__`."""
+    return not (has_torch_function(tensors) or (_has_names and any(map(_has_names, tensors))))
+
+
+def linked_function(name: str) -> Any:
+    """A C function of a library that PyTorch links to, on Linux. Raises `AttributeError`."""
+    return getattr(ctypes.CDLL(_C.__file__), name)
+
+
+def stream_getter() -> Any:
+    """The C function that gives a GPU's current stream."""
+    return linked_function("aoti_torch_get_current_cuda_stream")
+
+
+def is_repeatable() -> bool:
+    """Whether the program has asked for the same bits in every run."""
+    return bool(_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
 
 
 def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -> bool:

@@ -17,6 +17,7 @@ from stridewise.ops import families
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch.selection import normalised
+from stridewise.runtime.native import activation
 from stridewise.runtime.settings import Settings
 
 _HOOKS = {name: families.module_of(name, "aten") for name in families.NAMES}
@@ -72,7 +73,9 @@ def restoring() -> Iterator[None]:
 
 
 def switch_to(wanted: Settings | None) -> None:
-    with selection.lock:
+    if wanted is not None:
+        activation.start()
+    with selection.changing():
         settings.active = wanted
         _suggest_channels_last(wanted is not None and wanted.keep_channels_last)
         if wanted is None:

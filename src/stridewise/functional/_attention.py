@@ -11,6 +11,7 @@ from stridewise.ops.attention.aten import attention
 from stridewise.ops.attention.signature import OP, AttentionArgs, Options
 from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import dispatcher, recomputation
+from stridewise.runtime.native import sites
 
 
 def scaled_dot_product_attention(
@@ -25,6 +26,16 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, in memory linear in the lengths."""
+    given = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if torch.compiler.is_compiling() or torch_api.saved_tensor_hooks(False):
+        return _attention(*given)
+    return sites.call(_attention, choice_for("attention"), given, {})
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, dropout_p: float,
+    is_causal: bool, scale: float | None, enable_gqa: bool,
+) -> Tensor:  # fmt: skip
     operands = (query, key, value, attn_mask)
 
     def stock() -> Tensor:

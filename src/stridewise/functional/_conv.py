@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
+from stridewise.functional._eligibility import autocast, dispatched, may_be_ours
 from stridewise.functional._epilogue import ACTIVATION_DOC, Activation, EpilogueArgs, epilogue_of
 from stridewise.ops.common.layouts import KEPT
 from stridewise.ops.conv.geometry import Padding, Settings, Size, geometry_of, output_shape
@@ -70,7 +70,7 @@ def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
         f"{ACTIVATION_DOC}\n"
         "`padding` may have a pair (before, after) for an axis, as in `padding=[(2, 0)]`."
     )
-    return recomputable("conv")(function)
+    return dispatched("conv")(function)
 
 
 def _run(

@@ -7,14 +7,14 @@ import functools
 import torch
 from torch import Tensor
 
-from stridewise.functional._eligibility import autocast, may_be_ours, recomputable
+from stridewise.functional._eligibility import autocast, dispatched, may_be_ours
 from stridewise.functional._epilogue import Activation, epilogue_of
 from stridewise.ops.families import choice_for
 from stridewise.ops.gemm.operator import LINEAR, LinearArgs
 from stridewise.runtime.dispatch import autograd
 
 
-@recomputable("gemm")
+@dispatched("gemm")
 def linear(
     input: Tensor,
     weight: Tensor,

@@ -15,20 +15,24 @@ from stridewise.ops.families import choice_for
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import recomputation
 from stridewise.runtime.handle import interpreting
+from stridewise.runtime.native import routes, sites
 
 _TOO_OLD = not versions.is_supported()
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 
 
-def recomputable(family: str) -> Callable[[Function], Function]:
-    """A checkpoint then recomputes the function's calls on the side that first ran them."""
+def dispatched(family: str) -> Callable[[Function], Function]:
+    """The core then serves the function's calls, and a checkpoint recomputes them on the side that
+    first ran them."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def wrapper(*args: object, **kwargs: object) -> Tensor:
-            if torch.compiler.is_compiling() or not torch_api.saved_tensor_hooks(False):
+            if torch.compiler.is_compiling() or _TOO_OLD:
                 return function(*args, **kwargs)
+            if not torch_api.saved_tensor_hooks(False):
+                return sites.call(function, choice_for(family), args, kwargs)
             now = snapshot_for(family) if is_eager() else None
             call = functools.partial(function, *args, **kwargs)
             op = f"functional.{function.__name__}"
@@ -70,6 +74,8 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(
-        t.to(dtype) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
+        routes.copy_of(t, dtype)
+        if t is not None and t.is_floating_point() and t.dtype not in (dtype, torch.float64)
+        else t
         for t in tensors
     )

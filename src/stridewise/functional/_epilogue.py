@@ -38,7 +38,8 @@ class EpilogueArgs(NamedTuple):
             return run(args._replace(**self._asdict()))
         if isinstance(self.alpha, Tensor) or not fits(residual, shape, x):
             return self.after(run(args))
-        return run(args._replace(**self._replace(residual=residual.expand(shape))._asdict()))
+        whole = residual if residual.shape == tuple(shape) else residual.expand(shape)
+        return run(args._replace(**self._replace(residual=whole)._asdict()))
 
 
 def epilogue_of(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stridewise.core import torch_api
 from stridewise.core.tensors import looks_channels_last
-from stridewise.functional._eligibility import is_eager, recomputable
+from stridewise.functional._eligibility import dispatched, is_eager
 from stridewise.functional._epilogue import Activation, EpilogueArgs, epilogue_of
 from stridewise.ops.common.layouts import KEPT, count_copy, in_layout_of
 from stridewise.ops.families import choice_for
@@ -19,9 +19,10 @@ from stridewise.ops.norm import operator
 from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs
 from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.handle import interpreting
+from stridewise.runtime.native import routes
 
 
-@recomputable("norm")
+@dispatched("norm")
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -47,7 +48,7 @@ def batch_norm(
     return _run("batch_norm", args, epilogue_of(residual, alpha, activation), stock, valid)
 
 
-@recomputable("norm")
+@dispatched("norm")
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -69,7 +70,7 @@ def group_norm(
     return _run("group_norm", args, epilogue_of(residual, alpha, activation), stock, valid)
 
 
-@recomputable("norm")
+@dispatched("norm")
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -97,7 +98,7 @@ def instance_norm(
     return _run("instance_norm", args, epilogue_of(residual, alpha, activation), stock, valid)
 
 
-@recomputable("norm")
+@dispatched("norm")
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -119,7 +120,7 @@ def layer_norm(
     return _run("layer_norm", args, epilogue_of(residual, alpha, activation), stock, bool(sizes))
 
 
-@recomputable("norm")
+@dispatched("norm")
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -167,6 +168,10 @@ def _dims_from(dim: int, sizes: tuple[int, ...], x: Tensor) -> tuple[int, ...]:
     return tuple(range(first, first + len(sizes)))
 
 
+def _in_fp32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float32 else routes.copy_of(tensor, torch.float32)
+
+
 def _run(
     op: str, args: NormArgs, epilogue: EpilogueArgs, stock: Callable[[], Tensor], valid: bool
 ) -> Tensor:
@@ -178,8 +183,8 @@ def _run(
     if not (served and numbers and valid):
         return epilogue.after(stock())
     if x.dtype != torch.float64 and torch_api.autocasts_to_fp32(op, x.device.type):
-        weight, bias = (t if t is None else t.float() for t in (weight, bias))
-        args = args._replace(x=x.float(), weight=weight, bias=bias)
+        weight, bias = (t if t is None else _in_fp32(t) for t in (weight, bias))
+        args = args._replace(x=_in_fp32(x), weight=weight, bias=bias)
     run = operator.instance_norm if op == "instance_norm" else operator.normalise
 
     def ours() -> Tensor:

@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import re
+import struct
 import time
 import uuid
 from pathlib import Path
@@ -61,6 +62,15 @@ def read(path: Path) -> Any:
         raise FileNotFoundError(path) from None
     except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"it cannot be read as JSON ({error})") from None
+
+
+def is_whole_elf(binary: bytes) -> bool:
+    """Whether an ELF file reaches the end of its tables. A loader would read past a truncation."""
+    if len(binary) < 64 or binary[:4] != b"\x7fELF":
+        return False
+    programs, sections, *sizes = struct.unpack_from("<QQ6x4H", binary, 32)
+    end: int = max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
+    return len(binary) >= end
 
 
 def write(path: Path, value: object) -> None:

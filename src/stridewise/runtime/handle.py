@@ -21,11 +21,13 @@ from stridewise.core.recipe import Recipe
 from stridewise.device import arch as archs
 from stridewise.runtime import isolation
 from stridewise.runtime.jit import triton_api
-from stridewise.runtime.jit.triton_api import BoundKernel, Kernel, KernelError
+from stridewise.runtime.jit.triton_api import KernelError
 from stridewise.runtime.jit.variant import Lowered, Variant, lower
 from stridewise.runtime.launch import cuda_driver
+from stridewise.runtime.launch.parameters import Kernel
 from stridewise.runtime.launch.plan import Fallback, Plan
 from stridewise.runtime.launch.solution import Solution
+from stridewise.runtime.native import core
 from stridewise.runtime.tuning.records import Store
 
 CPU = -1  # the index that `Tensor.get_device` gives a CPU tensor
@@ -93,6 +95,10 @@ class Handle:
         version = torch.version.hip or cuda_driver.version()
         return f"{torch.cuda.get_device_name(self.device)}, {self.arch.platform} {version}"
 
+    def forget_plans(self) -> None:
+        self.plans.clear()
+        core.forget_routes()
+
     def capturing(self) -> bool:
         if self.device.type != "cuda":
             return False
@@ -114,7 +120,7 @@ class Handle:
             if (kernel := self.kernels.get(launch.variant)) is None:
                 raise KernelError(self.broken[launch.variant])
             if launch.grid:
-                bound.append(BoundKernel(kernel, kernel.bind(launch)))
+                bound.append(kernel.bind(launch))
         return Solution(self.device, candidate, recipe, bound)
 
     def unknown(self, variants: Iterable[Variant]) -> list[Variant]:
@@ -151,7 +157,7 @@ class Handle:
         with torch.cuda.device(self.device), isolation.relaxed_capture():
             if self.arch.platform == "cuda":
                 return cuda_driver.DriverKernel(compiled, variant, self.device.index)
-            return triton_api.TritonKernel(compiled)
+            return triton_api.TritonKernel(compiled, variant)
 
 
 def _in_parallel(jobs: Sequence[Callable[[], _V]]) -> Sequence[Callable[[], _V]]:
@@ -206,8 +212,15 @@ def handle_for(index: int | None = None) -> Handle:
     return handle
 
 
+def forget_plans() -> None:
+    for handle in list(_handles.values()):
+        if isinstance(handle, Handle):
+            handle.forget_plans()
+
+
 def forget_handles() -> None:
     _handles.clear()
+    core.forget_routes()
 
 
 def _make_handle(index: int) -> Handle | Fallback:

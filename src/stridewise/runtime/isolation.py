@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stridewise.core import torch_api
 from stridewise.runtime import settings
 from stridewise.runtime.launch import cuda_driver
 
@@ -79,10 +80,10 @@ def _capture_mode_exchange() -> Any:
     with contextlib.suppress(OSError, AttributeError):
         if not torch.version.hip:
             return cuda_driver.driver().cuThreadExchangeStreamCaptureMode
-        # On Linux the lookup goes through PyTorch's dependencies, and so finds its own copy of HIP.
-        windows = f"amdhip64_{torch.version.hip.partition('.')[0]}.dll"
-        library = ctypes.CDLL(windows if sys.platform == "win32" else _C.__file__)
-        return library.hipThreadExchangeStreamCaptureMode
+        name = "hipThreadExchangeStreamCaptureMode"
+        if sys.platform != "win32":
+            return torch_api.linked_function(name)
+        return getattr(ctypes.CDLL(f"amdhip64_{torch.version.hip.partition('.')[0]}.dll"), name)
     return None
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
+
+from stridewise.runtime.native import core
+from stridewise.runtime.native.core import Context
 
 BACKENDS = ("auto", "triton", "vendor")
 
@@ -40,6 +43,11 @@ choices: dict[str, Choice] = {}  # by family, while it is enabled
 passing_threads: set[int] = set()  # threads whose calls all go straight to stock
 _excluded: dict[int, int] = {}  # by thread: how many excluded modules it is inside
 _replayed: dict[int, Snapshot] = {}  # by thread: earlier settings that override the above
+_CONTEXTS: dict[Context, Container[int]] = {  # the first that has a thread applies
+    Context.PASSING: passing_threads,
+    Context.REPLAYING: _replayed,
+    Context.EXCLUDED: _excluded,
+}
 
 
 def choice_here(family: str) -> Choice | None:
@@ -64,6 +72,18 @@ def keeping_here() -> bool:
     return keeps and not (_excluded and threading.get_ident() in _excluded)
 
 
+def any_thread_has_context() -> bool:
+    return bool(passing_threads or _replayed or _excluded)
+
+
+def _mirror_context() -> None:
+    """Tells the core what this thread's calls follow."""
+    if core.library is not None:
+        thread = threading.get_ident()
+        found = (context for context, threads in _CONTEXTS.items() if thread in threads)
+        core.library.sw_set_context(next(found, Context.USUAL))
+
+
 def snapshot() -> Snapshot:
     return _replayed.get(threading.get_ident()) or Snapshot(dict(choices), keeping_here())
 
@@ -78,23 +98,27 @@ def replaying(then: Snapshot) -> Iterator[None]:
     thread = threading.get_ident()
     outer, _replayed[thread] = _replayed.get(thread), then
     try:
+        _mirror_context()
         yield
     finally:
         if outer is None:
             del _replayed[thread]
         else:
             _replayed[thread] = outer
+        _mirror_context()
 
 
 def forget_exclusions() -> None:
     """Resets this thread's depth, which an interrupted excluded module leaves too high."""
     _excluded.pop(threading.get_ident(), None)
+    _mirror_context()
 
 
 def exclude_here(change: int) -> None:
     depth = _excluded.pop(threading.get_ident(), 0) + change
     if depth > 0:
         _excluded[threading.get_ident()] = depth
+    _mirror_context()
 
 
 @contextlib.contextmanager
@@ -103,6 +127,8 @@ def passing_on() -> Iterator[None]:
     added = {threading.get_ident()} - passing_threads
     passing_threads.update(added)
     try:
+        _mirror_context()
         yield
     finally:
         passing_threads.difference_update(added)
+        _mirror_context()

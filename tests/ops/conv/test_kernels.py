@@ -107,7 +107,9 @@ def test_pointer_tiles_of_other_cards(target, which):
 @pytest.mark.parametrize("which", PASSES)
 def test_launching_through_triton(which, monkeypatch):
     """AMD's way to launch, which NVIDIA cards can take too."""
-    monkeypatch.setattr(Handle, "_open", lambda self, compiled, variant: TritonKernel(compiled))
+    monkeypatch.setattr(
+        Handle, "_open", lambda self, compiled, variant: TritonKernel(compiled, variant)
+    )
     problem = RAGGED.problem("first", which)
     found = [c for c in best_of_each(problem, lambda c: c.solver) if c.solver == "pointer"]
     check(problem, found, Handle(handle().device, handle().arch))

@@ -185,7 +185,9 @@ def test_tiles_of_other_cards(target, op, shape, layout):
 @pytest.mark.gpu
 def test_launching_through_triton(monkeypatch):
     """AMD's way to launch, here with pointers inside tuples."""
-    monkeypatch.setattr(Handle, "_open", lambda self, compiled, variant: TritonKernel(compiled))
+    monkeypatch.setattr(
+        Handle, "_open", lambda self, compiled, variant: TritonKernel(compiled, variant)
+    )
     on = Handle(handle().device, handle().arch)
     for family, problem in problems("layer_norm", (70, 96)):
         check(family, problem, family.candidates(problem, on.arch)[0], on)

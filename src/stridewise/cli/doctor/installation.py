@@ -16,6 +16,7 @@ from stridewise.core.errors import refusal
 from stridewise.ops.families import selection
 from stridewise.runtime import cache_files, handle, identity, libraries
 from stridewise.runtime.jit import triton_api
+from stridewise.runtime.native import activation
 from stridewise.runtime.tuning.records import Store
 
 _VARIABLES = (
@@ -78,6 +79,7 @@ def _backends() -> Iterator[str]:
 
 
 def _launchers() -> Iterator[str]:
+    yield f"plans run in {activation.describe()}"
     yield str(
         refusal(triton_api.require_c_compiler)
         or "Triton can build its launchers: a C compiler is found"

@@ -17,6 +17,7 @@ from stridewise.core.torch_api import backward_node_name, cudnn_enabled, reshape
 from stridewise.ops.common.layouts import AS_VENDOR, STOCK
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
+from stridewise.runtime.native import routes
 
 _keeping: set[int] = set()  # the threads that are inside `_without_vendor`
 
@@ -58,10 +59,18 @@ def _through_2d(
     return ours
 
 
+def _keeps_without_vendor() -> bool:
+    """Then a call's layout depends on who makes it, which no guard of the core's tells."""
+    if cudnn_enabled() or not settings.keeping_here():
+        return False
+    routes.abandon()
+    return True
+
+
 def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
     def ours(*args: object) -> Tensor | None:
         thread = threading.get_ident()
-        if cudnn_enabled() or thread in _keeping or not settings.keeping_here():
+        if not _keeps_without_vendor() or thread in _keeping:
             return None
         _keeping.add(thread)
         try:
@@ -74,18 +83,17 @@ def _without_vendor(op: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
 
 def forward_layout() -> str:
     """The layout rule of a call of the backend op."""
-    if cudnn_enabled():
+    if not _keeps_without_vendor():
         return STOCK
     if threading.get_ident() in _keeping:
         return AS_VENDOR
-    if settings.keeping_here():  # the vendor's library was switched off after `enable`
-        _install_for_no_vendor()
+    _install_for_no_vendor()  # the vendor's library may have been switched off after `enable`
     return STOCK
 
 
 def backward_layout() -> str:
     """The same for the backward op, which only an eager program reaches through this node."""
-    if cudnn_enabled() or not settings.keeping_here():
+    if not _keeps_without_vendor():
         return STOCK
     return AS_VENDOR if backward_node_name() == "ConvolutionBackward0" else STOCK
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import torch
 from torch import Tensor
 
 from stridewise.core.errors import require_valid
@@ -27,10 +28,15 @@ def _sum(rank: int, added: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Nu
     return args._replace(bias=added) if is_bias else args._replace(residual=added)
 
 
-GEMM.aten("mm")(functools.partial(_product, 2))
-GEMM.aten("bmm")(functools.partial(_product, 3))
-GEMM.aten("addmm")(functools.partial(_sum, 2))
-GEMM.aten("baddbmm")(functools.partial(_sum, 3))
+# On ROCm, the vendor's library is faulty with some sets of cards, and the hooks must be there.
+_NEEDS_CORE = not torch.version.hip or torch.cuda.device_count() < 2
+for name, read, rank in (
+    ("mm", _product, 2),
+    ("bmm", _product, 3),
+    ("addmm", _sum, 2),
+    ("baddbmm", _sum, 3),
+):
+    GEMM.aten(name, needs_core=_NEEDS_CORE)(functools.partial(read, rank))
 
 
 def install(active: Settings, ours: bool) -> None:

@@ -132,7 +132,7 @@ def _vendor_batch_norm_backward(
     )
 
 
-@NORM.aten("native_layer_norm", op="layer_norm", **_STATS)
+@NORM.aten("native_layer_norm", op="layer_norm", needs_core=True, **_STATS)
 def _layer_norm(x: Tensor, sizes: Ints, weight: Optional, bias: Optional, eps: Number) -> NormArgs:
     return NormArgs(x, weight, bias, Norm(CONTIGUOUS, sizes=sizes), eps, saves_stats=True)
 
@@ -153,6 +153,7 @@ def _with_mixed_dtypes(stock: AtenKernel) -> AtenKernel:
 @NORM_BACKWARD.aten(
     "native_layer_norm_backward",
     op="layer_norm_backward",
+    needs_core=True,
     returns=_three_gradients,
     before=_with_fp32_stats(3),
     adapt_stock=_with_mixed_dtypes,

@@ -19,9 +19,10 @@ from stridewise.core.torch_api import is_recording
 from stridewise.ops.common.layouts import CONTIGUOUS, KEPT, SUGGESTED
 from stridewise.ops.norm.operator import instance_norm, normalise
 from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs
-from stridewise.ops.norm.stock import group_norm_format, suggested_format
+from stridewise.ops.norm.stock import group_norm_format, group_norm_saves_fp32, suggested_format
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
+from stridewise.runtime.native import routes
 from stridewise.runtime.settings import Choice, choice_here
 
 Optional = Tensor | None
@@ -58,7 +59,9 @@ def _group_norm(
     layout = SUGGESTED if stocks != torch.contiguous_format else KEPT if _keeps(x) else CONTIGUOUS
     copied = not x.is_contiguous(memory_format=stocks)
     if is_recording(x, weight, bias):
-        if not copied and layout != KEPT and _is_uniform(x, weight, bias):
+        # Stock's node may want 16-bit statistics, which take two more launches to make.
+        saves_fp32 = x.dtype == torch.float32 or group_norm_saves_fp32(x)
+        if saves_fp32 and not copied and layout != KEPT and _is_uniform(x, weight, bias):
             return None
         weight = _dense(weight)
     args = NormArgs(x, weight, bias, Norm(layout, groups), eps, saves_copy=copied)
@@ -80,7 +83,7 @@ def _instance_norm(
     """Stock has no backend op for it. It returns a view of a batch norm, and an in-place activation
     on a view costs the backward pass three copies."""
     if weight is not None and is_recording(x, weight, bias):
-        weight = weight.clone()  # stock saves it repeated for each sample
+        weight = routes.copy_of(weight)  # stock saves it repeated for each sample
     norm = Norm(KEPT if settings.keeping_here() else CONTIGUOUS, frozen=not use_input_stats)
     args = NormArgs(x, weight, bias, norm, eps, mean, variance, momentum)
     return instance_norm("instance_norm", args._replace(saves_copy=not x.is_contiguous()), choice)
@@ -98,7 +101,7 @@ def _rms_norm(
     if fused and x.is_contiguous() and is_recording(x, weight):
         return None
     if not (fused or x.requires_grad) and weight is not None and is_recording(weight):
-        weight = weight.clone()  # stock's product saves it only for the input's gradient
+        weight = routes.copy_of(weight)  # stock's product saves it only for the input's gradient
     norm = Norm(KEPT if settings.keeping_here() else SUGGESTED, sizes=tuple(sizes), centred=False)
     args = NormArgs(x, weight, None, norm, RMS_EPS if eps is None else eps, saves_copy=True)
     return (_or_backend_op if fused else normalise)("rms_norm", args, choice)
@@ -151,7 +154,10 @@ def _kept_batch_norm(
     ):
         # The native op checks no sizes, but copies nothing, and its backward pass costs the host
         # less than our own.
-        return torch.native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps)[0]
+        given = (x, weight, bias, mean, variance, training, momentum, eps)
+        y, *_ = results = torch.native_batch_norm(*given)
+        routes.note_delegate("aten::native_batch_norm", given, results)
+        return y
     if not is_channels_last(x):
         return None
     args = NormArgs(
@@ -174,4 +180,5 @@ def install(active: settings.Settings) -> None:
     if active.keep_channels_last:
         composites |= {"layer_norm": _kept_layer_norm, "batch_norm": _kept_batch_norm}
     for name, ours in composites.items():
-        hooks.override_composite(name, "norm", functools.partial(_with_choice, ours))
+        served = functools.partial(_with_choice, ours)
+        hooks.override_composite(name, "norm", served, scalars=["momentum"])

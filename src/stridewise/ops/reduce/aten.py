@@ -65,11 +65,11 @@ _REDUCTIONS: dict[str, tuple[str, Callable[..., ReductionArgs]]] = {
     "linalg_vector_norm": ("vector_norm", _vector_norm),
 }
 for name, (op, read) in _REDUCTIONS.items():
-    REDUCTION.aten(name, op=op)(functools.partial(read, op))
+    REDUCTION.aten(name, op=op, needs_core=True)(functools.partial(read, op))
 for op in ("softmax", "log_softmax"):
-    SOFTMAX.aten(f"_{op}", op=op)(functools.partial(_softmax, op))
+    SOFTMAX.aten(f"_{op}", op=op, needs_core=True)(functools.partial(_softmax, op))
     op = f"{op}_backward"
-    SOFTMAX.aten(f"_{op}_data", op=op)(functools.partial(_softmax_backward, op))
+    SOFTMAX.aten(f"_{op}_data", op=op, needs_core=True)(functools.partial(_softmax_backward, op))
 
 
 class _Unviewed(torch.autograd.Function):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -16,6 +17,7 @@ from stridewise.core.tensors import compact_copy
 from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.dispatch.operator import A, Explicit
 from stridewise.runtime.launch.plan import Outputs
+from stridewise.runtime.native import routes, sites
 from stridewise.runtime.settings import Choice
 
 Saved = TypeVar("Saved", bound=NamedTuple)
@@ -32,6 +34,7 @@ class BackwardMode(NamedTuple):
     to_layout: Callable[[Tensor], Tensor] = lambda grad: grad  # in a layout that the operators take
 
 
+@functools.cache
 def eagerly(op: str, choice: Choice) -> BackwardMode:
     """`op` is the backward pass's name in a trace."""
 
@@ -104,33 +107,65 @@ def attempt(operator: Differentiable[A, Saved], op: str, args: A, choice: Choice
     return operator.apply(args, lambda _: outputs, eagerly(f"{op}_backward", choice))
 
 
+class _Backward(NamedTuple):
+    """A recorded call's backward pass, without its tensors."""
+
+    operator: Differentiable[Any, Any]
+    mode: BackwardMode
+    wanted: tuple[bool, ...]
+    names: tuple[str, ...]  # of the fields that are tensors
+    rest: Any  # what the operator saved, with None in those
+
+    def __call__(
+        self, tensors: Sequence[Tensor | None], grad: Tensor | None, of_copy: Tensor | None
+    ) -> Outputs:
+        """The gradient of each input."""
+        gradients: Outputs = [None] * len(self.wanted)
+        if grad is not None:
+            saved = self.rest._replace(**dict(zip(self.names, tensors, strict=True)))
+            grad = self.mode.to_layout(grad)
+            gradients = self.operator.backward(saved, grad, self.wanted, self.mode.run)
+        first, *others = gradients
+        if of_copy is not None and self.wanted[0]:
+            first = of_copy if first is None else first + of_copy
+        return [g if w else None for g, w in zip([first, *others], self.wanted, strict=True)]
+
+    def site(self) -> int | None:
+        """For the core's node, which has only the inputs that want a gradient."""
+        count = len(self.names)
+
+        @torch_api.ignoring_subclasses
+        def backward(*given: Tensor | None) -> Outputs:
+            grad, of_copy, *_ = *given[count:], None, None
+            return list(itertools.compress(self(given[:count], grad, of_copy), self.wanted))
+
+        return sites.permanent((*self[:-1], repr(self.rest)), backward)
+
+
 class StridewiseFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        ctx.operator, args, forward, ctx.mode = call
+    def forward(ctx: Any, call: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        operator, args, forward, mode = call
         outputs = forward(args)
-        saved = ctx.operator.save(args, outputs)
+        saved = operator.save(args, outputs)
         tensors = {k: v for k, v in saved._asdict().items() if isinstance(v, Tensor)}
-        ctx.names, ctx.rest = tuple(tensors), saved._replace(**dict.fromkeys(tensors))
-        ctx.save_for_backward(
-            *[compact_copy(t) if name in ctx.mode.copied else t for name, t in tensors.items()]
-        )
+        wanted, rest = tuple(ctx.needs_input_grad[1:]), saved._replace(**dict.fromkeys(tensors))
+        ctx.gradients = _Backward(operator, mode, wanted, tuple(tensors), rest)
+        kept = [compact_copy(t) if name in mode.copied else t for name, t in tensors.items()]
+        ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
-        copy = ctx.operator.copy_of_input(outputs)
-        return (outputs[0],) if copy is None else (outputs[0], copy)
+        copy = operator.copy_of_input(outputs)
+        results = (outputs[0],) if copy is None else (outputs[0], copy)
+        if routes.is_recording():
+            routes.note_node(
+                ctx.gradients.site(), list(itertools.compress(inputs, wanted)), kept, results
+            )
+        return results
 
     @staticmethod
     @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor | None, of_copy: Tensor | None = None) -> Outputs:
-        wanted = tuple(ctx.needs_input_grad[1:])
-        first, *others = [None] * len(wanted)
-        if grad is not None:
-            saved = ctx.rest._replace(**dict(zip(ctx.names, ctx.saved_tensors, strict=True)))
-            grad = ctx.mode.to_layout(grad)
-            first, *others = ctx.operator.backward(saved, grad, wanted, ctx.mode.run)
-        if of_copy is not None and wanted[0]:
-            first = of_copy if first is None else first + of_copy
-        return None, *[g if w else None for g, w in zip([first, *others], wanted, strict=True)]
+        return None, *ctx.gradients(ctx.saved_tensors, grad, of_copy)
 
 
 _apply = torch_api.direct_apply(StridewiseFunction)

@@ -1,48 +1,64 @@
-"""Installs kernels in PyTorch's dispatcher.
-
-A kernel is registered once and never removed, since removing one while another thread runs the
-op can crash the process. While Stridewise is disabled it passes every call on.
-"""
+"""Replaces ATen's kernels. While Stridewise is disabled, a hook passes every call on."""
 
 from __future__ import annotations
 
 import functools
-import threading
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api, versions
+from stridewise.core import torch_api
 from stridewise.core.torch_api import has_torch_function, may_be_checkpointed
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import dispatcher, recomputation
 from stridewise.runtime.dispatch.operator import A, AtenKernel, Entry, Operator
 from stridewise.runtime.handle import interpreting
-
-_library = torch.library.Library("aten", "IMPL")
-_installed: set[tuple[str, str]] = set()
-_lock = threading.Lock()
+from stridewise.runtime.native import activation, core, routes
+from stridewise.runtime.native.activation import Hook
+from stridewise.runtime.native.core import Kind
+from stridewise.runtime.settings import Choice
+from stridewise.runtime.tuning.records import Store
 
 
 def install(*operators: Operator[Any]) -> None:
     """Hooks the operators' ATen entry points."""
-    for entry in [entry for operator in operators for entry in operator.entries]:
-        override_backend(entry.aten, functools.partial(_hook, entry), entry.on_cpu)
+    for operator in operators:
+        may_wait = core.library is None and _is_left_to_heuristics(operator.family.name)
+        for entry in operator.entries:
+            if may_wait and entry.needs_core:
+                activation.with_core(_installer(entry))
+            else:
+                _installer(entry)()
+
+
+def _is_left_to_heuristics(family: str) -> bool:
+    is_auto = settings.choices[family] == Choice("auto") and not _takes_every_call()
+    return is_auto and family not in Store().families
+
+
+_takes_every_call = interpreting  # as `auto` does in the interpreter
+
+
+@functools.cache
+def _installer(entry: Entry[Any]) -> Callable[[], None]:
+    make = functools.partial(_hook, entry)
+    return functools.partial(
+        override_backend, entry.aten, make, entry.on_cpu, Kind.BACKEND, entry.run_time
+    )
 
 
 def _hook(entry: Entry[A], stock: AtenKernel) -> AtenKernel:
     family, stock = entry.operator.family.name, entry.adapt_stock(stock)
-    defaults = torch_api.defaults_of(entry.aten)
+    defaults = torch_api.defaults_of(f"aten::{entry.aten}")
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if (choice := settings.choice_here(family)) is None:
             return stock(*args, **kwargs)
 
         def ours() -> Any:
-            raw = (*args, *[kwargs.get(name, value) for name, value in defaults[len(args) :]])
+            raw = torch_api.with_defaults(args, kwargs, defaults)
             given = entry.before(*raw) if entry.before else raw
             outputs = dispatcher.run(entry, entry.op, given, choice, stock)
             outputs = entry.after(outputs, *raw) if entry.after else outputs
@@ -54,13 +70,18 @@ def _hook(entry: Entry[A], stock: AtenKernel) -> AtenKernel:
 
 
 def override_backend(
-    name: str, make: Callable[[AtenKernel], AtenKernel], on_cpu: bool = True
+    name: str,
+    make: Callable[[AtenKernel], AtenKernel],
+    on_cpu: bool = True,
+    kind: Kind = Kind.UNSWITCHED,
+    run_time: Mapping[str, int] = {},
 ) -> None:
     """Replaces an op below autograd, by what `make` makes of stock's kernel. That must return
     exactly the strides and dtypes that stock does."""
+    op = f"aten::{name}"
 
-    def make_for(device: str) -> AtenKernel:
-        ours = make(functools.partial(_stock_kernel(name, device), torch_api.BACKEND_KEYS[device]))
+    def make_for(device: str) -> Hook:
+        ours = make(functools.partial(_stock_kernel(op, device), torch_api.BACKEND_KEYS[device]))
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if not has_torch_function(args):
@@ -69,10 +90,10 @@ def override_backend(
             with torch_api.without_torch_function():
                 return ours(*args, **kwargs)
 
-        return kernel
+        return Hook(op, device, kind, kernel, run_time)
 
     for device in ("CUDA", "CPU") if on_cpu and interpreting() else ("CUDA",):
-        _install(name, device, functools.partial(make_for, device), False)
+        activation.register(op, device, functools.partial(make_for, device))
 
 
 def override_composite(
@@ -81,16 +102,19 @@ def override_composite(
     ours: Callable[..., Tensor | None],
     is_random: Callable[..., bool] | None = None,
     may_keep: bool = True,
+    scalars: Collection[str] = (),
 ) -> None:
     """Replaces an op that is made of others, for plain eager calls only: tracers see stock.
 
     `ours` passes a call on by raising `Unsupported`, or by giving None if a backend op will trace
     it. `is_random` says whether a call with these arguments draws random numbers. `may_keep` says
-    that `keep_channels_last` can change the layout of the op's result.
+    that `keep_channels_last` can change the layout of the op's result. `scalars` names the
+    arguments that only the forward pass's kernels read, at run time.
     """
+    op, key = f"aten::{name}", "CompositeImplicitAutograd"
 
-    def make() -> AtenKernel:
-        stock = _stock_kernel(name, "CUDA")
+    def make() -> Hook:
+        stock = _stock_kernel(op, "CUDA")
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             wanted = settings.active is not None and torch_api.is_plain_call(keys)
@@ -110,29 +134,25 @@ def override_composite(
             theirs = functools.partial(stock, keys, *args, **kwargs)
             return dispatcher.or_else(name, family, followed, theirs, False)
 
-        return kernel
+        names = [argument for argument, _ in torch_api.defaults_of(op)]
+        run_time = {scalar: names.index(scalar) for scalar in scalars if scalar in names}
+        return Hook(op, key, Kind.COMPOSITE, kernel, run_time, plain_only=True)
 
-    _install(name, "CompositeImplicitAutograd", make, True)
+    activation.register(op, key, make)
 
 
-def _stock_kernel(name: str, device: str) -> AtenKernel:
+def _stock_kernel(op: str, device: str) -> AtenKernel:
+    """It takes the dispatch keys first."""
     try:
-        return torch.library.get_kernel(f"aten::{name}", device).call_boxed
+        boxed = torch.library.get_kernel(op, device).call_boxed
     except RuntimeError:
+        boxed = None
 
-        def missing(*args: Any, **kwargs: Any) -> Any:
-            raise NotImplementedError(f"PyTorch has no {device} kernel for aten::{name}")
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if boxed is None:
+            raise NotImplementedError(f"PyTorch has no {device} kernel for {op}")
+        result = boxed(keys, *args, **kwargs)
+        routes.note_delegate(None, args, result)
+        return result
 
-        return missing
-
-
-def _install(name: str, key: str, make: Callable[[], AtenKernel], with_keyset: bool) -> None:
-    with _lock:
-        if (name, key) in _installed or not versions.is_supported():
-            return
-        kernel = make()
-        torch_api.hide_from_dynamo(kernel)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            _library.impl(name, kernel, key, with_keyset=with_keyset, allow_override=True)
-        _installed.add((name, key))
+    return kernel

@@ -70,6 +70,7 @@ class Operator(ABC, Generic[A]):
 
     family: ClassVar[Family[Any]]
     # The arguments that kernels read at run time, each with the values that get their own plans.
+    # Only 0 and 1 may be such values, since the core tells no others apart.
     scalars: ClassVar[Mapping[str, tuple[float, ...]]] = {}
 
     def __init__(self, named: Callable[..., A]) -> None:
@@ -86,7 +87,8 @@ class Operator(ABC, Generic[A]):
         return declare
 
     def switches(self) -> Hashable:
-        """Every setting outside the arguments on which a plan depends."""
+        """Every setting outside the arguments on which a plan depends. Each must be among the
+        core's guards too (`native/csrc/guards.h`)."""
         return None
 
     def refuse_early(self, args: A, tuned: bool) -> None:
@@ -125,7 +127,10 @@ class Entry(Generic[A]):
     # Whatever else decides the named arguments. `read` gets its result as the keyword `context`.
     context: Callable[[], Hashable] | None = None
     on_cpu: bool = True  # whether the CPU has this backend op too, for the interpreter to take
-    # The last three run on each call. With them, our kernels or stock's can take either pass.
+    # Whether a hook in Python would cost more than its kernels gain, so that `auto` does without.
+    needs_core: bool = False
+    # With the last three, our kernels or stock's can take either pass. The core serves only the
+    # calls in which they change nothing.
     before: Callable[..., Arguments] | None = None  # maps the raw arguments, for us alone
     after: Callable[..., Outputs] | None = None  # takes our outputs, then the raw arguments
     adapt_stock: Callable[[AtenKernel], AtenKernel] = lambda stock: stock
@@ -138,6 +143,11 @@ class Entry(Generic[A]):
     def _scalars(self) -> list[tuple[str, int, tuple[float, ...]]]:
         scalars = self.operator.scalars
         return [(name, i, scalars[name]) for i, name in enumerate(self.names) if name in scalars]
+
+    @property
+    def run_time(self) -> dict[str, int]:
+        """The position of each argument that kernels can read at run time."""
+        return {name: i for name, i, _ in self._scalars}
 
     def switches(self) -> Hashable:
         return self.operator.switches(), self.context and self.context()

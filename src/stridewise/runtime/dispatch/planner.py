@@ -11,6 +11,7 @@ from stridewise.core import notices
 from stridewise.core.errors import NotNow, Unsupported, refusal
 from stridewise.core.family import Candidate, Family, P
 from stridewise.core.recipe import Recipe
+from stridewise.core.torch_api import is_repeatable
 from stridewise.runtime import identity
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit import workers
@@ -128,20 +129,16 @@ def _recorded_or_timed(
         return winner, record
     # Do not tune in a deterministic run, since timing can pick a different winner each time; during
     # a capture, which can time nothing; or in anomaly mode, which slows only the vendor's backward.
-    if not tune or _is_repeatable() or handle.capturing() or torch.is_anomaly_enabled():
+    if not tune or is_repeatable() or handle.capturing() or torch.is_anomaly_enabled():
         return None
     record = tuner.tune(handle, family, problem, key)
     if record is None:
         return None
     if family.name not in handle.store.families:
-        handle.plans.clear()  # the family's early refusals no longer hold
+        handle.forget_plans()  # the family's early refusals no longer hold
     handle.store.put(record)
     winner = _candidate_of(record, handle, family, problem)
     return winner and (winner, record)
-
-
-def _is_repeatable() -> bool:
-    return bool(torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
 
 
 def _candidate_of(
@@ -217,7 +214,7 @@ def _checked(
     variants = [launch.variant for launch in launches]
     # Find the proxy problem first, so as not to compile what cannot be checked. A deterministic run
     # always does, since its plan must not depend on which kernels earlier calls have checked.
-    if not handle.checked.issuperset(variants) or _is_repeatable():
+    if not handle.checked.issuperset(variants) or is_repeatable():
         find_proxy(handle.arch, family, problem, candidate, variants)
     solution = handle.bind(candidate, recipe, launches)
     require_checked(handle, family, problem, candidate, variants)

@@ -15,8 +15,9 @@ from stridewise.runtime import isolation
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.dispatch.operator import A, Call, Entry, Task
 from stridewise.runtime.handle import Handle
-from stridewise.runtime.launch.plan import Arguments, Fallback, Plan, Step
-from stridewise.runtime.launch.solution import Solution
+from stridewise.runtime.launch.plan import Arguments, Fallback, Plan
+from stridewise.runtime.launch.solution import Solution, Step
+from stridewise.runtime.native.plans import NativePlan, suits_the_core
 from stridewise.runtime.settings import Choice
 
 
@@ -86,14 +87,18 @@ def _assembled(
         if any(isinstance(o, Output) and o in outputs for o in task.operands.values())
     }
     changes = {entry.names.index(name): value for name, value in call.stock_overrides.items()}
+    scalars, native = entry.run_time_scalars(arguments), None
+    if suits_the_core(outputs, steps):
+        native = NativePlan(device, len(arguments), outputs, temporaries, scalars, steps)
     return Plan(
         device,
         tuple(outputs),
         tuple(temporaries),
-        entry.run_time_scalars(arguments),
+        scalars,
         tuple(steps),
         tuple(map(place_of, returned)),
         Fallback(str(call.declined), changes) if call.declined else None,
         "+".join(solvers) or "empty",
         sum([solution.copies for solution in solved]),
+        native,
     )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
@@ -12,6 +13,7 @@ from stridewise.core.errors import refusal, require
 from stridewise.core.notices import warn_once
 from stridewise.runtime import handle, libraries, settings
 from stridewise.runtime.libraries import Library, Switch
+from stridewise.runtime.native import core
 from stridewise.runtime.settings import BACKENDS, Choice, Settings
 
 DEFAULT = "auto"
@@ -34,7 +36,17 @@ class Selection:
         self.vendors = vendors
         self._preferences: dict[str, str] = {}
         self._changed: dict[str, dict[Switch, object]] = {}  # by family: the values to restore
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """The block in which the settings or the preferences may change."""
+        with self._lock, core.bypassed():
+            try:
+                yield
+            finally:
+                tables = (frozenset(t.items()) for t in (settings.choices, self._preferences))
+                core.set_settings((settings.active, *tables), settings.active is not None)
 
     def names(self, family: str) -> tuple[str, ...]:
         return (*BACKENDS, *self.vendors[family])
@@ -83,7 +95,7 @@ class Selection:
 
     def prefer(self, family: str, backend: str | None) -> None:
         """Raises `BackendUnavailable` before it changes anything."""
-        with self.lock:
+        with self.changing():
             if backend is None:
                 self._preferences.pop(family, None)
             elif why := refusal(self.require_available, family, backend):
@@ -93,12 +105,12 @@ class Selection:
             self._apply(family, self.preferred(family) if settings.active else backend)
 
     def apply_all(self) -> None:
-        with self.lock:
+        with self._lock:
             for family in self.vendors:
                 self._apply(family, self.preferred(family))
 
     def restore_all(self) -> None:
-        with self.lock:
+        with self._lock:
             for family in self.vendors:
                 self._apply(family, None)
 

@@ -15,6 +15,7 @@ from types import FrameType
 import torch
 
 from stridewise.runtime.dispatch.copies import watching
+from stridewise.runtime.native import core
 
 _LISTED = 20  # copies in a printed trace
 _LIBRARY_FOLDERS = (
@@ -112,7 +113,7 @@ def trace(copies: bool = False) -> Iterator[Trace]:
     opened = Trace()
     open_traces.append(opened)
     try:
-        with watching(opened._note_copy) if copies else contextlib.nullcontext():
+        with core.bypassed(), watching(opened._note_copy) if copies else contextlib.nullcontext():
             yield opened
     finally:
         open_traces.remove(opened)

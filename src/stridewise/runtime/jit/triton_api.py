@@ -3,42 +3,36 @@ its internals."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import re
 import shutil
-import struct
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
+from stridewise.core import torch_api
 from stridewise.core.errors import Unsupported
 from stridewise.core.notices import warn_once
 from stridewise.core.recipe import Scalar
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
+from stridewise.runtime.cache_files import is_whole_elf
 from stridewise.runtime.jit.variant import Lowered, Variant, imported, nest, signature
-
-Scalars = Mapping[str, float]  # a call's value for each `Scalar`, by name
-Launcher = Callable[[Sequence[int], Scalars, int], None]  # takes addresses, scalars and a stream
-
-
-class Kernel(Protocol):
-    """A compiled kernel that is loaded on a device."""
-
-    fingerprint: str  # names its binary
-
-    def bind(self, lowered: Lowered) -> Launcher: ...
-
-
-class BoundKernel(NamedTuple):
-    kernel: Kernel
-    launch: Launcher
-
+from stridewise.runtime.launch.parameters import (
+    BoundKernel,
+    Driver,
+    Layout,
+    NativeLaunch,
+    Scalars,
+    address_of,
+)
 
 _CACHE_ERRORS = (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, StopIteration)
 _PRIVATE_CACHE = threading.Lock()
@@ -95,20 +89,11 @@ def _compile(variant: Variant, arch: Arch) -> Any:
     target = GPUTarget(arch.platform, arch.capability or arch.name, arch.warp_size)
     options = {"enable_fp_fusion": True, **dict(variant.options)}  # Triton's default may change
     compiled = triton.compile(source, target=target, options=options)
-    if not _is_whole(compiled.kernel):
+    if not is_whole_elf(compiled.kernel):
         raise OSError(f"its binary of {variant.kernel} is cut short")
     if arch.platform == "cuda" and ")" not in compiled.asm.get("ptx", "").partition(".entry")[2]:
         raise OSError("it lacks a kernel's PTX, as with TRITON_STORE_BINARY_ONLY=1")
     return compiled
-
-
-def _is_whole(binary: bytes) -> bool:
-    """Whether an ELF file reaches the end of its tables. A driver would read past a truncation."""
-    if len(binary) < 64 or binary[:4] != b"\x7fELF":
-        return False
-    programs, sections, *sizes = struct.unpack_from("<QQ6x4H", binary, 32)
-    end: int = max(programs + sizes[0] * sizes[1], sections + sizes[2] * sizes[3])
-    return len(binary) >= end
 
 
 def _compile_privately(variant: Variant, arch: Arch, error: Exception) -> Any:
@@ -162,14 +147,16 @@ def require_c_compiler() -> None:
 class TritonKernel:
     """A compiled kernel loaded on the current device by Triton, for any vendor."""
 
-    def __init__(self, compiled: Any) -> None:
+    def __init__(self, compiled: Any, variant: Variant) -> None:
         try:
             self._run = compiled.run  # loads the binary and builds the launcher
         except Exception as error:
             raise KernelError(f"{compiled.name} does not load: {error}") from error
         self._compiled, self.fingerprint = compiled, compiled.hash
+        self._layout = Layout(variant)
+        self._driver = _hip_driver() if takes_parameters_as(compiled, self._layout) else None
 
-    def bind(self, lowered: Lowered) -> Launcher:
+    def bind(self, lowered: Lowered) -> BoundKernel:
         target, warps = self._compiled.metadata.target, self._compiled.metadata.num_warps
         if target.backend == "hip" and lowered.grid * warps * target.warp_size > _MAX_HIP_THREADS:
             raise KernelError(f"{lowered.variant.kernel} needs more threads than a grid can hold")
@@ -181,7 +168,30 @@ class TritonKernel:
         def launch(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
             run(grid, 1, 1, stream, *fixed, *fill(addresses, scalars))
 
-        return launch
+        if self._driver is None:
+            return BoundKernel(launch, None)
+        shape = (grid, warps * target.warp_size, self._compiled.metadata.shared)
+        parameters = self._layout.pack(lowered)
+        return BoundKernel(
+            launch, NativeLaunch(self._driver, self._compiled.function, *shape, parameters)
+        )
+
+
+def takes_parameters_as(compiled: Any, layout: Layout) -> bool:
+    """Whether an AMD binary declares the parameters of this layout, and needs no scratch memory."""
+    declared = re.findall(
+        r"\.size: +(\d+)\s+\.value_kind: +(?!hidden| )", compiled.asm.get("amdgcn", "")
+    )
+    scratch = [getattr(compiled.metadata, f"{k}_scratch_size", 0) for k in ("global", "profile")]
+    return list(map(int, declared)) == layout.sizes and not any(scratch)
+
+
+@functools.cache
+def _hip_driver() -> Driver | None:
+    with contextlib.suppress(OSError, AttributeError):
+        launch = torch_api.linked_function("hipModuleLaunchKernel")
+        return Driver(address_of(launch), 0, address_of(torch_api.stream_getter()))
+    return None
 
 
 def _filler(item: object) -> Callable[[Sequence[int], Scalars], Any] | None:

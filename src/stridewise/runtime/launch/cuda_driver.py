@@ -7,6 +7,7 @@ compiler.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import operator
@@ -14,14 +15,24 @@ import re
 import struct
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_uint64, c_void_p
 from typing import Any
 
-from stridewise.core.recipe import Scalar, TensorMap
+from stridewise.core import torch_api
+from stridewise.core.recipe import TensorMap
 from stridewise.core.view import ITEM_BYTES, VECTOR_BYTES
-from stridewise.runtime.jit.triton_api import KernelError, Launcher, Scalars
-from stridewise.runtime.jit.variant import Lowered, Variant, value_types
+from stridewise.runtime.jit.triton_api import KernelError
+from stridewise.runtime.jit.variant import Lowered, Variant
+from stridewise.runtime.launch.parameters import (
+    MAP_BYTES,
+    BoundKernel,
+    Driver,
+    Layout,
+    NativeLaunch,
+    Scalars,
+    address_of,
+)
 
 # Values of the enumerations in cuda.h.
 _INVALID_CONTEXT = 201
@@ -29,13 +40,10 @@ _MAX_DYNAMIC_SHARED_BYTES = 8
 _MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _L2_PROMOTIONS = {128: 2, 256: 3}
-_MAP_BYTES = 128
+_ANY_ADDRESS = 1 << 32  # stands in a descriptor until a launch replaces it
 
 # A CUlaunchConfig: the grid, the block and the shared bytes; then the stream, and no attributes.
-_CONFIG, _STREAM_WORD = "7I4x8x16x", 4
-# A CUDA_KERNEL_NODE_PARAMS: the function, the start of that config, and the parameters.
-_NODE = struct.Struct("P28sPP")
-_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}
+_CONFIG, _STREAM_WORD = struct.Struct("7I4x8x16x"), 4
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE = 1, 2
 
 
@@ -71,26 +79,6 @@ def parameter_sizes(compiled: Any) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
 
-def expected_sizes(variant: Variant) -> list[int]:
-    """The parameters that `bind` passes.
-
-    Triton adds sizes and strides after each descriptor, and two scratch pointers at the end.
-    Our kernels read none of those.
-    """
-
-    sizes = []
-    for kind in value_types(variant):
-        if rank := _descriptor_rank(kind):
-            sizes += [_MAP_BYTES] + [4] * rank + [8] * rank
-        else:
-            sizes.append(8 if kind == "i64" or kind[0] == "*" else 4)
-    return [*sizes, 8, 8]
-
-
-def _descriptor_rank(kind: str) -> int:
-    return kind.partition("]")[0].count(",") + 1 if kind.startswith("tensordesc") else 0
-
-
 def version() -> str:
     number = c_int()
     check(driver().cuDriverGetVersion(byref(number)), "reading the driver's version")
@@ -99,7 +87,7 @@ def version() -> str:
 
 def check_interface(compiled: Any, variant: Variant) -> None:
     scratch = compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size
-    if scratch or parameter_sizes(compiled) != expected_sizes(variant):
+    if scratch or parameter_sizes(compiled) != Layout(variant).sizes:
         raise KernelError(f"this Triton passes the arguments of {variant.kernel} in an unknown way")
     threads = re.search(r"\.(?:reqntid|maxntid) (\d+)", compiled.asm["ptx"])
     if threads and int(threads[1]) != 32 * compiled.metadata.num_warps:
@@ -125,123 +113,93 @@ class DriverKernel:
         ):
             check(call(*arguments), action, KernelError)
 
-        self._shape = (1, 1, 32 * compiled.metadata.num_warps, 1, 1, shared)
-        self._lay_out(value_types(variant), function)
-
-    def _lay_out(self, types: list[str], function: c_void_p) -> None:
-        """Lays out the argument block: the launch's config, then all parameters but descriptors."""
-        codes = ["Q" if kind[0] == "*" else _FORMATS.get(kind, "") for kind in types]
-        offsets = [
-            struct.calcsize(_CONFIG + "".join(codes[:i]) + f"0{code or 'x'}")
-            for i, code in enumerate(codes)
-        ]
-        self._pointers = [(i, offsets[i] // 8) for i, kind in enumerate(types) if kind[0] == "*"]
-        self._floats = [(i, offsets[i] // 4) for i, kind in enumerate(types) if kind == "fp32"]
-        self._numbers = operator.itemgetter(*[i for i, t in enumerate(types) if t in _FORMATS])
-        # Addresses are left blank, and so are the two null pointers at the end.
-        self._fixed = struct.Struct(_CONFIG + "".join(codes).replace("Q", "0Q8x") + "0Q16x")
-        self._block = (c_uint64 * (self._fixed.size // 8))()
-        self._bytes = memoryview(self._block).cast("B")
-        base = ctypes.addressof(self._block)
-        start, zeros = base + struct.calcsize(_CONFIG), base + self._fixed.size - 8
-        places: list[int] = []
-        self._maps: list[tuple[int, int]] = []  # (position among values, among parameters)
-        for index, kind in enumerate(types):
-            if _descriptor_rank(kind):
-                self._maps.append((index, len(places)))
-            places += [base + offsets[index]] + [zeros] * (2 * _descriptor_rank(kind))
-        self._table = (c_void_p * (len(places) + 2))(*places, zeros, zeros)
+        self._function, self._layout = function, Layout(variant)
+        self._threads, self._shared_bytes = 32 * compiled.metadata.num_warps, shared
+        self._memory = _AlignedMemory(self._layout.nbytes)
+        self._config, self._lock = (c_uint64 * (_CONFIG.size // 8))(), threading.Lock()
+        start, offsets = self._memory.address, self._layout.offsets
+        self._table = (c_void_p * len(offsets))(*[start + offset for offset in offsets])
         # Without descriptors the parameters go as one buffer, which is quicker.
-        self._size = c_uint64(base + self._fixed.size - start)
+        self._size = c_uint64(self._layout.nbytes)
         size = ctypes.addressof(self._size)
         self._buffer = (c_void_p * 5)(_PARAMETER_BUFFER, start, _PARAMETER_BUFFER_SIZE, size, 0)
-        parameters = (byref(self._table), None) if self._maps else (None, byref(self._buffer))
-        launch = driver().cuLaunchKernelEx
-        self._submit = functools.partial(launch, byref(self._block), function, *parameters)
-        self._function, self._lock = function, threading.Lock()
+        has_maps = MAP_BYTES in self._layout.sizes
+        given = (byref(self._table), None) if has_maps else (None, byref(self._buffer))
+        self._submit = functools.partial(
+            cuda.cuLaunchKernelEx, byref(self._config), function, *given
+        )
 
-    def bind(self, lowered: Lowered) -> Launcher:
-        values = lowered.values
-        numbers = self._numbers([0.0 if type(value) is Scalar else value for value in values])
-        fixed = self._fixed.pack(lowered.grid, *self._shape, *numbers)
-        named = [(word, values[i].name) for i, word in self._floats if type(values[i]) is Scalar]
-        pointers = [(word, values[index].slot) for index, word in self._pointers]
-        maps = [(place, _EncodedMap(values[index], self._device)) for index, place in self._maps]
-        block, words, floats = self._bytes, self._bytes.cast("Q"), self._bytes.cast("f")
-        table, lock = self._table, self._lock
+    def bind(self, lowered: Lowered) -> BoundKernel:
+        parameters = self._layout.pack(lowered, lambda source: _encoded(source, self._device))
+        config = _CONFIG.pack(lowered.grid, 1, 1, self._threads, 1, 1, self._shared_bytes)
+        memory, replace = self._memory, _replace_address()
 
-        def launch(
-            addresses: Sequence[int],
-            scalars: Scalars,
-            stream: int,
-            submit: Callable[[], int] = self._submit,
-        ) -> None:
-            with lock:
-                block[:] = fixed
-                words[_STREAM_WORD] = stream
-                for word, slot in pointers:
-                    words[word] = addresses[slot]
-                for word, name in named:
-                    floats[word] = scalars[name]
-                for place, encoded in maps:
-                    if addresses[encoded.slot] != encoded.address:
-                        encoded.point_at(addresses[encoded.slot])
-                    table[place] = encoded.place
-                if status := submit():
+        def submit(addresses: Sequence[int], scalars: Scalars, stream: int) -> int:
+            memoryview(self._config).cast("B")[:] = config
+            self._config[_STREAM_WORD] = stream
+            memory.bytes[:] = parameters.block
+            for at, slot in parameters.pointers:
+                memory.words[at >> 3] = addresses[slot]
+            for at, name in parameters.scalars:
+                memory.floats[at >> 2] = scalars[name]
+            for at, slot in parameters.tensor_maps:
+                if status := replace(memory.address + at, addresses[slot]):
+                    return int(status)
+            return int(self._submit())
+
+        def launch(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
+            with self._lock:
+                if status := submit(addresses, scalars, stream):
                     if status == _INVALID_CONTEXT:
                         _ensure_context(self._device)
-                        status = submit()
+                        status = submit(addresses, scalars, stream)
                     check(status, f"launching {self._name}")
 
-        return launch
-
-    def add_node(self, graph: c_void_p, last: c_void_p) -> int:
-        """A `submit` that adds a graph node after `last`, and sets `last` to the new node."""
-        table, before = ctypes.addressof(self._table), (c_void_p * 1)(last)
-        node = _NODE.pack(self._function.value, bytes(self._bytes), table, 0)
-        add = driver().cuGraphAddKernelNode
-        return int(add(byref(last), graph, before, c_size_t(bool(last)), node))
+        if (functions := _for_the_core()) is None:
+            return BoundKernel(launch, None)
+        shape = (lowered.grid, self._threads, self._shared_bytes)
+        native = NativeLaunch(functions, self._function.value or 0, *shape, parameters)
+        return BoundKernel(launch, native)
 
 
-_MapMemory = ctypes.c_char * (2 * _MAP_BYTES)
+class _AlignedMemory:
+    """Zeroed bytes at an address that suits a descriptor, also seen as words and as floats."""
+
+    def __init__(self, nbytes: int) -> None:
+        owner = ctypes.create_string_buffer(nbytes + MAP_BYTES)
+        gap = -ctypes.addressof(owner) % MAP_BYTES
+        self.address = ctypes.addressof(owner) + gap
+        self.bytes = memoryview(owner).cast("B")[gap : gap + nbytes]
+        self.words, self.floats = self.bytes.cast("Q"), self.bytes.cast("f")
 
 
-class _EncodedMap:
-    """A CUtensorMap, which is updated when its tensor's address changes."""
-
-    def __init__(self, source: TensorMap, device: int) -> None:
-        self._memory = _MapMemory()
-        self.place = -(-ctypes.addressof(self._memory) // _MAP_BYTES) * _MAP_BYTES
-        self.slot, self.address, self._device = source.slot, 0, device
-        self._head, self._tail = _encoding(source)
-        self._replace = _replace_address()
-
-    def point_at(self, address: int) -> None:
-        """This is a hot path: layers of one shape share a plan, so the address keeps changing."""
-        if not self.address or self._replace(self.place, address):
-            self._encode(address)
-        self.address = address
-
-    def _encode(self, address: int) -> None:
-        encode = driver().cuTensorMapEncodeTiled
-        arguments = (c_void_p(self.place), *self._head, c_void_p(address), *self._tail)
-        if encode(*arguments):
-            _ensure_context(self._device)
-            check(encode(*arguments), "encoding a TMA descriptor")
+@functools.cache
+def _for_the_core() -> Driver | None:
+    with contextlib.suppress(OSError, AttributeError):
+        functions = (driver().cuLaunchKernel, _replace_address(), torch_api.stream_getter())
+        return Driver(*map(address_of, functions))
+    return None
 
 
 @functools.cache
 def _replace_address() -> Any:
-    replace = driver().cuTensorMapReplaceAddress
-    replace.argtypes = (c_void_p, c_void_p)
+    """None with a driver from before CUDA 12, which runs no kernel that has descriptors."""
+    replace = getattr(driver(), "cuTensorMapReplaceAddress", None)
+    if replace is not None:
+        replace.argtypes = (c_void_p, c_void_p)
     return replace
 
 
 @functools.lru_cache(256)
-def _encoding(source: TensorMap) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The arguments of cuTensorMapEncodeTiled before and after the tensor's address."""
-    rank, item = len(source.sizes), ITEM_BYTES[source.dtype]
-    return (_MAP_TYPES["tf32" if source.tf32 else source.dtype], rank), (
+def _encoded(source: TensorMap, device: int) -> bytes:
+    """A CUtensorMap that lacks only its tensor's address."""
+    rank, item, memory = len(source.sizes), ITEM_BYTES[source.dtype], _AlignedMemory(MAP_BYTES)
+    _ensure_context(device)
+    status = driver().cuTensorMapEncodeTiled(
+        c_void_p(memory.address),
+        _MAP_TYPES["tf32" if source.tf32 else source.dtype],
+        rank,
+        c_void_p(_ANY_ADDRESS),
         struct.pack(f"{rank}Q", *source.sizes),
         struct.pack(f"{rank - 1}Q", *[s * item or VECTOR_BYTES for s in source.strides[1:]]),
         struct.pack(f"{rank}I", *map(operator.mul, source.box, source.steps)),
@@ -251,3 +209,5 @@ def _encoding(source: TensorMap) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         _L2_PROMOTIONS[source.fetch_bytes],
         0,  # elements out of range read as zero
     )
+    check(status, "encoding a TMA descriptor", KernelError)
+    return bytes(memory.bytes)

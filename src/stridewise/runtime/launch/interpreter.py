@@ -8,11 +8,15 @@ its operands, which Triton 3.9 refuses as a mask. The other patches are for spee
 
 from __future__ import annotations
 
+import _thread
+import ctypes
 import dataclasses
 import functools
 import os
+import struct
 import threading
 from collections.abc import Sequence
+from ctypes import c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 import numpy as np
@@ -21,8 +25,17 @@ from triton.runtime import interpreter
 
 from stridewise.core.recipe import Scalar
 from stridewise.core.view import View
-from stridewise.runtime.jit.triton_api import Launcher, Scalars, kernel_of
+from stridewise.runtime.jit.triton_api import kernel_of
 from stridewise.runtime.jit.variant import Lowered, Variant, nest, value_types
+from stridewise.runtime.launch.parameters import (
+    FORMATS,
+    BoundKernel,
+    Driver,
+    Layout,
+    NativeLaunch,
+    Scalars,
+    address_of,
+)
 
 _NUMPY_TYPES = {"i32": np.int32, "u32": np.uint32, "i64": np.int64, "fp32": np.float32}
 _LOCK = threading.Lock()  # the interpreter patches Triton's modules for the length of a launch
@@ -41,23 +54,57 @@ if hasattr(os, "register_at_fork"):
 class InterpretedKernel:
     def __init__(self, variant: Variant) -> None:
         _repair()
+        self._variant, self._layout = variant, Layout(variant)
         self._kernel, self._types = kernel_of(variant), value_types(variant)
         self.fingerprint = repr(variant)
+        _kernels.append(self)
+        self._number = len(_kernels) - 1
 
-    def bind(self, lowered: Lowered) -> Launcher:
+    def bind(self, lowered: Lowered) -> BoundKernel:
         def launch(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
             values = [
-                _scalar(kind, scalars[value.name] if type(value) is Scalar else value, addresses)
-                for kind, value in zip(self._types, lowered.values, strict=True)
+                addresses[v.slot]
+                if type(v) is View
+                else scalars[v.name]
+                if type(v) is Scalar
+                else v
+                for v in lowered.values
             ]
-            arguments = nest(lowered.variant, values)
-            with _LOCK, np.errstate(all="ignore"):
-                _patched_modules.clear()
-                self._kernel[(lowered.grid,)](
-                    *[_Opaque(a) if isinstance(a, tuple) else a for a in arguments]
-                )
+            self._run(lowered.grid, values)
 
-        return launch
+        driver, parameters = Driver(address_of(_launch_for_the_core)), self._layout.pack(lowered)
+        return BoundKernel(
+            launch, NativeLaunch(driver, self._number, lowered.grid, 0, 0, parameters)
+        )
+
+    def run_from_memory(self, grid: int, places: Sequence[int]) -> None:
+        """`places` has the address of each parameter."""
+        codes = [FORMATS.get(kind, "P") for kind in self._types]
+        given = [ctypes.string_at(places[i], struct.calcsize(c)) for i, c in enumerate(codes)]
+        self._run(grid, [struct.unpack(*pair)[0] for pair in zip(codes, given, strict=True)])
+
+    def _run(self, grid: int, values: Sequence[float]) -> None:
+        arguments = nest(self._variant, list(map(_scalar, self._types, values)))
+        with _LOCK, np.errstate(all="ignore"):
+            _patched_modules.clear()
+            self._kernel[(grid,)](*[_Opaque(a) if isinstance(a, tuple) else a for a in arguments])
+
+
+_kernels: list[InterpretedKernel] = []  # the core knows each by its place here
+
+
+@ctypes.CFUNCTYPE(c_int, c_size_t, *[c_uint] * 7, c_void_p, ctypes.POINTER(c_void_p), c_void_p)
+def _launch_for_the_core(number: int, grid: int, *rest: Any) -> int:
+    """Stands in for cuLaunchKernel. After a failure, the Python executor meets the same error."""
+    *_, places, _ = rest
+    try:
+        _kernels[number].run_from_memory(grid, places)
+    except KeyboardInterrupt:  # it cannot be raised through C
+        _thread.interrupt_main()
+        return 1
+    except BaseException:
+        return 1
+    return 0
 
 
 class _Opaque:
@@ -76,12 +123,9 @@ class _Opaque:
         return len(self._items)
 
 
-def _scalar(kind: str, value: Any, addresses: Sequence[int]) -> Any:
+def _scalar(kind: str, value: float) -> Any:
     """An argument of exactly the type that the compiled kernel would get."""
-    if type(value) is View:
-        data = np.array([addresses[value.slot]], np.uint64)
-    else:
-        data = np.array([value], _NUMPY_TYPES[kind])
+    data = np.array([value], _NUMPY_TYPES.get(kind, np.uint64))
     dtype = tl.str_to_ty(kind, None)
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 

@@ -1,4 +1,4 @@
-"""A plan, which is data, and the executor that runs it. Neither knows any operator.
+"""A plan, which is data, and the Python executor. Neither knows any operator.
 
 A plan is filed under its guards: the entry, the backend choice, the settings of PyTorch that the
 operator reads, and `guard_of` each raw argument.
@@ -19,7 +19,8 @@ from stridewise.core import torch_api
 from stridewise.core.tensors import Output
 from stridewise.core.view import VECTOR_BYTES
 from stridewise.runtime.launch import solution
-from stridewise.runtime.launch.solution import Solution
+from stridewise.runtime.launch.solution import Step
+from stridewise.runtime.native.plans import NativePlan
 
 Arguments = Sequence[Any]  # as PyTorch's dispatcher passes them
 Outputs = Sequence[Tensor | None]
@@ -50,11 +51,6 @@ class Fallback(NamedTuple):
     stock_overrides: Mapping[int, object] = {}  # arguments, by their position
 
 
-class Step(NamedTuple):
-    solution: Solution
-    operands: tuple[int | None, ...]  # for each slot, the value whose address fills it
-
-
 class Plan(NamedTuple):
     device: torch.device
     outputs: tuple[Output, ...]
@@ -65,6 +61,7 @@ class Plan(NamedTuple):
     partial_fallback: Fallback | None
     solver: str  # this and the count of layout copies are for the trace
     copies: int
+    native: NativePlan | None  # the core's copy
 
 
 class NoWorkspace(torch.OutOfMemoryError):
@@ -72,10 +69,17 @@ class NoWorkspace(torch.OutOfMemoryError):
 
 
 def execute(plan: Plan, arguments: Arguments) -> Outputs:
+    """In the core if it can, and else in Python."""
+    made = plan.native and plan.native.run(arguments)
+    values = [*arguments, *(made or _in_python(plan, arguments))]
+    return [None if i is None else values[i] for i in plan.returned]
+
+
+def _in_python(plan: Plan, arguments: Arguments) -> list[Tensor]:
     device = plan.device
     if device.index is not None and device.index != torch_api.current_device():
         with torch.cuda.device(device.index):
-            return execute(plan, arguments)
+            return _in_python(plan, arguments)
     outputs = [solution.allocate(o.shape, o.strides, o.dtype, device) for o in plan.outputs]
     try:
         scratch = [solution.allocate(t.shape, t.strides, t.dtype, device) for t in plan.temporaries]
@@ -90,4 +94,4 @@ def execute(plan: Plan, arguments: Arguments) -> Outputs:
         addresses = [0 if i is None else values[i].data_ptr() for i in step.operands]
         workspace = scratch[-1].data_ptr() if step.solution.workspace_bytes else 0
         step.solution.launch(addresses, workspace, scalars)
-    return [None if i is None else values[i] for i in plan.returned]
+    return outputs

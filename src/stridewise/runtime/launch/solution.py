@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +14,9 @@ from stridewise.core import torch_api
 from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe, Scalar
 from stridewise.core.view import cdiv
-from stridewise.runtime.jit.triton_api import BoundKernel, Scalars
-from stridewise.runtime.launch.cuda_driver import DriverKernel
-from stridewise.runtime.launch.cuda_graphs import replays
+from stridewise.runtime.launch.parameters import BoundKernel, Scalars
 
 _SCRATCH_ALIGNMENT = 512
-_serials = itertools.count(1)
 
 
 def allocate(
@@ -48,27 +45,18 @@ class Solution:
             self.offsets[slot] = self.workspace_bytes
             self.workspace_bytes += cdiv(nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._padding = [0] * (max(recipe.scratch, default=0) + 1)
-        may_replay = len(launches) > 1 and type(launches[0].kernel) is DriverKernel
-        self._serial = next(_serials) if may_replay else 0  # our part of a CUDA graph's key
 
     def launch(self, addresses: Sequence[int], workspace: int, scalars: Scalars) -> None:
         """Launches on the current stream of the device, which must be the current one.
 
         `addresses` has the operands' addresses in the order of their slots.
         """
-        stream, key = stream_of(self.device), None
-        # The profiler cannot tell which op a graph's kernels belong to.
-        if self._serial and not stream and not torch_api.is_profiling():
-            key = (self._serial, workspace, *addresses, *map(float.hex, scalars.values()))
-            if replays.replay(key):
-                return
+        stream = stream_of(self.device)
         filled = [*addresses, *self._padding]
         for slot, offset in self.offsets.items():
             filled[slot] = workspace + offset
         for bound in self.launches:
             bound.launch(filled, scalars, stream)
-        if key:
-            replays.note(key, self.launches, filled, scalars)
 
     def run(self, addresses: Sequence[int]) -> None:
         """Launches a trial, which has no plan to allocate the workspace or to give the scalars."""
@@ -77,3 +65,10 @@ class Solution:
             workspace = allocate((nbytes,), (1,), torch.uint8, self.device) if nbytes else None
             scalars: Scalars = defaultdict(Scalar("").__float__)
             self.launch(addresses, 0 if workspace is None else workspace.data_ptr(), scalars)
+
+
+class Step(NamedTuple):
+    """A solution within a plan."""
+
+    solution: Solution
+    operands: tuple[int | None, ...]  # for each slot, the value whose address fills it

@@ -1,0 +1,109 @@
+"""A launch as data: the bytes of its parameters, and the places in them that each call fills in."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from stridewise.core.recipe import Scalar, TensorMap
+from stridewise.runtime.jit.variant import Lowered, Variant, value_types
+
+MAP_BYTES = 128  # the size and the alignment of a TMA descriptor
+FORMATS = {"i32": "i", "u32": "I", "i64": "q", "fp32": "f"}  # of `struct`, by Triton's type
+
+Scalars = Mapping[str, float]  # a call's value for each `Scalar`, by name
+Launcher = Callable[[Sequence[int], Scalars, int], None]  # takes addresses, scalars and a stream
+
+
+class Parameters(NamedTuple):
+    block: bytes
+    offsets: Sequence[int]  # of each parameter in the block
+    pointers: Sequence[tuple[int, int]]  # each one's offset and slot
+    tensor_maps: Sequence[tuple[int, int]]
+    scalars: Sequence[tuple[int, str]]  # each one's offset and name
+
+
+class Driver(NamedTuple):
+    """The addresses of the C functions through which the core launches: see `csrc/plan.h`."""
+
+    launch: int
+    replace_address: int = 0
+    current_stream: int = 0
+
+
+def address_of(function: Any) -> int:
+    """Of a function of `ctypes`."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class NativeLaunch(NamedTuple):
+    driver: Driver
+    function: int
+    grid: int
+    threads: int
+    shared_bytes: int
+    parameters: Parameters
+
+
+class BoundKernel(NamedTuple):
+    """One launch, for each executor."""
+
+    launch: Launcher
+    native: NativeLaunch | None
+
+
+class Kernel(Protocol):
+    """A compiled kernel that is loaded on a device."""
+
+    fingerprint: str  # names its binary
+
+    def bind(self, lowered: Lowered) -> BoundKernel: ...
+
+
+class Layout:
+    """Where a variant's parameters lie, as they would in a C struct.
+
+    Triton adds sizes and strides after each descriptor, and two scratch pointers at the end. Our
+    kernels read none of those, so they stay zero.
+    """
+
+    def __init__(self, variant: Variant) -> None:
+        types = value_types(variant)
+        self.sizes: list[int] = []
+        self.offsets: list[int] = []
+        places, fields, end = [], [], 0
+        for kind in [*types, "*", "*"]:
+            rank = kind.partition("]")[0].count(",") + 1 if kind.startswith("tensordesc") else 0
+            own = MAP_BYTES if rank else struct.calcsize(FORMATS.get(kind, "P"))
+            for i, size in enumerate([own, *[4] * rank, *[8] * rank]):
+                gap = -end % size
+                fields.append(f"{gap}x{FORMATS.get(kind, f'{size}x')}")
+                places += [end + gap] * (i == 0)
+                self.sizes.append(size)
+                self.offsets.append(end + gap)
+                end += gap + size
+        self.nbytes, self._struct = end, struct.Struct("=" + "".join(fields))
+        self._numbers = [i for i, kind in enumerate(types) if kind in FORMATS]
+        self._floats, self._pointers, self._maps = (
+            [(i, places[i]) for i, kind in enumerate(types) if kind.startswith(start)]
+            for start in ("fp32", "*", "tensordesc")
+        )
+
+    def pack(
+        self, lowered: Lowered, encode: Callable[[TensorMap], bytes] | None = None
+    ) -> Parameters:
+        values = lowered.values
+        numbers = [0.0 if type(values[i]) is Scalar else values[i] for i in self._numbers]
+        block = bytearray(self._struct.pack(*numbers))
+        for i, at in self._maps:
+            assert encode is not None
+            block[at : at + MAP_BYTES] = encode(values[i])
+        return Parameters(
+            bytes(block),
+            self.offsets,
+            [(at, values[i].slot) for i, at in self._pointers],
+            [(at, values[i].slot) for i, at in self._maps],
+            [(at, values[i].name) for i, at in self._floats if type(values[i]) is Scalar],
+        )
