@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+EXECUTORS ?= native python
+CORE = src/stridewise/runtime/native/csrc
 
 .PHONY: demo test lint
 
@@ -9,13 +11,18 @@ demo: $(VENV)/.demo
 	$(VENV)/bin/python -m stridewise demo
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+	for executor in $(EXECUTORS); do \
+		$(VENV)/bin/python -m pytest -n $(WORKERS) --dist loadgroup --executor $$executor $(ARGS) || exit; \
+	done
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/python -m ruff check .
 	$(VENV)/bin/python -m ruff format --check .
 	$(VENV)/bin/python -m mypy
 	$(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/clang-format --dry-run --Werror $(CORE)/*
+	$(VENV)/bin/clang-tidy --quiet $(CORE)/core.cpp -- -Wall -Wextra \
+		$$($(VENV)/bin/python -c "from stridewise.runtime.native import build; print(*build.flags())")
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv --system-site-packages $(VENV)

@@ -249,8 +249,10 @@ def test_a_subclass_keeps_both_passes_on_our_kernels(op, side):
 def test_compiled_autograd(op):
     def gradients(side):
         torch.compiler.reset()
-        leaves = [t.requires_grad_() for t in operands(Program(op, "last"))]
+        layout = "first" if op == "attention" else "last"
+        leaves = [t.requires_grad_() for t in operands(Program(op, layout))]
         with SIDES[side]():
+            OPS[op][0](*leaves)  # with no trace, the next call gets the core's own node
             loss = OPS[op][0](*leaves).sin().sum()
             with torch._dynamo.compiled_autograd._enable(compiler):
                 loss.backward()
@@ -265,9 +267,7 @@ def test_compiled_autograd(op):
         results = gradients("kept")
     assert trace.calls[0].backend == "triton"
     torch.testing.assert_close(results, expected, atol=1e-4, rtol=1e-4)
-    if core.library and "norm" in op:  # the core's own autograd node
-        with SIDES["kept"]():
-            OPS[op][0](*[t.requires_grad_() for t in operands(Program(op, "last"))])
+    if core.library:
         torch.testing.assert_close(gradients("kept"), expected, atol=1e-4, rtol=1e-4)
 
 

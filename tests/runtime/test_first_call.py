@@ -115,6 +115,7 @@ def test_a_plan_that_fails_at_its_first_launch_is_not_tried_again(monkeypatch):
     def unlaunchable(*arguments):
         plan = solve(*arguments)
         plan.launch = lambda *given: launches.append(given) or 1 / 0
+        plan.launches = [bound._replace(native=None) for bound in plan.launches]
         return plan
 
     monkeypatch.setattr(planner, "solve", unlaunchable)

@@ -29,7 +29,7 @@ def _sum(rank: int, added: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Nu
 
 
 # On ROCm, the vendor's library is faulty with some sets of cards, and the hooks must be there.
-_NEEDS_CORE = not torch.version.hip or torch.cuda.device_count() < 2
+_NEEDS_CORE = not torch.version.hip
 for name, read, rank in (
     ("mm", _product, 2),
     ("bmm", _product, 3),

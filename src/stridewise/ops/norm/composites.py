@@ -59,9 +59,9 @@ def _group_norm(
     layout = SUGGESTED if stocks != torch.contiguous_format else KEPT if _keeps(x) else CONTIGUOUS
     copied = not x.is_contiguous(memory_format=stocks)
     if is_recording(x, weight, bias):
-        # Stock's node may want 16-bit statistics, which take two more launches to make.
-        saves_fp32 = x.dtype == torch.float32 or group_norm_saves_fp32(x)
-        if saves_fp32 and not copied and layout != KEPT and _is_uniform(x, weight, bias):
+        # Stock's node may want 16-bit statistics, which only Python can round and keep exact too.
+        own_node = routes.is_recording() and x.itemsize == 2 and not group_norm_saves_fp32(x)
+        if not (copied or own_node) and layout != KEPT and _is_uniform(x, weight, bias):
             return None
         weight = _dense(weight)
     args = NormArgs(x, weight, bias, Norm(layout, groups), eps, saves_copy=copied)

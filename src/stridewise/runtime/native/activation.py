@@ -136,7 +136,9 @@ def _advance(wait: bool, retry: bool = False) -> None:
             _reason = "the core is being built"
             # A thread's context reaches the core only when it changes.
             if build.is_done(wait, retry) and not settings.any_thread_has_context():
-                _adopt(core.opened(build.library))
+                _adopt(
+                    core.opened(build.library, torch_api.SUGGEST_NHWC if torch.version.hip else "")
+                )
             else:
                 _awaited = build
         except (Unsupported, OSError) as reason:
@@ -148,7 +150,9 @@ def _advance(wait: bool, retry: bool = False) -> None:
 def _require_wanted() -> None:
     versions.require_supported()
     require(os.environ.get(VARIABLE, "").strip() != "0", f"{VARIABLE}=0 is set")
-    require(torch.cuda.device_count() or handle.interpreting(), "no GPU is visible")
+    # Counting the GPUs could start their driver, which a program may want to fork before.
+    for_gpus = torch.version.cuda or torch.version.hip
+    require(for_gpus or handle.interpreting(), "this PyTorch is built for the CPU alone")
 
 
 def _adopt(library: ctypes.CDLL) -> None:

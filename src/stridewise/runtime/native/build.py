@@ -22,7 +22,7 @@ from typing import IO
 
 import torch
 
-from stridewise.core import torch_api
+from stridewise.core import notices, torch_api
 from stridewise.core.errors import Unsupported, require
 from stridewise.runtime import cache_files
 
@@ -77,6 +77,8 @@ class Build:
             return True
         command = _command()
         log = self.library.with_suffix(f".{cache_files.digest(command)}.log")
+        if wait and not log.exists():
+            notices.tell_once("building the native core. It is cached for later runs.")
         with self._locked(wait) as lock:
             if lock is None:
                 return False

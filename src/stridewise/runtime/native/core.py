@@ -12,11 +12,12 @@ import threading
 from collections.abc import Hashable, Iterator
 from ctypes import c_bool, c_char_p, c_int8, c_int64, c_uint64, c_void_p
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from stridewise.core import torch_api
 from stridewise.core.errors import require
+
+if TYPE_CHECKING:  # `stridewise run` imports this module before the program imports PyTorch
+    import torch
 
 
 class Kind(enum.IntEnum):
@@ -60,13 +61,13 @@ _settings = 0  # the present number, and whether Stridewise is enabled
 _bypasses: list[None] = []
 
 
-def opened(path: Path) -> ctypes.CDLL:
-    """Its functions are quick, and keep the GIL."""
+def opened(path: Path, watched: str) -> ctypes.CDLL:
+    """`watched` names a variable that every call is guarded by, or is empty. The functions are
+    quick, and keep the GIL."""
     found = ctypes.PyDLL(str(path))
     for name, (result, *arguments) in _FUNCTIONS.items():
         function = getattr(found, f"sw_{name}")
         function.restype, function.argtypes = result, arguments
-    watched = torch_api.SUGGEST_NHWC if torch.version.hip else ""
     require(found.sw_start(watched.encode()), "the core could not define its op")
     return found
 

@@ -19,20 +19,23 @@ void call_site(Stack& stack);
 // The autograd node of a plan. Its backward pass is a site's call, on the saved tensors and then
 // the outputs' gradients.
 struct Backward : torch::autograd::Function<Backward> {
+  static constexpr bool is_traceable = true;  // Python then runs it in PyTorch's own ops
+
   struct Forward {
     int64_t site;
     variable_list saved, outputs;
   };
 
   static variable_list forward(AutogradContext* context, Forward* done, at::TensorList) {
-    context->saved_data["site"] = done->site;
+    // Compiled autograd would make a number symbolic.
+    context->saved_data["site"] = std::to_string(done->site);
     context->save_for_backward(std::move(done->saved));
     context->set_materialize_grads(false);
     return std::move(done->outputs);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    Stack stack{context->saved_data["site"]};
+    Stack stack{int64_t(std::stoll(context->saved_data["site"].toStringRef()))};
     for (at::Tensor& saved : context->get_saved_variables()) stack.emplace_back(std::move(saved));
     stack.insert(stack.end(), gradients.begin(), gradients.end());
     call_site(stack);
