@@ -185,7 +185,7 @@ def test_a_preference_holds_on_every_thread():
 def test_a_vendor_family_is_not_hooked():
     """The guards against PyTorch's faults in channels-last belong to no family."""
     program = "import stridewise as s; s.enable()\n"
-    program += "print(*sorted(dict(s.runtime.native.activation._hooks)))"
+    program += "print(*sorted(dict(list(s.runtime.native.activation._hooks))))"
     hooked = python("-c", program, STRIDEWISE_BACKEND="vendor").stdout.split()
     assert hooked == ["aten::avg_pool2d_backward", "aten::nll_loss2d_backward"]
 
