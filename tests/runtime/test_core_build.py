@@ -111,3 +111,25 @@ traced()
 def test_auto_hooks_short_ops_only_once_the_core_is_there(tmp_path, variables):
     done = python("-c", UNHOOKED, tmp_path / "go", **variables)
     assert done.stdout.split() == ["convolution", "convolution,layer_norm,bmm,sum"], done.stderr
+
+
+SHARED = """
+import pathlib, sys, threading, torch, stridewise
+from stridewise.runtime.native import activation
+x = torch.ones(2, 2, device="cuda" if torch.cuda.is_available() else "cpu")
+stridewise.enable(backend="triton")
+theirs = torch.library.Library("aten", "IMPL")
+theirs.impl("mm", lambda a, b: a * 7, x.device.type.upper(), allow_override=True)
+called, finish = threading.Event(), threading.Event()
+other = threading.Thread(target=lambda: (x.sum(0), called.set(), finish.wait()))
+other.start(), called.wait()
+pathlib.Path(sys.argv[1]).touch()
+print("native" in activation.describe())
+finish.set(), other.join()
+print("native" in activation.describe(), *[(x @ x)[0, 0].item() for _ in range(2)])
+"""
+
+
+def test_a_late_core_waits_for_other_threads_and_leaves_other_packages_kernels(tmp_path, variables):
+    done = python("-c", SHARED, tmp_path / "go", **variables)
+    assert done.stdout.split() == ["False", "True", "7.0", "7.0"], done.stderr

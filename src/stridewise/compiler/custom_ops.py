@@ -105,7 +105,7 @@ class CustomOp(Generic[A]):
         schema = f"{name}({', '.join(f'{t} {n}' for n, t in fields.items())}) -> {returns}"
         _library.define(schema, tags=(torch.Tag.needs_exact_strides,))
         full, key = f"stridewise::{name}", "CompositeExplicitAutograd"
-        hook = Hook(full, key, Kind.UNSWITCHED, real, self.entry.run_time)
+        hook = Hook(full, key, Kind.ALWAYS_ON, real, self.entry.run_time)
         activation.register(full, key, lambda: hook)
         torch.library.register_fake(full, fake, lib=_library)
         self.target = getattr(torch.ops.stridewise, name).default

@@ -203,13 +203,21 @@ def kernel_of(op: str, device: str) -> Callable[..., Any]:
     return functools.partial(torch.library.get_kernel(op, device).call_boxed, BACKEND_KEYS[device])
 
 
+def origin_of_kernel(op: str, device: str) -> str:
+    """Says where the kernel that now serves an op was registered."""
+    try:
+        return repr(torch.library.get_kernel(op, device))
+    except RuntimeError:
+        return ""
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
-def can_be_boxed(tensors: Sequence[Tensor]) -> bool:
-    """Whether these pass through a boxed kernel unchanged, and unseen by `__torch_function__`."""
-    return not (has_torch_function(tensors) or (_has_names and any(map(_has_names, tensors))))
+def any_has_names(tensors: Sequence[Tensor]) -> bool:
+    """A named tensor cannot pass between Python and a boxed kernel."""
+    return bool(_has_names) and any(map(_has_names, tensors))
 
 
 def linked_function(name: str) -> Any:

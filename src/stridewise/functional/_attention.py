@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.functional._eligibility import autocast, may_be_ours, snapshot_for
+from stridewise.functional._eligibility import autocast, may_be_ours, may_enter_core, snapshot_for
 from stridewise.ops.attention.aten import attention
 from stridewise.ops.attention.signature import OP, AttentionArgs, Options
 from stridewise.ops.families import choice_for
@@ -27,7 +27,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, in memory linear in the lengths."""
     given = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if torch.compiler.is_compiling() or torch_api.saved_tensor_hooks(False):
+    if not may_enter_core():
         return _attention(*given)
     return sites.call(_attention, choice_for("attention"), given, {})
 

@@ -15,7 +15,7 @@ from stridewise.ops.families import choice_for
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import recomputation
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.native import routes, sites
+from stridewise.runtime.native import memos, sites
 
 _TOO_OLD = not versions.is_supported()
 
@@ -29,10 +29,10 @@ def dispatched(family: str) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def wrapper(*args: object, **kwargs: object) -> Tensor:
+            if may_enter_core():
+                return sites.call(function, choice_for(family), args, kwargs)
             if torch.compiler.is_compiling() or _TOO_OLD:
                 return function(*args, **kwargs)
-            if not torch_api.saved_tensor_hooks(False):
-                return sites.call(function, choice_for(family), args, kwargs)
             now = snapshot_for(family) if is_eager() else None
             call = functools.partial(function, *args, **kwargs)
             op = f"functional.{function.__name__}"
@@ -45,6 +45,10 @@ def dispatched(family: str) -> Callable[[Function], Function]:
         return cast("Function", wrapper)
 
     return decorate
+
+
+def may_enter_core() -> bool:
+    return not (torch.compiler.is_compiling() or _TOO_OLD or torch_api.saved_tensor_hooks(False))
 
 
 def snapshot_for(family: str) -> settings.Snapshot:
@@ -74,7 +78,7 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(
-        routes.copy_of(t, dtype)
+        memos.copy_of(t, dtype)
         if t is not None and t.is_floating_point() and t.dtype not in (dtype, torch.float64)
         else t
         for t in tensors

@@ -19,7 +19,7 @@ from stridewise.ops.norm import operator
 from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs
 from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.native import routes
+from stridewise.runtime.native import memos
 
 
 @dispatched("norm")
@@ -42,7 +42,9 @@ def batch_norm(
     def stock() -> Tensor:
         return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
-    valid = not training or prod((*input.shape[:1], *input.shape[2:])) > 1
+    valid = training is False or (
+        training is True and prod((*input.shape[:1], *input.shape[2:])) > 1
+    )
     norm = Norm(KEPT, frozen=not training)
     args = NormArgs(input, weight, bias, norm, eps, running_mean, running_var, momentum)
     return _run("batch_norm", args, epilogue_of(residual, alpha, activation), stock, valid)
@@ -91,7 +93,7 @@ def instance_norm(
     def stock() -> Tensor:
         return F.instance_norm(input, *running, weight, bias, use_input_stats, momentum, eps)
 
-    valid = not use_input_stats or prod(input.shape[2:]) > 1
+    valid = use_input_stats is False or (use_input_stats is True and prod(input.shape[2:]) > 1)
     args = NormArgs(
         input, weight, bias, Norm(KEPT, frozen=not use_input_stats), eps, *running, momentum
     )
@@ -169,7 +171,7 @@ def _dims_from(dim: int, sizes: tuple[int, ...], x: Tensor) -> tuple[int, ...]:
 
 
 def _in_fp32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float32 else routes.copy_of(tensor, torch.float32)
+    return tensor if tensor.dtype == torch.float32 else memos.copy_of(tensor, torch.float32)
 
 
 def _run(

@@ -97,7 +97,7 @@ class Handle:
 
     def forget_plans(self) -> None:
         self.plans.clear()
-        core.forget_routes()
+        core.forget_memos()
 
     def capturing(self) -> bool:
         if self.device.type != "cuda":
@@ -220,7 +220,7 @@ def forget_plans() -> None:
 
 def forget_handles() -> None:
     _handles.clear()
-    core.forget_routes()
+    core.forget_memos()
 
 
 def _make_handle(index: int) -> Handle | Fallback:

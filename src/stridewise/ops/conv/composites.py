@@ -17,7 +17,7 @@ from stridewise.core.torch_api import backward_node_name, cudnn_enabled, reshape
 from stridewise.ops.common.layouts import AS_VENDOR, STOCK
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
-from stridewise.runtime.native import routes
+from stridewise.runtime.native import memos
 
 _keeping: set[int] = set()  # the threads that are inside `_without_vendor`
 
@@ -63,7 +63,7 @@ def _keeps_without_vendor() -> bool:
     """Then a call's layout depends on who makes it, which no guard of the core's tells."""
     if cudnn_enabled() or not settings.keeping_here():
         return False
-    routes.abandon()
+    memos.abandon()
     return True
 
 

@@ -25,7 +25,7 @@ from stridewise.ops.layout.operator import (
 )
 from stridewise.runtime.dispatch import autograd, hooks
 from stridewise.runtime.dispatch.autograd import Differentiable
-from stridewise.runtime.native import routes
+from stridewise.runtime.native import memos
 from stridewise.runtime.settings import Settings, choice_here, keeping_here
 
 
@@ -81,7 +81,7 @@ def _remap(
     if x.dtype in (torch.float16, torch.bfloat16) and torch_api.autocasts_to_fp32(
         backend_op, x.device.type
     ):
-        args = args._replace(x=routes.copy_of(x, torch.float32))
+        args = args._replace(x=memos.copy_of(x, torch.float32))
     choice = choice._replace(backend="triton")  # however small the tensor: stock loses its layout
     with contextlib.suppress(Unsupported):  # the backend op traces the call
         return autograd.attempt(operator, op, args._replace(keep=True), choice)

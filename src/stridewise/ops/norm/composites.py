@@ -22,7 +22,7 @@ from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs
 from stridewise.ops.norm.stock import group_norm_format, group_norm_saves_fp32, suggested_format
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
-from stridewise.runtime.native import routes
+from stridewise.runtime.native import memos
 from stridewise.runtime.settings import Choice, choice_here
 
 Optional = Tensor | None
@@ -60,7 +60,7 @@ def _group_norm(
     copied = not x.is_contiguous(memory_format=stocks)
     if is_recording(x, weight, bias):
         # Stock's node may want 16-bit statistics, which only Python can round and keep exact too.
-        own_node = routes.is_recording() and x.itemsize == 2 and not group_norm_saves_fp32(x)
+        own_node = memos.is_recording() and x.itemsize == 2 and not group_norm_saves_fp32(x)
         if not (copied or own_node) and layout != KEPT and _is_uniform(x, weight, bias):
             return None
         weight = _dense(weight)
@@ -83,7 +83,7 @@ def _instance_norm(
     """Stock has no backend op for it. It returns a view of a batch norm, and an in-place activation
     on a view costs the backward pass three copies."""
     if weight is not None and is_recording(x, weight, bias):
-        weight = routes.copy_of(weight)  # stock saves it repeated for each sample
+        weight = memos.copy_of(weight)  # stock saves it repeated for each sample
     norm = Norm(KEPT if settings.keeping_here() else CONTIGUOUS, frozen=not use_input_stats)
     args = NormArgs(x, weight, bias, norm, eps, mean, variance, momentum)
     return instance_norm("instance_norm", args._replace(saves_copy=not x.is_contiguous()), choice)
@@ -101,7 +101,7 @@ def _rms_norm(
     if fused and x.is_contiguous() and is_recording(x, weight):
         return None
     if not (fused or x.requires_grad) and weight is not None and is_recording(weight):
-        weight = routes.copy_of(weight)  # stock's product saves it only for the input's gradient
+        weight = memos.copy_of(weight)  # stock's product saves it only for the input's gradient
     norm = Norm(KEPT if settings.keeping_here() else SUGGESTED, sizes=tuple(sizes), centred=False)
     args = NormArgs(x, weight, None, norm, RMS_EPS if eps is None else eps, saves_copy=True)
     return (_or_backend_op if fused else normalise)("rms_norm", args, choice)
@@ -156,7 +156,7 @@ def _kept_batch_norm(
         # less than our own.
         given = (x, weight, bias, mean, variance, training, momentum, eps)
         y, *_ = results = torch.native_batch_norm(*given)
-        routes.note_delegate("aten::native_batch_norm", given, results)
+        memos.note_delegate("aten::native_batch_norm", given, results)
         return y
     if not is_channels_last(x):
         return None

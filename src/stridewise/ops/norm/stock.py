@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stridewise.core.tensors import looks_channels_last
 from stridewise.runtime import isolation
-from stridewise.runtime.native import routes
+from stridewise.runtime.native import memos
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -61,7 +61,7 @@ def rounded(statistics: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 def unrounded(mean: Tensor | None, rstd: Tensor | None) -> Sequence[Tensor | None]:
     if mean is None or rstd is None or mean.dtype == torch.float32:
         return mean, rstd
-    routes.abandon()  # no guard tells whether these have originals
+    memos.abandon()  # no guard tells whether these have originals
     originals: dict[object, Sequence[Tensor | None]]
     originals = getattr(mean.untyped_storage(), "stridewise_fp32", {})
     return originals.get(_identity(mean, rstd), (mean, rstd))

@@ -17,7 +17,7 @@ from stridewise.core.tensors import compact_copy
 from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.dispatch.operator import A, Explicit
 from stridewise.runtime.launch.plan import Outputs
-from stridewise.runtime.native import routes, sites
+from stridewise.runtime.native import memos, sites
 from stridewise.runtime.settings import Choice
 
 Saved = TypeVar("Saved", bound=NamedTuple)
@@ -139,7 +139,7 @@ class _Backward(NamedTuple):
             grad, of_copy, *_ = *given[count:], None, None
             return list(itertools.compress(self(given[:count], grad, of_copy), self.wanted))
 
-        return sites.permanent((*self[:-1], repr(self.rest)), backward)
+        return sites.permanent(self._replace(rest=repr(self.rest)), backward)
 
 
 class StridewiseFunction(torch.autograd.Function):
@@ -156,8 +156,8 @@ class StridewiseFunction(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         copy = operator.copy_of_input(outputs)
         results = (outputs[0],) if copy is None else (outputs[0], copy)
-        if routes.is_recording():
-            routes.note_node(
+        if memos.is_recording():
+            memos.note_node(
                 ctx.gradients.site(), list(itertools.compress(inputs, wanted)), kept, results
             )
         return results

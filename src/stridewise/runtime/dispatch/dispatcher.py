@@ -14,7 +14,7 @@ from stridewise.runtime.dispatch.operator import A, Entry, Explicit
 from stridewise.runtime.handle import handle_for
 from stridewise.runtime.launch import plan as executor
 from stridewise.runtime.launch.plan import RUN_TIME, Arguments, Fallback, Outputs, Plan, guard_of
-from stridewise.runtime.native import routes
+from stridewise.runtime.native import memos
 from stridewise.runtime.settings import Choice
 
 _T = TypeVar("_T")
@@ -68,7 +68,7 @@ def run(
     `stock` takes raw arguments, and computes any outputs that the plan leaves to it.
     """
     plan, outputs = _executed(entry, arguments, choice)
-    routes.note_plan(plan.native, arguments, outputs)
+    memos.note_plan(plan.native, arguments, outputs)
     family, partial_fallback = entry.operator.family.name, plan.partial_fallback
     if tracing.open_traces:
         tracing.record(op, family, plan.solver, None, plan.copies)
@@ -94,7 +94,7 @@ def _executed(entry: Entry[A], arguments: Arguments, choice: Choice) -> tuple[Pl
         try:
             plan = planning.make_plan(handle, entry, arguments, choice)
         except NotNow:
-            routes.abandon()
+            memos.abandon()
             raise
         except Unsupported as reason:
             plan = Fallback(str(reason))
@@ -105,7 +105,7 @@ def _executed(entry: Entry[A], arguments: Arguments, choice: Choice) -> tuple[Pl
     try:
         return plan, executor.execute(plan, arguments)
     except executor.NoWorkspace:
-        routes.abandon()
+        memos.abandon()
         if choice.no_workspace:
             raise Unsupported("there is no memory for the workspace") from None
     except Exception as error:

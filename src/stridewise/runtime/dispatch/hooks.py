@@ -15,7 +15,7 @@ from stridewise.runtime import settings
 from stridewise.runtime.dispatch import dispatcher, recomputation
 from stridewise.runtime.dispatch.operator import A, AtenKernel, Entry, Operator
 from stridewise.runtime.handle import interpreting
-from stridewise.runtime.native import activation, core, routes
+from stridewise.runtime.native import activation, core, memos
 from stridewise.runtime.native.activation import Hook
 from stridewise.runtime.native.core import Kind
 from stridewise.runtime.settings import Choice
@@ -27,10 +27,10 @@ def install(*operators: Operator[Any]) -> None:
     for operator in operators:
         may_wait = core.library is None and _is_left_to_heuristics(operator.family.name)
         for entry in operator.entries:
-            if may_wait and entry.needs_core:
-                activation.with_core(_installer(entry))
-            else:
-                _installer(entry)()
+            # After our forward pass, stock's backward pass may need adapting even if we are off.
+            kind = Kind.ALWAYS_ON if entry.adapt_stock else Kind.BACKEND
+            make, waits = functools.partial(_hook, entry), may_wait and entry.needs_core
+            override_backend(entry.aten, make, entry.on_cpu, kind, entry.run_time, waits)
 
 
 def _is_left_to_heuristics(family: str) -> bool:
@@ -41,16 +41,11 @@ def _is_left_to_heuristics(family: str) -> bool:
 _takes_every_call = interpreting  # as `auto` does in the interpreter
 
 
-@functools.cache
-def _installer(entry: Entry[Any]) -> Callable[[], None]:
-    make = functools.partial(_hook, entry)
-    return functools.partial(
-        override_backend, entry.aten, make, entry.on_cpu, Kind.BACKEND, entry.run_time
-    )
-
-
 def _hook(entry: Entry[A], stock: AtenKernel) -> AtenKernel:
-    family, stock = entry.operator.family.name, entry.adapt_stock(stock)
+    family, stock = (
+        entry.operator.family.name,
+        entry.adapt_stock(stock) if entry.adapt_stock else stock,
+    )
     defaults = torch_api.defaults_of(f"aten::{entry.aten}")
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -73,8 +68,9 @@ def override_backend(
     name: str,
     make: Callable[[AtenKernel], AtenKernel],
     on_cpu: bool = True,
-    kind: Kind = Kind.UNSWITCHED,
+    kind: Kind = Kind.ALWAYS_ON,
     run_time: Mapping[str, int] = {},
+    needs_core: bool = False,
 ) -> None:
     """Replaces an op below autograd, by what `make` makes of stock's kernel. That must return
     exactly the strides and dtypes that stock does."""
@@ -93,7 +89,7 @@ def override_backend(
         return Hook(op, device, kind, kernel, run_time)
 
     for device in ("CUDA", "CPU") if on_cpu and interpreting() else ("CUDA",):
-        activation.register(op, device, functools.partial(make_for, device))
+        activation.register(op, device, functools.partial(make_for, device), needs_core)
 
 
 def override_composite(
@@ -152,7 +148,7 @@ def _stock_kernel(op: str, device: str) -> AtenKernel:
         if boxed is None:
             raise NotImplementedError(f"PyTorch has no {device} kernel for {op}")
         result = boxed(keys, *args, **kwargs)
-        routes.note_delegate(None, args, result)
+        memos.note_delegate(None, args, result)
         return result
 
     return kernel

@@ -133,7 +133,7 @@ class Entry(Generic[A]):
     # calls in which they change nothing.
     before: Callable[..., Arguments] | None = None  # maps the raw arguments, for us alone
     after: Callable[..., Outputs] | None = None  # takes our outputs, then the raw arguments
-    adapt_stock: Callable[[AtenKernel], AtenKernel] = lambda stock: stock
+    adapt_stock: Callable[[AtenKernel], AtenKernel] | None = None
 
     @functools.cached_property
     def names(self) -> list[str]:

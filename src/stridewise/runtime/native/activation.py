@@ -5,6 +5,7 @@ A kernel is never removed for good, since another thread may be running it.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -20,7 +21,7 @@ from torch import Tensor
 from stridewise.core import notices, torch_api, versions
 from stridewise.core.errors import Unsupported, require
 from stridewise.runtime import handle, settings
-from stridewise.runtime.native import core, routes
+from stridewise.runtime.native import core, memos
 from stridewise.runtime.native.build import Build
 from stridewise.runtime.native.core import Kind
 
@@ -35,27 +36,28 @@ class Hook:
     key: str  # the dispatch key
     kind: Kind
     serve: Callable[..., Any]  # a composite's gets the dispatch keys first
-    run_time: Mapping[str, int] = field(default_factory=dict)  # see `routes.note_plan`
-    plain_only: bool = False  # whether a route may be filed only for a plain eager call
-    _library: torch.library.Library | None = None
-    _replaced: object = None  # the first Python kernel, which another thread may still be in
+    run_time: Mapping[str, int] = field(default_factory=dict)  # see `memos.note_plan`
+    plain_only: bool = False  # whether a memo may be filed only for a plain eager call
+    _registration: torch.library.Library | None = None
+    _replaced: object = None  # the first Python kernel, which may be the one that is running
     _handle: int | None = None  # the core's
 
     def install(self) -> None:
-        """With the core, stock's kernel has to be found while nothing of ours hides it."""
-        library, device = core.library, "CPU" if self.key == "CPU" else "CUDA"
-        if self._library is not None:
+        library, device, has_stock = core.library, _device_of(self.key), "aten::" in self.op
+        if self._registration is not None and has_stock:  # the core has to see stock's kernel
             self._replaced = torch_api.kernel_of(self.op, device)
-            torch_api.unregister(self._library)
+            torch_api.unregister(self._registration)
+            self._registration = None
         if library is not None:
-            stocks = device if self.op.startswith("aten::") else ""
-            bits = sum(1 << position for position in self.run_time.values())
-            op = core.op_named(self.op)
-            self._handle = library.sw_prepare_hook(op, stocks.encode(), self.kind, bits)
-        self._register()
-        if library is not None and self._handle:
-            names = (device.encode(), self.key.encode())
-            library.sw_install_hook(self._handle, *names, self.op == SITES_OP)
+            mask = sum(1 << position for position in self.run_time.values())
+            op, stocks = core.op_named(self.op), device.encode() * has_stock
+            self._handle = library.sw_prepare_hook(op, stocks, self.kind, mask)
+        if self._registration is None:
+            self._register()
+        if library is not None:
+            names = (device.encode(), self.key.encode(), self.op == SITES_OP)
+            done = self._handle and library.sw_install_hook(self._handle, *names)
+            require(done, f"the core could not hook {self.op}")
 
     def _register(self) -> None:
         space, _, name = self.op.partition("::")
@@ -71,38 +73,45 @@ class Hook:
                 raw = torch_api.with_defaults(args[first:], kwargs, defaults)
                 tensors = [argument for argument in raw if isinstance(argument, Tensor)]
                 raw = None if self.plain_only and not torch_api.are_plain(*tensors) else raw
-            return routes.recording(lambda: serve(*args, **kwargs), raw, self.run_time)
+            return memos.recording(lambda: serve(*args, **kwargs), raw, self.run_time)
 
         torch_api.hide_from_dynamo(kernel)
-        self._library = torch.library.Library(space, "IMPL")
+        self._registration = torch.library.Library(space, "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._library.impl(name, kernel, self.key, with_keyset=bool(first), allow_override=True)
+            self._registration.impl(
+                name, kernel, self.key, with_keyset=bool(first), allow_override=True
+            )
+
+
+def _device_of(key: str) -> str:
+    return "CPU" if key == "CPU" else "CUDA"
 
 
 _hooks: dict[tuple[str, str], Hook] = {}
-_deferred: list[Callable[[], None]] = []
+# What to install with the core, and which kernel served the op when that was decided.
+_later: dict[tuple[str, str], tuple[Hook, str]] = {}
+_callers: set[threading.Thread] = set()  # of our Python kernels, while the core is awaited
 _lock = threading.RLock()
 _awaited: Build | None = None
 _next_poll = 0.0
 _reason: str | None = None  # why the Python executor is in use; None before `start`
 
 
-def register(op: str, key: str, make: Callable[[], Hook]) -> None:
-    """Installs the hook that `make` gives, unless the op has one under this key."""
+def register(op: str, key: str, make: Callable[[], Hook], needs_core: bool = False) -> None:
+    """Installs the hook that `make` gives, unless the op has one under this key. One that
+    `needs_core` waits for it."""
     with _lock:
-        if (op, key) not in _hooks and versions.is_supported():
-            hook = _hooks[op, key] = make()
-            hook.install()
-
-
-def with_core(action: Callable[[], None]) -> None:
-    """Runs the action now, or else when the core is taken into use, if it ever is."""
-    with _lock:
-        if core.library is not None:
-            action()
-        elif _awaited is not None and action not in _deferred:
-            _deferred.append(action)
+        waits = needs_core and core.library is None
+        if (op, key) in _hooks or (waits and (op, key) in _later) or not versions.is_supported():
+            return
+        hook = make()
+        if not waits:
+            _hooks[op, key] = hook
+            with notices.dispensable("hooking an op in the native core"):
+                hook.install()
+        if core.library is None:
+            _later[op, key] = (hook, torch_api.origin_of_kernel(op, _device_of(key)))
 
 
 def start() -> None:
@@ -113,7 +122,10 @@ def start() -> None:
 
 def poll() -> None:
     """A run that has to be repeatable waits, since `auto` takes more calls with the core."""
-    if _awaited and ((wait := torch_api.is_repeatable()) or time.monotonic() > _next_poll):
+    if _awaited is None or torch_api.is_in_backward():
+        return
+    _callers.add(threading.current_thread())
+    if (wait := torch_api.is_repeatable()) or time.monotonic() > _next_poll:
         _advance(wait)
 
 
@@ -133,12 +145,9 @@ def _advance(wait: bool, retry: bool = False) -> None:
         try:
             _require_wanted()
             build = build or Build()
-            _reason = "the core is being built"
-            # A thread's context reaches the core only when it changes.
-            if build.is_done(wait, retry) and not settings.any_thread_has_context():
-                _adopt(
-                    core.opened(build.library, torch_api.SUGGEST_NHWC if torch.version.hip else "")
-                )
+            _reason = "the core is being built, or other threads are calling our ops"
+            if build.is_done(wait, retry) and _is_quiet():
+                _adopt(_opened(build, retry))
             else:
                 _awaited = build
         except (Unsupported, OSError) as reason:
@@ -155,13 +164,31 @@ def _require_wanted() -> None:
     require(for_gpus or handle.interpreting(), "this PyTorch is built for the CPU alone")
 
 
+def _is_quiet() -> bool:
+    """PyTorch reads its table of kernels with no lock, so no other thread may be calling our ops.
+    And a thread's context reaches the core only when it changes."""
+    _callers.difference_update([thread for thread in tuple(_callers) if not thread.is_alive()])
+    return _callers <= {threading.current_thread()} and not settings.any_thread_has_context()
+
+
+def _opened(build: Build, retry: bool) -> ctypes.CDLL:
+    """A library may not load because another machine's compiler has built it."""
+    watched = torch_api.SUGGEST_NHWC if torch.version.hip else ""
+    if retry:
+        with contextlib.suppress(OSError):
+            return core.opened(build.library, watched)
+        build.library.unlink()
+        Build().is_done(wait=True, retry=True)
+    return core.opened(build.library, watched)
+
+
 def _adopt(library: ctypes.CDLL) -> None:
     core.use(library)
     handle.forget_plans()  # they have no copy in the core
-    for hook in _hooks.values():
-        hook.install()
-    while _deferred:
-        _deferred.pop()()
+    for (op, key), (hook, origin) in _later.items():
+        if origin == torch_api.origin_of_kernel(op, _device_of(key)):  # else another package has it
+            _hooks[op, key] = hook
+            hook.install()
 
 
 def _after_fork() -> None:

@@ -29,13 +29,15 @@ from stridewise.runtime import cache_files
 SOURCES = Path(__file__).with_name("csrc")
 _RETRY_SECONDS = 3600  # a build may have failed for want of memory or of disk space
 
-# Takes the draft, the library and the log, and then the compiler's command.
+# Takes the draft, the library and the log, and then the compiler's command. Its standard input is
+# the lock, which the compiler does not inherit: a caching wrapper would leave it with its server.
 _SCRIPT = """
 draft=$1 library=$2 log=$3; shift 3
+exec 9<&0
 (
-    "$@" -o "$draft" > "$draft.log" 2>&1 && mv "$draft" "$library" || mv "$draft.log" "$log"
+    "$@" -o "$draft" 9<&- > "$draft.log" 2>&1 && mv "$draft" "$library" || mv "$draft.log" "$log"
     rm -f "$draft" "$draft.log"
-) &
+) < /dev/null &
 """
 
 
@@ -68,7 +70,7 @@ class Build:
     """Its methods raise `Unsupported` if there will be no library, and `OSError`."""
 
     def __init__(self) -> None:
-        self.library = cache_files.cache_folder() / "core" / f"{_name()}.so"
+        self.library = cache_files.cache_folder().absolute() / "core" / f"{_name()}.so"
         self._has_started = False
 
     def is_done(self, wait: bool = False, retry: bool = False) -> bool:
@@ -93,10 +95,9 @@ class Build:
             draft = self.library.with_suffix(f".{uuid.uuid4().hex}.tmp")
             subprocess.run(
                 ["/bin/sh", "-c", _SCRIPT, "build", draft, self.library, log, *command],
-                stdin=subprocess.DEVNULL,
+                stdin=lock,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[lock.fileno()],
                 start_new_session=True,
             )
             self._has_started = True

@@ -25,7 +25,7 @@ class Kind(enum.IntEnum):
 
     BACKEND = 0  # an op below autograd
     COMPOSITE = 1  # an op above autograd
-    UNSWITCHED = 2  # one that stays ours while Stridewise is disabled
+    ALWAYS_ON = 2  # one that stays ours while Stridewise is disabled
 
 
 class Context(enum.IntEnum):
@@ -46,8 +46,8 @@ _FUNCTIONS = {  # the result's type, then the arguments'
     "install_hook": (c_bool, c_void_p, c_char_p, c_char_p, c_bool),
     "set_state": (None, c_int64),
     "set_context": (None, c_int8),
-    "forget_routes": (None,),
-    "abandon_routes": (None,),
+    "forget_memos": (None,),
+    "abandon_memos": (None,),
     "allocate_with": (None, c_void_p),
     "new_plan": (c_void_p, c_char_p),
     "free_plan": (None, c_void_p),
@@ -96,7 +96,7 @@ def _mirror_state() -> None:
 
 
 def set_settings(settings: Hashable, enabled: bool) -> None:
-    """Routes are filed under the settings, so they are found again when those return."""
+    """Memos are filed under the settings, so they are found again when those return."""
     global _settings
     number = _numbers.setdefault(settings, len(_numbers) + 1)
     _settings = number * _FIRST_NUMBER | (_ENABLED if enabled else 0)
@@ -105,7 +105,7 @@ def set_settings(settings: Hashable, enabled: bool) -> None:
 
 @contextlib.contextmanager
 def bypassed() -> Iterator[None]:
-    """In this block, the calls of every thread go to Python, and no route is filed."""
+    """In this block, the calls of every thread go to Python, and no memo is filed."""
     _bypasses.append(None)
     try:
         _mirror_state()
@@ -115,9 +115,9 @@ def bypassed() -> Iterator[None]:
         _mirror_state()
 
 
-def forget_routes() -> None:
+def forget_memos() -> None:
     if library is not None:
-        library.sw_forget_routes()
+        library.sw_forget_memos()
 
 
 @functools.cache
@@ -140,7 +140,7 @@ def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     if library is not None:
-        library.sw_abandon_routes()
+        library.sw_abandon_memos()
 
 
 if hasattr(os, "register_at_fork"):

@@ -33,7 +33,7 @@ _serials = itertools.count(1)
 _pending = threading.local()  # `call` is the explicit call that this thread is making
 
 
-def permanent(key: Hashable, function: Callable[..., Results]) -> int | None:
+def permanent(key: tuple[object, ...], function: Callable[..., Results]) -> int | None:
     """The site of a function of tensors, which is not given its last ones if they are None. There
     is none once there are too many."""
     _install()
@@ -46,14 +46,15 @@ def permanent(key: Hashable, function: Callable[..., Results]) -> int | None:
 def call(
     function: Callable[..., Tensor], key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Tensor:
-    """`function(*args, **kwargs)`, through the core. `key` is whatever else decides its route."""
+    """`function(*args, **kwargs)`, through the core. `key` is whatever else decides its memo."""
     if core.library is None:
         activation.start()
         activation.poll()
         return function(*args, **kwargs)
     values = [*args, *kwargs.values()]
     tensors = [value for value in values if isinstance(value, Tensor)]
-    if len(tensors) > _MAX_TENSORS or not torch_api.can_be_boxed(tensors):
+    unusual = torch_api.has_torch_function(values) or torch_api.any_has_names(tensors)
+    if unusual or not 0 < len(tensors) <= _MAX_TENSORS:
         return function(*args, **kwargs)
     # As text, 1 differs from 1.0 and from True, and a list can be hashed.
     others = repr([... if isinstance(value, Tensor) else value for value in values])
@@ -77,7 +78,7 @@ def _serve(site: int, *tensors: Tensor | None) -> Results:
 def _hook() -> Hook:
     tensors = ", ".join(f"Tensor? t{i}=None" for i in range(_MAX_TENSORS))
     _library.define(f"call(int site, {tensors}) -> ({', '.join(['Tensor'] * _MAX_RESULTS)})")
-    return Hook(SITES_OP, "CPU", Kind.UNSWITCHED, _serve, plain_only=True)
+    return Hook(SITES_OP, "CPU", Kind.ALWAYS_ON, _serve, plain_only=True)
 
 
 @functools.cache

@@ -1,9 +1,5 @@
-// The native core: one boxed kernel that stands in front of each of our Python kernels.
-//
-// It looks a call's guards up among the routes that Python has filed. On a hit it follows the
-// route, and never enters Python. On a miss the Python kernel serves the call, and may file what it
-// did. `core.py` binds the functions at the end of this file.
-//
+// The native core: one boxed kernel that stands in front of each of our Python kernels. On a hit it
+// follows a memo, without Python. On a miss the Python kernel serves the call, and may file a memo.
 // Nothing here is ever destroyed, since another thread may still run an op while the process exits.
 
 #include <torch/library.h>
@@ -13,26 +9,26 @@
 #include <unordered_map>
 
 #include "guards.h"
-#include "route.h"
+#include "memo.h"
 
 namespace stridewise {
 namespace {
 
 // These three are the enumerations of `core.py`.
-enum class Kind : int8_t { kBackend, kComposite, kUnswitched };
+enum class Kind : int8_t { kBackend, kComposite, kAlwaysOn };
 enum class Context : int8_t { kUsual, kExcluded, kPassing, kReplaying };
 enum Flag : int8_t { kEnabled = 1, kBypassed = 2, kRetired = 4 };
 
 std::atomic<int64_t> state;    // `Flag`s, and above them a number for Stridewise's settings
-std::atomic<int64_t> changes;  // counts the events that may outdate a route in the making
+std::atomic<int64_t> changes;  // counts the events that may outdate a memo in the making
 thread_local Context context;
 
-// Keeps the routes that were used lately. They age by generations, as plans do in Python.
+// Keeps the memos that were used lately. They age by generations, as plans do in Python.
 class Table {
  public:
   struct Entry {
     std::vector<int64_t> guards;
-    Route route;
+    Memo memo;
   };
 
   std::shared_ptr<const Entry> find(const Guards& guards) {
@@ -47,9 +43,9 @@ class Table {
     return entry && std::ranges::equal(entry->guards, guards.words) ? entry : nullptr;
   }
 
-  void put(const Guards& guards, Route route, int64_t changes_before) {
+  void put(const Guards& guards, Memo memo, int64_t changes_before) {
     const std::vector<int64_t> words(guards.words.begin(), guards.words.end());
-    const auto entry = std::make_shared<const Entry>(Entry{words, std::move(route)});
+    const auto entry = std::make_shared<const Entry>(Entry{words, std::move(memo)});
     const std::lock_guard lock(mutex_);
     if (changes == changes_before) insert(guards.hash(), entry);
   }
@@ -79,8 +75,8 @@ struct Hook;
 
 // The call that Python is serving on this thread.
 struct Miss {
-  const Hook* unclaimed;  // its hook, if Python may file a route and has yet to say that it will
-  std::optional<Route> route;
+  const Hook* unclaimed;  // its hook, if Python may file a memo and has yet to say that it will
+  std::optional<Memo> memo;
   Miss* outer = std::exchange(innermost, this);
   static inline thread_local Miss* innermost = nullptr;
 
@@ -91,19 +87,19 @@ struct Miss {
 struct Hook final : c10::OperatorKernel {
   const c10::OperatorHandle op;
   const Kind kind;
-  const uint64_t run_time;  // see `Guards`
+  const uint64_t scalar_mask;  // see `Guards`
   const size_t arity = op.schema().arguments().size();
   const bool returns_list = op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType;
   std::optional<c10::SafeKernelFunction> stock, python;
 
   Hook(const c10::OperatorHandle& handle, Kind which, uint64_t scalars)
-      : op(handle), kind(which), run_time(scalars) {}
+      : op(handle), kind(which), scalar_mask(scalars) {}
 
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, Stack* stack) const {
     const auto to_stock = [&](Stack& given) { stock->callBoxed(op, keys, &given); };
     const int64_t now = state;
     const Context here = context;
-    const bool switched = stock && kind != Kind::kUnswitched;
+    const bool switched = stock && kind != Kind::kAlwaysOn;
     // In a checkpoint, only Python knows which side has to take a composite.
     const bool checkpointed =
         here == Context::kReplaying || (kind == Kind::kComposite && may_be_checkpointed());
@@ -111,7 +107,7 @@ struct Hook final : c10::OperatorKernel {
     if ((switched && idle) || (stock && (now & kRetired))) return to_stock(*stack);
 
     const size_t base = stack->size() - arity;
-    Guards guards(c10::ArrayRef<IValue>(*stack).slice(base), run_time);
+    Guards guards(c10::ArrayRef<IValue>(*stack).slice(base), scalar_mask);
     const bool bypassed = checkpointed || (now & kBypassed);
     if (!guards.plain && stock && (guards.named || (switched && !bypassed))) {
       return to_stock(*stack);
@@ -122,8 +118,8 @@ struct Hook final : c10::OperatorKernel {
     const size_t before_switches = guards.words.size();
     guards.add_switches();
     if (const auto entry = table->find(guards)) {
-      if (entry->route.passes) return to_stock(*stack);
-      if (!entry->route.follow(*stack, base, to_stock)) return to_python(keys, stack);
+      if (entry->memo.passes) return to_stock(*stack);
+      if (!entry->memo.follow(*stack, base, to_stock)) return to_python(keys, stack);
       if (returns_list) make_list(*stack, base);
       return;
     }
@@ -135,8 +131,8 @@ struct Hook final : c10::OperatorKernel {
     Guards after = guards;
     after.words.resize(before_switches);
     after.add_switches();
-    if (miss.route && state == now && after.words == guards.words) {
-      table->put(guards, std::move(*miss.route), changes_before);
+    if (miss.memo && state == now && after.words == guards.words) {
+      table->put(guards, std::move(*miss.memo), changes_before);
     }
   }
 
@@ -224,8 +220,8 @@ int64_t sw_dtype(const char* name) {
 // The first step of hooking an op, before its Python kernel is registered. The kernel that serves
 // `device` until then is stock's. An op of our own has none, and names no device.
 Hook* sw_prepare_hook(const c10::OperatorHandle* op, const char* device, Kind kind,
-                      uint64_t run_time) {
-  Hook* hook = or_null([&] { return new Hook(*op, kind, run_time); });
+                      uint64_t scalar_mask) {
+  Hook* hook = or_null([&] { return new Hook(*op, kind, scalar_mask); });
   if (hook && *device) {
     hook->stock = or_null([&] {
       return std::optional(op->getComputedKernelForDispatchKey(c10::parseDispatchKey(device)));
@@ -256,10 +252,10 @@ void sw_set_state(int64_t value) {
 
 void sw_set_context(Context value) { context = value; }
 
-void sw_forget_routes() { table->clear(); }
+void sw_forget_memos() { table->clear(); }
 
 // In a forked child, a thread that no longer exists may hold the table's mutex.
-void sw_abandon_routes() { table = new Table; }
+void sw_abandon_memos() { table = new Table; }
 
 void sw_allocate_with(const c10::OperatorHandle* op) { allocating_op = op; }
 
@@ -272,7 +268,7 @@ std::shared_ptr<const Plan>* sw_new_plan(const int64_t* words) {
 
 void sw_free_plan(std::shared_ptr<const Plan>* plan) { delete plan; }
 
-// Whether this hook's Python kernel may file a route for the call that it has just been given.
+// Whether this hook's Python kernel may file a memo for the call that it has just been given.
 bool sw_claim(const Hook* hook) {
   Miss* miss = Miss::innermost;
   return miss && miss->unclaimed == hook && std::exchange(miss->unclaimed, nullptr);
@@ -280,7 +276,7 @@ bool sw_claim(const Hook* hook) {
 
 void sw_file(const int64_t* words) {
   Reader reader{words};
-  Miss::innermost->route = or_null([&] { return std::optional(Route(reader)); });
+  Miss::innermost->memo = or_null([&] { return std::optional(Memo(reader)); });
 }
 
 }  // extern "C"

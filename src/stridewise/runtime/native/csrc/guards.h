@@ -54,15 +54,15 @@ class Guards {
   bool plain = true;   // whether the words describe every argument
   bool named = false;  // whether any is a named tensor
 
-  // Bit i of `run_time` says that argument i is a scalar that kernels read at run time.
-  Guards(c10::ArrayRef<c10::IValue> arguments, uint64_t run_time) {
+  // Bit i of `scalar_mask` says that argument i is a scalar that kernels read at run time.
+  Guards(c10::ArrayRef<c10::IValue> arguments, uint64_t scalar_mask) {
     for (const c10::IValue& argument : arguments) {
-      if ((run_time & 1) && is_any_scalar(argument)) {
+      if ((scalar_mask & 1) && is_any_scalar(argument)) {
         add(kRunTime);
       } else {
         add_value(argument);
       }
-      run_time >>= 1;
+      scalar_mask >>= 1;
     }
   }
 
@@ -97,6 +97,7 @@ class Guards {
   }
 
  private:
+  static constexpr size_t kVectorBytes = 16;
   enum Tag : int8_t { kNone, kTensor, kInt, kDouble, kBool, kText, kList, kRunTime };
 
   // As `operator.fits_fp32`, without 0 and 1, which an operator may have plans of their own for.
@@ -143,14 +144,14 @@ class Guards {
       named |= has_names(tensor);
       return;
     }
-    // A route names a tensor by its position, so it matters which arguments are the same one.
+    // A memo names a tensor by its position, so it matters which arguments are the same one.
     const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
     const auto same_as = std::find(seen_.begin(), seen_.end(), impl) - seen_.begin();
     seen_.push_back(impl);
-    const auto address = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+    const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
     has_fp32_ |= tensor.scalar_type() == c10::kFloat;
     add(kTensor, keys, tensor.scalar_type(), tensor.get_device(), tensor.requires_grad(), same_as,
-        address ? address % 16 : 16, tensor.dim());
+        address ? address % kVectorBytes : kVectorBytes, tensor.dim());
     words.append(tensor.sizes().begin(), tensor.sizes().end());
     words.append(tensor.strides().begin(), tensor.strides().end());
   }

@@ -30,7 +30,7 @@ from stridewise.core.errors import Unsupported
 from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import planner
-from stridewise.runtime.native import core, routes
+from stridewise.runtime.native import core, memos
 
 pytestmark = [pytest.mark.executor("native"), pytest.mark.usefixtures("unchecked_when_interpreted")]
 
@@ -38,14 +38,14 @@ pytestmark = [pytest.mark.executor("native"), pytest.mark.usefixtures("unchecked
 @contextlib.contextmanager
 def misses():
     """Counts the calls that reach a Python kernel."""
-    with mock.patch.object(routes, "recording", wraps=routes.recording) as entered:
+    with mock.patch.object(memos, "recording", wraps=memos.recording) as entered:
         yield entered
 
 
 def repeated(call):
     """Gives a result that never entered Python, and has the bits and strides of one that did. The
     core's own node first runs in the second call, so its backward pass is filed only then."""
-    core.forget_routes()
+    core.forget_memos()
     with poisoned(pytorchs_too=False):
         with misses() as first:
             expected = call()
@@ -194,7 +194,7 @@ def test_scalars_are_read_on_each_call(side, training):
             assert_right(result, answer)
 
 
-def test_a_route_for_one_tensor_given_twice_does_not_serve_two():
+def test_a_memo_for_one_tensor_given_twice_does_not_serve_two():
     q, k = randn(2, 1, 2, 8, 16)
     with SIDES["on"]():
         results = [F.scaled_dot_product_attention(q, key, q) for key in (q, k, q, k)]
@@ -240,14 +240,42 @@ def test_whatever_python_reads_is_guarded(change):
 
     x = randn(2, 4, 6)
     with SIDES["on"]():
-        core.forget_routes()
+        core.forget_memos()
         assert [entered(), entered()] == [True, False]
         with CHANGES[change]():
             assert entered()
         assert not entered()
 
 
-def test_a_tangent_is_not_lost_to_a_route():
+def test_stocks_backward_pass_is_adapted_while_we_are_disabled():
+    x, gain = randn(4, 8, dtype=torch.bfloat16).requires_grad_(), randn(8).requires_grad_()
+    with SIDES["on"]():
+        loss = F.layer_norm(x, [8], gain).float().sin().sum()
+    with misses() as entered:
+        results = torch.autograd.grad(loss, (x, gain))
+    assert entered.called
+    answers = torch.autograd.grad(F.layer_norm(x.float(), [8], gain).sin().sum(), (x, gain))
+    torch.testing.assert_close(results, answers, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.gpu
+def test_cudnn_gets_no_empty_reserve_while_we_are_disabled():
+    layer = torch.nn.BatchNorm2d(64, device=DEVICE)
+    x = randn(8, 64, 16, 16, dtype=torch.float16, layout="last").requires_grad_()
+    expected = torch.autograd.grad(layer(x).sin().sum(), x)
+    for _ in range(2):
+        with SIDES["on"]():
+            loss = layer(x).sin().sum()
+        torch.testing.assert_close(torch.autograd.grad(loss, x), expected, atol=1e-2, rtol=1e-2)
+
+
+def test_an_explicit_call_can_be_traced_symbolically():
+    x, w = randn(2, 4), randn(4, 4)
+    traced = torch.fx.symbolic_trace(lambda x, w: functional.linear(x, w, activation="relu"))
+    assert_right(traced(x, w), F.linear(exact(x), exact(w)).relu())
+
+
+def test_a_tangent_is_not_lost_to_a_memo():
     x, tangent = randn(2, 2, 4, 6)
     expected = torch.func.jvp(F.instance_norm, (exact(x),), (exact(tangent),))[1]
     with SIDES["on"]():
@@ -257,7 +285,7 @@ def test_a_tangent_is_not_lost_to_a_route():
             assert_right(torch.autograd.forward_ad.unpack_dual(y).tangent, expected)
 
 
-def test_a_route_that_finds_no_memory_leaves_the_call_to_python():
+def test_a_memo_that_finds_no_memory_leaves_the_call_to_python():
     a, b = randn(16, sized(4096, 65536)), randn(sized(4096, 65536), 16)
     with SIDES["on"]():
         repeated(lambda: a @ b)
@@ -270,7 +298,7 @@ def test_a_route_that_finds_no_memory_leaves_the_call_to_python():
     assert_right(y, exact(a) @ exact(b))
 
 
-def test_threads_share_routes_while_the_settings_change():
+def test_threads_share_memos_while_the_settings_change():
     def work(seed):
         for _ in range(sized(6, 300)):
             results.append((seed, F.instance_norm(inputs[seed])))
@@ -282,7 +310,7 @@ def test_threads_share_routes_while_the_settings_change():
             thread.start()
         while any(thread.is_alive() for thread in threads):
             with SIDES["kept"]():
-                core.forget_routes()
+                core.forget_memos()
             threads[0].join(0.002)
     assert len(results) == 4 * sized(6, 300)
     for seed, y in results[:: sized(1, 20)]:
@@ -291,7 +319,7 @@ def test_threads_share_routes_while_the_settings_change():
 
 @pytest.mark.skipif(ON_GPU, reason="a forked child has no GPU")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_files_routes_of_its_own():
+def test_a_forked_child_files_memos_of_its_own():
     x = randn(4, 4)
     with SIDES["on"]():
         expected = repeated(lambda: x @ x)
@@ -331,7 +359,7 @@ def test_named_tensors_go_to_stock():
 
 
 @pytest.mark.gpu
-def test_a_route_launches_on_the_current_stream_and_can_be_captured():
+def test_a_memo_launches_on_the_current_stream_and_can_be_captured():
     x, w = randn(2, 64, 16, 16, dtype=torch.bfloat16), randn(64, 64, 3, 3, dtype=torch.bfloat16)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with SIDES["on"]():
@@ -350,7 +378,7 @@ def test_a_route_launches_on_the_current_stream_and_can_be_captured():
 
 
 @pytest.mark.gpu
-def test_the_profiler_sees_a_routes_kernels_under_its_op():
+def test_the_profiler_sees_a_memos_kernels_under_its_op():
     x = randn(256, 256, dtype=torch.bfloat16)
     with SIDES["on"]():
         repeated(lambda: x @ x)

@@ -1,9 +1,9 @@
 """Records what Python does for a call, so that the core can repeat it for calls with like guards.
 
-A route has up to four parts, in this order: copies of arguments, one plan, an autograd node for
+A memo has up to four parts, in this order: copies of arguments, one plan, an autograd node for
 that plan, and a delegate, which is stock's kernel or another op. The code that does each notes it
 here. Tensors are followed by identity, so a call in which an operand or a result comes from
-anywhere else files no route, and stays in Python.
+anywhere else files no memo, and stays in Python.
 
 Two things cannot be seen that way. Code that decides by anything outside `csrc/guards.h`, or that
 changes a tensor in place, must call `abandon`.
@@ -35,14 +35,18 @@ class _Part(enum.IntEnum):
     DELEGATE = 3
 
 
+# A part that a memo lacks has a 0, or an empty list, for each of its members.
+_ABSENT = {_Part.PLAN: [0] * 3, _Part.NODE: [0] * 4, _Part.DELEGATE: [0] * 3}
+
+
 class _Recorder:
-    """Each part is kept as the words of its members in `csrc/route.h`."""
+    """Each part is kept as the words of its members in `csrc/memo.h`."""
 
     def __init__(self, arguments: Sequence[Any], run_time: Mapping[str, int]) -> None:
         self.arguments, self.run_time = arguments, run_time
         self.values = list(arguments)
         self.copies: list[tuple[int, int]] = []
-        self.words = {_Part.PLAN: [0] * 3, _Part.NODE: [0] * 4, _Part.DELEGATE: [0] * 3}
+        self.words = dict(_ABSENT)
         self.reached, self.is_whole = _Part.COPIES, True
         self.plan: NativePlan | None = None  # kept alive until the core shares it
         self.passed: object = self  # stock's result, if it has taken the whole call
@@ -63,17 +67,16 @@ class _Recorder:
         self.values += results
 
     def file(self, result: Any) -> None:
-        if result is self.passed:
-            words = [True, *[0] * 12]
-        else:
-            parts = [word for part in self.words.values() for word in part]
-            words = [False, *structs(self.copies), *parts, *self.indices(_each(result))]
+        passes = result is self.passed
+        returned = self.indices([] if passes else _each(result))
+        parts = [word for part in self.words.values() for word in part]
+        words = [passes, *structs(self.copies), *parts, *returned]
         if self.is_whole and core.library is not None:
             core.library.sw_file(as_bytes(words))
 
 
 class _Thread(threading.local):
-    recorder: _Recorder | None = None  # of the innermost hook, if the core wants its route
+    recorder: _Recorder | None = None  # of the innermost hook, if the core wants its memo
 
 
 _here = _Thread()
@@ -86,7 +89,7 @@ def _each(result: Any) -> Sequence[Any]:
 def recording(
     serve: Callable[[], _T], arguments: Sequence[Any] | None, run_time: Mapping[str, int]
 ) -> _T:
-    """Serves a hook's call. With its raw `arguments`, it also files the route, if there is one."""
+    """Serves a hook's call. With its raw `arguments`, it also files the memo, if there is one."""
     outer = _here.recorder
     _here.recorder = recorder = None if arguments is None else _Recorder(arguments, run_time)
     try:
@@ -94,7 +97,7 @@ def recording(
     finally:
         _here.recorder = outer
     if recorder is not None:
-        with notices.dispensable("filing a route"):
+        with notices.dispensable("filing a memo"):
             recorder.file(result)
     return result
 
@@ -104,7 +107,7 @@ def is_recording() -> bool:
 
 
 def abandon() -> None:
-    """The present call files no route."""
+    """The present call files no memo."""
     if _here.recorder:
         _here.recorder.is_whole = False
 

@@ -1,4 +1,4 @@
-// A route is what Python did for a call, as data: `routes.py` records it, and this repeats it.
+// A memo is what Python did for a call, as data: `memos.py` records it, and this repeats it.
 #pragma once
 
 #include <torch/csrc/autograd/custom_function.h>
@@ -68,10 +68,10 @@ struct Mask {
   explicit Mask(Reader& in) : position(in.one()), flags(in.list()) {}
 };
 
-// A route counts its values in one list, which is the top of the stack: the call's arguments, the
+// A memo counts its values in one list, which is the top of the stack: the call's arguments, the
 // copies, the plan's outputs, and the results of the delegate. Each part is optional.
-struct Route {
-  bool passes;  // the whole call is stock's, and the other members are empty
+struct Memo {
+  bool passes;  // the whole call is stock's, so the other members do not count
   std::vector<Copy> copies;
   std::shared_ptr<const Plan> plan;
   std::vector<int64_t> operands;
@@ -83,7 +83,7 @@ struct Route {
   std::vector<Mask> masks;
   std::vector<int64_t> returned;  // -1 stands for an undefined tensor
 
-  explicit Route(Reader& in)
+  explicit Memo(Reader& in)
       : passes(in.one<bool>()),
         copies(in.list<Copy>()),
         plan(shared(in.one<const std::shared_ptr<const Plan>*>())),
