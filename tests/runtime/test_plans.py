@@ -17,7 +17,7 @@ from stridewise.ops.families import family_named
 from stridewise.runtime import handle as handles
 from stridewise.runtime import identity
 from stridewise.runtime.dispatch import planner, planning
-from stridewise.runtime.launch.plan import guard_of
+from stridewise.runtime.launch.plan import guards_of
 from stridewise.runtime.tuning.records import Record
 
 pytestmark = pytest.mark.usefixtures("new_process", "unchecked_when_interpreted")
@@ -103,8 +103,8 @@ def test_a_guard_tells_every_trait_of_a_tensor_apart():
     others = [x.half(), x.to("meta"), x[:1], x[0], x.transpose(0, 2), x._neg_view(), None]
     others += [torch._efficientzerotensor(x.shape), x.as_subclass(torch.nn.Parameter)]
     others += [x.as_strided(x.shape, (2, 1, 1)), x.as_strided(x.shape, x.stride(), 1)]
-    assert guard_of(x) == guard_of(x + 1)
-    assert guard_of(x) not in map(guard_of, [*others, x.clone().requires_grad_()])
+    assert guards_of([x]) == guards_of([x + 1])
+    assert guards_of([x])[0] not in guards_of([*others, x.clone().requires_grad_()])
 
 
 def test_a_padding_value_keeps_its_sign_and_nan_is_planned_once(planned):

@@ -212,9 +212,11 @@ def handle_for(index: int | None = None) -> Handle:
     return handle
 
 
-def forget_plans() -> None:
+def change_executor() -> None:
+    """A plan has no copy in the core yet, and a kernel may need checking there."""
     for handle in list(_handles.values()):
         if isinstance(handle, Handle):
+            handle.checked.clear()
             handle.forget_plans()
 
 

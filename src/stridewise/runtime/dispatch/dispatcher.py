@@ -13,7 +13,7 @@ from stridewise.runtime.dispatch import planner, planning, tracing
 from stridewise.runtime.dispatch.operator import A, Entry, Explicit
 from stridewise.runtime.handle import handle_for
 from stridewise.runtime.launch import plan as executor
-from stridewise.runtime.launch.plan import RUN_TIME, Arguments, Fallback, Outputs, Plan, guard_of
+from stridewise.runtime.launch.plan import RUN_TIME, Arguments, Fallback, Outputs, Plan, guards_of
 from stridewise.runtime.native import memos
 from stridewise.runtime.settings import Choice
 
@@ -83,8 +83,9 @@ def run(
 
 def _executed(entry: Entry[A], arguments: Arguments, choice: Choice) -> tuple[Plan, Outputs]:
     try:
-        scalars = entry.run_time_scalars(arguments).values()
-        each = [RUN_TIME if i in scalars else guard_of(a) for i, a in enumerate(arguments)]
+        each = guards_of(arguments)
+        for position in entry.run_time_scalars(arguments).values():
+            each[position] = RUN_TIME
         guards = (entry, choice, entry.switches(), *each)
         handle = handle_for(arguments[0].get_device())
         plan = handle.plans.get(guards)

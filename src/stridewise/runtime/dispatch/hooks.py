@@ -42,10 +42,8 @@ _takes_every_call = interpreting  # as `auto` does in the interpreter
 
 
 def _hook(entry: Entry[A], stock: AtenKernel) -> AtenKernel:
-    family, stock = (
-        entry.operator.family.name,
-        entry.adapt_stock(stock) if entry.adapt_stock else stock,
-    )
+    family = entry.operator.family.name
+    stock = entry.adapt_stock(stock) if entry.adapt_stock else stock
     defaults = torch_api.defaults_of(f"aten::{entry.aten}")
 
     def kernel(*args: Any, **kwargs: Any) -> Any:

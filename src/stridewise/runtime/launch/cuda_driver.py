@@ -117,6 +117,7 @@ class DriverKernel:
         self._threads, self._shared_bytes = 32 * compiled.metadata.num_warps, shared
         self._memory = _AlignedMemory(self._layout.nbytes)
         self._config, self._lock = (c_uint64 * (_CONFIG.size // 8))(), threading.Lock()
+        self._config_bytes = memoryview(self._config).cast("B")
         start, offsets = self._memory.address, self._layout.offsets
         self._table = (c_void_p * len(offsets))(*[start + offset for offset in offsets])
         # Without descriptors the parameters go as one buffer, which is quicker.
@@ -132,28 +133,28 @@ class DriverKernel:
     def bind(self, lowered: Lowered) -> BoundKernel:
         parameters = self._layout.pack(lowered, lambda source: _encoded(source, self._device))
         config = _CONFIG.pack(lowered.grid, 1, 1, self._threads, 1, 1, self._shared_bytes)
-        memory, replace = self._memory, _replace_address()
+        block, _, pointers, tensor_maps, named = parameters
+        memory, replace, config_bytes = self._memory, _replace_address(), self._config_bytes
+        words, floats = memory.words, memory.floats
 
-        def submit(addresses: Sequence[int], scalars: Scalars, stream: int) -> int:
-            memoryview(self._config).cast("B")[:] = config
-            self._config[_STREAM_WORD] = stream
-            memory.bytes[:] = parameters.block
-            for at, slot in parameters.pointers:
-                memory.words[at >> 3] = addresses[slot]
-            for at, name in parameters.scalars:
-                memory.floats[at >> 2] = scalars[name]
-            for at, slot in parameters.tensor_maps:
-                if status := replace(memory.address + at, addresses[slot]):
-                    return int(status)
-            return int(self._submit())
-
-        def launch(addresses: Sequence[int], scalars: Scalars, stream: int) -> None:
+        def launch(
+            addresses: Sequence[int], scalars: Scalars, stream: int, retry: bool = True
+        ) -> None:
             with self._lock:
-                if status := submit(addresses, scalars, stream):
-                    if status == _INVALID_CONTEXT:
-                        _ensure_context(self._device)
-                        status = submit(addresses, scalars, stream)
-                    check(status, f"launching {self._name}")
+                config_bytes[:], memory.bytes[:], status = config, block, 0
+                self._config[_STREAM_WORD] = stream
+                for at, slot in pointers:
+                    words[at >> 3] = addresses[slot]
+                for at, name in named:
+                    floats[at >> 2] = scalars[name]
+                for at, slot in tensor_maps:
+                    status = status or replace(memory.address + at, addresses[slot])
+                status = status or self._submit()
+            if status == _INVALID_CONTEXT and retry:
+                _ensure_context(self._device)
+                launch(addresses, scalars, stream, False)
+            elif status:
+                check(status, f"launching {self._name}")
 
         if (functions := _for_the_core()) is None:
             return BoundKernel(launch, None)

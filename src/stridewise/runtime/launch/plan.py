@@ -1,7 +1,7 @@
 """A plan, which is data, and the Python executor. Neither knows any operator.
 
 A plan is filed under its guards: the entry, the backend choice, the settings of PyTorch that the
-operator reads, and `guard_of` each raw argument.
+operator reads, and `guards_of` the raw arguments.
 
 A plan counts its values in one list: the call's raw arguments, then its outputs, then its
 temporaries.
@@ -26,22 +26,31 @@ Arguments = Sequence[Any]  # as PyTorch's dispatcher passes them
 Outputs = Sequence[Tensor | None]
 
 RUN_TIME = "any run-time scalar"  # the guard of such an argument
-_BY_VALUE = {int, bool, str, tuple}
+_BY_VALUE = {int, bool, str, tuple, type(None)}
 
 
-def guard_of(argument: object) -> object:
-    """Equal for the arguments that one plan serves."""
-    if argument is None or (kind := type(argument)) in _BY_VALUE:
-        return argument
-    if kind is list:
-        return tuple(argument)  # type: ignore[arg-type]
-    if isinstance(argument, Tensor):
-        address = argument.data_ptr()  # it is 0 for a tensor of zeros that has no memory
-        layout = argument.shape, argument.stride(), address % VECTOR_BYTES if address else None
-        flags = argument.requires_grad, argument.is_neg()
-        return kind, argument.dtype, argument.get_device(), layout, flags
-    # As text, -0.0 differs from 0.0, and NaN equals itself.
-    return repr(argument) if isinstance(argument, (float, complex)) else argument
+def guards_of(arguments: Arguments) -> list[object]:
+    """Equal for the arguments that one plan serves. Without the core, every call pays for this."""
+    guards: list[object] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind in _BY_VALUE:
+            guard = argument
+        elif kind is list:
+            guard = tuple(argument)
+        elif kind is float and argument and argument == argument:
+            guard = (float, argument)
+        elif kind is Tensor or isinstance(argument, Tensor):
+            address = argument.data_ptr()  # it is 0 for a tensor of zeros that has no memory
+            guard = (
+                kind, argument.dtype, argument.get_device(), argument.shape, argument.stride(),
+                address % VECTOR_BYTES if address else None, argument.requires_grad,
+                argument.is_neg(),
+            )  # fmt: skip
+        else:  # as text, -0.0 differs from 0.0, and NaN equals itself
+            guard = repr(argument) if isinstance(argument, (float, complex)) else argument
+        guards.append(guard)
+    return guards
 
 
 class Fallback(NamedTuple):
@@ -81,17 +90,17 @@ def _in_python(plan: Plan, arguments: Arguments) -> list[Tensor]:
         with torch.cuda.device(device.index):
             return _in_python(plan, arguments)
     outputs = [solution.allocate(o.shape, o.strides, o.dtype, device) for o in plan.outputs]
+    values = [*arguments, *outputs]
     try:
-        scratch = [solution.allocate(t.shape, t.strides, t.dtype, device) for t in plan.temporaries]
+        for each in plan.temporaries:
+            values.append(solution.allocate(each.shape, each.strides, each.dtype, device))
     except torch.OutOfMemoryError:
         raise NoWorkspace from None
-    for output, tensor in zip(plan.outputs, outputs, strict=True):
+    for i, output in enumerate(plan.outputs):
         if output.fill:
-            tensor.random_() if output.fill == "random" else tensor.zero_()
-    values = [*arguments, *outputs, *scratch]
+            outputs[i].random_() if output.fill == "random" else outputs[i].zero_()
     scalars = {name: float(arguments[position]) for name, position in plan.scalars.items()}
-    for step in plan.steps:
-        addresses = [0 if i is None else values[i].data_ptr() for i in step.operands]
-        workspace = scratch[-1].data_ptr() if step.solution.workspace_bytes else 0
-        step.solution.launch(addresses, workspace, scalars)
+    for bound, operands in plan.steps:
+        addresses = [0 if i is None else values[i].data_ptr() for i in operands]
+        bound.launch(addresses, values[-1].data_ptr() if bound.workspace_bytes else 0, scalars)
     return outputs

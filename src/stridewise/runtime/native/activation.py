@@ -184,7 +184,7 @@ def _opened(build: Build, retry: bool) -> ctypes.CDLL:
 
 def _adopt(library: ctypes.CDLL) -> None:
     core.use(library)
-    handle.forget_plans()  # they have no copy in the core
+    handle.change_executor()
     for (op, key), (hook, origin) in _later.items():
         if origin == torch_api.origin_of_kernel(op, _device_of(key)):  # else another package has it
             _hooks[op, key] = hook

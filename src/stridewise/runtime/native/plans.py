@@ -12,9 +12,10 @@ from torch import Tensor
 
 from stridewise.core import torch_api
 from stridewise.core.errors import require
+from stridewise.core.recipe import Scalar
 from stridewise.core.tensors import Output
 from stridewise.runtime.launch.parameters import Driver, NativeLaunch
-from stridewise.runtime.launch.solution import Step
+from stridewise.runtime.launch.solution import Solution, Step
 from stridewise.runtime.native import core
 
 
@@ -83,6 +84,18 @@ def suits_the_core(outputs: Sequence[Output], steps: Sequence[Step]) -> bool:
     """The core fills no output beforehand, and needs a description of each launch."""
     described = all(bound.native for step in steps for bound in step.solution.launches)
     return core.library is not None and described and not any(output.fill for output in outputs)
+
+
+def run_trial(solution: Solution, operands: Sequence[Tensor | None]) -> bool:
+    """As `Solution.run`, in the core. Returns False if that has launched nothing."""
+    step = Step(solution, tuple([None if t is None else i for i, t in enumerate(operands)]))
+    if not suits_the_core([], [step]):
+        return False
+    launches = [bound.native for bound in solution.launches if bound.native]
+    scalars = {name: len(operands) for each in launches for _, name in each.parameters.scalars}
+    workspace = Output((solution.workspace_bytes,), torch.uint8)
+    plan = NativePlan(solution.device, len(operands) + 1, [workspace], [], scalars, [step])
+    return bool(plan.run([*operands, Scalar("")]))
 
 
 def _launch_words(

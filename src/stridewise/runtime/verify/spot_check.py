@@ -27,6 +27,8 @@ from stridewise.runtime import cache_files, identity, isolation
 from stridewise.runtime.handle import Handle
 from stridewise.runtime.jit.triton_api import KernelError
 from stridewise.runtime.jit.variant import Lowered, Variant, conform, lower
+from stridewise.runtime.native import core
+from stridewise.runtime.native.plans import run_trial
 from stridewise.runtime.verify.tolerance import is_poison, poison, trial_error
 
 FORMAT = 1
@@ -94,6 +96,8 @@ def _path(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> Pat
     source = identity.kernels_digest(family)
     kernels = [handle.kernels[variant].fingerprint for variant in variants]
     key = [kernels, source, identity.compiler(), handle.driver]
+    if handle.arch.platform == "hip" and core.library:  # it does not go through Triton's launcher
+        key.append("native")
     return cache_files.verdict_folder() / f"{cache_files.digest(key)}.json"
 
 
@@ -170,9 +174,9 @@ def _run_proxy(
     memories = [isolation.to_device(_guarded(like), handle.device) for like in trial.results]
     for answer, like, memory in zip(trial.answers, trial.results, memories, strict=True):
         operands[answer.slot] = _within(memory, like)
-    addresses = trial._replace(operands=operands).addresses
     try:
-        handle.bind(candidate, recipe, launches).run(addresses)
+        if not run_trial(solution := handle.bind(candidate, recipe, launches), operands):
+            solution.run(trial._replace(operands=operands).addresses)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
