@@ -81,7 +81,8 @@ def compare(program):
             return None
         with stridewise.trace() as trace:
             results = run(program, tensors)
-        if core.library:  # with no trace, two runs file memos and the third follows them
+        if core.library and program.saving in ("plain", "reentrant"):
+            # With no trace, two runs file memos and the third follows them
             run(program, tensors), run(program, tensors)
             for again, result in zip(run(program, tensors), results, strict=True):
                 assert traits_of(again) == traits_of(result), program

@@ -1,6 +1,7 @@
 """The core repeats a call without Python, and only for calls that Python would treat alike."""
 
 import contextlib
+import gc
 import os
 import threading
 from unittest import mock
@@ -21,6 +22,7 @@ from helpers import (
     sized,
 )
 from pairings import OPS, SIDES, Program, operands
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stridewise
@@ -273,6 +275,24 @@ def test_an_explicit_call_can_be_traced_symbolically():
     x, w = randn(2, 4), randn(4, 4)
     traced = torch.fx.symbolic_trace(lambda x, w: functional.linear(x, w, activation="relu"))
     assert_right(traced(x, w), F.linear(exact(x), exact(w)).relu())
+
+
+@pytest.mark.parametrize("function", [F.instance_norm, functional.instance_norm, torch.sum])
+def test_neither_a_miss_nor_a_hit_leaves_a_tensor_to_the_collector(function):
+    leaf = randn(2, 4, 6).requires_grad_()
+    with SIDES["on"]():
+        trained(function, [leaf])()
+        core.forget_memos()
+        gc.disable()
+        try:
+            for _ in range(3):
+                y = function(x := leaf * 2)
+                memories = [StorageWeakRef(t.untyped_storage()) for t in (x, y)]
+                y.sum().backward()
+                del x, y
+                assert all(memory.expired() for memory in memories)
+        finally:
+            gc.enable()
 
 
 def test_a_tangent_is_not_lost_to_a_memo():

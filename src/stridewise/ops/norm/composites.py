@@ -22,7 +22,7 @@ from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs
 from stridewise.ops.norm.stock import group_norm_format, group_norm_saves_fp32, suggested_format
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
-from stridewise.runtime.native import memos
+from stridewise.runtime.native import core, memos
 from stridewise.runtime.settings import Choice, choice_here
 
 Optional = Tensor | None
@@ -59,8 +59,8 @@ def _group_norm(
     layout = SUGGESTED if stocks != torch.contiguous_format else KEPT if _keeps(x) else CONTIGUOUS
     copied = not x.is_contiguous(memory_format=stocks)
     if is_recording(x, weight, bias):
-        # Stock's node may want 16-bit statistics, which only Python can round and keep exact too.
-        own_node = memos.is_recording() and x.itemsize == 2 and not group_norm_saves_fp32(x)
+        # Stock's node may want 16-bit statistics. Only Python can round those and keep exact ones.
+        own_node = core.library and x.itemsize == 2 and not group_norm_saves_fp32(x)
         if not (copied or own_node) and layout != KEPT and _is_uniform(x, weight, bias):
             return None
         weight = _dense(weight)

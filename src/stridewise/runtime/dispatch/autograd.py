@@ -6,6 +6,7 @@ import functools
 import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -107,7 +108,8 @@ def attempt(operator: Differentiable[A, Saved], op: str, args: A, choice: Choice
     return operator.apply(args, lambda _: outputs, eagerly(f"{op}_backward", choice))
 
 
-class _Backward(NamedTuple):
+@dataclass
+class _Backward:
     """A recorded call's backward pass, without its tensors."""
 
     operator: Differentiable[Any, Any]
@@ -116,10 +118,9 @@ class _Backward(NamedTuple):
     names: tuple[str, ...]  # of the fields that are tensors
     rest: Any  # what the operator saved, with None in those
 
-    def __call__(
+    def gradients(
         self, tensors: Sequence[Tensor | None], grad: Tensor | None, of_copy: Tensor | None
     ) -> Outputs:
-        """The gradient of each input."""
         gradients: Outputs = [None] * len(self.wanted)
         if grad is not None:
             saved = self.rest._replace(**dict(zip(self.names, tensors, strict=True)))
@@ -137,9 +138,12 @@ class _Backward(NamedTuple):
         @torch_api.ignoring_subclasses
         def backward(*given: Tensor | None) -> Outputs:
             grad, of_copy, *_ = *given[count:], None, None
-            return list(itertools.compress(self(given[:count], grad, of_copy), self.wanted))
+            return list(
+                itertools.compress(self.gradients(given[:count], grad, of_copy), self.wanted)
+            )
 
-        return sites.permanent(self._replace(rest=repr(self.rest)), backward)
+        key = (self.operator, self.mode, self.wanted, self.names, repr(self.rest))
+        return sites.permanent(key, backward)
 
 
 class StridewiseFunction(torch.autograd.Function):
@@ -150,7 +154,7 @@ class StridewiseFunction(torch.autograd.Function):
         saved = operator.save(args, outputs)
         tensors = {k: v for k, v in saved._asdict().items() if isinstance(v, Tensor)}
         wanted, rest = tuple(ctx.needs_input_grad[1:]), saved._replace(**dict.fromkeys(tensors))
-        ctx.gradients = _Backward(operator, mode, wanted, tuple(tensors), rest)
+        ctx.recorded = _Backward(operator, mode, wanted, tuple(tensors), rest)
         kept = [compact_copy(t) if name in mode.copied else t for name, t in tensors.items()]
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
@@ -158,14 +162,14 @@ class StridewiseFunction(torch.autograd.Function):
         results = (outputs[0],) if copy is None else (outputs[0], copy)
         if memos.is_recording():
             memos.note_node(
-                ctx.gradients.site(), list(itertools.compress(inputs, wanted)), kept, results
+                ctx.recorded.site(), list(itertools.compress(inputs, wanted)), kept, results
             )
         return results
 
     @staticmethod
     @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor | None, of_copy: Tensor | None = None) -> Outputs:
-        return None, *ctx.gradients(ctx.saved_tensors, grad, of_copy)
+        return None, *ctx.recorded.gradients(ctx.saved_tensors, grad, of_copy)
 
 
 _apply = torch_api.direct_apply(StridewiseFunction)

@@ -26,6 +26,7 @@ from stridewise.runtime.native.plans import NativePlan, as_bytes, listed, struct
 
 _T = TypeVar("_T")
 _UNDEFINED = -1
+_NOTHING = object()
 
 
 class _Part(enum.IntEnum):
@@ -49,7 +50,7 @@ class _Recorder:
         self.words = dict(_ABSENT)
         self.reached, self.is_whole = _Part.COPIES, True
         self.plan: NativePlan | None = None  # kept alive until the core shares it
-        self.passed: object = self  # stock's result, if it has taken the whole call
+        self.passed: object = _NOTHING  # stock's result, if it has taken the whole call
 
     def index(self, tensor: object) -> int:
         for i, value in enumerate(self.values):
