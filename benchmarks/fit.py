@@ -59,7 +59,7 @@ def read(paths: Sequence[Path]) -> list[Swept]:
     return sweeps
 
 
-def _least_squares(
+def fit_positive(
     errors: Callable[[Any], Any], guess: Sequence[float], trust: Sequence[float]
 ) -> list[float]:
     """Positive parameters, each held to its guess by its `trust`. Outliers count little."""
@@ -100,7 +100,7 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
             return np.log(ratios)
 
         guess = configs.estimate(arch, tile, solver, precision)
-        return _least_squares(errors, guess, (1.0, 0.1, 0.02, 0.05, 0.03))
+        return fit_positive(errors, guess, (1.0, 0.1, 0.02, 0.05, 0.03))
 
     return {key: fitted(*key) for key, timed in samples.items() if len(timed) >= _MIN_SAMPLES}
 
@@ -120,7 +120,7 @@ def fit_vendor(sweeps: Sequence[Swept], arch: Arch) -> dict[str, dict[str, float
             return np.where(logs > 0, _OPTIMISM * logs, logs)
 
         slower = 2 if timed[0].problem.tf32 else 1
-        return _least_squares(
+        return fit_positive(
             errors,
             _VENDOR_GUESS._replace(flops=_VENDOR_GUESS.flops / slower),
             (0.3, 0.05, 0.1, 0.1),

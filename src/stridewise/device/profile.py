@@ -40,6 +40,7 @@ class Profile:
     cudnn_thin_flops_per_sm_us: float
     cudnn_dense_rates: dict[str, dict[str, float]]  # by the kind of convolution
     cublas_misaligned_flops_per_us: dict[str, float]  # by the bytes in the narrowest access
+    cublas_rates: dict[str, dict[str, float]] = field(default_factory=dict)  # by the kind of GEMM
     tiles: dict[str, Any] = field(default_factory=dict)  # by family; they override `configs.json`
 
 
@@ -56,7 +57,13 @@ def profile_for(architecture: str, device_name: str) -> Profile:
         base = profile_for(architecture, "")
     else:
         reference = Profile(name="", **_files()[REFERENCE])
-        base = replace(reference, cudnn_dense_rates={}, cublas_misaligned_flops_per_us={}, tiles={})
+        base = replace(
+            reference,
+            cudnn_dense_rates={},
+            cublas_misaligned_flops_per_us={},
+            cublas_rates={},
+            tiles={},
+        )
     for name, figures in _files().items():
         serves = figures["device_name"] == device_name if device_name else figures.get("is_default")
         if serves and figures["architecture"] == architecture and name != base.name:

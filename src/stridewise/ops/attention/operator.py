@@ -42,7 +42,7 @@ class Attention(Differentiable[AttentionArgs, AttentionGradArgs]):
     switches = staticmethod(_switches)
     fallback = staticmethod(fallback.forward)
 
-    def refuse_early(self, args: AttentionArgs, tuned: bool) -> None:
+    def refuse_early(self, args: AttentionArgs, arch: Arch, tuned: bool) -> None:
         if not tuned:
             masked_groups = args.options.grouped and args.mask is not None
             policy.refuse_early(args.q, args.k, args.v, masked_groups)

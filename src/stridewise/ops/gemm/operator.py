@@ -57,12 +57,13 @@ class Gemm(Explicit[GemmArgs]):
     # A factor of 0 hides an operand's NaNs, and only a summand that is not scaled can be a bias.
     scalars: ClassVar = {"alpha": (0,), "beta": (0, 1)}
 
-    def refuse_early(self, args: GemmArgs, tuned: bool) -> None:
+    def refuse_early(self, args: GemmArgs, arch: Arch, tuned: bool) -> None:
         a, b = args.a, args.b
         if not tuned and policy.vendor_is_trusted() and a.dim() == b.dim() > 1:
             (m, k), n = a.shape[-2:], b.shape[-1]
             fits = m > MAX_GEMV_M or b.stride(0) == 1  # see `fits_gemv`
-            require(fits and policy.may_gain(a.dim(), m, n, k), policy.VENDORS_OWN)
+            is_judged = a.itemsize == 2 and policy.may_be_judged(arch, m * n * k)
+            require(is_judged or (fits and policy.may_gain(a.dim(), m, n, k)), policy.VENDORS_OWN)
 
     def describe(self, args: GemmArgs, arch: Arch) -> Call:
         problem = _problem(args, arch)

@@ -4,8 +4,11 @@ vendor's library runs badly, such as misaligned ones, and those that are launch-
 from __future__ import annotations
 
 import functools
+from math import hypot, prod
+from typing import NamedTuple
 
 from stridewise.core.errors import require
+from stridewise.core.view import VECTOR_BYTES
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
 from stridewise.ops.common.costs import require_timings
@@ -18,6 +21,42 @@ VENDORS_OWN = "auto: the vendor's library is expected to be as fast"
 _MIN_SIDE, _MIN_VOLUME = 64, 1 << 30
 _MARGIN = 1.25  # the speed-up over cuBLAS's peak rate that we require
 _MAX_LAUNCH_BOUND = 1 << 24  # M * N * K up to which a call with a small M is mostly host time
+_MAX_SHORT_US = 40.0  # of the vendor's device time; the host keeps ahead of longer calls
+_SHORT_SLACK = 1.1  # the device time that a short call may lose to spare the host
+
+
+class Rates(NamedTuple):
+    """cuBLAS's, for one kind of 16-bit product."""
+
+    launch: float  # microseconds
+    flops: float  # in a microsecond, as the next two are
+    memory_bytes: float
+    terms: float  # along K, in a product too small to fill the card
+
+
+def kind_of(problem: GemmProblem) -> str:
+    aligned = min(map(access_bytes, (problem.a, problem.b, problem.result))) == VECTOR_BYTES
+    return "misaligned" if not aligned else "batched" if problem.sizes[0] > 1 else "aligned"
+
+
+def vendor_time(problem: GemmProblem, rates: Rates) -> float:
+    times = (problem.flops / rates.flops, problem.nbytes / rates.memory_bytes)
+    return rates.launch + hypot(*times, problem.sizes[-1] / rates.terms)
+
+
+def may_be_judged(arch: Arch, multiplications: int) -> bool:
+    """Whether a 16-bit product is small enough for `_is_level_with_cublas`."""
+    most = _MAX_SHORT_US * arch.profile.peak_half_flops_per_us / 2
+    return bool(arch.profile.cublas_rates) and multiplications <= most
+
+
+def _is_level_with_cublas(problem: GemmProblem, arch: Arch, microseconds: float) -> bool:
+    """Our launch costs the host under half of cuBLAS's, which is worth a little of a short call."""
+    rates = arch.profile.cublas_rates.get(kind_of(problem))
+    if not (rates and problem.precision == "half" and may_be_judged(arch, prod(problem.sizes[1:]))):
+        return False
+    vendor_us = vendor_time(problem, Rates(**rates))
+    return microseconds <= vendor_us * (_SHORT_SLACK if vendor_us <= _MAX_SHORT_US else 1 / _MARGIN)
 
 
 @functools.cache
@@ -44,6 +83,8 @@ def require_gain(problem: GemmProblem, arch: Arch, microseconds: float) -> None:
     if arch.platform == "hip" and arch.matrix and problem.epilogue.activation:
         require(problem.precision == "half", VENDORS_OWN)
         return  # stock cannot fuse the activation
+    if _is_level_with_cublas(problem, arch, microseconds):
+        return
     batch, m, *sizes = problem.sizes
     worth_a_look = may_gain(2 if batch == 1 else 3, m, *sizes)
     if worth_a_look and arch.platform == "cuda" and fits_gemv(problem):

@@ -54,7 +54,7 @@ class SoftmaxArgs(NamedTuple):
 class Reduction(Operator[ReductionArgs]):
     family = family
 
-    def refuse_early(self, args: ReductionArgs, tuned: bool) -> None:
+    def refuse_early(self, args: ReductionArgs, arch: Arch, tuned: bool) -> None:
         require(args.x.numel() >= MIN_ELEMENTS, TOO_SMALL)
 
     def describe(self, args: ReductionArgs, arch: Arch) -> Call:
@@ -94,7 +94,7 @@ class Reduction(Operator[ReductionArgs]):
 class Softmax(Operator[SoftmaxArgs]):
     family = family
 
-    def refuse_early(self, args: SoftmaxArgs, tuned: bool) -> None:
+    def refuse_early(self, args: SoftmaxArgs, arch: Arch, tuned: bool) -> None:
         require(args.x.numel() >= MIN_ELEMENTS, TOO_SMALL)
 
     def describe(self, args: SoftmaxArgs, arch: Arch) -> Call:

@@ -91,7 +91,7 @@ class Operator(ABC, Generic[A]):
         core's guards too (`native/csrc/guards.h`)."""
         return None
 
-    def refuse_early(self, args: A, tuned: bool) -> None:
+    def refuse_early(self, args: A, arch: Arch, tuned: bool) -> None:
         """Spares `auto` the planning of a call that is stock's at a glance. `tuned` says that
         timings of the family could overrule its heuristics."""
 

@@ -44,7 +44,9 @@ def make_plan(handle: Handle, entry: Entry[A], arguments: Arguments, choice: Cho
         arguments = _distinct(arguments)
         args = entry.named(arguments)
         if choice.backend == "auto" and handle.arch.platform != "interpreter":
-            operator.refuse_early(args, planner.is_tuned(handle, operator.family, choice))
+            operator.refuse_early(
+                args, handle.arch, planner.is_tuned(handle, operator.family, choice)
+            )
         call = operator.plan(args, solver)
         solutions = [solver.solution(task) for task in call.tasks]
         return _assembled(handle.device, entry, arguments, call, solutions)
