@@ -100,12 +100,12 @@ def sweep(output: Path, count: int = 280, slack: float = 1.8) -> None:
 class Swept(NamedTuple):
     problem: GemmProblem
     stock: float
-    times: dict[tuple[str, Config], float]
+    times: dict[tuple[str, Any], float]  # by solver and config
 
 
 def read(path: Path) -> Iterator[Swept]:
     for record in map(json.loads, path.read_text().splitlines()):
-        times = {
+        times: dict[tuple[str, Any], float] = {
             (solver, Config(Tile(*tile), num_splits)): time
             for solver, (tile, num_splits), time, _ in record["times"]
             if time is not None
@@ -150,8 +150,8 @@ def score(sweeps: Sequence[Swept], arch: Arch) -> str:
         regrets.append(time / min(swept.times.values()))
         speedups += [swept.stock / time] * family.gains(swept.problem, arch, best.microseconds)
     return (
-        f"of {len(sweeps)} products, the default plan takes {geometric_mean(regrets):.3f} times the "
-        f"best; auto takes {len(speedups)}, at {geometric_mean(speedups):.3f} times the vendor's "
+        f"of {len(sweeps)} products, the default plan takes {geometric_mean(regrets):.3f} times "
+        f"the best; auto takes {len(speedups)}, at {geometric_mean(speedups):.3f} times cuBLAS's "
         f"speed, a tenth under {np.percentile(speedups, 10):.2f}, and at worst {min(speedups):.2f}"
     )
 
