@@ -1,5 +1,8 @@
 """GEMM: values, layouts, what goes to stock, and `functional.linear`."""
 
+from dataclasses import replace
+from math import inf
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -193,6 +196,20 @@ def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
     assert not taken(3, 3, 8)
     assert not taken(4096, 50257, 768, torch.float32)
     assert not taken(4096, 50257, 768, arch=TARGETS["gfx942"])
+
+
+@pytest.mark.parametrize(
+    ("vendor_us", "ours_us", "is_taken"),
+    [(10, 10.9, True), (10, 11.1, False), (50, 45, False), (50, 39, True)],
+)
+def test_only_a_short_product_may_lose_device_time(vendor_us, ours_us, is_taken):
+    flat = {"launch": vendor_us, "flops": inf, "memory_bytes": inf, "terms": inf}
+    arch = TARGETS["sm_90"]
+    arch = arch._replace(profile=replace(arch.profile, cublas_rates={"aligned": flat}))
+    a, b = (torch.empty(s, dtype=torch.half, device="meta") for s in ((256, 512), (512, 768)))
+    assert family.gains(problem_of(a, b), arch, ours_us) == is_taken
+    assert not family.gains(problem_of(a.float(), b.float()), arch, ours_us)
+    assert not family.gains(problem_of(a, b), TARGETS["sm_80"], ours_us)
 
 
 @pytest.mark.gpu
