@@ -73,6 +73,13 @@ def read(data):
         ("layernorm -X 8x96 -o 1", {"input": (8, 96), "passes": ("fwd",), "affine": False}),
         ("layernormfp16 -n 2 -c 3 -W 5 -F 1 -m 1", {"input": (6, 5), "affine": True}),
         ("layernormfp16 -n 2 -c 3 -F 1 -m 1", {"input": (2, 3)}),
+        (
+            "pool --input 8x16x9x9,1296x1x144x16 -p 1 -v 2 -F 1",
+            {"layout": "last", "stride": (2, 1)},
+        ),
+        ("pool -W 2x3x4x5x6,NCDHW -Z 2 -m avg_in", {"size": (2, 3, 3), "count_include_pad": True}),
+        ("poolfp16 -d 3 -n 2 -D 4 -m avg", {"op": "avg_pool", "input": (2, 3, 4, 32, 32)}),
+        ("pool -z same -F 2", {"op": "max_pool", "padding": (1, 1), "passes": ("bwd",)}),
         ("layernorm", {"input": (9600, 32)}),
         ("groupnormfp16 -D 0", {"input": (32, 32, 14, 14), "groups": 4}),
     ],
@@ -89,7 +96,11 @@ def test_a_logged_transposed_convolution_has_one_groups_channels():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("poolfp16 -n 1", "'poolfp16' is not supported"),
+        ("lrnfp16 -n 1", "'lrnfp16' is not supported"),
+        ("pool -p 2", "at most half of the window"),
+        ("pool -H 2", "larger than the padded input"),
+        ("pool --input 2x3x4", "has 3 dimensions"),
+        ("pool -m min", "--mode min is not supported"),
         ("convint8 -n 1", "the type int8"),
         ("conv -n8 -c 4", "'-n8' needs a space"),
         ("bnorm -f 8 -x much", "--activ_alpha must be a finite number"),

@@ -114,6 +114,7 @@ def test_any_pairing_of_features(op):
 
 NORMS = [op for op in OPS if op.endswith(("_norm", "1-D")) and op != "vector_norm"]
 KEPT = [*NORMS, "conv1d", "softmax", "reflection pad", "attention", "math attention"]
+KEPT += ["bilinear", "cross_entropy"]
 
 
 @pytest.mark.parametrize("op", KEPT)

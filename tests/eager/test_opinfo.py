@@ -21,6 +21,10 @@ CARD = "cuda:0" if ON_GPU else "cpu"  # as PyTorch's own tests name it, which so
 FUNCTIONAL = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 FUNCTIONAL += [f"{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms")]
 FUNCTIONAL += ["linear", "scaled_dot_product_attention", "pad", "interpolate", "upsample_nearest"]
+FUNCTIONAL += [
+    f"{a}{kind}_pool{rank}d" for a in ("", "adaptive_") for kind in ("max", "avg") for rank in "123"
+]
+FUNCTIONAL += ["grid_sample", "nll_loss"]
 NAMES = [f"nn.functional.{name}" for name in FUNCTIONAL]
 NAMES += ["native_batch_norm", "native_layer_norm", "constant_pad_nd"]
 NAMES += ["mm", "bmm", "addmm", "baddbmm", "matmul"]
@@ -29,7 +33,8 @@ NAMES += ["var", "std", "var_mean", "std_mean", "linalg.vector_norm"]
 NAMES += ["softmax", "log_softmax", "_softmax_backward_data"]
 # 16 bits take these to other solvers.
 BY_DTYPE = {name for name in NAMES if "conv" in name or name.endswith(("mm", "matmul", "linear"))}
-NOT_OURS = {"binary", "circular", "area", "linear", "bilinear", "bicubic", "trilinear"}  # variants
+MAX_SAMPLES = 40  # of a pooling op, which has over a thousand
+NOT_OURS = {"binary", "circular"}  # variants
 
 
 @functools.cache
@@ -98,7 +103,8 @@ def test_samples(name, dtype, share, record_property):
     samples = taken = 0
     for op in entries(name):
         given = op.sample_inputs(CARD, dtype, requires_grad=op.supports_autograd)
-        for sample in list(given)[share]:
+        given = list(given)
+        for sample in given[:: len(given) // MAX_SAMPLES + 1 if "pool" in name else 1][share]:
             stock_outputs, stock = results_of(op, sample)
             with stridewise.enabled(backend="triton"), stridewise.trace() as trace, poisoned(False):
                 outputs, ours = results_of(op, sample)

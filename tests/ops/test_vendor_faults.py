@@ -9,11 +9,11 @@ from helpers import DEVICE, ROOT, assert_right, exact, python, randn, with_gradi
 import stridewise
 from stridewise.core.errors import refusal
 from stridewise.device.arch import TARGETS
-from stridewise.eager import guards
 from stridewise.ops.attention.family import family
 from stridewise.ops.attention.policy import refuse_early
 from stridewise.ops.conv.cases import ConvCase
 from stridewise.ops.conv.family import family as conv
+from stridewise.ops.pool.padded_average import in_channels_first
 from tests.ops.attention.test_contract import problems
 
 attend = F.scaled_dot_product_attention
@@ -108,7 +108,7 @@ def test_the_pooling_guard_keeps_channels_last_from_the_kernel(settings):
     grad = torch.randn_like(F.avg_pool2d(x, *settings))
     options = (*settings[3:], *(False, True, None)[len(settings) - 3 :])
     with stridewise.trace() as trace:
-        dx = guards._avg_pool2d_backward(stock)(grad, x, *[[n, n] for n in settings[:3]], *options)
+        dx = in_channels_first(stock)(grad, x, *[[n, n] for n in settings[:3]], *options)
     assert [(call.op, call.copies) for call in trace.calls] == [("copy", 2)]
     assert_right(
         dx, with_gradients(lambda x: F.avg_pool2d(x, *settings), [exact(x)], exact(grad))[1]

@@ -22,7 +22,11 @@ from stridewise.ops.layout import repack_family
 from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.pool.operator import POOL, PoolArgs, Window
+from stridewise.ops.reduce.nll.operator import NLL_LOSS, NllArgs
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
+from stridewise.ops.resample.grid.operator import GRID_SAMPLE, GridArgs
+from stridewise.ops.resample.operator import INTERPOLATE, RANKS, InterpolateArgs
 
 SIZES = [1, 2, 3, 7, 8, 24, 49, 64, 184, 197, 256, 320, 1001, 2048, 4099, 12288, 50257, 1 << 20]
 MOST = 6e9  # elements in one tensor
@@ -164,12 +168,58 @@ def _layout(rng, dtype):
         return []
     x, given = tensor(rng, grown if backward else shape, dtype), shape if backward else None
     if kind == "constant":
-        return _tasks(PAD, PadArgs(x, pads, "constant", keep=keep))
+        return _tasks(PAD, PadArgs(x, pads, "constant", channels_last=keep))
     if kind == "edge":
         return _tasks(
             PAD, PadArgs(x, pads, "reflect" if rng.random() < 0.5 else "replicate", 0, given, keep)
         )
     return _tasks(UPSAMPLE, UpsampleArgs(x, sizes, [None] * rank, rng.random() < 0.5, given, keep))
+
+
+def _one_pass(rng, operator, args):
+    """The forward pass, or the backward pass of an operator that is its own."""
+    call = operator.describe(args, INTERPRETER)
+    outputs = [tensor(rng, o.shape, o.dtype) for o in call.outputs if prod(o.shape) <= MOST]
+    if not outputs or rng.random() < 0.5:
+        return call.tasks if outputs else []
+    return operator.backward(operator.save(args, outputs), outputs[0], [False], _tasks)
+
+
+def _pool(rng, dtype):
+    rank, pick, maximum = rng.choice([1, 2, 2, 3]), rng.choice, rng.random() < 0.5
+    x, size = tensor(rng, shape_of(rng, rank + 2), dtype), [pick([1, 2, 3, 3, 5, 7, 64])] * rank
+    stride, dilation = [pick([1, 2, size[0]])], [pick([1, 1, 1 + 2 * maximum])]
+    window = Window(size, stride, [pick([0, size[0] // 2])], dilation, rng.random() < 0.3)
+    sizes = [pick(SIZES[:8]) for _ in size]
+    args = PoolArgs(
+        x, rank, maximum, pick([window, window, None]), sizes, rng.random() < 0.5, maximum
+    )
+    if rng.random() < 0.2:
+        return _tasks(POOL, args._replace(gives_indices=False))
+    return _one_pass(rng, POOL, args)
+
+
+def _resample(rng, dtype):
+    rank, pick = RANKS[mode := rng.choice(list(RANKS))], rng.choice
+    x = tensor(rng, shape_of(rng, rank + 2), dtype)
+    sizes = [pick([2 * n, 2 * n, 8 * n, max(1, n // 2), pick(SIZES[:-2])]) for n in x.shape[2:]]
+    args = InterpolateArgs(x, mode, sizes, rng.random() < 0.3, [None] * rank, rng.random() < 0.5)
+    return _one_pass(rng, INTERPOLATE, args)
+
+
+def _grid(rng, dtype):
+    x = tensor(rng, shape_of(rng, rng.choice([4, 5])), dtype)
+    grid = tensor(rng, [len(x), *shape_of(rng, x.dim() - 2, SIZES[:-3]), x.dim() - 2], dtype)
+    settings = [rng.randrange(3), rng.randrange(3), rng.random() < 0.5, rng.random() < 0.5]
+    return _one_pass(rng, GRID_SAMPLE, GridArgs(x, grid, *settings))
+
+
+def _nll(rng, dtype):
+    x = tensor(rng, shape_of(rng, rng.choice([3, 4, 5])), dtype)
+    target = tensor(rng, (len(x), *x.shape[2:]), torch.int64)
+    weight = tensor(rng, x.shape[1:2], dtype) if rng.random() < 0.5 else None
+    args = NllArgs(x, target, weight, rng.randrange(3), rng.choice([-100, 0]), rng.random() < 0.5)
+    return _one_pass(rng, NLL_LOSS, args)
 
 
 def _repack(rng, dtype):
@@ -181,6 +231,7 @@ MAKERS = {
     maker.__name__[1:]: maker
     for maker in (_conv, _gemm, _attention, _reduce, _norm, _layout, _repack)
 }
+MAKERS |= {maker.__name__[1:]: maker for maker in (_pool, _resample, _grid, _nll)}
 
 
 def any_problems(kind, rng, arch):

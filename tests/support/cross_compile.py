@@ -8,7 +8,7 @@ import re
 import sys
 
 import torch
-from helpers import both_passes
+from helpers import both_passes, described
 
 from stridewise.core.view import make_view
 from stridewise.device.arch import TARGETS
@@ -19,6 +19,7 @@ from stridewise.ops.conv.cases import PASSES, load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import BIAS, BIAS_GRAD, RESIDUAL, W
 from stridewise.ops.families import benchmark_cases
+from stridewise.ops.reduce.nll.operator import NLL_LOSS, NllArgs
 from stridewise.runtime.jit.triton_api import compile_variant
 from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.launch.cuda_driver import check_interface
@@ -85,6 +86,20 @@ def reductions(arch):
             yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
 
 
+def gathers(arch):
+    """Pooling, resampling and the loss, each in both passes."""
+    cases = {case.name: case for case in benchmark_cases("pool", "resample")}
+    wanted = (("max.stem", "last"), ("bilinear.logits", "first"), ("grid_sample", "last"))
+    tasks = [task for name, layout in wanted for task in cases[name].tasks(layout, "train")]
+    x, loss = torch.empty(2, 21, 64, 64, device="meta"), torch.empty((), device="meta")
+    args = NllArgs(x, x[:, 0].long())
+    tasks += [
+        described(NLL_LOSS, a) for a in (args, NLL_LOSS.save(args, [loss, loss])._replace(x=loss))
+    ]
+    for on, problem, *_ in tasks:
+        yield on.build(problem, arch, on.candidates(problem, arch, only_best=True)[0])
+
+
 def mask_gradient():
     """The backward pass of attention with a learned bias."""
     q, bias = (torch.empty(2, 4, 256, n, dtype=torch.half, device="meta") for n in (64, 256))
@@ -138,5 +153,5 @@ def describe(launch, arch):
 if __name__ == "__main__":
     arch = TARGETS[sys.argv[1]]
     recipes = [family.build(problem, arch, candidate) for problem, candidate in choices(arch)]
-    recipes += [*reductions(arch), *specialists(arch), *matrices(arch)]
+    recipes += [*reductions(arch), *specialists(arch), *matrices(arch), *gathers(arch)]
     print(json.dumps([describe(launch, arch) for recipe in recipes for launch in recipe.launches]))

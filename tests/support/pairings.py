@@ -38,6 +38,10 @@ def _masked(q, k, v):
     return attend(q, k, v, torch.ones(8, 8, dtype=torch.bool, device=DEVICE).tril())
 
 
+def _cross_entropy(x):
+    return F.cross_entropy(x, torch.arange(48, device=DEVICE).view(2, 3, 8) % 4, reduction="none")
+
+
 # Each op, and the shapes of its operands.
 OPS = {
     "conv1d": (lambda *a: F.conv1d(*a, padding=1), [ROWS, (4, 4, 3), CHANNELS]),
@@ -69,6 +73,13 @@ OPS = {
     "reflection pad": (lambda x: F.pad(x, (1, 2, 0, 1), "reflect"), [IMAGE]),
     "replication pad": (lambda x: F.pad(x, (1, 2), "replicate"), [ROWS]),
     "nearest": (lambda x: F.interpolate(x, scale_factor=2.0), [IMAGE]),
+    "max_pool1d": (lambda x: F.max_pool1d(x, 3, 2, 1), [ROWS]),
+    "max_pool2d": (lambda x: F.max_pool2d(x, 2, 1), [IMAGE]),
+    "avg_pool2d": (lambda x: F.avg_pool2d(x, 3, 1, 1), [IMAGE]),
+    "adaptive_avg_pool3d": (lambda x: F.adaptive_avg_pool3d(x, (2, 1, 3)), [(1, *IMAGE)]),
+    "bilinear": (lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), [IMAGE]),
+    "grid_sample": (lambda *a: F.grid_sample(*a, align_corners=False), [IMAGE, (2, 3, 5, 2)]),
+    "cross_entropy": (_cross_entropy, [IMAGE]),
     "nearest-exact": (lambda x: F.interpolate(x, 12, mode="nearest-exact"), [ROWS]),
 }
 

@@ -1,7 +1,7 @@
 """Keeps channels-last tensors out of PyTorch's gradient of padded average pooling.
 
 That kernel is wrong for them. Inductor calls it for large windows, in a layout of its own choosing,
-and a C++ wrapper's call does not pass the dispatcher, where `eager/guards.py` would catch it.
+and a C++ wrapper's call does not pass the dispatcher, where our hook would catch it.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 
@@ -22,3 +23,7 @@ TABLE = {
     "u8": DType("bool", 1),
 }
 PRECISION_BYTES = {t.precision: t.item_bytes for t in TABLE.values() if t.precision} | {"tf32": 4}
+
+
+def to_fp32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])

@@ -112,3 +112,9 @@ class Output:
 
     def view(self, slot: int) -> View:
         return make_view(slot, _ALL_NAMES[self.dtype], self.shape, self.strides)
+
+
+def optional_view(operand: Tensor | Output | None, slot: int) -> View | None:
+    if isinstance(operand, Tensor):
+        return view_of(operand, slot)
+    return None if operand is None else operand.view(slot)

@@ -13,9 +13,11 @@ from stridewise.ops.conv.cases import PASSES, ConvCase
 from stridewise.ops.conv.geometry import output_shape
 from stridewise.ops.gemm.cases import GemmCase
 from stridewise.ops.norm.cases import NormCase
+from stridewise.ops.pool.cases import PoolCase
 from stridewise.ops.reduce.cases import ReductionCase
 
-Case = ConvCase | GemmCase | NormCase | ReductionCase
+Ints = tuple[int, ...]
+Case = ConvCase | GemmCase | NormCase | PoolCase | ReductionCase
 Described = tuple[Case, str, tuple[str, ...]]  # with its layout and passes
 
 
@@ -51,6 +53,12 @@ _PLAIN_CONV = ["pad_val", "tensor_vect", "vector_length"]  # only their defaults
 _PLAIN_CONV += ["in_cast_type", "out_cast_type", "wei_cast_type"]
 
 
+def _by_pad_mode(flags: Flags, sizes: Ints, taps: Ints, stride: Ints, padding: Ints) -> Ints:
+    each = zip(sizes, taps, stride, strict=True)
+    same = tuple([max(k - (n % s or s), 0) // 2 for n, k, s in each])
+    return flags.one_of("pad_mode", {"default": padding, "same": same, "valid": (0,) * len(sizes)})
+
+
 def _conv(flags: Flags, logged: bool) -> Described:
     if logged and not (flags["forw"] or flags["time"]):  # MIOpen ends each with these
         raise BadLine("the logged command is cut short: it has no -F")
@@ -66,10 +74,8 @@ def _conv(flags: Flags, logged: bool) -> Described:
     )
     sizes, taps, stride, dilation = map(along, ("in", "fil", "conv_stride", "dilation"))
     transposed, padding = flags.one_of("mode", {"conv": False, "trans": True}), along("pad", 0)
-    mode = flags.one_of("pad_mode", {name: name for name in ("default", "same", "valid")})
-    if mode != "default" and not transposed and 1 in (max(dilation), max(taps)):
-        each = zip(sizes, taps, stride, strict=True)
-        padding = tuple([max(k - (n % s or s), 0) // 2 * (mode == "same") for n, k, s in each])
+    by_mode = _by_pad_mode(flags, sizes, taps, stride, padding)
+    padding = by_mode if not transposed and 1 in (max(dilation), max(taps)) else padding
     outputs *= groups if transposed and logged else 1  # there MIOpen prints one group's
     if inputs % groups or outputs % groups:
         raise BadLine(f"{groups} groups do not divide {inputs} and {outputs} channels")
@@ -202,6 +208,49 @@ def _groupnorm(flags: Flags, logged: bool) -> Described:
     return _norm("group_norm", shape, groups, flags)
 
 
+# Older versions give the input's sizes in flags of their own, and newer ones in `--input`, or -W.
+_POOL = Grammar(
+    _image_flags(100, 3, 32, 32, 32),
+    "-d --spatial_dim 2, --input, --dinput, -O --output, --doutput, -m --mode max, -F --forw 0",
+    "-Z --win_d 3, -y --win_h 3, -x --win_w 3, -o --pad_d 0, -p --pad_h 0, -q --pad_w 0",
+    "-s --pool_stride_d 1, -v --pool_stride_h 1, -u --pool_stride_w 1, -z --pad_mode default",
+    "-r --pad_val, -M --index_position, -I --index_type, -P --print",
+)
+
+
+def _pooled_input(flags: Flags) -> tuple[tuple[int, ...], str]:
+    """`--input` has the sizes, and may add a layout's name or the strides after a comma."""
+    given = flags["input"] or flags["in_w"] * ("x" in flags["in_w"])
+    if not given:
+        is_volume = flags.one_of("spatial_dim", {"2": False, "3": True})
+        sides = flags.numbers(*["in_d"] * is_volume, "in_h", "in_w")
+        return (*flags.numbers("batchsize", "in_channels"), *sides), "first"
+    flags["input"], _, flags["layout"] = given.partition(",")
+    if len(shape := flags.listed("input", "x")) not in (4, 5):
+        raise BadLine(f"--input has {len(shape)} dimensions, and pooling takes 4 or 5")
+    if not flags["layout"][:1].isdigit():
+        return shape, flags.one_of("layout", _LAYOUTS)
+    is_last = flags.listed("layout", "x")[1:2] == (1,) and prod(shape[2:]) > 1 < shape[1]
+    return shape, "last" if is_last else "first"
+
+
+def _pool(flags: Flags, logged: bool) -> Described:
+    shape, layout = _pooled_input(flags)
+    size, stride, padding = (
+        flags.numbers(*[f"{name}_{axis}" for axis in "dhw"[5 - len(shape) :]], least=least)
+        for name, least in (("win", 1), ("pool_stride", 1), ("pad", 0))
+    )
+    padding = _by_pad_mode(flags, shape[2:], size, stride, padding)
+    for n, k, p in zip(shape[2:], size, padding, strict=True):
+        if p > k // 2:
+            raise BadLine(f"PyTorch pads by at most half of the window, not {p} of {k}")
+        if k > n + 2 * p:
+            raise BadLine(f"a window of {k} is larger than the padded input's {n + 2 * p}")
+    op = flags.one_of("mode", {"max": "max_pool", "avg": "avg_pool", "avg_in": "avg_pool"})
+    case = PoolCase("", op, shape, size, stride, padding, flags["mode"] == "avg_in")
+    return case, layout, flags.one_of("forw", _DIRECTIONS)
+
+
 def _norm(op: str, shape: tuple[int, ...], groups: int, flags: Flags) -> Described:
     parameters = flags.one_of("mode", {"0": "none", "1": "same"})
     case = NormCase("", op, shape, groups, parameters)
@@ -213,6 +262,7 @@ _OPS: dict[str, tuple[Grammar, Callable[[Flags, bool], Described]]] = {
     "bnorm": (_BNORM, _bnorm),
     "gemm": (_GEMM, _gemm),
     "reduce": (_REDUCE, _reduce),
+    "pool": (_POOL, _pool),
     "softmax": (_SOFTMAX, _softmax),
     "layernorm": (_LAYERNORM, _layernorm),
     "groupnorm": (_GROUPNORM, _groupnorm),

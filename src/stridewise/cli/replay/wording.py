@@ -31,7 +31,7 @@ def summary(command: Command) -> str:
     del terms["passes"]
     for key, value in terms.items():
         values = value if isinstance(value, tuple) else (value,)
-        plain = 0 if "padding" in key or key in ("transposed", "affine") else 1
-        if key in ("input", "weight", "dim") or set(values) != {plain}:
+        plain = 0 if "pad" in key or key in ("transposed", "affine") else 1
+        if key in ("input", "weight", "dim", "size") or set(values) != {plain}:
             words.append(key if value is True else f"{key} {'x'.join(map(str, values))}")
     return " ".join(words)

@@ -17,6 +17,8 @@ _SPLIT_K_TRAFFIC = 1.3
 _MAX_UNSPLIT_K = 49_152
 _LAST_RESORT = 1e12
 
+_MIN_ELEMENTS = 1 << 18
+
 
 class Cost(NamedTuple):
     """What one tile takes, in microseconds."""
@@ -101,6 +103,12 @@ def split_k_options(work: Work, block_k: int, num_sms: int) -> list[tuple[int, f
             seen = wanted
             options.append((-(-steps // -(-steps // wanted)), 0.0))  # so that no split is empty
     return options
+
+
+def require_large(elements: int, arch: Arch) -> None:
+    """A small tensor is launch-bound, and not worth compiling a kernel for."""
+    is_large = arch.platform == "interpreter" or elements >= _MIN_ELEMENTS
+    require(is_large, "auto: the tensor is too small to gain")
 
 
 def require_timings(available: object, arch: Arch) -> None:

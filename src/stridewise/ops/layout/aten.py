@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
-from stridewise.core.errors import Unsupported, require_valid
-from stridewise.core.tensors import is_channels_last, require_alike
+from stridewise.core.errors import require_valid
+from stridewise.core.tensors import require_alike
+from stridewise.ops.common.kept import is_kept, run_kept, scaled_sizes
 from stridewise.ops.layout.operator import (
     PAD,
     PADDINGS,
@@ -23,10 +20,8 @@ from stridewise.ops.layout.operator import (
     PadArgs,
     UpsampleArgs,
 )
-from stridewise.runtime.dispatch import autograd, hooks
-from stridewise.runtime.dispatch.autograd import Differentiable
-from stridewise.runtime.native import memos
-from stridewise.runtime.settings import Settings, choice_here, keeping_here
+from stridewise.runtime.dispatch import hooks
+from stridewise.runtime.settings import Settings
 
 
 @PAD.aten("constant_pad_nd", op="constant_pad")
@@ -67,48 +62,23 @@ for rank in (1, 2, 3):
         )
 
 
-def _kept(x: Tensor) -> bool:
-    """Only an op above autograd may change its layout, so the next ones are replaced there."""
-    return keeping_here() and is_channels_last(x)
-
-
-def _remap(
-    operator: Differentiable[Any, Any], op: str, backend_op: str, args: PadArgs | UpsampleArgs
-) -> Tensor | None:
-    choice, x = choice_here("layout"), args.x
-    if choice is None or choice.backend == "vendor":
-        return None
-    if x.dtype in (torch.float16, torch.bfloat16) and torch_api.autocasts_to_fp32(
-        backend_op, x.device.type
-    ):
-        args = args._replace(x=memos.copy_of(x, torch.float32))
-    choice = choice._replace(backend="triton")  # however small the tensor: stock loses its layout
-    with contextlib.suppress(Unsupported):  # the backend op traces the call
-        return autograd.attempt(operator, op, args._replace(keep=True), choice)
-    return None
-
-
 def _pad(
     x: Tensor, pads: Ints, mode: str = "constant", value: float | None = None
 ) -> Tensor | None:
     rank, constant = len(pads) // 2, mode == "constant"
-    if not (_kept(x) and mode in PADDINGS and (constant or (not value and rank == x.dim() - 2))):
+    if not (is_kept(x) and mode in PADDINGS and (constant or (not value and rank == x.dim() - 2))):
         return None
     op, args = PADDINGS[mode], PadArgs(x, tuple(pads), mode, 0.0 if value is None else value)
-    return _remap(PAD, op, f"{op}_nd" if constant else f"{op}{rank}d", args)
+    return run_kept(PAD, op, f"{op}_nd" if constant else f"{op}{rank}d", args)
 
 
 def _upsample(
     exact: bool, rank: int, x: Tensor, sizes: Ints | None, scales: Sequence[float] | None
 ) -> Tensor | None:
-    given = [values for values in (sizes, scales) if values is not None]
-    if not (_kept(x) and len(given) == 1 and len(given[0]) == rank == x.dim() - 2):
+    if not (is_kept(x) and (sizes := scaled_sizes(x, rank, sizes, scales))):
         return None
-    if scales and not all(0 < scale < 1 << 30 for scale in scales):
-        return None
-    sizes = sizes or [int(n * scale) for n, scale in zip(x.shape[2:], scales or (), strict=True)]
-    args = UpsampleArgs(x, tuple(sizes), tuple(scales or [None] * rank), exact)
-    return _remap(UPSAMPLE, UPSAMPLINGS[False], f"{UPSAMPLINGS[exact]}{rank}d", args)
+    args = UpsampleArgs(x, sizes, tuple(scales or [None] * rank), exact)
+    return run_kept(UPSAMPLE, UPSAMPLINGS[False], f"{UPSAMPLINGS[exact]}{rank}d", args)
 
 
 def _install_composites() -> None:

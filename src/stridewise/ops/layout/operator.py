@@ -2,12 +2,11 @@
 
 Each operator is its own backward pass. There `x` is the output's gradient, and `input_shape` is
 given. Only that pass has a fallback: a forward pass that is not ours stays with stock's own node.
-With `keep` the result is channels-last, and otherwise as stock lays it out on a GPU.
+Without `channels_last`, the result is laid out as stock's on a GPU.
 """
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 from math import isfinite, prod
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stridewise.core.dtypes import to_fp32
 from stridewise.core.errors import require, require_valid
 from stridewise.core.tensors import Output, require_float, view_of
 from stridewise.core.view import dense_strides
@@ -55,7 +55,7 @@ class PadArgs(NamedTuple):
     mode: str
     value: float = 0.0
     input_shape: Ints | None = None
-    keep: bool = False
+    channels_last: bool = False
 
 
 class UpsampleArgs(NamedTuple):
@@ -64,7 +64,7 @@ class UpsampleArgs(NamedTuple):
     scales: Sequence[float | None]  # the factor that was asked for, if any, of each dimension
     exact: bool
     input_shape: Ints | None = None
-    keep: bool = False
+    channels_last: bool = False
 
 
 class _Remap(Differentiable[A, A]):
@@ -95,8 +95,8 @@ class Pad(_Remap[PadArgs]):
         shape = [n + before + after for n, (before, after) in zip(x.shape, pairs, strict=True)]
         cropped = [n + min(a, 0) + min(b, 0) for n, (a, b) in zip(x.shape, pairs, strict=True)]
         _require(x, not (isfinite(fill) and abs(fill) > torch.finfo(x.dtype).max), cropped)
-        strides = dense_strides(shape, args.keep or suggests_channels_last(x))
-        if max(pads, default=0) <= 0 and not args.keep:  # stock clones the cropped view
+        strides = dense_strides(shape, args.channels_last or suggests_channels_last(x))
+        if max(pads, default=0) <= 0 and not args.channels_last:  # stock clones the cropped view
             strides = torch.empty_like(x.as_strided(shape, x.stride()), device="meta").stride()
         return _call(op, x, Output(shape, x.dtype, strides), maps, fill=fill)
 
@@ -122,7 +122,7 @@ class Upsample(_Remap[UpsampleArgs]):
             require(max(inputs, outputs) < _LONGEST_SCALED, "fp32 cannot tell the positions apart")
             fits = not factor or (factor > 0 and abs(inputs * factor - outputs) <= 1)
             require(fits, "the scale is not that of the sizes")
-            scale = _fp32(1 / factor if factor else inputs / outputs)
+            scale = to_fp32(1 / factor if factor else inputs / outputs)
             require(
                 inputs != outputs or scale == 1,
                 "stock ignores a scale that changes no size, but not at every rank",
@@ -131,7 +131,7 @@ class Upsample(_Remap[UpsampleArgs]):
             copies = _max_copies(along, inputs, outputs) if backward else 1
             maps.append(along._replace(max_copies=copies))
         shape = input_shape if backward else scaled
-        last = args.keep or (suggests_channels_last(x) and (not backward or x.dim() == 4))
+        last = args.channels_last or (suggests_channels_last(x) and (not backward or x.dim() == 4))
         result = Output(shape, x.dtype, dense_strides(shape, last))
         return _call(UPSAMPLINGS[False], x, result, maps, backward)
 
@@ -158,7 +158,9 @@ def _edge_result(args: PadArgs, pairs: Sequence[tuple[int, int]]) -> Output:
     fits = args.mode != "reflect" or all(max(p) < n for n, p in zip(sizes, pairs, strict=True))
     _require(x, fits and (not backward or list(x.shape) == padded))
     shape = sizes if backward else padded
-    last = args.keep or (x.is_cpu and 1 < rank == x.dim() - 2 and suggests_channels_last(x))
+    last = args.channels_last or (
+        x.is_cpu and 1 < rank == x.dim() - 2 and suggests_channels_last(x)
+    )
     return Output(shape, x.dtype, dense_strides(shape, last))
 
 
@@ -180,10 +182,6 @@ def _require(x: Tensor, valid: bool, *shapes: Ints) -> None:
     require(
         min([n for shape in (x.shape, *shapes) for n in shape], default=0) > 0, "a tensor is empty"
     )
-
-
-def _fp32(value: float) -> float:
-    return float(struct.unpack("f", struct.pack("f", value))[0])
 
 
 def _max_copies(along: Map, inputs: int, outputs: int) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from stridewise.core import torch_api
 from stridewise.core.errors import require
 from stridewise.core.tensors import is_channels_last
+from stridewise.ops.reduce.nll import aten as nll
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
 from stridewise.runtime.dispatch import hooks
 from stridewise.runtime.settings import Settings, keeping_here
@@ -104,6 +105,7 @@ def _kept_softmax(
 def install(active: Settings, ours: bool) -> None:
     if ours:
         hooks.install(REDUCTION, SOFTMAX)
+        nll.install(active)
     if active.keep_channels_last:
         for op in ("softmax", "log_softmax"):
             backend = getattr(torch.ops.aten, f"_{op}").default

@@ -27,10 +27,14 @@ def install(*operators: Operator[Any]) -> None:
     for operator in operators:
         may_wait = core.library is None and _is_left_to_heuristics(operator.family.name)
         for entry in operator.entries:
-            # After our forward pass, stock's backward pass may need adapting even if we are off.
-            kind = Kind.ALWAYS_ON if entry.adapt_stock else Kind.BACKEND
-            make, waits = functools.partial(_hook, entry), may_wait and entry.needs_core
-            override_backend(entry.aten, make, entry.on_cpu, kind, entry.run_time, waits)
+            install_entry(entry, may_wait and entry.needs_core)
+
+
+def install_entry(entry: Entry[A], needs_core: bool = False) -> None:
+    # After our forward pass, stock's backward pass may need adapting even if we are off.
+    kind = Kind.ALWAYS_ON if entry.adapt_stock else Kind.BACKEND
+    make = functools.partial(_hook, entry)
+    override_backend(entry.aten, make, entry.on_cpu, kind, entry.run_time, needs_core)
 
 
 def _is_left_to_heuristics(family: str) -> bool:

@@ -71,9 +71,10 @@ class Guards {
     const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
     int64_t flags = 0;
     for (bool flag : {autograd.get_grad_mode(), autograd.get_inference_mode(),
-                      context.userEnabledCuDNN(), context.userEnabledFlashSDP(),
-                      context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
-                      context.userEnabledCuDNNSDP(), context.userEnabledOverrideableSDP()}) {
+                      context.deterministicAlgorithms(), context.userEnabledCuDNN(),
+                      context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
+                      context.userEnabledMathSDP(), context.userEnabledCuDNNSDP(),
+                      context.userEnabledOverrideableSDP()}) {
       flags = 2 * flags + flag;
     }
     const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();

@@ -1,0 +1,1 @@
+"""The engine under pooling and interpolation: each result combines a window of the source."""

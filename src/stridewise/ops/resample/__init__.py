@@ -1,0 +1,1 @@
+"""Linear and cubic interpolation, and sampling on a grid."""

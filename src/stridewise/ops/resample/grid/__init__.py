@@ -1,0 +1,1 @@
+"""`grid_sample`, and its gradient with respect to the grid."""
