@@ -22,6 +22,14 @@ from stridewise.ops.layout import repack_family
 from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.pointwise.operator import (
+    CAT,
+    ELEMENTWISE,
+    ROLL,
+    CatArgs,
+    ElementwiseArgs,
+    RollArgs,
+)
 from stridewise.ops.pool.operator import POOL, PoolArgs, Window
 from stridewise.ops.reduce.nll.operator import NLL_LOSS, NllArgs
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
@@ -222,6 +230,19 @@ def _nll(rng, dtype):
     return _one_pass(rng, NLL_LOSS, args)
 
 
+def _pointwise(rng, dtype):
+    shape, op = shape_of(rng, rng.randint(1, 5)), rng.choice(["copy", "div", "gelu", "cat", "roll"])
+    x, other = tensor(rng, shape, dtype), [rng.choice([n, n, 1]) for n in shape]
+    if op == "cat":
+        return _tasks(CAT, CatArgs([x, tensor(rng, shape, dtype)], rng.randrange(len(shape))))
+    if op == "roll":
+        return _tasks(ROLL, RollArgs(x, [rng.choice(SIZES)], [rng.randrange(len(shape))]))
+    y = tensor(rng, other, rng.choice([dtype, torch.float32]))
+    return _tasks(
+        ELEMENTWISE, ElementwiseArgs([y], op, x) if op == "copy" else ElementwiseArgs([x, y], op)
+    )
+
+
 def _repack(rng, dtype):
     x = tensor(rng, shape_of(rng, rng.choice([3, 4, 5])), dtype)
     return [(repack_family.family, repack_family.RepackProblem(view_of(x, 0)))]
@@ -231,7 +252,7 @@ MAKERS = {
     maker.__name__[1:]: maker
     for maker in (_conv, _gemm, _attention, _reduce, _norm, _layout, _repack)
 }
-MAKERS |= {maker.__name__[1:]: maker for maker in (_pool, _resample, _grid, _nll)}
+MAKERS |= {maker.__name__[1:]: maker for maker in (_pool, _resample, _grid, _nll, _pointwise)}
 
 
 def any_problems(kind, rng, arch):

@@ -87,10 +87,11 @@ def reductions(arch):
 
 
 def gathers(arch):
-    """Pooling, resampling and the loss, each in both passes."""
+    """Pooling, resampling and the loss, each in both passes; and an elementwise op."""
     cases = {case.name: case for case in benchmark_cases("pool", "resample")}
     wanted = (("max.stem", "last"), ("bilinear.logits", "first"), ("grid_sample", "last"))
     tasks = [task for name, layout in wanted for task in cases[name].tasks(layout, "train")]
+    tasks += benchmark_cases("pointwise")[3].tasks("first", "fwd")
     x, loss = torch.empty(2, 21, 64, 64, device="meta"), torch.empty((), device="meta")
     args = NllArgs(x, x[:, 0].long())
     tasks += [

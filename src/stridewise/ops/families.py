@@ -15,7 +15,7 @@ from stridewise.ops.common.case import Case
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch.selection import Selection
 
-NAMES = ("conv", "gemm", "attention", "norm", "reduce", "layout", "pool", "resample")
+NAMES = ("conv", "gemm", "attention", "norm", "reduce", "layout", "pool", "resample", "pointwise")
 
 
 def module_of(family: str, module: str) -> ModuleType:

@@ -61,7 +61,7 @@ class Planned(NamedTuple):
 
 def default_plans(job: Job, arch: Arch, solver: str | None) -> Iterator[Planned]:
     """Each problem of a job with its best candidate. Raises `Unsupported` at one that has none."""
-    for family, problem, _ in job.tasks(arch):
+    for family, problem, *_ in job.tasks(arch):
         ranked = family.candidates(problem, arch, only_best=solver is None)
         fitting = [candidate for candidate in ranked if solver in (None, candidate.solver)]
         require(fitting, f"the {solver} solver does not apply")

@@ -30,7 +30,7 @@ def run_self_test() -> Iterator[tuple[str, bool]]:
 def _jobs(handle: Handle) -> Iterator[Planned]:
     """Each problem with the best candidate of each solver that applies, in TF32 and without."""
     jobs = [job for name in families.NAMES for job in families.module_of(name, "cases").SELF_TEST]
-    for family, described, _ in [task for job in jobs for task in job.tasks(handle.arch)]:
+    for family, described, *_ in [task for job in jobs for task in job.tasks(handle.arch)]:
         problems = [described]
         if getattr(described, "precision", "") in ("fp32", "tf32"):
             problems = [described._replace(tf32=tf32) for tf32 in {False, handle.arch.has_tf32}]

@@ -25,19 +25,19 @@ from stridewise.runtime.tuning.records import Store
 def install(*operators: Operator[Any]) -> None:
     """Hooks the operators' ATen entry points."""
     for operator in operators:
-        may_wait = core.library is None and _is_left_to_heuristics(operator.family.name)
+        may_wait = core.library is None and is_left_to_heuristics(operator.family.name)
         for entry in operator.entries:
             install_entry(entry, may_wait and entry.needs_core)
 
 
 def install_entry(entry: Entry[A], needs_core: bool = False) -> None:
     # After our forward pass, stock's backward pass may need adapting even if we are off.
-    kind = Kind.ALWAYS_ON if entry.adapt_stock else Kind.BACKEND
-    make = functools.partial(_hook, entry)
+    kind = Kind.ALWAYS_ON if entry.adapt_stock else entry.gate or Kind.BACKEND
+    make, needs_core = functools.partial(_hook, entry), needs_core or bool(entry.gate)
     override_backend(entry.aten, make, entry.on_cpu, kind, entry.run_time, needs_core)
 
 
-def _is_left_to_heuristics(family: str) -> bool:
+def is_left_to_heuristics(family: str) -> bool:
     is_auto = settings.choices[family] == Choice("auto") and not _takes_every_call()
     return is_auto and family not in Store().families
 

@@ -17,6 +17,7 @@ from stridewise.core.recipe import Number, Scalar
 from stridewise.core.tensors import Output
 from stridewise.device.arch import Arch
 from stridewise.runtime.launch.plan import Arguments, Outputs
+from stridewise.runtime.native.core import Kind
 from stridewise.runtime.settings import Choice
 
 A = TypeVar("A", bound=NamedTuple)  # an operator's named arguments; the first is a tensor
@@ -44,6 +45,7 @@ class Task(NamedTuple):
     family: Family[Any]
     problem: Hashable  # of the family's own type
     operands: Mapping[int, Tensor | Output | None]
+    shifts: Mapping[int, int] = {}  # by slot: the bytes into its tensor at which a view starts
 
 
 class Call(NamedTuple):
@@ -129,6 +131,7 @@ class Entry(Generic[A]):
     on_cpu: bool = True  # whether the CPU has this backend op too, for the interpreter to take
     # Whether a hook in Python would cost more than its kernels gain, so that `auto` does without.
     needs_core: bool = False
+    gate: Kind | None = None  # if the core is to turn most calls away, and only it may hook the op
     # With the last three, our kernels or stock's can take either pass. The core serves only the
     # calls in which they change nothing.
     before: Callable[..., Arguments] | None = None  # maps the raw arguments, for us alone

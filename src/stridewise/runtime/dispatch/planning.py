@@ -82,11 +82,13 @@ def _assembled(
     steps = []
     for task, solution in zip(call.tasks, solved, strict=True):
         slots = range(max(task.operands) + 1)
-        steps.append(Step(solution, tuple([place_of(task.operands.get(slot)) for slot in slots])))
+        filled = tuple([place_of(task.operands.get(slot)) for slot in slots])
+        steps.append(Step(solution, filled, task.shifts))
     solvers = {
         solution.candidate.solver: None
         for task, solution in zip(call.tasks, solved, strict=True)
-        if any(isinstance(o, Output) and o in outputs for o in task.operands.values())
+        if not outputs
+        or any(isinstance(o, Output) and o in outputs for o in task.operands.values())
     }
     changes = {entry.names.index(name): value for name, value in call.stock_overrides.items()}
     scalars, native = entry.run_time_scalars(arguments), None

@@ -79,8 +79,8 @@ class NoWorkspace(torch.OutOfMemoryError):
 
 def execute(plan: Plan, arguments: Arguments) -> Outputs:
     """In the core if it can, and else in Python."""
-    made = plan.native and plan.native.run(arguments)
-    values = [*arguments, *(made or _in_python(plan, arguments))]
+    made = plan.native.run(arguments) if plan.native else None
+    values = [*arguments, *(_in_python(plan, arguments) if made is None else made)]
     return [None if i is None else values[i] for i in plan.returned]
 
 
@@ -100,7 +100,9 @@ def _in_python(plan: Plan, arguments: Arguments) -> list[Tensor]:
         if output.fill:
             outputs[i].random_() if output.fill == "random" else outputs[i].zero_()
     scalars = {name: float(arguments[position]) for name, position in plan.scalars.items()}
-    for bound, operands in plan.steps:
+    for bound, operands, shifts in plan.steps:
         addresses = [0 if i is None else values[i].data_ptr() for i in operands]
+        for slot, nbytes in shifts.items():
+            addresses[slot] += nbytes
         bound.launch(addresses, values[-1].data_ptr() if bound.workspace_bytes else 0, scalars)
     return outputs

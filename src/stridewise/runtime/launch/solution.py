@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -72,3 +72,4 @@ class Step(NamedTuple):
 
     solution: Solution
     operands: tuple[int | None, ...]  # for each slot, the value whose address fills it
+    shifts: Mapping[int, int] = {}  # bytes to add to that address, by slot

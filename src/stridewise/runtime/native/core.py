@@ -26,6 +26,9 @@ class Kind(enum.IntEnum):
     BACKEND = 0  # an op below autograd
     COMPOSITE = 1  # an op above autograd
     ALWAYS_ON = 2  # one that stays ours while Stridewise is disabled
+    # The next two are backend ops that only the core hooks, behind `csrc/gate.h`.
+    IF_STRIDED = 3
+    IF_LARGE = 4
 
 
 class Context(enum.IntEnum):
@@ -37,6 +40,8 @@ class Context(enum.IntEnum):
     REPLAYING = 3  # a checkpoint's earlier settings apply, which only Python knows
 
 
+MIN_GATED_ELEMENTS = 1 << 21  # of a call's tensors together; a smaller call is launch-bound
+
 _ENABLED, _BYPASSED, _RETIRED, _FIRST_NUMBER = 1, 2, 4, 8
 _FUNCTIONS = {  # the result's type, then the arguments'
     "start": (c_bool, c_char_p),
@@ -46,6 +51,7 @@ _FUNCTIONS = {  # the result's type, then the arguments'
     "install_hook": (c_bool, c_void_p, c_char_p, c_char_p, c_bool),
     "set_state": (None, c_int64),
     "set_context": (None, c_int8),
+    "set_gate": (None, c_int64),
     "forget_memos": (None,),
     "abandon_memos": (None,),
     "allocate_with": (None, c_void_p),
@@ -69,6 +75,7 @@ def opened(path: Path, watched: str) -> ctypes.CDLL:
         function = getattr(found, f"sw_{name}")
         function.restype, function.argtypes = result, arguments
     require(found.sw_start(watched.encode()), "the core could not define its op")
+    found.sw_set_gate(MIN_GATED_ELEMENTS)
     return found
 
 

@@ -6,7 +6,7 @@ here. Tensors are followed by identity, so a call in which an operand or a resul
 anywhere else files no memo, and stays in Python.
 
 Two things cannot be seen that way. Code that decides by anything outside `csrc/guards.h`, or that
-changes a tensor in place, must call `abandon`.
+changes a tensor in place outside its plan, must call `abandon`.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class _Recorder:
 
     def __init__(self, arguments: Sequence[Any], run_time: Mapping[str, int]) -> None:
         self.arguments, self.run_time = arguments, run_time
-        self.values = list(arguments)
+        self.values = [*arguments, *(arguments[0] if isinstance(arguments[0], list) else ())]
         self.copies: list[tuple[int, int]] = []
         self.words = dict(_ABSENT)
         self.reached, self.is_whole = _Part.COPIES, True

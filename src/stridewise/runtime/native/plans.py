@@ -53,8 +53,9 @@ class NativePlan:
         allocations = [*outputs, *temporaries]
         values = [*self.operands, *range(arguments, arguments + len(allocations))]
         driver, launches = Driver(0), []
-        for solution, operands in steps:
-            places = {s: (values.index(i), 0) for s, i in enumerate(operands) if i is not None}
+        for solution, operands, shifts in steps:
+            given = {slot: i for slot, i in enumerate(operands) if i is not None}
+            places = {s: (values.index(i), shifts.get(s, 0)) for s, i in given.items()}
             places |= {s: (len(values) - 1, offset) for s, offset in solution.offsets.items()}
             for launch in [bound.native for bound in solution.launches if bound.native]:
                 driver = launch.driver
@@ -72,12 +73,12 @@ class NativePlan:
         if self.handle:
             self._free(self.handle)
 
-    def run(self, arguments: Sequence[Any]) -> list[Tensor]:
-        """Gives the outputs, or none if it could not start: see `Plan::run`."""
+    def run(self, arguments: Sequence[Any]) -> list[Tensor] | None:
+        """Gives the outputs, or None if it could not start: see `Plan::run`."""
         tensors = [arguments[i] for i in self.operands]
-        return _execute()(
-            self.handle, tensors, [float(arguments[i]) for i in self.scalars.values()]
-        )
+        scalars = [float(arguments[i]) for i in self.scalars.values()]
+        started, outputs = _execute()(self.handle, tensors, scalars)
+        return outputs if started else None
 
 
 def suits_the_core(outputs: Sequence[Output], steps: Sequence[Step]) -> bool:
@@ -95,7 +96,7 @@ def run_trial(solution: Solution, operands: Sequence[Tensor | None]) -> bool:
     scalars = {name: len(operands) for each in launches for _, name in each.parameters.scalars}
     workspace = Output((solution.workspace_bytes,), torch.uint8)
     plan = NativePlan(solution.device, len(operands) + 1, [workspace], [], scalars, [step])
-    return bool(plan.run([*operands, Scalar("")]))
+    return plan.run([*operands, Scalar("")]) is not None
 
 
 def _launch_words(
@@ -117,5 +118,5 @@ def _launch_words(
 
 
 @functools.cache
-def _execute() -> Callable[..., list[Tensor]]:
+def _execute() -> Callable[..., tuple[bool, list[Tensor]]]:
     return torch_api.kernel_of("stridewise_core::execute", "CPU")

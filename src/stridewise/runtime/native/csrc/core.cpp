@@ -8,6 +8,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "gate.h"
 #include "guards.h"
 #include "memo.h"
 
@@ -15,7 +16,7 @@ namespace stridewise {
 namespace {
 
 // These three are the enumerations of `core.py`.
-enum class Kind : int8_t { kBackend, kComposite, kAlwaysOn };
+enum class Kind : int8_t { kBackend, kComposite, kAlwaysOn, kIfStrided, kIfLarge };
 enum class Context : int8_t { kUsual, kExcluded, kPassing, kReplaying };
 enum Flag : int8_t { kEnabled = 1, kBypassed = 2, kRetired = 4 };
 
@@ -90,6 +91,7 @@ struct Hook final : c10::OperatorKernel {
   const uint64_t scalar_mask;  // see `Guards`
   const size_t arity = op.schema().arguments().size();
   const bool returns_list = op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType;
+  const bool writes = op.schema().is_mutable();
   std::optional<c10::SafeKernelFunction> stock, python;
 
   Hook(const c10::OperatorHandle& handle, Kind which, uint64_t scalars)
@@ -107,7 +109,11 @@ struct Hook final : c10::OperatorKernel {
     if ((switched && idle) || (stock && (now & kRetired))) return to_stock(*stack);
 
     const size_t base = stack->size() - arity;
-    Guards guards(c10::ArrayRef<IValue>(*stack).slice(base), scalar_mask);
+    const auto arguments = c10::ArrayRef<IValue>(*stack).slice(base);
+    if (kind >= Kind::kIfStrided && !passes_gate(arguments, kind == Kind::kIfLarge, writes)) {
+      return to_stock(*stack);
+    }
+    Guards guards(arguments, scalar_mask);
     const bool bypassed = checkpointed || (now & kBypassed);
     if (!guards.plain && stock && (guards.named || (switched && !bypassed))) {
       return to_stock(*stack);
@@ -151,7 +157,7 @@ struct Hook final : c10::OperatorKernel {
 
 const Hook* site_hook;
 
-// Runs a plan for Python, which has looked it up itself. Gives no tensor if it could not start.
+// Runs a plan for Python, which has looked it up itself. Gives whether it could start.
 void execute(const c10::OperatorHandle&, Stack* stack) {
   const size_t base = stack->size() - 3;
   const Plan& plan = **reinterpret_cast<const std::shared_ptr<const Plan>*>((*stack)[base].toInt());
@@ -161,10 +167,10 @@ void execute(const c10::OperatorHandle&, Stack* stack) {
   for (const IValue& item : (*stack)[base + 2].toListRef())
     scalars.push_back(float(item.toDouble()));
   Stack outputs;
-  plan.run(addresses, scalars, outputs);
+  const bool started = plan.run(addresses, scalars, outputs);
   Hook::make_list(outputs, 0);
   stack->resize(base);
-  stack->push_back(std::move(outputs[0]));
+  torch::jit::push(*stack, started, std::move(outputs[0]));
 }
 
 torch::Library& new_library(torch::Library::Kind kind, std::string_view space,
@@ -200,7 +206,7 @@ bool sw_start(const char* variable) {
   return or_null([&] {
     watched_variable = variable;
     new_library(torch::Library::FRAGMENT, "stridewise_core", std::nullopt)
-        .def("execute(int plan, Tensor?[] operands, float[] scalars) -> Tensor[]")
+        .def("execute(int plan, Tensor?[] operands, float[] scalars) -> (bool, Tensor[])")
         .impl("execute", torch::dispatch(c10::DispatchKey::CPU,
                                          torch::CppFunction::makeFromBoxedFunction<execute>()));
     return true;
@@ -251,6 +257,8 @@ void sw_set_state(int64_t value) {
 }
 
 void sw_set_context(Context value) { context = value; }
+
+void sw_set_gate(int64_t elements) { min_gated_elements = elements; }
 
 void sw_forget_memos() { table->clear(); }
 

@@ -69,7 +69,8 @@ struct Mask {
 };
 
 // A memo counts its values in one list, which is the top of the stack: the call's arguments, the
-// copies, the plan's outputs, and the results of the delegate. Each part is optional.
+// items of the first if that is a list, the copies, the plan's outputs, and the results of the
+// delegate. Each part is optional.
 struct Memo {
   bool passes;  // the whole call is stock's, so the other members do not count
   std::vector<Copy> copies;
@@ -103,6 +104,10 @@ struct Memo {
   template <class Stock>
   bool follow(Stack& stack, size_t base, const Stock& stock) const {
     const size_t given = stack.size();
+    if (stack[base].isList()) {
+      const IValue list = stack[base];
+      stack.insert(stack.end(), list.toListRef().begin(), list.toListRef().end());
+    }
     for (const Copy& copy : copies) {
       stack.emplace_back(stack[base + copy.source].toTensor().to(copy.dtype, false, true));
     }

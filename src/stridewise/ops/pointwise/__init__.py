@@ -1,0 +1,1 @@
+"""Copies, arithmetic and activations on operands that are not dense and laid out alike."""
