@@ -75,7 +75,7 @@ def test_attention_has_tiles_for_every_width_and_alignment(target):
     ):
         q = torch.empty(2, 2, queries, width, dtype=dtype, device="meta")
         args = AttentionArgs(q, q, q, q.new_empty(queries, queries))
-        for family, problem, _ in both_passes(ATTENTION, ATTENTION_BACKWARD, args, [True] * 4):
+        for family, problem, *_ in both_passes(ATTENTION, ATTENTION_BACKWARD, args, [True] * 4):
             assert family.candidates(problem, arch), (dtype, width, queries)
 
 

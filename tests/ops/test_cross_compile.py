@@ -32,6 +32,7 @@ def test_kernels_compile_and_use_the_matrix_units(target, pytestconfig):
             assert kernel["spills"] == 0, kernel
             assert kernel["propagates_nan"] or not kernel["maximum"], kernel
             assert ("waves_per_eu" in kernel["options"]) == (target != "sm_90")
+        assert not (".pointwise" in name and kernel["flushes"]), "subnormals must survive"
         assert kernel["tma"] == (".hopper" in kernel["kernel"])
         if kernel["past_2_gib"] and "repack" in kernel["kernel"]:
             assert not kernel["buffer_loads"], "their offsets have 32 bits"

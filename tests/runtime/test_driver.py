@@ -30,7 +30,7 @@ from stridewise.runtime.jit.variant import lower
 from stridewise.runtime.launch.parameters import Layout
 
 for arch in (TARGETS["gfx942"], TARGETS["gfx1100"]):
-    ((family, problem, _),) = GemmCase("", 16, 64, 64, "nt").tasks("first", "fwd")
+    ((family, problem, *_),) = GemmCase("", 16, 64, 64, "nt").tasks("first", "fwd")
     launch = family.build(problem, arch, family.candidates(problem, arch)[0]).launches[0]
     variant = lower(launch, "hip").variant
     compiled, layout = triton_api.compile_variant(variant, arch), Layout(variant)
@@ -157,7 +157,7 @@ def test_only_a_failed_first_launch_is_left_to_python(driver):
     launch = launch_of(pointer(0))
     run = runner(loaded(driver, launch), launch, launch)
     driver.statuses = [201]
-    assert (run(), len(driver.launches)) == ([], 1)
+    assert (run(), len(driver.launches)) == (None, 1)
     driver.statuses = [0, 700]
     with pytest.raises(RuntimeError, match="driver's error 700"):
         run()

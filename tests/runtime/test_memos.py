@@ -80,6 +80,8 @@ IN_PYTHON = {
         "conv1d",
         "softmax",
         "log_softmax",
+        "cross_entropy",
+        "grid_sample",
     },
 }
 

@@ -142,7 +142,7 @@ def test_a_fresh_record_of_any_family_is_not_listed_as_stale(new_process, capsys
         Store().put(record(0)._replace(key=key._replace(problem={})))
     list_records()
     listed = capsys.readouterr().out
-    assert ("6 records" in listed, "stale" in listed) == (True, False)
+    assert (f"{len(selection.vendors)} records" in listed, "stale" in listed) == (True, False)
 
 
 def test_db_commands(tmp_path):

@@ -91,7 +91,7 @@ def gathers(arch):
     cases = {case.name: case for case in benchmark_cases("pool", "resample")}
     wanted = (("max.stem", "last"), ("bilinear.logits", "first"), ("grid_sample", "last"))
     tasks = [task for name, layout in wanted for task in cases[name].tasks(layout, "train")]
-    tasks += benchmark_cases("pointwise")[3].tasks("first", "fwd")
+    tasks += benchmark_cases("pointwise")[1].tasks("first", "fwd")
     x, loss = torch.empty(2, 21, 64, 64, device="meta"), torch.empty((), device="meta")
     args = NllArgs(x, x[:, 0].long())
     tasks += [
@@ -146,6 +146,7 @@ def describe(launch, arch):
         "past_2_gib": any(view.span * view.item_bytes >= 2**31 for view in views),
         "maximum": launch.arguments.get("KIND") in ("max", "argmax"),
         "propagates_nan": "maximumf" in compiled.asm["ttgir"],
+        "flushes": ".ftz" in code,
         "options": launch.options,
         "buffer_loads": "buffer_load" in code,
     }

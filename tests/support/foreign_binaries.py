@@ -31,6 +31,7 @@ from stridewise.ops.conv.problem import BIAS, RESIDUAL
 from stridewise.ops.families import family_named
 from stridewise.ops.gemm.cases import GemmCase
 from stridewise.ops.layout.cases import LayoutCase
+from stridewise.ops.resample.grid.family import family as grid
 from stridewise.runtime import identity
 from stridewise.runtime.handle import Handle, arch_of
 from stridewise.runtime.jit import triton_api
@@ -51,7 +52,7 @@ class Job(NamedTuple):
 
     @property
     def kind(self):
-        return family_named(self.family)
+        return grid if self.candidate.solver == "grid" else family_named(self.family)
 
     @property
     def variants(self):

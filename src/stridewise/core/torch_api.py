@@ -94,10 +94,6 @@ def are_plain(*tensors: Tensor | None) -> bool:
     return not watched and all(t is None or is_ordinary(t) for t in tensors)
 
 
-def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return bool(_C._is_alias_of(a, b))
-
-
 def is_recording(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an op on these. Grad mode alone does not tell: a program can
     turn it on inside inference mode, where autograd's dispatch keys stay excluded."""

@@ -146,7 +146,7 @@ def test_any_layout_is_checked_on_a_small_problem_with_many_tiles(
     shape = kept and [size if keep else 1 for size, keep in zip(sizes, kept, strict=False)]
     mask = kept and torch.empty(shape, dtype=torch.half if kept[4] else torch.bool, device="meta")
     args, wanted = AttentionArgs(q, k, k, mask), (True, True, True, kept and kept[4])
-    for _, problem, _ in both_passes(ATTENTION, ATTENTION_BACKWARD, args, wanted, q):
+    for _, problem, *_ in both_passes(ATTENTION, ATTENTION_BACKWARD, args, wanted, q):
         try:
             best, variants = family.candidates(problem, arch)[0], default_kernels(problem, arch)
         except Unsupported:  # a stride past 32 bits

@@ -197,6 +197,20 @@ def test_repeated_calls_stay_out_of_python():
     assert_same_bits(result, step(x))
 
 
+def test_a_subclass_sees_nothing_of_ours_in_a_backward_pass():
+    class Watching(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    seen, x = [], randn(4, 8).requires_grad_()
+    grads = [randn(2, 8).as_subclass(Watching) for _ in range(2)]
+    (dx,) = taken(torch.autograd.grad, x.split(2), x, grads)
+    assert "data_ptr" not in seen
+    assert torch.equal(dx, torch.cat(grads))
+
+
 def test_the_gate_turns_away_what_cannot_gain_or_might_overlap():
     x, y = randn(8, 8), randn(8, 1)
     for function in (
@@ -218,7 +232,7 @@ def test_the_gate_turns_away_what_cannot_gain_or_might_overlap():
         lambda x: x[:1].clone().add_(x),
         lambda x: x[:1].expand(4, 8).copy_(x.clone()),
         lambda x: x.view(-1)[1:].add_(x.view(-1)[:-1]),
-        lambda x: torch.add(x, x[0], alpha=True),
+        lambda x: (torch.add(x, x[0], alpha=1), torch.add(x, x[0], alpha=True)),
         lambda x: torch.cat([x, x[:, :3]]),
         lambda x: torch.cat([x, x], 2),
         lambda x: x.roll((1, 2), 0),

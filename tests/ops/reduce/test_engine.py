@@ -219,7 +219,7 @@ def test_the_reference_of_a_fused_norm_agrees_with_the_kernels(activation):
             activation,
             saves_stats=True,
         )
-        for family, problem, _ in both_passes(NORM, NORM_BACKWARD, args, [True] * 4):
+        for family, problem, *_ in both_passes(NORM, NORM_BACKWARD, args, [True] * 4):
             check(family, problem, family.candidates(problem, handle().arch)[0])
 
 

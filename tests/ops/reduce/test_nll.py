@@ -56,6 +56,13 @@ def test_a_map_that_is_all_ignored_has_no_mean_and_no_gradient():
     assert not dx.any()
 
 
+def test_an_fp16_mean_whose_count_overflows_is_stocks():
+    x, target = randn(1, 2, 256, 256, dtype=torch.half), labels(2, 1, 256, 256)
+    with stridewise.enabled(backend="triton"), stridewise.trace() as trace:
+        F.nll_loss(x, target)
+    assert "may overflow" in trace.calls[0].reason
+
+
 def test_double_backward_with_the_mode_on():
     target = labels(4, 2, 3, 5)
     target[0, 0] = -100

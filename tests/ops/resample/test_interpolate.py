@@ -69,7 +69,7 @@ def test_channels_last_is_kept(name):
     assert [t.stride() for t in results] == [dense_strides(t.shape, True) for t in results]
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=sized(15, 40), derandomize=True, deadline=None, database=None)
 @given(
     st.integers(1, 300),
     st.integers(1, 700),

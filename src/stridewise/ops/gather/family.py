@@ -26,7 +26,7 @@ def _require_gain(problem: Problem, arch: Arch, microseconds: float) -> None:
 def gather_family(name: str) -> Family[Problem]:
     return Family(
         name=name,
-        packages=("gather", "common"),
+        packages=(name, "gather", "common"),
         solvers={"gather": solver},
         describe=problems.describe,
         proxies=proxy.proxies,

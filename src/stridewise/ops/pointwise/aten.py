@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from stridewise.core import torch_api
 from stridewise.core.errors import require
 from stridewise.core.recipe import Number
 from stridewise.core.tensors import require_alike
@@ -73,14 +72,9 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool) -> ElementwiseArgs
     return ElementwiseArgs([source], "copy")
 
 
-def _apart(target: Tensor, *others: Any) -> Arguments:
-    """The core's gate has made sure of this already, unless the core failed to hook the op."""
-    tensors = [other for other in others if isinstance(other, Tensor)]
-    require(not any(torch_api.shares_memory(target, t) for t in tensors), "the operands overlap")
-    return target, *others
-
-
 def _in_place(name: str, read: Reader) -> None:
+    """The gate has made sure that the target shares no memory with another operand."""
+
     @functools.wraps(read)
     def in_place(target: Tensor, *rest: Any) -> ElementwiseArgs:
         return read(target, *rest)._replace(target=target)
@@ -89,7 +83,6 @@ def _in_place(name: str, read: Reader) -> None:
         name,
         op=name.partition(".")[0],
         gate=Kind.IF_STRIDED,
-        before=_apart,
         after=lambda _, target, *rest: [target],
     )(in_place)
 

@@ -73,6 +73,7 @@ def stridewise_pointwise(
     OP: tl.constexpr,
     ROUNDINGS: tl.constexpr,  # a bit for each operand that is not already in the common dtype
     COMMON: tl.constexpr,
+    PTX: tl.constexpr,  # whether the card is NVIDIA's
     INNER: tl.constexpr,
     OUTER: tl.constexpr,
 ) -> None:
@@ -91,6 +92,10 @@ def stridewise_pointwise(
         b_x = b_x - b_y
     elif OP == "mul":
         b_x = b_x * b_y
+    elif OP == "div" and PTX:  # in Triton 3.5, `div_rn` flushes subnormals to zero
+        b_x = tl.inline_asm_elementwise(
+            "div.rn.f32 $0, $1, $2;", "=f,f,f", [b_x, b_y], tl.float32, True, 1
+        )
     elif OP == "div":
         b_x = tl.div_rn(b_x, b_y)
     elif p_second is not None:

@@ -120,6 +120,7 @@ def build(recipe: Recipe, problem: Problem, arch: Arch, config: Tile) -> None:
         OP=problem.op,
         ROUNDINGS=Const(sum([(view.dtype != problem.common) << i for i, view in enumerate(views)])),
         COMMON=problem.common,
+        PTX=arch.platform == "cuda",
         INNER=Const(tile.inner),
         OUTER=Const(tile.outer),
     )

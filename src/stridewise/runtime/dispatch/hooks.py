@@ -82,7 +82,7 @@ def override_backend(
         ours = make(functools.partial(_stock_kernel(op, device), torch_api.BACKEND_KEYS[device]))
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            if not has_torch_function(args):
+            if not has_torch_function(args[0] if type(args[0]) is list else args):
                 return ours(*args, **kwargs)
             # A backward pass can bring a subclass here, which would see each look at a stride.
             with torch_api.without_torch_function():

@@ -26,7 +26,7 @@ Arguments = Sequence[Any]  # as PyTorch's dispatcher passes them
 Outputs = Sequence[Tensor | None]
 
 RUN_TIME = "any run-time scalar"  # the guard of such an argument
-_BY_VALUE = {int, bool, str, tuple, type(None)}
+_BY_VALUE = {int, str, tuple, type(None)}
 
 
 def guards_of(arguments: Arguments) -> list[object]:
@@ -36,6 +36,8 @@ def guards_of(arguments: Arguments) -> list[object]:
         kind = type(argument)
         if kind in _BY_VALUE:
             guard = argument
+        elif kind is bool:  # True equals 1
+            guard = (bool, argument)
         elif kind is list:
             guard = tuple(argument)
         elif kind is float and argument and argument == argument:

@@ -28,6 +28,9 @@ from stridewise.runtime.native.core import Kind
 VARIABLE = "STRIDEWISE_NATIVE"  # 0 never uses the core, and 1 waits for its build
 SITES_OP = "stridewise_core::call"
 _POLL_SECONDS = 0.5
+# Only the core may call a gated op's Python kernel, which could not pass on a call such as `x * 2`.
+# So that kernel is registered under a key that no tensor has.
+_SPARE_KEY = "PrivateUse3"
 
 
 @dataclass(eq=False)
@@ -42,6 +45,10 @@ class Hook:
     _replaced: object = None  # the first Python kernel, which may be the one that is running
     _handle: int | None = None  # the core's
 
+    @property
+    def is_gated(self) -> bool:
+        return self.kind >= Kind.IF_STRIDED
+
     def install(self) -> None:
         library, device, has_stock = core.library, _device_of(self.key), "aten::" in self.op
         if self._registration is not None and has_stock:  # the core has to see stock's kernel
@@ -53,13 +60,17 @@ class Hook:
             op, stocks = core.op_named(self.op), device.encode() * has_stock
             self._handle = library.sw_prepare_hook(op, stocks, self.kind, mask)
         if self._registration is None:
-            self._register()
+            self._register(_SPARE_KEY if self.is_gated else self.key)
         if library is not None:
-            names = (device.encode(), self.key.encode(), self.op == SITES_OP)
+            names = (
+                (_SPARE_KEY if self.is_gated else device).encode(),
+                self.key.encode(),
+                self.op == SITES_OP,
+            )
             done = self._handle and library.sw_install_hook(self._handle, *names)
             require(done, f"the core could not hook {self.op}")
 
-    def _register(self) -> None:
+    def _register(self, key: str) -> None:
         space, _, name = self.op.partition("::")
         serve, first = self.serve, int(self.kind == Kind.COMPOSITE)
         defaults = torch_api.defaults_of(self.op)
@@ -79,9 +90,7 @@ class Hook:
         self._registration = torch.library.Library(space, "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._registration.impl(
-                name, kernel, self.key, with_keyset=bool(first), allow_override=True
-            )
+            self._registration.impl(name, kernel, key, with_keyset=bool(first), allow_override=True)
 
 
 def _device_of(key: str) -> str:
@@ -186,6 +195,8 @@ def _adopt(library: ctypes.CDLL) -> None:
     core.use(library)
     handle.change_executor()
     for (op, key), (hook, origin) in _later.items():
+        if hook.is_gated and threading.active_count() > 1:  # any of them may be calling such an op
+            continue
         if origin == torch_api.origin_of_kernel(op, _device_of(key)):  # else another package has it
             _hooks[op, key] = hook
             hook.install()

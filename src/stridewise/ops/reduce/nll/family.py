@@ -14,6 +14,7 @@ from stridewise.core.tensors import random_tensor, unexpanded
 from stridewise.core.view import alike, resized
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import require_large
+from stridewise.ops.reduce.family import family as reductions
 from stridewise.ops.reduce.nll import solver
 from stridewise.ops.reduce.nll.problem import (
     LOSS,
@@ -85,8 +86,8 @@ def require_gain(problem: NllProblem, arch: Arch, microseconds: float) -> None:
 
 
 family = Family(
-    name="reduce",
-    packages=("reduce", "common"),
+    name=reductions.name,
+    packages=reductions.packages,
     solvers={"nll": solver},
     describe=describe,
     proxies=proxies,

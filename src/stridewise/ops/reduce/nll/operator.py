@@ -53,6 +53,9 @@ class NllLoss(Differentiable[NllArgs, NllArgs]):
         require(max(target.numel(), shape[1]) < INDEX_LIMIT, "the positions do not fit in 32 bits")
         require_valid(args.reduction in range(len(REDUCTIONS)), "the reduction is unknown")
         reduction = REDUCTIONS[args.reduction]
+        if x.dtype == torch.float16 and reduction == "mean":
+            fits = weight is None and target.numel() <= torch.finfo(x.dtype).max
+            require(fits, "the total weight, which the backward pass reads, may overflow fp16")
         loss_shape = target.shape if reduction == "none" else ()
         operands: dict[int, Tensor | Output | None] = {slots.TARGET: target, slots.WEIGHT: weight}
         if backward:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from stridewise.core.errors import require_valid
@@ -51,7 +52,10 @@ def _cudnns(x: Tensor, grid: Tensor) -> GridArgs:
 
 
 def _kept(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor | None:
-    """Autocast has already promoted the operands."""
+    """Autocast has already promoted the operands. A deterministic run needs stock's own choice of a
+    kernel for the input's gradient, since only cuDNN's does not raise."""
+    if x.requires_grad and torch.are_deterministic_algorithms_enabled():
+        return None
     args = GridArgs(x, grid, mode, padding, corners)
     return run_kept(GRID_SAMPLE, _OP, "grid_sampler_2d", args) if is_kept(x) else None
 

@@ -15,6 +15,7 @@ from stridewise.core.tensors import random_tensor, unexpanded
 from stridewise.core.view import alike, resized
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import require_large
+from stridewise.ops.resample.family import family as interpolation
 from stridewise.ops.resample.grid import solver
 from stridewise.ops.resample.grid.problem import GRID_GRAD, GridProblem, Y, describe
 from stridewise.ops.resample.grid.solver import Tile
@@ -68,8 +69,8 @@ def vendor_call(problem: GridProblem, trial: Trial) -> Callable[[], object] | No
 
 
 family = Family(
-    name="resample",
-    packages=("resample", "gather", "common"),
+    name=interpolation.name,
+    packages=interpolation.packages,
     solvers={"grid": solver},
     describe=describe,
     proxies=proxies,
