@@ -99,6 +99,7 @@ def form(request, monkeypatch):
     from stridewise.core.errors import Unsupported
     from stridewise.core.family import Family
     from stridewise.ops.families import family_named
+    from stridewise.ops.norm.sync import family as sync
     from stridewise.ops.reduce.engine import program, tiling
 
     def forget():
@@ -116,7 +117,7 @@ def form(request, monkeypatch):
         return Family.build(family, problem, arch, candidate)
 
     knobs, taken = tiling._default_knobs, set()
-    for family in map(family_named, ("norm", "reduce")):
+    for family in (family_named("norm"), family_named("reduce"), sync.family):
         for name, function in (("candidates", in_the_form_if_it_applies), ("build", build)):
             monkeypatch.setattr(family, name, functools.partial(function, family))
     if not ON_GPU:
@@ -150,3 +151,13 @@ def unchecked_when_interpreted(monkeypatch):
 
     if not ON_GPU:
         monkeypatch.setattr(planner, "require_checked", lambda *arguments: None)
+
+
+@pytest.fixture
+def open_gate():
+    """Lets elementwise calls of any size reach our kernels."""
+    from stridewise.runtime.native import core
+
+    core.library.sw_set_gate(1)
+    yield
+    core.library.sw_set_gate(core.MIN_GATED_ELEMENTS)

@@ -406,3 +406,22 @@ def test_a_dynamic_head_size_past_ours_goes_to_stock():
         for q in (randn(1, 2, 4, 16), randn(1, 2, 4, 600)):
             assert_close([compiled(q)], [function(q.double())])
     assert len(trace.calls) == 1
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        lambda x: doubled(x, "bilinear"),
+        lambda x: F.interpolate(x, scale_factor=(1.7, 0.6), mode="bicubic"),
+        lambda x: F.interpolate(x.flatten(2), 9, mode="linear", align_corners=True),
+    ],
+)
+def test_an_interpolations_gradient_is_ours(resize, monkeypatch):
+    monkeypatch.setattr("stridewise.ops.common.costs._MIN_ELEMENTS", 1)
+
+    def function(x, w, b, z):
+        return resize(conv(x, w)), resize(z)
+
+    _, calls = check(function, operands())
+    assert [call.backend for call in calls if call.op == "interpolate_backward"] == ["triton"] * 2
+    assert "resample" not in {call.family for call in check(function, operands(), False)[1]}

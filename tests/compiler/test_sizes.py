@@ -264,3 +264,21 @@ def test_a_model_trains_and_runs_at_changing_sizes(make, autocast, monkeypatch):
         for shape in shapes[1:]:
             _check_step(model, compiled, randn(*shape), autocast)
     assert autocast or families <= {c.family for c in trace.calls if c.backend == "triton"}
+
+
+def test_an_interpolation_trains_at_changing_sizes(monkeypatch):
+    monkeypatch.setattr("stridewise.ops.common.costs._MIN_ELEMENTS", 1)
+
+    def function(x, like):
+        return F.interpolate(x, like.shape[2:], mode="bilinear") + like
+
+    compiled = torch.compile(function, backend=compile_graph, dynamic=True)
+    for batch, small, large in ((2, 3, 7), (4, 5, 11)):
+        tensors = [randn(batch, 6, n, n + 5) for n in (small, large)]
+        with stridewise.trace() as trace:
+            results = results_of(compiled, tensors, True)
+        assert_close(results, results_of(function, map(exact, tensors), True))
+        assert [(call.op, call.solver) for call in trace.calls] == [
+            ("interpolate_backward", "gather")
+        ]
+    assert counters["stats"]["unique_graphs"] == 1

@@ -129,6 +129,36 @@ def test_samples(name, dtype, share, record_property):
     assert taken
 
 
+ELEMENTWISE = [
+    "add",
+    "sub",
+    "mul",
+    "true_divide",
+    "neg",
+    "cat",
+    "stack",
+    "roll",
+    "contiguous",
+    "clone",
+]
+ELEMENTWISE += [f"nn.functional.{name}" for name in ("relu", "gelu", "leaky_relu", "hardswish")]
+
+
+@pytest.mark.executor("native")
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_strided_samples_of_elementwise_ops(name, open_gate):
+    op, taken = entries(name)[0], 0
+    for sample in op.sample_inputs(CARD, torch.float32, requires_grad=True):
+        sample = sample.noncontiguous()
+        stock_outputs, stock = results_of(op, sample)
+        with stridewise.enabled(backend="triton"), stridewise.trace() as trace:
+            outputs, ours = results_of(op, sample)
+        taken += any((call.family, call.backend) == ("pointwise", "triton") for call in trace.calls)
+        assert [t.stride() for t in outputs] == [t.stride() for t in stock_outputs] or not ON_GPU
+        torch.testing.assert_close(ours, stock, equal_nan=True)
+    assert taken
+
+
 def test_error_inputs(record_property):
     count = 0
     for op in [op for name in NAMES for op in entries(name) if op.error_inputs_func]:

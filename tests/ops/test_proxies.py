@@ -94,7 +94,7 @@ def test_every_benchmarked_product_and_attention_has_a_proxy(target):
                 assert elements(proxy_of(TARGETS[target], family, problem)[0]) < 12e6, case
 
 
-@pytest.mark.parametrize("kind", ["layout", "pool", "resample", "grid", "nll", "pointwise"])
+@pytest.mark.parametrize("kind", ["layout", "pool", "resample", "grid", "nll", "pointwise", "sync"])
 def test_a_proxy_with_new_scales_and_paddings_is_a_sound_problem(kind):
     arch, solved = handle().arch, 0
     for family, problem, best in any_problems(kind, random.Random(2), arch):

@@ -38,3 +38,11 @@ def test_ddp_and_fsdp2_share_one_cache(tmp_path):
     verdicts = [json.loads(path.read_text()) for path in tmp_path.rglob("*.json")]
     assert {verdict["fault"] for verdict in verdicts} == {""}
     assert "StridewiseWarning" not in report
+
+
+def test_sync_batch_norm_over_two_ranks():
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    done = python(
+        *launcher, "--nproc-per-node=2", ROOT / "tests" / "support" / "sync_batch_norm.py"
+    )
+    assert done.stdout.count("right") == 2, done.stderr[-3000:]

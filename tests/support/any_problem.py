@@ -22,6 +22,7 @@ from stridewise.ops.layout import repack_family
 from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.norm.sync.operator import SYNC_PASS
 from stridewise.ops.pointwise.operator import (
     CAT,
     ELEMENTWISE,
@@ -162,6 +163,25 @@ def _norm(rng, dtype):
     return both_passes(NORM, NORM_BACKWARD, args, wanted, grad)
 
 
+def _sync(rng, dtype):
+    shape = shape_of(rng, rng.choice([2, 4, 4, 5]))
+    (x, grad), values = (
+        (tensor(rng, shape, dtype, 0) for _ in "xg"),
+        torch.empty(shape[1], device="meta"),
+    )
+    entry, counts = (
+        rng.choice(SYNC_PASS.entries),
+        values.new_empty(rng.choice(SIZES[:12]), dtype=torch.int32),
+    )
+    arguments = {
+        "batch_norm_stats": (x, 1e-5),
+        "batch_norm_elemt": (x, *[values] * 4, 0.0),
+        "batch_norm_backward_reduce": (grad, x, *[values] * 3, True, True, rng.random() < 0.5),
+        "batch_norm_backward_elemt": (grad, x, *[values] * 5, counts),
+    }
+    return _tasks(SYNC_PASS, entry.read(*arguments[entry.aten]))
+
+
 def _layout(rng, dtype):
     rank, keep, pick = rng.choice([1, 2, 2, 3]), rng.random() < 0.3, rng.choice
     shape, kind = shape_of(rng, rank + 2), pick(["constant", "edge", "nearest", "nearest"])
@@ -211,7 +231,7 @@ def _resample(rng, dtype):
     rank, pick = RANKS[mode := rng.choice(list(RANKS))], rng.choice
     x = tensor(rng, shape_of(rng, rank + 2), dtype)
     sizes = [pick([2 * n, 2 * n, 8 * n, max(1, n // 2), pick(SIZES[:-2])]) for n in x.shape[2:]]
-    args = InterpolateArgs(x, mode, sizes, rng.random() < 0.3, [None] * rank, rng.random() < 0.5)
+    args = InterpolateArgs(x, mode, sizes, rng.random() < 0.3, [0.0] * rank, rng.random() < 0.5)
     return _one_pass(rng, INTERPOLATE, args)
 
 
@@ -252,7 +272,9 @@ MAKERS = {
     maker.__name__[1:]: maker
     for maker in (_conv, _gemm, _attention, _reduce, _norm, _layout, _repack)
 }
-MAKERS |= {maker.__name__[1:]: maker for maker in (_pool, _resample, _grid, _nll, _pointwise)}
+MAKERS |= {
+    maker.__name__[1:]: maker for maker in (_pool, _resample, _grid, _nll, _pointwise, _sync)
+}
 
 
 def any_problems(kind, rng, arch):

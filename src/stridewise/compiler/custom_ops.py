@@ -37,6 +37,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Number: "float",
     torch.dtype: "ScalarType",
     Sequence[int]: "int[]",
+    Sequence[float]: "float[]",
     Sequence[bool]: "bool[]",
     **{kind: kind.__name__ for kind in (int, float, bool, str)},
 }
@@ -72,12 +73,14 @@ class CustomOp(Generic[A]):
         mutates: Collection[str] = (),
         fallback: Callable[[A], Outputs] | None = None,
         force_triton: bool = False,
+        symbolic: Collection[str] = (),
     ) -> None:
         """
         Args:
             op: its name in a trace.
             layouts: gives the operator's outputs, of which the op returns those that are present.
             force_triton: whether it is too late for `auto` to prefer stock when the graph runs.
+            symbolic: the lists of sizes that may change from call to call.
         """
         kind = typing.cast("type", operator.direct.read)
         self.operator, self._op, self._layouts, self._force_triton = (
@@ -89,6 +92,7 @@ class CustomOp(Generic[A]):
         self._fallback, self._is_single = fallback or operator.fallback, returns == "Tensor"
         fields = dict(_fields(kind))
         fields |= {field: f"Tensor({alias}!)" for field, alias in zip(mutates, "abc", strict=False)}
+        fields |= {field: fields[field].replace("int", "SymInt") for field in symbolic}
 
         def read(*raw: object) -> A:
             return _nested(kind, iter(raw))  # type: ignore[no-any-return]

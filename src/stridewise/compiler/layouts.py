@@ -29,7 +29,7 @@ _BLIND = {
 
 
 def _is_blind(user: Node, operand: Node) -> bool:
-    if user.target in (*_STEPS, steps.frozen_norm) or called(user) == "size":
+    if user.target in (*_STEPS, steps.frozen_norm, steps.interpolate) or called(user) == "size":
         return True
     if called(user) not in _BLIND or not inductor.is_plain(value(user)):
         return False

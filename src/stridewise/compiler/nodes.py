@@ -30,6 +30,8 @@ def value(argument: Any) -> Any:
 
 def stand_in(argument: Any, dtype: torch.dtype | None = None, last: bool = False) -> Any:
     """A tensor as an empty one of the sizes being compiled; `last` makes it channels-last."""
+    if isinstance(argument, list | tuple) and any(isinstance(size, Node) for size in argument):
+        return inductor.hints([value(size) for size in argument])
     if not isinstance(fake := value(argument), torch.Tensor):
         return fake
     shape = inductor.hints(fake.shape)

@@ -19,6 +19,7 @@ from stridewise.ops.families import choice_for
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import NormArgs, NormGradArgs
 from stridewise.ops.reduce.operator import REDUCTION, ReductionArgs
+from stridewise.ops.resample.operator import INTERPOLATE, InterpolateArgs
 from stridewise.runtime.dispatch import dispatcher
 from stridewise.runtime.launch.plan import Outputs
 
@@ -89,6 +90,11 @@ def _attention_backward(args: AttentionGradArgs) -> Layouts:
     return *[like_operand(t, t.shape[3]) for t in (args.q, args.k, args.v)], None
 
 
+def _interpolate_backward(args: InterpolateArgs) -> Layouts:
+    shape = args.input_shape or ()
+    return [Output(shape, args.x.dtype, dense_strides(shape, args.channels_last))]
+
+
 _conv = functools.partial(CustomOp, operator=CONVOLUTION, op="convolution", layouts=_convolution)
 convolution: CustomOp[ConvArgs] = _conv("convolution", returns="Tensor")
 convolution_with_moments: CustomOp[ConvArgs] = _conv(
@@ -117,4 +123,13 @@ attention_backward = CustomOp(
     f"{OP}_backward",
     _attention_backward,
     force_triton=True,
+)
+
+interpolate_backward = CustomOp(
+    "interpolate_backward",
+    INTERPOLATE,
+    "interpolate_backward",
+    _interpolate_backward,
+    "Tensor",
+    symbolic=("sizes", "input_shape"),
 )

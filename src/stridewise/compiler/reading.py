@@ -1,4 +1,4 @@
-"""Finds the convolutions, norms and attention in Dynamo's graph, and makes each a step.
+"""Finds the calls in Dynamo's graph that may be ours, and makes each a step.
 
 A reader takes the call's arguments under the names that `torch.nn.functional` gives them. It gives
 the step and its arguments, or None.
@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -20,12 +23,14 @@ from stridewise.core.errors import refusal
 from stridewise.core.tensors import DTYPE_NAMES
 from stridewise.ops.attention.problem import MAX_HEAD_DIM
 from stridewise.ops.attention.signature import Options
+from stridewise.ops.common.costs import require_large
 from stridewise.ops.conv.geometry import Settings, geometry_of
 from stridewise.ops.families import choice_for
+from stridewise.ops.resample.operator import RANKS
 from stridewise.runtime import handle
 
 Step = tuple[Callable[..., Any], dict[str, Any]] | None
-Given = types.SimpleNamespace  # the arguments, and the result's dtype
+Given = types.SimpleNamespace  # the arguments, and the result with its dtype
 
 
 def _convolution(given: Given) -> Step:
@@ -84,17 +89,34 @@ def _attention(given: Given) -> Step:
     return steps.attention, operands | {"options": tuple(options), "dtype": given.dtype}
 
 
+def _interpolate(given: Given) -> Step:
+    x, factors = value(given.input), given.scale_factor
+    if RANKS.get(given.mode) != x.dim() - 2 or given.antialias or given.recompute_scale_factor:
+        return None
+    each = factors if isinstance(factors, list | tuple) else [factors]
+    if not given.result.requires_grad or any(isinstance(factor, Node) for factor in each):
+        return None
+    elements = max(prod(inductor.hints(t.shape)) for t in (x, given.result))
+    if refusal(require_large, elements, handle.handle_for(x.get_device()).arch):
+        return None
+    settings = {"size": given.size, "scale_factor": factors, "mode": given.mode}
+    settings |= {"align_corners": bool(given.align_corners), "dtype": given.dtype}
+    return steps.interpolate, {"x": given.input, **settings}
+
+
 _READERS: dict[str, tuple[str, Callable[[Given], Step]]] = {
     **{f"conv{kind}{n}d": ("conv", _convolution) for kind in ("", "_transpose") for n in (1, 2, 3)},
     "group_norm": ("norm", lambda given: _norm(given, given.num_groups)),
     "instance_norm": ("norm", _instance_norm),
     "batch_norm": ("norm", _batch_norm),
     "scaled_dot_product_attention": ("attention", _attention),
+    "interpolate": ("resample", _interpolate),
 }
 
 
 def _may_be_ours(node: Node, family: str) -> bool:
     result, operands = value(node), [value(n) for n in node.all_input_nodes]
+    operands = [operand for operand in operands if not isinstance(operand, torch.Size)]
     if not (inductor.is_plain(result) and all(map(inductor.is_plain_or_number, operands))):
         return False
     if choice_for(family).backend not in ("auto", "triton") or result.dtype not in DTYPE_NAMES:
@@ -137,7 +159,8 @@ def find_steps(graph: Graph) -> None:
         family, reader = _READERS.get(called(node), ("", None))
         if not (reader and _may_be_ours(node, family)):
             continue
-        given = arguments_of(node, getattr(functional, called(node)))
-        step = None if given is None else reader(Given(**given, dtype=value(node).dtype))
+        given = arguments_of(node, getattr(functional, called(node), F.interpolate))
+        result = value(node)
+        step = None if given is None else reader(Given(**given, result=result, dtype=result.dtype))
         if given and step and (family != "norm" or node in linked or _is_last(given["input"])):
             replace(node, *step)

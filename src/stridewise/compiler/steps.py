@@ -26,7 +26,9 @@ from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
 from stridewise.ops.conv.stock import add_bias, stock_convolution
 from stridewise.ops.norm.operator import NORM
 from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.resample.operator import INTERPOLATE, InterpolateArgs
 from stridewise.runtime.dispatch.autograd import BackwardMode
+from stridewise.runtime.launch.plan import Outputs
 
 _Operand = TypeVar("_Operand", bound=Tensor | None)
 
@@ -139,6 +141,25 @@ def attention(
     args = AttentionArgs(q.to(dtype), k.to(dtype), v.to(dtype), mask, Options(*options))
     mode = _traced(operators.attention_backward, ("mask", "out"), _with_dense_rows)
     return ATTENTION.apply(args, operators.attention, mode)
+
+
+def interpolate(
+    *, x: Tensor, size: Any, scale_factor: Any, mode: str, align_corners: bool, dtype: torch.dtype
+) -> Tensor:
+    """The forward pass is Inductor's, which fuses it. Its gradient would be a scatter."""
+    scales = scale_factor or 0.0
+    scales = scales if isinstance(scales, Sequence) else [scales] * (x.dim() - 2)
+    args = InterpolateArgs(
+        x.to(dtype), mode, (), align_corners, [*map(float, scales)], x.stride(1) == 1
+    )
+
+    def forward(args: InterpolateArgs) -> list[Tensor]:
+        return [F.interpolate(args.x, size, scale_factor, mode, align_corners)]
+
+    def backward(_: object, args: InterpolateArgs) -> Outputs:
+        return operators.interpolate_backward(args._replace(sizes=args.x.shape[2:]))
+
+    return INTERPOLATE.apply(args, forward, BackwardMode(backward))
 
 
 def _with_dense_rows(grad: Tensor) -> Tensor:

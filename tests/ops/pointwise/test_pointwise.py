@@ -11,25 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stridewise
-from stridewise import backends
 from stridewise.ops.pointwise.strides import result_strides
 from stridewise.runtime.native import core, memos
 
-pytestmark = [pytest.mark.executor("native"), pytest.mark.usefixtures("unchecked_when_interpreted")]
+pytestmark = [
+    pytest.mark.executor("native"),
+    pytest.mark.usefixtures("unchecked_when_interpreted", "open_gate"),
+]
 
 C, W = sized(8, 72), sized(8, 104)
 BITS = {2: torch.int16, 4: torch.int32}
 SIZES = st.sampled_from([1, 2, 3, 8, 16])
 
 
-def ours(function, *tensors, least=1):
-    """The result, and the trace, with the gate open to calls of `least` elements."""
-    core.library.sw_set_gate(least)
-    try:
-        with stridewise.enabled(backend="triton"), stridewise.trace() as trace:
-            return function(*tensors), trace
-    finally:
-        core.library.sw_set_gate(core.MIN_GATED_ELEMENTS)
+def ours(function, *tensors):
+    """The result, and the trace."""
+    with stridewise.enabled(backend="triton"), stridewise.trace() as trace:
+        return function(*tensors), trace
 
 
 def taken(function, *tensors):
@@ -184,16 +182,11 @@ def test_repeated_calls_stay_out_of_python():
     def step(x):
         return torch.cat([twin(x).add_(y), x, x], 1).roll(1, 0)
 
-    backends.prefer("pointwise", "triton")
-    core.library.sw_set_gate(1)
-    try:
-        with stridewise.enabled():
-            step(x)
-            x = randn(4, 2 * W)[:, W:]
-            with mock.patch.object(memos, "recording", side_effect=AssertionError):
-                result = step(x)
-    finally:
-        core.library.sw_set_gate(core.MIN_GATED_ELEMENTS)
+    with stridewise.enabled(backend="triton"):
+        step(x)
+        x = twin(x).normal_()
+        with mock.patch.object(memos, "recording", side_effect=AssertionError):
+            result = step(x)
     assert_same_bits(result, step(x))
 
 
@@ -221,8 +214,9 @@ def test_the_gate_turns_away_what_cannot_gain_or_might_overlap():
         lambda: x[:, :4].copy_(x[:, 4:]),
     ):
         assert not ours(function)[1].calls
-    assert not ours(torch.add, x, y, least=73)[1].calls
-    assert ours(torch.add, x, y, least=72)[1].calls
+    for least in (72, 73):
+        core.library.sw_set_gate(least)
+        assert len(ours(torch.add, x, y)[1].calls) == (least == 72)
 
 
 @pytest.mark.parametrize(

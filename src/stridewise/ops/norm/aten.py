@@ -16,6 +16,7 @@ from stridewise.ops.norm import composites
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import RMS_EPS, Norm, NormArgs, NormGradArgs
 from stridewise.ops.norm.stock import group_norm_format, group_norm_saves_fp32, rounded, unrounded
+from stridewise.ops.norm.sync.operator import SYNC_PASS
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
 from stridewise.runtime.dispatch.operator import AtenKernel
@@ -224,5 +225,5 @@ def _rms_norm_backward(
 
 def install(active: settings.Settings, ours: bool) -> None:
     if ours:
-        hooks.install(NORM, NORM_BACKWARD)
+        hooks.install(NORM, NORM_BACKWARD, SYNC_PASS)
         composites.install(active)

@@ -16,25 +16,26 @@ from stridewise.ops.reduce.engine.stage import Formula, Input, Stage, traits_of
 from stridewise.ops.reduce.engine.tiling import LOOPED, PERSISTENT, SPLIT
 
 
-def _formula(kind: str | None, *names: str | None, **counts: int) -> Formula:
+def formula(kind: str | None, *names: str | None, **counts: int) -> Formula:
     terms, finish, output = (n and f"stridewise.ops.norm.formulas_kernel:{n}" for n in names)
     return Formula(kind, terms, finish, output, **counts)
 
 
-_CENTRED = _formula("moments", "terms", "statistics", "output", carried=2)
+_CENTRED = formula("moments", "terms", "statistics", "output", carried=2)
 _UNCENTRED = _CENTRED._replace(kind="sum")
-_FROZEN = _formula(None, None, "stored_statistics", "output")
-_KNOWN = _formula(None, None, "known_statistics", "output")
+_FROZEN = formula(None, None, "stored_statistics", "output")
+_KNOWN = formula(None, None, "known_statistics", "output")
 _BACKWARD = {"sums": 2, "reads": 7, "carried": 2}
-_WEIGHTED = _formula("sum", "weighted_terms", "means", "gradients", **_BACKWARD)
-_ONE_WEIGHT = _formula("sum", "parameter_terms", "means_and_sums", "gradients", **_BACKWARD)
-_PARAMETERS = _formula("sum", "parameter_terms", None, None, sums=2, reads=7)
-_FROZEN_BACKWARD = _formula(None, None, None, "gradients")
-_WEIGHTED_PARTIALS = _formula("sum", "weighted_partials", "means", None, sums=2, reads=3)
+_WEIGHTED = formula("sum", "weighted_terms", "means", "gradients", **_BACKWARD)
+_ONE_WEIGHT = formula("sum", "parameter_terms", "means_and_sums", "gradients", **_BACKWARD)
+_PARAMETERS = formula("sum", "parameter_terms", None, None, sums=2, reads=7)
+_FROZEN_BACKWARD = formula(None, None, None, "gradients")
+_WEIGHTED_PARTIALS = formula("sum", "weighted_partials", "means", None, sums=2, reads=3)
 _ONLY_LOOPED = "the statistics are known, so only the looped output pass runs"
 
 
-def arrange(program: Program, problem: Problem, form: str) -> None:
+def first_stage(problem: Problem) -> Stage:
+    """With the inputs that every pass has, and the forward pass's formula."""
     operands, options = problem.operands, cast(Options, problem.options)
     scalars = Scalars(
         eps=options.eps,
@@ -51,12 +52,16 @@ def arrange(program: Program, problem: Problem, form: str) -> None:
     inputs = [Input(view) for view in operands[: slots.GRAD]]
     inputs[slots.X] = Input(problem.x, 0.0, True)
     inputs[slots.WEIGHT] = Input(operands[slots.WEIGHT], 1.0)
-    stage = Stage(problem.x.shape, problem.reduced, _CENTRED, scalars, tuple(inputs))
+    return Stage(problem.x.shape, problem.reduced, _CENTRED, scalars, tuple(inputs))
+
+
+def arrange(program: Program, problem: Problem, form: str) -> None:
+    stage = first_stage(problem)
     if problem.op == FORWARD:
         _forward(program, problem, stage, form)
     else:
-        inputs.append(Input(operands[slots.GRAD], 0.0, True))
-        _backward(program, problem, stage._replace(inputs=tuple(inputs)), form)
+        inputs = (*stage.inputs, Input(problem.operands[slots.GRAD], 0.0, True))
+        _backward(program, problem, stage._replace(inputs=inputs), form)
 
 
 def _varying(problem: Problem, *wanted: int) -> tuple[bool, ...]:
@@ -79,7 +84,7 @@ def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> Non
         _with_known_moments(program, problem, stage, form, known)
         return
     if options.frozen:
-        _output_pass_only(program, stage._replace(formula=_FROZEN, stats=stage.stats[:2]), form)
+        output_pass_only(program, stage._replace(formula=_FROZEN, stats=stage.stats[:2]), form)
         return
     stage = stage._replace(formula=_CENTRED if options.centred else _UNCENTRED)
     program.add(stage, form, _deferred(problem, _varying(problem, slots.WEIGHT, slots.BIAS)))
@@ -98,7 +103,7 @@ def _with_known_moments(
     )
 
 
-def _output_pass_only(program: Program, stage: Stage, form: str) -> None:
+def output_pass_only(program: Program, stage: Stage, form: str) -> None:
     if form == COLUMNS and not any(stage.stats):
         stage = stage._replace(reduced=program.reduced_first(stage, form, ()))
     else:
@@ -116,7 +121,7 @@ def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> No
     if not any(outputs):
         program.add(parameters, form)
     elif options.frozen and not any(sums):
-        _output_pass_only(program, stage._replace(formula=_FROZEN_BACKWARD), form)
+        output_pass_only(program, stage._replace(formula=_FROZEN_BACKWARD), form)
     elif not any(sums):
         program.add(stage, form, _deferred(problem, channels))
     elif others == stage.reduced:  # batch norm

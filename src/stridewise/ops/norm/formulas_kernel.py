@@ -127,3 +127,25 @@ def gradients(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensor
             b_rstd *= (scalars.inv_count < 1).to(tl.float32)
         b_dx -= b_n * stats[0]
     return b_dx * b_rstd, b_g * scalars.alpha, b_g * b_n, b_g
+
+
+@triton.jit
+def rank_terms(tiles: "Tensors", m_tile: tl.tensor, scalars: "Scalars") -> "Tensors":
+    """The terms of one rank's sums of g and of g * (x - mean), in a synchronised batch norm."""
+    return tl.where(m_tile, tiles[6], 0.0), tl.where(m_tile, tiles[6] * (tiles[0] - tiles[4]), 0.0)
+
+
+@triton.jit
+def rank_sums(state: "Tensors", tiles: "Tensors", scalars: "Scalars") -> "Tensors":
+    """Those sums, and the gradients of the weight and of the bias."""
+    return state[0], state[1], state[1] * tiles[5], state[0]
+
+
+@triton.jit
+def synchronised_gradient(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensors":
+    """`tiles` ends with the two sums over all ranks, and the count of their terms."""
+    b_share, b_rstd = 1 / tiles[9], tiles[5]
+    b_slope = b_rstd * b_rstd * (tiles[8] * b_share)
+    return (
+        (tiles[6] - tiles[7] * b_share - (tiles[0] - tiles[4]) * b_slope) * (b_rstd * tiles[1]),
+    )

@@ -121,6 +121,10 @@ class NormOperands:
         self._set(slot, output := Output(self.stats_shape, torch.float32), self._as_statistic())
         return output
 
+    def new_scalar(self, slot: int) -> Output:
+        self._set(slot, output := Output((), torch.float32), [0] * len(self.shape))
+        return output
+
     def task(self, op: str, options: Options) -> Task:
         problem = simplified(Problem(op, self.reduced, tuple(self.views), options))
         return Task(family, problem, self.tensors)

@@ -20,14 +20,18 @@ Ints = Sequence[int]
 def _forward(
     mode: str, x: Tensor, sizes: Ints, align_corners: bool, *scales: float | None
 ) -> InterpolateArgs:
-    return InterpolateArgs(x, mode, sizes, align_corners, scales, suggests_channels_last(x))
+    return InterpolateArgs(
+        x, mode, sizes, align_corners, [s or 0.0 for s in scales], suggests_channels_last(x)
+    )
 
 
 def _backward(
     mode: str, grad: Tensor, sizes: Ints, shape: Ints, align_corners: bool, *scales: float | None
 ) -> InterpolateArgs:
     last = mode != "bicubic" and suggests_channels_last(grad)
-    return InterpolateArgs(grad, mode, sizes, align_corners, scales, last, shape)
+    return InterpolateArgs(
+        grad, mode, sizes, align_corners, [s or 0.0 for s in scales], last, shape
+    )
 
 
 for mode in RANKS:
@@ -42,7 +46,7 @@ def _kept(
     rank = RANKS[mode]
     if not (is_kept(x) and (sizes := scaled_sizes(x, rank, sizes, scales))):
         return None
-    args = InterpolateArgs(x, mode, sizes, align_corners, tuple(scales or [None] * rank))
+    args = InterpolateArgs(x, mode, sizes, align_corners, tuple(scales or [0.0] * rank))
     return run_kept(INTERPOLATE, f"upsample_{mode}", aten_name(mode), args)
 
 

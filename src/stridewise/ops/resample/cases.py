@@ -34,7 +34,7 @@ class InterpolateCase(NamedTuple):
         self, layout: str, which: str, dtype: str = "bf16", arch: Arch = INTERPRETER
     ) -> Sequence[Task]:
         x, grad = cases.operands(self.forward, self.input, layout, dtype, "meta")
-        scales = [None] * len(self.size)
+        scales = [0.0] * len(self.size)
         forward = InterpolateArgs(x, self.mode, self.size, False, scales, layout == "last")
         passes = [forward, INTERPOLATE.save(forward, [])._replace(x=grad)][: 1 + (which == "train")]
         return [task for args in passes for task in INTERPOLATE.describe(args, arch).tasks]

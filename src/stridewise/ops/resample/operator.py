@@ -30,7 +30,7 @@ class InterpolateArgs(NamedTuple):
     mode: str
     sizes: Sequence[int]
     align_corners: bool
-    scales: Sequence[float | None]  # the factor that was asked for, if any, of each dimension
+    scales: Sequence[float]  # the factor that was asked for along each dimension, or 0
     channels_last: bool = False  # the result's layout
     input_shape: Sequence[int] | None = None
 
@@ -66,18 +66,19 @@ class Interpolate(Differentiable[InterpolateArgs, InterpolateArgs]):
 
     def fallback(self, args: InterpolateArgs) -> Outputs:
         backward = getattr(torch.ops.aten, f"{aten_name(args.mode)}_backward")
-        return [backward(args.x, args.sizes, args.input_shape, args.align_corners, *args.scales)]
+        scales = [scale or None for scale in args.scales]
+        return [backward(args.x, args.sizes, args.input_shape, args.align_corners, *scales)]
 
 
 INTERPOLATE = Interpolate(InterpolateArgs)
 
 
-def _map(args: InterpolateArgs, inputs: int, outputs: int, factor: float | None) -> Map:
+def _map(args: InterpolateArgs, inputs: int, outputs: int, factor: float) -> Map:
     require(max(inputs, outputs) < _LONGEST, "fp32 cannot tell the positions apart")
     if args.align_corners:
         scale, centre = (inputs - 1) / (outputs - 1) if outputs > 1 else 0.0, 0.0
     else:
-        scale, centre = 1 / factor if factor and factor > 0 else inputs / outputs, 0.5
+        scale, centre = 1 / factor if factor > 0 else inputs / outputs, 0.5
         fits = 1 / _LONGEST < scale <= (inputs + 0.25) / (outputs - 0.5)
         require(fits, "the scale is not that of the sizes")
     if inputs == outputs:

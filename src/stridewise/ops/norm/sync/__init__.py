@@ -1,0 +1,1 @@
+"""The four passes over the activation that `SyncBatchNorm` makes between its collectives."""
