@@ -37,6 +37,8 @@ pytestmark = [
 ]
 
 FP32, BF16 = torch.float32, torch.bfloat16
+# On a GPU, stock adds these gradients atomically, so in 16 bits two of its runs differ.
+ATOMIC = ("reflection pad", "replication pad", "bilinear", "grid_sample", "adaptive_avg_pool3d")
 FEATURES = {
     "grad_mode": list(GRAD_MODES)[1:],
     "autocast": [True],
@@ -88,7 +90,8 @@ def compare(program):
                 assert traits_of(again) == traits_of(result), program
                 assert plain(again).stride() == plain(result).stride(), program
                 assert ON_GPU or torch.equal(plain(again), plain(result)), program
-                torch.testing.assert_close(plain(again), plain(result))
+                if program.op not in ATOMIC or BF16 not in program.dtypes:
+                    torch.testing.assert_close(plain(again), plain(result))
     assert len(results) == len(expected), program
     tolerance = 4e-2 if program.autocast or BF16 in program.dtypes else 1e-4
     for result, answer in zip(results, expected, strict=True):
@@ -132,6 +135,23 @@ def test_an_input_of_which_stock_saves_a_copy_may_be_overwritten(op, side):
     program = Program(op, "last", (BF16, BF16), overwrite=0, sides=(side, side))
     assert compare(program) >= 2
     assert compare(program._replace(twice=True))
+
+
+def test_a_recomputation_that_our_node_starts_still_sees_torch_function():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {}) * (2 if function is torch.sin else 1)
+
+    def block(x):
+        with Doubling():
+            x = torch.sin(x)
+        return F.instance_norm(x)
+
+    x, grad = randn(2, 4, 3, 8, layout="last").requires_grad_(), randn(2, 4, 3, 8)
+    (expected,) = torch.autograd.grad(block(x), x, grad)
+    with only_ours():
+        (result,) = torch.autograd.grad(checkpoint(block, x, use_reentrant=False), x, grad)
+    assert_right(result, expected.double())
 
 
 def test_two_checkpoints_that_wait_together_keep_their_own_sides():

@@ -146,7 +146,7 @@ def test_float64_is_left_to_pytorch():
     )
     with stridewise.trace() as trace:
         y = functional.conv2d(x, w, activation="gelu")
-    assert "float64" in trace.calls[0].reason
+    assert "float64" in next(call.reason for call in trace.calls if call.family == "conv")
     assert y.stride(1) == 1
     torch.testing.assert_close(y, F.gelu(F.conv2d(x, w)))
 

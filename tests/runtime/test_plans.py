@@ -168,9 +168,8 @@ def test_only_a_familys_own_records_overrule_its_early_refusal(monkeypatch, tune
     card, x = handle(), randn(64, 64)
     monkeypatch.setattr(card, "arch", TARGETS["sm_90"])
     monkeypatch.setattr(planner, "solve", solve)
-    card.store.put(
-        Record(identity.record_key(family_named(tuned), (), card.arch), "", "", {}, 1, 2)
-    )
+    key = identity.record_key(family_named(tuned), (), card.arch)._replace(problem={})
+    card.store.put(Record(key, "", "", {}, 1, 2))
     with stridewise.enabled(), stridewise.trace() as trace:
         y = x @ x
     assert (trace.calls[0].reason == "solved") == solved

@@ -118,6 +118,7 @@ class _Backward:
     names: tuple[str, ...]  # of the fields that are tensors
     rest: Any  # what the operator saved, with None in those
 
+    @torch_api.ignoring_subclasses
     def gradients(
         self, tensors: Sequence[Tensor | None], grad: Tensor | None, of_copy: Tensor | None
     ) -> Outputs:
@@ -135,7 +136,6 @@ class _Backward:
         """For the core's node, which has only the inputs that want a gradient."""
         count = len(self.names)
 
-        @torch_api.ignoring_subclasses
         def backward(*given: Tensor | None) -> Outputs:
             grad, of_copy, *_ = *given[count:], None, None
             return list(
@@ -167,9 +167,10 @@ class StridewiseFunction(torch.autograd.Function):
         return results
 
     @staticmethod
-    @torch_api.ignoring_subclasses
     def backward(ctx: Any, grad: Tensor | None, of_copy: Tensor | None = None) -> Outputs:
-        return None, *ctx.recorded.gradients(ctx.saved_tensors, grad, of_copy)
+        # Unpacking may recompute a checkpoint, which is the program's code, and must not be hidden.
+        saved = ctx.saved_tensors
+        return None, *ctx.recorded.gradients(saved, grad, of_copy)
 
 
 _apply = torch_api.direct_apply(StridewiseFunction)

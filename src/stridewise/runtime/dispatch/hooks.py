@@ -19,7 +19,7 @@ from stridewise.runtime.native import activation, core, memos
 from stridewise.runtime.native.activation import Hook
 from stridewise.runtime.native.core import Kind
 from stridewise.runtime.settings import Choice
-from stridewise.runtime.tuning.records import Store
+from stridewise.runtime.tuning.records import tuned_families
 
 
 def install(*operators: Operator[Any]) -> None:
@@ -39,7 +39,7 @@ def install_entry(entry: Entry[A], needs_core: bool = False) -> None:
 
 def is_left_to_heuristics(family: str) -> bool:
     is_auto = settings.choices[family] == Choice("auto") and not _takes_every_call()
-    return is_auto and family not in Store().families
+    return is_auto and family not in tuned_families()
 
 
 _takes_every_call = interpreting  # as `auto` does in the interpreter

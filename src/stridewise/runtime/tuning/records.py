@@ -60,6 +60,18 @@ def parse(value: object) -> Record:
     return Record(key, value["summary"], value["solver"], value["config"], ours, theirs)  # type: ignore[arg-type]
 
 
+def tuned_families() -> frozenset[str]:
+    """Those with a stored record. Each `enable` asks, so records are read again only if there are
+    new ones."""
+    store = Store()
+    return _families_in(store.folder, frozenset(store.names))
+
+
+@functools.lru_cache(1)
+def _families_in(folder: Path, names: frozenset[str]) -> frozenset[str]:
+    return frozenset(Store(folder).families)
+
+
 class Store:
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or cache_files.cache_folder() / "tuning"
