@@ -42,14 +42,10 @@ def test_only_hopper_was_timed():
     assert not archs.nvidia(80, 108, 163 << 10, "NVIDIA H200").is_timed
 
 
-def test_an_h200_has_its_own_floors_and_the_h100s_choices():
+def test_an_h200_has_its_own_floors_and_the_h100s_convolutions_and_reductions():
     h200 = hopper("NVIDIA H200")
     assert h200.profile.peak_dram_bytes_per_us > 1.4 * H100.profile.peak_dram_bytes_per_us
-    cases = [
-        *load_cases(),
-        *benchmark_cases("reduce", "norm"),
-        *benchmark_cases("gemm", "attention"),
-    ]
+    cases = [*load_cases(), *benchmark_cases("reduce", "norm")]
     for job in jobs_of(cases, LAYOUTS, (*PASSES, "train"), ["bf16"]):
         plans = zip(default_plans(job, H100, None), default_plans(job, h200, None), strict=True)
         for (family, problem, best), (_, _, other) in plans:

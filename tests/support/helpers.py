@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import stridewise
 from stridewise.core.view import dense_strides, make_view
-from stridewise.device.arch import INTERPRETER
+from stridewise.device.arch import INTERPRETER, nvidia
 from stridewise.runtime.handle import CPU, handle_for, interpreting
 from stridewise.runtime.launch import solution
 from stridewise.runtime.native import core
@@ -21,6 +21,7 @@ REAL_MODELS = ROOT / "benchmarks" / "model_cases.json"  # convolutions
 ON_GPU = not interpreting()
 DEVICE = "cuda" if ON_GPU else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+H200 = nvidia(90, 132, 227 << 10, "NVIDIA H200")
 GUARD = 512  # elements
 
 

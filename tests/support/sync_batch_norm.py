@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import ON_GPU, assert_right, exact, only_ours, randn, with_gradients
+from helpers import DEVICE, ON_GPU, assert_right, exact, only_ours, randn, with_gradients
 from torch.nn.modules._functions import SyncBatchNorm
 
 
@@ -22,7 +22,8 @@ own = slice(0, 2) if rank == 0 else slice(2, None)
 
 
 def synchronised(x, weight, bias):
-    return SyncBatchNorm.apply(x, weight, bias, None, None, 1e-5, 0.1, dist.group.WORLD, ranks)
+    running = torch.ones(2, 8, device=DEVICE)  # without them, stock refuses a 16-bit input
+    return SyncBatchNorm.apply(x, weight, bias, *running, 1e-5, 0.1, dist.group.WORLD, ranks)
 
 
 def whole(x, weight, bias):

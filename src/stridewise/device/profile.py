@@ -40,6 +40,9 @@ class Profile:
     cudnn_thin_flops_per_sm_us: float
     cudnn_dense_rates: dict[str, dict[str, float]]  # by the kind of convolution
     cublas_misaligned_flops_per_us: dict[str, float]  # by the bytes in the narrowest access
+    # The GEMM family's own memory rate, on a card where convolutions' costs were not fitted to it.
+    product_dram_bytes_per_sm_us: float | None = None
+    max_short_attention_volume: float = 0  # see `ops/attention/policy.py`
     cublas_rates: dict[str, dict[str, float]] = field(default_factory=dict)  # by the kind of GEMM
     tiles: dict[str, Any] = field(default_factory=dict)  # by family; they override `configs.json`
 

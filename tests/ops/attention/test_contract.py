@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from attention_helpers import assert_near, qkv, seeded, some_mask, step
 from helpers import (
     DEVICE,
+    H200,
     MAIN_TARGETS,
     both_passes,
     described,
@@ -234,6 +235,21 @@ def test_auto_takes_what_stock_does_badly():
     assert not taken(4096, 4096, 128, target="gfx1100")
     assert taken(64, 64, 512, target="gfx1151")  # where the vendor's kernel has been wrong
     assert not taken(64, 64, 512, target="gfx942")
+
+
+def test_an_h200_takes_short_calls():
+    def taken(*sizes, backward=False, **options):
+        problem = problems(*sizes, **options)[backward]._replace(library="FLASH")
+        return family.gains(problem, H200, 1.0)
+
+    assert taken(197, 197, 64)
+    assert taken(1024, 77, 64, backward=True)
+    assert not taken(8192, 8192, 64)
+    assert not taken(197, 197, 256)
+    assert not taken(197, 197, 64, dropout=0.1)
+    assert not taken(197, 197, 64, dtype=torch.float32)
+    q = torch.empty(8, 12, 197, 64, dtype=torch.half, device="meta")
+    assert refusal(refuse_early, q, q, q, False, H200.profile.max_short_attention_volume) is None
 
 
 def test_the_quick_refusal_lets_through_what_auto_may_take():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from helpers import (
     DEVICE,
     DTYPES,
+    H200,
     ON_GPU,
     assert_right,
     described,
@@ -196,6 +197,20 @@ def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
     assert not taken(3, 3, 8)
     assert not taken(4096, 50257, 768, torch.float32)
     assert not taken(4096, 50257, 768, arch=TARGETS["gfx942"])
+
+
+def test_an_h200_takes_short_products_and_unaligned_windows():
+    def taken(batch, m, n, k, arch=H200):
+        a, b = (torch.empty(batch, r, k, dtype=torch.half, device="meta") for r in (m, n))
+        problem = problem_of(a, b.mT)
+        time = family.candidates(problem, arch, only_best=True)[0].microseconds
+        return family.gains(problem, arch, time)
+
+    assert taken(1, 128, 768, 768)
+    assert taken(3072, 49, 49, 32)
+    assert not taken(3072, 49, 49, 32, TARGETS["sm_80"])
+    assert not taken(1, 8192, 8192, 8192)
+    assert not taken(1, 1001, 1001, 1001)  # cuBLAS was not timed on such products
 
 
 @pytest.mark.parametrize(

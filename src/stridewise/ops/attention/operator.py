@@ -45,7 +45,8 @@ class Attention(Differentiable[AttentionArgs, AttentionGradArgs]):
     def refuse_early(self, args: AttentionArgs, arch: Arch, tuned: bool) -> None:
         if not tuned:
             masked_groups = args.options.grouped and args.mask is not None
-            policy.refuse_early(args.q, args.k, args.v, masked_groups)
+            short = arch.profile.max_short_attention_volume
+            policy.refuse_early(args.q, args.k, args.v, masked_groups, short)
 
     def describe(self, args: AttentionArgs, arch: Arch) -> Call:
         problem, out, stats = _forward(args, arch)

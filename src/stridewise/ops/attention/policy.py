@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from stridewise.core.errors import require
 from stridewise.core.family import Trial
 from stridewise.core.tensors import unexpanded
+from stridewise.core.view import cdiv
 from stridewise.device.arch import Arch
 from stridewise.ops.attention.arguments import row_vector_width
 from stridewise.ops.attention.problem import GRAD, MASK, AttentionProblem
@@ -32,6 +33,7 @@ _MAX_VENDOR_HEAD_DIM = 256  # past it there is only the memory-efficient kernel,
 _MIN_SCORES = 1 << 20
 _ON_NVIDIA = not torch.version.hip  # where every card has some fused kernel
 _MAX_LAUNCH_BOUND = 1 << 21  # elements of the keys
+_MAX_SHORT_HEAD_DIM, _TILE = 128, 128
 _MIN_LENGTH = 512  # on an H100, a large head_dim gains from 1024 tokens on and loses at 64
 # From this many scores on, `auto` takes every call from the math backend, to save memory.
 _MAX_MATH_SCORES = {"cuda": 1 << 28, "hip": _MIN_SCORES}
@@ -43,12 +45,24 @@ def is_launch_bound(queries: int, key_elements: int) -> bool:
     return queries <= MAX_DECODE_QUERIES and key_elements <= _MAX_LAUNCH_BOUND
 
 
-def refuse_early(q: Tensor, k: Tensor, v: Tensor, masked_groups: bool) -> None:
+def is_short(q_shape: Sequence[int], keys: int, max_volume: float) -> bool:
+    """Whether our device time is within about 10% of the vendor's, so that our cheaper launch
+    decides. The volume counts the multiplications of Q K^T, in whole tiles."""
+    *leading, queries, head_dim = q_shape
+    volume = prod(leading) * cdiv(queries, _TILE) * cdiv(keys, _TILE) * _TILE**2 * head_dim
+    return queries > MAX_DECODE_QUERIES and head_dim <= _MAX_SHORT_HEAD_DIM and volume <= max_volume
+
+
+def refuse_early(
+    q: Tensor, k: Tensor, v: Tensor, masked_groups: bool, max_short_volume: float = 0
+) -> None:
     """Refuses most of the vendor's calls before ranking, which each new length would repeat."""
     shape, keys = q.shape, k.shape
     if len(shape) < 2 or len(keys) < 2 or v.dim() < 2:
         return
     if _ON_NVIDIA and len(shape) == 4 and is_launch_bound(shape[2], k.numel()):
+        return
+    if max_short_volume and q.itemsize == 2 and is_short(shape, keys[-2], max_short_volume):
         return
     head_dim = shape[-1]
     usual = len(shape) == 4 and q.itemsize == 2 and head_dim <= _MAX_VENDOR_HEAD_DIM
@@ -106,6 +120,11 @@ def require_gain(problem: AttentionProblem, arch: Arch, microseconds: float) -> 
     decoding = vectors and not problem.grad
     launch_bound = is_launch_bound(problem.queries, prod(problem.k.shape))
     if arch.platform == "cuda" and decoding and launch_bound:
+        return
+    # Training with a mask may save a copy of it, which only Python does.
+    is_plain = half and vectors and problem.vendor_is_fused and not (problem.grad and problem.mask)
+    shape = (*problem.q.shape[:-1], problem.head_dim)
+    if is_plain and is_short(shape, problem.keys, arch.profile.max_short_attention_volume):
         return
     require(scores >= _MIN_SCORES, _TOO_SMALL)
     require(half, _VENDORS_OWN)

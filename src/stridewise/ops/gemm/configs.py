@@ -44,6 +44,12 @@ def tiles_for(arch: Arch, solver: str, precision: str) -> Tiles[Tile]:
     return tiles
 
 
+def traffic(problem: GemmProblem, arch: Arch) -> int:
+    """The problem's bytes, scaled to the memory rate that the cost model reads."""
+    shared = arch.profile.gemm_dram_bytes_per_sm_us
+    return round(problem.nbytes * shared / (arch.profile.product_dram_bytes_per_sm_us or shared))
+
+
 def counts(problem: GemmProblem, tile: Tile) -> tuple[int, int]:
     """The number of output tiles in the whole batch, and of K steps in each tile."""
     batch, m, n, k = problem.sizes

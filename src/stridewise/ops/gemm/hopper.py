@@ -11,7 +11,7 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work
 from stridewise.ops.common.options import pipeline_options
 from stridewise.ops.common.tma import addressable, tensor_map, writable
-from stridewise.ops.gemm.configs import Tile, counts, tiles_for
+from stridewise.ops.gemm.configs import Tile, counts, tiles_for, traffic
 from stridewise.ops.gemm.launches import add_split_k_reduction, common_arguments, transposed
 from stridewise.ops.gemm.problem import PACKED_A, PACKED_B, GemmProblem
 from stridewise.ops.layout.repack import add_repack, packed
@@ -42,7 +42,7 @@ def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work
         for view in (a, b)
         if not addressable(view, 2)
     )
-    result, nbytes = problem.result, problem.nbytes
+    result, nbytes = problem.result, traffic(problem, arch)
     store_bytes = 0 if writable(result, 2) else result.nbytes
     split_bytes = result.nbytes * 4 // result.item_bytes
     for tile, cost in tiles_for(arch, NAME, problem.precision):

@@ -11,7 +11,7 @@ from stridewise.ops.common.costs import Cost, Work
 from stridewise.ops.common.options import block_sizes, launch_options
 from stridewise.ops.common.walks import vector_width_of
 from stridewise.ops.gemm import product
-from stridewise.ops.gemm.configs import Tile, counts, tiles_for
+from stridewise.ops.gemm.configs import Tile, counts, tiles_for, traffic
 from stridewise.ops.gemm.launches import add_split_k_reduction, common_arguments, matrix
 from stridewise.ops.gemm.problem import GemmProblem
 
@@ -40,7 +40,7 @@ def fits_gemv(problem: GemmProblem) -> bool:
 
 def choices(problem: GemmProblem, arch: Arch) -> Iterator[tuple[Tile, Cost, Work]]:
     a, b, result = map(access_bytes, (problem.a, problem.b, problem.result))
-    item, nbytes = problem.result.item_bytes, problem.nbytes
+    item, nbytes = problem.result.item_bytes, traffic(problem, arch)
     store_bytes = problem.result.nbytes * (_SLOWDOWN[result] - 1) / 2
     split_bytes = problem.result.nbytes * 4 // item
     if fits_gemv(problem):

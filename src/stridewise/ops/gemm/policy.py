@@ -1,5 +1,5 @@
 """The heuristic by which `auto` leaves a GEMM to the vendor. It takes only the calls that the
-vendor's library runs badly, such as misaligned ones, and those that are launch-bound."""
+vendor's library runs badly, such as misaligned ones, and short ones, where host time counts."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ VENDORS_OWN = "auto: the vendor's library is expected to be as fast"
 _MIN_SIDE, _MIN_VOLUME = 64, 1 << 30
 _MARGIN = 1.25  # the speed-up over cuBLAS's peak rate that we require
 _MAX_LAUNCH_BOUND = 1 << 24  # M * N * K up to which a call with a small M is mostly host time
+_MAX_WINDOW = 256  # the longest side of a batch's matrices, as in attention written by hand
 _MAX_SHORT_US = 40.0  # of the vendor's device time; the host keeps ahead of longer calls
 _SHORT_SLACK = 1.1  # the device time that a short call may lose to spare the host
 
@@ -36,7 +37,10 @@ class Rates(NamedTuple):
 
 def kind_of(problem: GemmProblem) -> str:
     aligned = min(map(access_bytes, (problem.a, problem.b, problem.result))) == VECTOR_BYTES
-    return "misaligned" if not aligned else "batched" if problem.sizes[0] > 1 else "aligned"
+    batch, *sides = problem.sizes
+    if aligned:
+        return "batched" if batch > 1 else "aligned"
+    return "misaligned_windows" if batch > 1 and max(sides) <= _MAX_WINDOW else "misaligned"
 
 
 def vendor_time(problem: GemmProblem, rates: Rates) -> float:

@@ -60,7 +60,10 @@ def compile_variant(variant: Variant, arch: Arch) -> Any:
         except _CACHE_ERRORS as error:
             compiled = _compile_privately(variant, arch, error)
     except Exception as error:
-        raise KernelError(f"{variant.kernel} does not compile for {arch.name}: {error}") from error
+        cause: BaseException = error
+        while cause.__cause__:  # Triton wraps an error once for each device function that it is in
+            cause = cause.__cause__
+        raise KernelError(f"{variant.kernel} does not compile for {arch.name}: {cause}") from error
     if compiled.metadata.shared > arch.shared_bytes:
         raise KernelError(
             f"{variant.kernel} needs {compiled.metadata.shared} bytes of shared memory, "
