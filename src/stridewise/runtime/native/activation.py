@@ -30,7 +30,7 @@ SITES_OP = "stridewise_core::call"
 _POLL_SECONDS = 0.5
 # Only the core may call a gated op's Python kernel, which could not pass on a call such as `x * 2`.
 # So that kernel is registered under a key that no tensor has.
-_SPARE_KEY = "PrivateUse3"
+_HIDDEN_KEY = "PrivateUse3"
 
 
 @dataclass(eq=False)
@@ -60,10 +60,10 @@ class Hook:
             op, stocks = core.op_named(self.op), device.encode() * has_stock
             self._handle = library.sw_prepare_hook(op, stocks, self.kind, mask)
         if self._registration is None:
-            self._register(_SPARE_KEY if self.is_gated else self.key)
+            self._register(_HIDDEN_KEY if self.is_gated else self.key)
         if library is not None:
             names = (
-                (_SPARE_KEY if self.is_gated else device).encode(),
+                (_HIDDEN_KEY if self.is_gated else device).encode(),
                 self.key.encode(),
                 self.op == SITES_OP,
             )
