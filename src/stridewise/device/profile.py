@@ -65,6 +65,7 @@ def profile_for(architecture: str, device_name: str) -> Profile:
             cudnn_dense_rates={},
             cublas_misaligned_flops_per_us={},
             cublas_rates={},
+            max_short_attention_volume=0,
             tiles={},
         )
     for name, figures in _files().items():

@@ -120,6 +120,5 @@ ROLL.aten("roll", gate=Kind.IF_LARGE)(RollArgs)
 
 
 def install(active: Settings, ours: bool) -> None:
-    """The heuristic takes nothing, so it does without hooks on these much-used ops."""
-    if ours and not hooks.is_left_to_heuristics("pointwise"):
+    if ours:
         hooks.install(ELEMENTWISE, CAT, ROLL)
