@@ -14,8 +14,9 @@ compiled kernels.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise.core.view import View
 
@@ -23,7 +24,13 @@ WORKSPACE_LIMIT = 256_000_000  # bytes of split-K partial sums that a recipe may
 
 
 class Const(NamedTuple):
-    value: Any
+    value: Hashable
+
+    @property
+    def number(self) -> int:
+        """The value of a constant that is a size or a count."""
+        assert isinstance(self.value, int)
+        return self.value
 
 
 class Function(str):
@@ -75,7 +82,7 @@ class Launch(NamedTuple):
     grid: int  # if 0, the kernel is not launched, but is compiled and checked for other sizes
     arguments: dict[str, object]
     options: dict[str, int]
-    lowered: dict[str, Any]  # the cache of `variant.lower`, by platform
+    lowered: dict[str, object]  # the cache of `variant.lower`, by platform
 
     @classmethod
     def of(cls, kernel: str, grid: int, options: dict[str, int], /, **arguments: object) -> Launch:

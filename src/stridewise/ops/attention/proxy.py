@@ -26,13 +26,13 @@ def _rows_of(view: View, leading: Sequence[int]) -> View:
     if type(row) is not Const:
         head = cdiv(head, view.vector_width) * view.vector_width
         strides = (heads * head, head, max(batch, 2) * heads * head)
-    elif batch * heads * head <= row.value and batch > 1:  # batches interleave within a row
-        strides = (row.value + heads * head, head, row.value)
-    elif heads * head <= row.value or not row.value:
-        strides = (max(length * row.value, heads * head), head, row.value)
+    elif batch * heads * head <= row.number and batch > 1:  # batches interleave within a row
+        strides = (row.number + heads * head, head, row.number)
+    elif heads * head <= row.number or not row.number:
+        strides = (max(length * row.number, heads * head), head, row.number)
     else:
-        head += length * row.value
-        strides = (heads * head, head, row.value)
+        head += length * row.number
+        strides = (heads * head, head, row.number)
     return View(view.slot, view.dtype, (*leading, head_dim), (*strides, column), view.aligned)
 
 

@@ -23,7 +23,7 @@ class Walks(NamedTuple):
 
     @property
     def vector_width(self) -> int:
-        return int(max(self.rows.VEC.value, self.columns.VEC.value))
+        return max(self.rows.VEC.number, self.columns.VEC.number)
 
 
 class Order(NamedTuple):

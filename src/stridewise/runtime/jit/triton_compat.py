@@ -58,7 +58,7 @@ warp_specialize = (
 class _ConstantType(str):
     """The type "constexpr" in a signature, which knows its value."""
 
-    value: Any
+    value: object
 
     def __repr__(self) -> str:
         return "known constexpr"  # keeps binaries compiled without the repair out of cache hits
@@ -82,7 +82,7 @@ if _MISTYPES_CONSTANTS:
     code_generator.str_to_ty = _parse_type
 
 
-def with_constant_types(types: Any, constants: dict[Path, Any], path: Path = ()) -> Any:
+def with_constant_types(types: Any, constants: dict[Path, object], path: Path = ()) -> Any:
     """The types of a signature, in a form from which every version reads each constant's value."""
     if not _MISTYPES_CONSTANTS:
         return types

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.core.recipe import Const, Function, Int, Launch, Scalar, TensorMap
 from stridewise.core.view import ITEM_BYTES, VECTOR_BYTES, View
 
 Path = tuple[int, ...]  # an argument's position, then its position within each tuple
+_Leaf = Const | tuple[str, int] | tuple[str, int, bool]
+_Entry = _Leaf | tuple[type[tuple[object, ...]], int]
+_Value = float | Scalar | View | TensorMap
 
 _I32, _I64, _FP32 = ("i32", 1), ("i64", 1), ("fp32", 1)
 _I32_LIMIT = 1 << 31
@@ -28,29 +31,29 @@ class Variant(NamedTuple):
 
     kernel: str
     names: tuple[str, ...]
-    form: tuple[Any, ...]
+    form: tuple[_Entry, ...]
     options: tuple[tuple[str, int], ...]
 
 
 class Lowered(NamedTuple):
     variant: Variant
     grid: int
-    values: list[Any]  # the run-time arguments, depth first: numbers, views and tensor maps
+    values: list[_Value]  # the run-time arguments, depth first: numbers, views and tensor maps
 
 
 class Signature(NamedTuple):
     """A variant in Triton's terms."""
 
-    types: tuple[Any, ...]  # nested as the arguments are
-    constants: dict[Path, Any]
-    attributes: dict[Path, list[list[Any]]]
+    types: tuple[object, ...]  # nested as the arguments are
+    constants: dict[Path, object]
+    attributes: dict[Path, list[list[str | int]]]
 
 
 def lower(launch: Launch, platform: str) -> Lowered:
-    if platform in launch.lowered:
-        return launch.lowered[platform]  # type: ignore[no-any-return]
-    form: list[Any] = []
-    values: list[Any] = []
+    if isinstance(known := launch.lowered.get(platform), Lowered):
+        return known
+    form: list[_Entry] = []
+    values: list[_Value] = []
     _flatten(launch.arguments.values(), form, values, platform == "hip")
     options = tuple(launch.options.items())
     variant = Variant(launch.kernel, tuple(launch.arguments), tuple(form), options)
@@ -58,7 +61,7 @@ def lower(launch: Launch, platform: str) -> Lowered:
     return lowered
 
 
-def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
+def _flatten(items: Iterable[Any], form: list[_Entry], values: list[_Value], hip: bool) -> None:
     """A fifth of planning is spent here, so the commonest kinds come first."""
     for item in items:
         kind = type(item)
@@ -90,15 +93,15 @@ def _flatten(items: Any, form: list[Any], values: list[Any], hip: bool) -> None:
 
 def value_types(variant: Variant) -> list[str]:
     """The type of each of `Lowered.values`."""
-    return [e[0] for e in variant.form if type(e) is not Const and isinstance(e[0], str)]
+    return [e[0] for e in variant.form if not isinstance(e, Const) and isinstance(e[0], str)]
 
 
-def _nested(variant: Variant, leaf: Any) -> tuple[Any, ...]:
+def _nested(variant: Variant, leaf: Callable[[_Leaf, Path], object]) -> tuple[object, ...]:
     """The argument list, with `leaf(entry of the form, path)` for all but the tuples."""
 
-    def take(entries: Iterator[Any], path: Path) -> Any:
+    def take(entries: Iterator[_Entry], path: Path) -> object:
         entry = next(entries)
-        if type(entry) is Const or isinstance(entry[0], str):
+        if isinstance(entry, Const) or isinstance(entry[0], str):
             return leaf(entry, path)
         return tuple.__new__(entry[0], [take(entries, (*path, i)) for i in range(entry[1])])
 
@@ -106,7 +109,7 @@ def _nested(variant: Variant, leaf: Any) -> tuple[Any, ...]:
     return tuple([take(entries, (i,)) for i in range(len(variant.names))])
 
 
-def constant(entry: Const) -> Any:
+def constant(entry: Const) -> object:
     return imported(entry.value) if type(entry.value) is Function else entry.value
 
 
@@ -115,25 +118,25 @@ def imported(path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def nest(variant: Variant, values: list[Any]) -> list[Any]:
+def nest(variant: Variant, values: Sequence[object]) -> list[object]:
     """Put the run-time values and the constants back into the kernel's argument list."""
     left = iter(values)
     return list(_nested(variant, lambda e, _: constant(e) if type(e) is Const else next(left)))
 
 
 def signature(variant: Variant) -> Signature:
-    constants: dict[Path, Any] = {}
-    attributes: dict[Path, list[list[Any]]] = {}
+    constants: dict[Path, object] = {}
+    attributes: dict[Path, list[list[str | int]]] = {}
 
-    def leaf(entry: Any, path: Path) -> str:
-        if type(entry) is Const:
+    def leaf(entry: _Leaf, path: Path) -> str:
+        if isinstance(entry, Const):
             constants[path] = constant(entry)
             return "constexpr"
         if entry[1] > 1:
             attributes.setdefault(path, []).append(["tt.divisibility", entry[1]])
         if entry[2:] == (True,):
             attributes.setdefault(path, []).append(["tt.pointer_range", 32])
-        return str(entry[0])
+        return entry[0]
 
     return Signature(_nested(variant, leaf), constants, attributes)
 
@@ -150,7 +153,7 @@ def conform(lowered: Lowered, variant: Variant) -> Lowered | None:
     for have, need in zip(own.form, variant.form, strict=True):
         if have == need:
             continue
-        if Const in (type(have), type(need)) or not isinstance(have[0], str):
+        if isinstance(have, Const) or isinstance(need, Const) or not isinstance(have[0], str):
             return None
         fits = have[0] == need[0] or (have[0], need[0]) == ("i32", "i64")
         if not fits or have[1] % need[1] or have[2:] < need[2:]:

@@ -83,7 +83,7 @@ class InterpretedKernel:
         given = [ctypes.string_at(places[i], struct.calcsize(c)) for i, c in enumerate(codes)]
         self._run(grid, [struct.unpack(*pair)[0] for pair in zip(codes, given, strict=True)])
 
-    def _run(self, grid: int, values: Sequence[float]) -> None:
+    def _run(self, grid: int, values: Sequence[object]) -> None:
         arguments = nest(self._variant, list(map(_scalar, self._types, values)))
         with _LOCK, np.errstate(all="ignore"):
             _patched_modules.clear()
@@ -110,20 +110,20 @@ def _launch_for_the_core(number: int, grid: int, *rest: Any) -> int:
 class _Opaque:
     """A tuple that the interpreter passes on as it is; it would make tensors of the constants."""
 
-    def __init__(self, items: tuple[Any, ...]) -> None:
+    def __init__(self, items: tuple[object, ...]) -> None:
         self._items = items
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._items, name)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self._items[index]
 
     def __len__(self) -> int:
         return len(self._items)
 
 
-def _scalar(kind: str, value: float) -> Any:
+def _scalar(kind: str, value: object) -> Any:
     """An argument of exactly the type that the compiled kernel would get."""
     data = np.array([value], _NUMPY_TYPES.get(kind, np.uint64))
     dtype = tl.str_to_ty(kind, None)

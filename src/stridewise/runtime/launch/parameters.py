@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from stridewise.core.recipe import Scalar, TensorMap
+from stridewise.core.view import View
 from stridewise.runtime.jit.variant import Lowered, Variant, value_types
 
 MAP_BYTES = 128  # the size and the alignment of a TMA descriptor
@@ -97,13 +98,14 @@ class Layout:
         values = lowered.values
         numbers = [0.0 if type(values[i]) is Scalar else values[i] for i in self._numbers]
         block = bytearray(self._struct.pack(*numbers))
-        for i, at in self._maps:
+        maps = [(at, v) for i, at in self._maps if type(v := values[i]) is TensorMap]
+        for at, tensor_map in maps:
             assert encode is not None
-            block[at : at + MAP_BYTES] = encode(values[i])
+            block[at : at + MAP_BYTES] = encode(tensor_map)
         return Parameters(
             bytes(block),
             self.offsets,
-            [(at, values[i].slot) for i, at in self._pointers],
-            [(at, values[i].slot) for i, at in self._maps],
-            [(at, values[i].name) for i, at in self._floats if type(values[i]) is Scalar],
+            [(at, v.slot) for i, at in self._pointers if type(v := values[i]) is View],
+            [(at, tensor_map.slot) for at, tensor_map in maps],
+            [(at, v.name) for i, at in self._floats if type(v := values[i]) is Scalar],
         )

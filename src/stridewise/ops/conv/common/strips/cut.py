@@ -48,7 +48,7 @@ class Cut(NamedTuple):
     @property
     def span(self) -> int:
         """The run of results that a strip covers, with those that it is interleaved with."""
-        return int(self.strip.LENGTH.value) * self.counts.spacing
+        return self.strip.LENGTH.number * self.counts.spacing
 
     def sliding(self, segments: int) -> Cut:
         """Joins stride-1 strips of length 1 into `segments` long ones, for the sliding kernel."""
@@ -58,9 +58,9 @@ class Cut(NamedTuple):
 
     def piece(self, taps: int) -> Cut:
         """The same strips over only `taps` of their taps. The strips must have no phases."""
-        rows = self.strip.ROWS.value - (self.strip.TAPS.value - taps) * self.strip.REACH.value
+        rows = self.strip.ROWS.number - (self.strip.TAPS.number - taps) * self.strip.REACH.number
         strip = self.strip._replace(TAPS=Const(taps), ROWS=Const(rows))
-        products = strip.LENGTH.value * taps
+        products = strip.LENGTH.number * taps
         return self._replace(strip=strip, rows=min(rows, products), products=products)
 
     def frame(self, vector_width: int = 1) -> Frame:
@@ -89,7 +89,7 @@ class Cut(NamedTuple):
     def filter(self, view: View, group_stride: int, promises: bool = True) -> Filter:
         """`view` is one group's weights, as [result channels, source channels, ...]."""
         along = 0 if self.along == _BATCH else view.strides[self.along]
-        start = along * (self.strip.TAPS.value - 1) * self.flipped
+        start = along * (self.strip.TAPS.number - 1) * self.flipped
         taps = (*self.across.of(view.strides), -along if self.flipped else along, start)
         strides = (*taps, group_stride, *view.strides[:2])
         return Filter._make(map(Addressing(view).stride, strides) if promises else strides)

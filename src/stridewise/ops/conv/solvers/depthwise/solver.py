@@ -55,8 +55,8 @@ def _cut(problem: ConvProblem, tile: Tile) -> Cut | None:
 def _in_pieces(strips: Cut, tile: Tile) -> tuple[Cut, int]:
     """The strips for the taps that a thread holds at once, and how many such pieces there are.
     Wgrad has a column for each piece; in fprop and dgrad the compiler takes them in turn."""
-    taps = strips.strip.TAPS.value
-    if tile.block_n < _WHOLE_VECTOR or taps <= _HELD_TAPS or strips.strip.PHASES.value > 1:
+    taps = strips.strip.TAPS.number
+    if tile.block_n < _WHOLE_VECTOR or taps <= _HELD_TAPS or strips.strip.PHASES.number > 1:
         return strips, 1
     pieces = cdiv(taps, _HELD_TAPS)
     return strips.piece(cdiv(taps, pieces)), pieces
@@ -78,7 +78,7 @@ def _near_runs(runs: int, vector_width: int, item_bytes: int) -> int:
 
 
 def _registers(strips: Cut, vector_width: int, item_bytes: int, is_wgrad: bool) -> float:
-    length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
+    length, taps = strips.strip.LENGTH.number, strips.strip.TAPS.number
     loaded = (strips.rows + length * is_wgrad) * max(1, vector_width * item_bytes / 4)
     return float(24 + loaded + vector_width * (taps + (min(taps, length) if is_wgrad else length)))
 
@@ -97,7 +97,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
         if too_many or strips.strips * groups >= INDEX_LIMIT:
             continue
         strips = held if is_wgrad else strips
-        length, taps = strips.strip.LENGTH.value, strips.strip.TAPS.value
+        length, taps = strips.strip.LENGTH.number, strips.strip.TAPS.number
         others = length * (vector_width + 5) if is_wgrad else taps * 4
         loads, products = strips.rows * (vector_width + 5), strips.products * vector_width
         slowdown = (loads + others + products + 30) / _STEP
@@ -203,7 +203,7 @@ def _add_wgrad(launcher: Launcher) -> None:
         cdiv(strips.strips, tile.block_k),
         columns=tuple(map(divisor, (near_runs, *strips.across.taps))),
         pieces=divisor(pieces) if pieces > 1 else None,
-        last_piece=strips.strip.TAPS.value - held.strip.TAPS.value if pieces > 1 else None,
+        last_piece=strips.strip.TAPS.number - held.strip.TAPS.number if pieces > 1 else None,
         frame=strips.frame(),
         strip=held.strip,
         axes=strips.across.axes,
@@ -219,5 +219,5 @@ def _add_wgrad(launcher: Launcher) -> None:
         PAIRS=vector_width > 1 and arch.platform == "cuda",
         PLANAR=planar,
     )
-    if strips.strip.TAPS.value > 1:  # `last_read` keeps a single tap's overhang off x
+    if strips.strip.TAPS.number > 1:  # `last_read` keeps a single tap's overhang off x
         add_overhang_fixup(launcher.recipe, problem, arch, [(strips.along, strips.span)])

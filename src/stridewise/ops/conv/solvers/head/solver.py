@@ -72,16 +72,16 @@ def _blocks(strips: Cut, fold: Fold, tile: Tile) -> int:
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
     interface.require_limits(problem)
     source, fold = problem.source, _fold(problem)
-    columns = fold.SHIFTS.value * fold.SLOTS.value
+    columns = fold.SHIFTS.number * fold.SLOTS.number
     vector_width = vector_width_of(source, source.strides[1], source.shape[1])
     item = source.item_bytes
     for tile, cost in tiles_for(arch, NAME, problem.kernel):
         strips = _folded(problem, fold, tile)
         if not strips or strips.products > _MAX_PRODUCTS or strips.strips >= 1 << 30:
             continue
-        row, taps = tile.block_m * tile.block_k, strips.strip.TAPS.value
+        row, taps = tile.block_m * tile.block_k, strips.strip.TAPS.number
         loaded = (strips.rows * row + taps * columns * tile.block_k) * item
-        held = strips.strip.LENGTH.value * tile.block_m * columns
+        held = strips.strip.LENGTH.number * tile.block_m * columns
         held += strips.rows * row // 2 if vector_width * item < 4 or problem.tf32 else 0
         if not interface.fits_on_sm(arch, tile, loaded * tile.num_stages, held):
             continue

@@ -65,7 +65,10 @@ def packing_of(problem: ConvProblem, tile: Tile, num_sms: int) -> Packing | None
     )
     if tile.strip_length > SLIDING:
         return packing
-    taps, strided = strips.strip.TAPS.value, strips.strip.STEP.value * strips.strip.PHASES.value > 1
+    taps, strided = (
+        strips.strip.TAPS.number,
+        strips.strip.STEP.number * strips.strip.PHASES.number > 1,
+    )
     if strided or taps == 1 or taps * packing.chunks > _MAX_HELD or per_tap < groups * ins:
         return None
     shifted = _in_windows(problem, packing) if tile.strip_length == SHIFTING else packing

@@ -6,6 +6,7 @@ A tile's `strip_length` is either a length, or SLIDING or SHIFTING for the slidi
 from __future__ import annotations
 
 from math import prod
+from typing import cast
 
 from stridewise.core.errors import require
 from stridewise.core.recipe import WORKSPACE_LIMIT, Const
@@ -47,12 +48,12 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
     is_wgrad, item = problem.is_wgrad, problem.y.item_bytes
     strips, chunks, windows = packing.strips, packing.chunks, packing.windows
     slides = tile.strip_length <= SLIDING
-    taps, length = strips.strip.TAPS.value, 0 if slides else strips.strip.LENGTH.value
+    taps, length = strips.strip.TAPS.number, 0 if slides else strips.strip.LENGTH.number
     rows, products = (chunks, chunks * taps) if slides else (strips.rows, strips.products)
-    in_vec, out_vec = packing.packs.IN_VEC.value, packing.packs.OUT_VEC.value
+    in_vec, out_vec = packing.packs.IN_VEC.number, packing.packs.OUT_VEC.number
     if windows:
-        rows, products, in_vec = 1, products + 2 * chunks, max(in_vec, windows.IN_VEC.value)
-    target_vec = windows.OUT_VEC.value if windows else strips.vector_width(problem.target)
+        rows, products, in_vec = 1, products + 2 * chunks, max(in_vec, windows.IN_VEC.number)
+    target_vec = windows.OUT_VEC.number if windows else strips.vector_width(problem.target)
     out_vec = max(out_vec, target_vec)
     row, factor = tile.block_m * tile.block_k, tile.block_n * tile.block_k
     shared = (rows * row + (length if is_wgrad else taps * (not slides)) * factor) * tile.num_stages
@@ -79,7 +80,8 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
         return None
     stores = (0.1 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
     stores *= _INTERLEAVED if strips.across.phases[0] > 1 else 1
-    steps = strips.strip.LENGTH + taps - 1 if slides else chunks
+    # A sliding strip's length is a run-time argument, and not a `Const`.
+    steps = cast(int, strips.strip.LENGTH) + taps - 1 if slides else chunks
     blocks *= packing.strip_tiles
     return Work(blocks, steps, problem.nbytes, misalignment, slowdown, store_bytes=stores)
 
@@ -104,7 +106,7 @@ def _add_fprop_dgrad(launcher: Launcher, packing: Packing) -> None:
     recipe, problem, tile = launcher.recipe, launcher.problem, launcher.tile
     strips, packs, steps, order = packing.strips, packing.packs, packing.chunks, packing.order
     across, slides = strips.across, tile.strip_length <= SLIDING
-    count = (taps := strips.strip.TAPS.value) * steps * prod(order)
+    count = (taps := strips.strip.TAPS.number) * steps * prod(order)
     tiles = make_view(PACKED_W, problem.w.dtype, (count * tile.block_n * tile.block_k,), (1,))
     recipe.reserve(tiles)
     flag = flag_of(recipe) if packing.groups > 1 or packing.windows else None
@@ -161,5 +163,5 @@ def _add_wgrad(launcher: Launcher, packing: Packing) -> None:
         SWAP_AB=tile.swap_ab,
         TF32=problem.tf32,
     )
-    if strips.strip.TAPS.value > 1:  # `last_read` keeps a single tap's overhang off x
+    if strips.strip.TAPS.number > 1:  # `last_read` keeps a single tap's overhang off x
         add_overhang_fixup(launcher.recipe, problem, launcher.arch, [(strips.along, strips.span)])
