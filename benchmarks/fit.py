@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import typer
@@ -129,14 +129,14 @@ def fit_vendor(sweeps: Sequence[Swept], arch: Arch) -> dict[str, dict[str, float
     return {kind: Rates(*fitted(timed))._asdict() for kind, timed in sorted(samples.items())}
 
 
-def with_costs(arch: Arch, costs: dict[tuple[str, Tile], list[float]]) -> tiles.Table:
+def with_costs(arch: Arch, costs: dict[tuple[str, Tile], list[float]]) -> profiles.Table:
     """The card's lists of tiles that have a new cost, with those costs."""
-    table: tiles.Table = {}
+    table: profiles.Table = {}
     for key in dict.fromkeys(key for key, _ in costs):
         rows = next(each[key] for each in tiles.search_order("conv", arch) if key in each)
         table[key] = [dict(row) for row in rows]
         for row in table[key]:
-            tile = configs.tile_of(**{name: row[name] for name in row if name != "cost"})
+            tile = configs.tile_of(**{name: cast(int, row[name]) for name in row if name != "cost"})
             if cost := costs.get((key, tile)):
                 row["cost"] = Cost(*cost)._asdict()
     return table

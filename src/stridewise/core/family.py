@@ -56,6 +56,16 @@ class MakeTrial(Protocol[_Given]):
         """With `on_host`, the reference is computed on the CPU in float64."""
 
 
+class FamilyOutline(Protocol):
+    """What can be asked of a family without knowing the type of its problems."""
+
+    name: str
+    packages: tuple[str, ...]
+
+    @property
+    def solvers(self) -> Mapping[str, object]: ...
+
+
 @dataclass(eq=False, kw_only=True)
 class Family(Generic[P]):
     """A kind of problem, `P`, with the ways to solve and to check it.

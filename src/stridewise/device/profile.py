@@ -11,6 +11,8 @@ from typing import Any
 FOLDER = Path(__file__).with_name("profiles")
 REFERENCE = "h100"  # an untimed card borrows its rates, of which only the ratios then matter
 
+Table = dict[str, list[dict[str, object]]]  # of tiles: see `ops/common/tiles.py`
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)  # compared by identity, so that hashing is cheap
 class Profile:
@@ -44,7 +46,7 @@ class Profile:
     product_dram_bytes_per_sm_us: float | None = None
     max_short_attention_volume: float = 0  # see `ops/attention/policy.py`
     cublas_rates: dict[str, dict[str, float]] = field(default_factory=dict)  # by the kind of GEMM
-    tiles: dict[str, Any] = field(default_factory=dict)  # by family; they override `configs.json`
+    tiles: dict[str, Table] = field(default_factory=dict)  # by family; they override `configs.json`
 
 
 @functools.cache

@@ -8,9 +8,8 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from types import ModuleType
-from typing import Any
 
-from stridewise.core.family import Family
+from stridewise.core.family import FamilyOutline
 from stridewise.ops.common.case import Case
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch.selection import Selection
@@ -22,8 +21,9 @@ def module_of(family: str, module: str) -> ModuleType:
     return importlib.import_module(f"stridewise.ops.{family}.{module}")
 
 
-def family_named(name: str) -> Family[Any]:
-    return module_of(name, "family").family  # type: ignore[no-any-return]
+def family_named(name: str) -> FamilyOutline:
+    family: FamilyOutline = module_of(name, "family").family
+    return family
 
 
 def benchmark_cases(*families: str) -> list[Case]:

@@ -15,7 +15,6 @@ import struct
 import time
 import uuid
 from pathlib import Path
-from typing import Any
 
 from stridewise.core.notices import warn_once
 
@@ -53,7 +52,7 @@ def json_files(folder: Path) -> list[Path]:
         return []
 
 
-def read(path: Path) -> Any:
+def read(path: Path) -> object:
     """Raises `FileNotFoundError` if there is no such file, and `ValueError` for a bad one."""
     try:
         with path.open("rb") as file:

@@ -6,9 +6,8 @@ import functools
 import hashlib
 import importlib.util
 from pathlib import Path
-from typing import Any
 
-from stridewise.core.family import Family, P
+from stridewise.core.family import Family, FamilyOutline, P
 from stridewise.device.arch import Arch
 from stridewise.runtime.tuning.records import Key
 
@@ -28,7 +27,7 @@ def source_digest(packages: tuple[str, ...], mark: str = ".jit\n") -> str:
     return digest.hexdigest()[:16]
 
 
-def kernels_digest(family: Family[P]) -> str:
+def kernels_digest(family: FamilyOutline) -> str:
     return source_digest(tuple([f"stridewise.ops.{package}" for package in family.packages]))
 
 
@@ -39,9 +38,9 @@ def compiler() -> str:
     return f"triton {triton.__version__}"
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """Named tuples as dictionaries and tuples as lists: what JSON would read back."""
-    if hasattr(value, "_fields"):
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
         return {name: plain(item) for name, item in zip(value._fields, value, strict=True)}
     return [plain(item) for item in value] if isinstance(value, tuple) else value
 

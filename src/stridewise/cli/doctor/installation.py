@@ -103,7 +103,8 @@ def _cache() -> Iterator[str]:
     yield f"{len(verdicts)} spot-check verdicts"
     for path in verdicts:
         try:
-            verdict = cache_files.read(path)
+            if not isinstance(verdict := cache_files.read(path), dict):
+                raise TypeError("it is not a verdict")
             if verdict["fault"]:
                 yield f"set aside: {', '.join(verdict['kernels'])}: {verdict['fault']}"
         except (OSError, ValueError, KeyError, TypeError):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from stridewise.device.arch import PLAIN, Arch
 from stridewise.ops.attention.arguments import row_vector_width
@@ -51,7 +51,7 @@ def _tiles(
 ) -> list[Tile]:
     places = product(search_order("attention", arch), (*kinds, ANY))
     return next(
-        [Tile(**row) for row in rows]
+        [Tile(**cast("dict[str, int]", row)) for row in rows]
         for table, kind in (*places, (tables_of("attention")[PLAIN], precision))
         for key, rows in table.items()
         if key.startswith(f"{kernel}.{kind}.") and int(key.rpartition(".")[2]) >= head_dim

@@ -11,13 +11,13 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from stridewise.device.arch import TABLE_SEARCH_ORDER, Arch
+from stridewise.device.profile import Table
 from stridewise.ops.common.costs import Cost
 
 _Tile = TypeVar("_Tile")
-Table = dict[str, list[dict[str, Any]]]
 
 ANY = "any"  # in a key, in place of a precision
 
@@ -49,5 +49,6 @@ def load_tiles(
     entries = []
     for row in next((table[key] for table in search_order(family, arch) if key in table), []):
         tile = make(**{name: value for name, value in row.items() if name != "cost"})
-        entries.append((tile, Cost(**row["cost"]) if "cost" in row else estimate(tile)))
+        cost = Cost(**cast("dict[str, float]", row["cost"])) if "cost" in row else estimate(tile)
+        entries.append((tile, cost))
     return Tiles(tuple(entries))

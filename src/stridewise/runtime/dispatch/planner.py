@@ -9,7 +9,7 @@ import torch
 
 from stridewise.core import notices
 from stridewise.core.errors import NotNow, Unsupported, refusal
-from stridewise.core.family import Candidate, Family, P
+from stridewise.core.family import Candidate, Family, FamilyOutline, P
 from stridewise.core.recipe import Recipe
 from stridewise.core.torch_api import is_repeatable
 from stridewise.runtime import identity
@@ -87,7 +87,7 @@ def solve(handle: Handle, family: Family[P], problem: P, choice: Choice) -> Solu
     return solution
 
 
-def is_tuned(handle: Handle, family: Family[P], choice: Choice) -> bool:
+def is_tuned(handle: Handle, family: FamilyOutline, choice: Choice) -> bool:
     """Whether anything but the family's heuristics may decide a call."""
     with contextlib.suppress(Exception):  # solving a problem meets the same error, and reports it
         return choice.tune or bool(choice.solver) or family.name in handle.store.families

@@ -18,7 +18,7 @@ FORMAT = 1
 class Key(NamedTuple):
     arch: str  # with the count of SMs, as in "sm_90/132"
     family: str
-    problem: dict[str, object]
+    problem: object  # this and the config are as `identity.plain` gives them
     source: str  # a digest of the family's kernels
     compiler: str
 
@@ -27,7 +27,7 @@ class Record(NamedTuple):
     key: Key
     summary: str  # the problem in words
     solver: str
-    config: dict[str, object]  # only ever compared with the solver's own candidates
+    config: object  # only ever compared with the solver's own candidates
     microseconds: float
     vendor_microseconds: float | None
 

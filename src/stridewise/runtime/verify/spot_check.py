@@ -104,12 +104,12 @@ def _path(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> Pat
 def _stored(handle: Handle, family: Family[P], variants: Sequence[Variant]) -> _Verdict | None:
     path = _path(handle, family, variants)
     try:
-        verdict = cache_files.read(path)
-        if verdict["format"] == FORMAT and isinstance(verdict["fault"], str):
-            return _Verdict(verdict["fault"])
+        match cache_files.read(path):
+            case {"format": version, "fault": str(fault)} if version == FORMAT:
+                return _Verdict(fault)
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError):
+    except ValueError:
         pass
     warn_once(f"cannot use the verdict {path}, so its kernel is checked again", "bad record")
     return None
