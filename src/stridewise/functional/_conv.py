@@ -88,7 +88,7 @@ def _run(
         shape = output_shape(batch.shape, w.shape, geometry)
     except (ValueError, TypeError):
         return stock()  # which raises the error
-    args = ConvArgs(*autocast(batch, w, bias), geometry, KEPT)  # type: ignore[arg-type, call-arg]
+    args = ConvArgs(*autocast(batch, w, bias), geometry, KEPT)
     if any(t is not None and t.dtype != args.x.dtype for t in (args.w, args.bias)):
         return stock()
     run = functools.partial(

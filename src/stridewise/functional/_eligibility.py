@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -71,7 +71,15 @@ def may_be_ours(x: Tensor, w: Tensor, *optional: Tensor | None) -> bool:
     return on_device and w.device == x.device and x.is_floating_point()
 
 
-def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
+@overload
+def autocast(
+    x: Tensor, w: Tensor, bias: Tensor | None, /
+) -> tuple[Tensor, Tensor, Tensor | None]: ...
+@overload
+def autocast(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, /
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]: ...
+def autocast(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     """As autocast passes them to a matrix product. The first is present."""
     device = tensors[0].device.type  # type: ignore[union-attr]
     if not torch.is_autocast_enabled(device):

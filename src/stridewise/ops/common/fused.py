@@ -24,7 +24,11 @@ class _Saved(NamedTuple):
 
 class WithEpilogue(Differentiable[A, _Saved]):
     """Its backward pass has the activation's output, and not its input. So in training, an
-    activation that needs the input runs as PyTorch's own op."""
+    activation that needs the input runs as PyTorch's own op.
+
+    `A` has the `inputs`, `alpha`, `activation` and `slope`. A type variable's bound cannot ask for
+    both a named tuple and its fields, so the methods that read them take `Any`.
+    """
 
     inputs = ("x", "w", "bias", "residual")
     scalars: ClassVar = {"alpha": ()}

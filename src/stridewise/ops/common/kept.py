@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,8 @@ from stridewise.core import torch_api
 from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import is_channels_last
 from stridewise.runtime.dispatch import autograd
-from stridewise.runtime.dispatch.autograd import Differentiable
+from stridewise.runtime.dispatch.autograd import Differentiable, Saved
+from stridewise.runtime.dispatch.operator import A
 from stridewise.runtime.native import memos
 from stridewise.runtime.settings import choice_here, keeping_here
 
@@ -26,10 +26,11 @@ def is_kept(x: Tensor) -> bool:
 
 
 def run_kept(
-    operator: Differentiable[Any, Any], op: str, backend_op: str, args: Any
+    operator: Differentiable[A, Saved], op: str, backend_op: str, args: A
 ) -> Tensor | None:
-    """Gives None if the call is not ours. `backend_op` is the one that stock would call."""
-    choice, x = choice_here(operator.family.name), args.x
+    """Gives None if the call is not ours. `backend_op` is the one that stock would call. The
+    arguments start with `x`, and include `channels_last`."""
+    choice, x = choice_here(operator.family.name), args[0]
     if choice is None or choice.backend == "vendor":
         return None
     is_half = x.dtype in (torch.float16, torch.bfloat16)

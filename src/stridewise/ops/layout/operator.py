@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import isfinite, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,8 +71,8 @@ class _Remap(Differentiable[A, A]):
     family = family
     inputs = ("x",)
 
-    def save(self, args: Any, outputs: Outputs) -> A:
-        return args._replace(x=None, input_shape=args.x.shape)  # type: ignore[no-any-return]
+    def save(self, args: A, outputs: Outputs) -> A:
+        return args._replace(x=None, input_shape=args[0].shape)
 
     def backward(self, saved: A, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
         return run(self, saved._replace(x=grad))

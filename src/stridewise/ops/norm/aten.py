@@ -19,7 +19,7 @@ from stridewise.ops.norm.stock import group_norm_format, group_norm_saves_fp32, 
 from stridewise.ops.norm.sync.operator import SYNC_PASS
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
-from stridewise.runtime.dispatch.operator import AtenKernel
+from stridewise.runtime.dispatch.operator import AtenKernel, EntryOptions
 from stridewise.runtime.launch.plan import Arguments, Outputs
 
 Optional = Tensor | None
@@ -69,12 +69,8 @@ def _with_fp32_stats(position: int) -> Callable[..., Arguments]:
     return before
 
 
-_STATS: dict[str, Any] = {"returns": _with_stats, "after": _rounded_on_cpu}
-_BATCH: dict[str, Any] = {
-    "op": "batch_norm_backward",
-    "returns": _three_gradients,
-    "before": _with_fp32_stats(5),
-}
+_STATS: EntryOptions = {"returns": _with_stats, "after": _rounded_on_cpu}
+_BATCH: EntryOptions = {"returns": _three_gradients, "before": _with_fp32_stats(5)}
 
 
 @NORM.aten("native_batch_norm", op="batch_norm", **_STATS)
@@ -97,7 +93,7 @@ def _vendor_batch_norm(
     return NormArgs(x, weight, bias, norm, eps, mean, variance, momentum, saves_stats=training)
 
 
-@NORM_BACKWARD.aten("native_batch_norm_backward", **_BATCH)
+@NORM_BACKWARD.aten("native_batch_norm_backward", op="batch_norm_backward", **_BATCH)
 def _batch_norm_backward(
     grad: Tensor, x: Tensor, weight: Optional, running_mean: Optional, running_var: Optional,
     mean: Optional, rstd: Optional, training: bool, eps: Number, wanted: Flags, *_: object,
@@ -122,8 +118,11 @@ def _without_reserve(stock: AtenKernel) -> AtenKernel:
     return kernel
 
 
-@NORM_BACKWARD.aten("miopen_batch_norm_backward", **_BATCH)
-@NORM_BACKWARD.aten("cudnn_batch_norm_backward", **_BATCH, adapt_stock=_without_reserve)
+_CUDNN_BATCH: EntryOptions = {**_BATCH, "adapt_stock": _without_reserve}
+
+
+@NORM_BACKWARD.aten("miopen_batch_norm_backward", op="batch_norm_backward", **_BATCH)
+@NORM_BACKWARD.aten("cudnn_batch_norm_backward", op="batch_norm_backward", **_CUDNN_BATCH)
 def _vendor_batch_norm_backward(
     x: Tensor, grad: Tensor, weight: Tensor, running_mean: Optional, running_var: Optional,
     mean: Optional, rstd: Optional, eps: Number, *_: object,
@@ -133,7 +132,13 @@ def _vendor_batch_norm_backward(
     )
 
 
-@NORM.aten("native_layer_norm", op="layer_norm", needs_core=True, **_STATS)
+@NORM.aten(
+    "native_layer_norm",
+    op="layer_norm",
+    needs_core=True,
+    returns=_with_stats,
+    after=_rounded_on_cpu,
+)
 def _layer_norm(x: Tensor, sizes: Ints, weight: Optional, bias: Optional, eps: Number) -> NormArgs:
     return NormArgs(x, weight, bias, Norm(CONTIGUOUS, sizes=sizes), eps, saves_stats=True)
 

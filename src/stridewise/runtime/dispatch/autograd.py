@@ -109,14 +109,14 @@ def attempt(operator: Differentiable[A, Saved], op: str, args: A, choice: Choice
 
 
 @dataclass
-class _Backward:
+class _Backward(Generic[A, Saved]):
     """A recorded call's backward pass, without its tensors."""
 
-    operator: Differentiable[Any, Any]
+    operator: Differentiable[A, Saved]
     mode: BackwardMode
     wanted: tuple[bool, ...]
     names: tuple[str, ...]  # of the fields that are tensors
-    rest: Any  # what the operator saved, with None in those
+    rest: Saved  # what the operator saved, with None in those
 
     @torch_api.ignoring_subclasses
     def gradients(
@@ -148,7 +148,11 @@ class _Backward:
 
 class StridewiseFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any,
+        call: tuple[Differentiable[A, Saved], A, Callable[[A], Outputs], BackwardMode],
+        *inputs: Any,
+    ) -> tuple[Tensor, ...]:
         operator, args, forward, mode = call
         outputs = forward(args)
         saved = operator.save(args, outputs)
@@ -158,8 +162,9 @@ class StridewiseFunction(torch.autograd.Function):
         kept = [compact_copy(t) if name in mode.copied else t for name, t in tensors.items()]
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
-        copy = operator.copy_of_input(outputs)
-        results = (outputs[0],) if copy is None else (outputs[0], copy)
+        y, copy = outputs[0], operator.copy_of_input(outputs)
+        assert y is not None
+        results = (y,) if copy is None else (y, copy)
         if memos.is_recording():
             memos.note_node(
                 ctx.recorded.site(), list(itertools.compress(inputs, wanted)), kept, results

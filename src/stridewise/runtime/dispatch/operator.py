@@ -7,18 +7,21 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypedDict, TypeVar
 
 from torch import Tensor
 
 from stridewise.core.errors import Unsupported, require
-from stridewise.core.family import Candidate, Family
+from stridewise.core.family import Candidate, Family, FamilyOutline
 from stridewise.core.recipe import Number, Scalar
 from stridewise.core.tensors import Output
 from stridewise.device.arch import Arch
 from stridewise.runtime.launch.plan import Arguments, Outputs
 from stridewise.runtime.native.core import Kind
 from stridewise.runtime.settings import Choice
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 A = TypeVar("A", bound=NamedTuple)  # an operator's named arguments; the first is a tensor
 AtenKernel = Callable[..., Any]
@@ -66,11 +69,24 @@ class Planner(Protocol):
         """Settles how the task runs, and compiles and checks its kernels. Raises `Unsupported`."""
 
 
+class EntryOptions(TypedDict, total=False):
+    """The fields of `Entry` that `Operator.aten` passes on."""
+
+    returns: Callable[..., Sequence[Output | None]]
+    context: Callable[[], Hashable] | None
+    on_cpu: bool
+    needs_core: bool
+    gate: Kind | None
+    before: Callable[..., Arguments] | None
+    after: Callable[..., Outputs] | None
+    adapt_stock: Callable[[AtenKernel], AtenKernel] | None
+
+
 class Operator(ABC, Generic[A]):
     """A method raises `Unsupported` for a call that is not ours. That goes for invalid arguments
     too, so that stock raises its own error."""
 
-    family: ClassVar[Family[Any]]
+    family: ClassVar[FamilyOutline]
     # The arguments that kernels read at run time, each with the values that get their own plans.
     # Only 0 and 1 may be such values, since the core tells no others apart.
     scalars: ClassVar[Mapping[str, tuple[float, ...]]] = {}
@@ -79,7 +95,9 @@ class Operator(ABC, Generic[A]):
         self.direct = Entry(self, named)  # for a caller that has the named arguments
         self.entries: list[Entry[A]] = []
 
-    def aten(self, *names: str, op: str = "", **options: Any) -> Callable[[_Reader], _Reader]:
+    def aten(
+        self, *names: str, op: str = "", **options: Unpack[EntryOptions]
+    ) -> Callable[[_Reader], _Reader]:
         """Declares ATen entry points. The function reads their arguments, in the schema's order."""
 
         def declare(read: _Reader) -> _Reader:
