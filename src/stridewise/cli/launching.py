@@ -25,7 +25,7 @@ class _AfterTorch:
     def __init__(self, action: Callable[[], object]) -> None:
         self._action, self._finding = action, False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != "torch" or self._finding:
             return None
         self._finding = True

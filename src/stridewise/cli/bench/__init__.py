@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -27,7 +27,7 @@ from stridewise.cli.common import (
 from stridewise.runtime.settings import BACKENDS, Settings
 
 if TYPE_CHECKING:
-    from stridewise.cli.bench.operators import Row
+    from stridewise.cli.bench.operators import Row, Summary
     from stridewise.ops.common.case import Job
 
 _NAMES = "Families or cases of operators, by default all. "
@@ -78,16 +78,17 @@ def _bench_operators(jobs: list[Job], ours: Settings, compiled: bool, as_json: b
     compile_with_progress(tool.needed_kernels(jobs, handle.arch, ours.solver), handle.arch)
     stopwatch = Stopwatch(handle.device)
     rows = [tool.measure(job, handle, ours, stopwatch, compiled) for job in timing_progress(jobs)]
+    summary = tool.summarise(rows)
     report = versions() | {
         "backend": ours.backend,
         "rows": [dataclasses.asdict(row) for row in rows],
-        "summary": tool.summarise(rows),
+        "summary": [each._asdict() for each in summary],
         "host_us": host,
     }
     if as_json:
         typer.echo(json.dumps(report, indent=1))
     else:
-        _show(report, rows)
+        _show(report, rows, summary, host)
     for row in (row for row in rows if row.stock_wrong):
         typer.echo(f"stridewise: {row.name} {row.layout}.{row.which}: {tool.STOCK_WRONG}", err=True)
     if wrong := [f"{r.name} {r.layout}.{r.which}" for r in rows if r.ours_us is None]:
@@ -101,7 +102,12 @@ def _line(row: Row) -> list[str]:
     return [*line, f"{row.ours_us:.0f}", f"{row.floor_us:.0f}", f"{row.speedup:.2f}x"]
 
 
-def _show(report: dict[str, Any], rows: list[Row]) -> None:
+def _show(
+    report: dict[str, object],
+    rows: list[Row],
+    summary: list[Summary],
+    host: dict[str, dict[str, float]],
+) -> None:
     console = Console()
     console.print("{device}, torch {torch}, Triton {triton}, backend {backend}".format(**report))
     labels, numbers = ["case", "pass", "dtype", "solver"], ["stock", "ours", "floor", "gain"]
@@ -110,19 +116,18 @@ def _show(report: dict[str, Any], rows: list[Row]) -> None:
     compiled = any(row.compiled_us for row in rows)
     means = [
         [
-            s["family"],
-            f"{s['layout']}.{s['which']}",
-            s["dtype"],
-            f"{s['speedup']:.2f}x",
-            f"{s['least']:.2f}x",
-            f"{s['over_floor']:.2f}x",
-            f"{s['speedup_over_compiled']:.2f}x" if s["speedup_over_compiled"] else "",
-            f"{s['backend_over_compiled']:.2f}x" if s["backend_over_compiled"] else "",
+            s.family,
+            f"{s.layout}.{s.which}",
+            s.dtype,
+            f"{s.speedup:.2f}x",
+            f"{s.least:.2f}x",
+            f"{s.over_floor:.2f}x",
+            f"{s.speedup_over_compiled:.2f}x" if s.speedup_over_compiled else "",
+            f"{s.backend_over_compiled:.2f}x" if s.backend_over_compiled else "",
         ]
-        for s in report["summary"]
+        for s in summary
     ]
     numbers = ["mean gain", "least", "over floor", *(_COMPILED if compiled else ("", ""))]
     console.print(table(["family", "pass", "dtype"], numbers, means))
-    host = report["host_us"]
     calls = [[name, f"{us:.1f}", f"{host['ours'][name]:.1f}"] for name, us in host["stock"].items()]
     console.print(table(["host time of a call"], ["stock", "ours"], calls))

@@ -53,6 +53,22 @@ class Row:
     stock_wrong: bool = False  # the results differ, and a reference sides with ours
 
 
+class Summary(NamedTuple):
+    family: str
+    dtype: str
+    layout: str
+    which: str
+    rows: int
+    speedup: float
+    least: float
+    over_floor: float
+    most_over_floor: float
+    most_extra_mb: float
+    speedup_over_compiled: float | None
+    backend_over_compiled: float | None
+    least_backend_over_compiled: float | None
+
+
 class Planned(NamedTuple):
     family: Family[Any]
     problem: Hashable
@@ -177,30 +193,29 @@ def measure(
     )
 
 
-def summarise(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def summarise(rows: Sequence[Row]) -> list[Summary]:
     """The geometric mean and the least of the speed-ups, for each pass and for all together."""
-    groups: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+    groups: dict[tuple[str, str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
         for which in (row.which, "all") if row.speedup else ():
             groups[row.family, row.dtype, row.layout, which].append(row)
 
-    def figures(found: list[Any]) -> dict[str, Any]:
-        speedups, over = [r.speedup for r in found], [r.ours_us / r.floor_us for r in found]
-        compiled = [r.compiled_us / r.ours_us for r in found if r.compiled_us]
-        backend = [r.compiled_us / r.backend_us for r in found if r.compiled_us]
-        return {
-            "rows": len(found),
-            "speedup": statistics.geometric_mean(speedups),
-            "least": min(speedups),
-            "over_floor": statistics.geometric_mean(over),
-            "most_over_floor": max(over),
-            "most_extra_mb": max(r.ours_mb - r.stock_mb for r in found),
-            "speedup_over_compiled": statistics.geometric_mean(compiled) if compiled else None,
-            "backend_over_compiled": statistics.geometric_mean(backend) if backend else None,
-            "least_backend_over_compiled": min(backend, default=None),
-        }
+    def summary(key: tuple[str, str, str, str], found: list[Row]) -> Summary:
+        speedups = [r.speedup for r in found if r.speedup]
+        over = [r.ours_us / r.floor_us for r in found if r.ours_us]
+        compiled = [r.compiled_us / r.ours_us for r in found if r.compiled_us and r.ours_us]
+        backend = [r.compiled_us / r.backend_us for r in found if r.compiled_us and r.backend_us]
+        return Summary(
+            *key,
+            rows=len(found),
+            speedup=statistics.geometric_mean(speedups),
+            least=min(speedups),
+            over_floor=statistics.geometric_mean(over),
+            most_over_floor=max(over),
+            most_extra_mb=max(r.ours_mb - r.stock_mb for r in found),
+            speedup_over_compiled=statistics.geometric_mean(compiled) if compiled else None,
+            backend_over_compiled=statistics.geometric_mean(backend) if backend else None,
+            least_backend_over_compiled=min(backend, default=None),
+        )
 
-    return [
-        dict(zip(("family", "dtype", "layout", "which"), key, strict=True)) | figures(found)
-        for key, found in sorted(groups.items())
-    ]
+    return [summary(key, found) for key, found in sorted(groups.items())]

@@ -5,14 +5,14 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 _Held = TypeVar("_Held")
 _Result = TypeVar("_Result")
 
-_held: Any = None  # in the worker's process
+_held: object = None  # in the worker's process
 
 
 def _hold(make: Callable[..., object], *arguments: object) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 import typer
 
@@ -26,6 +26,14 @@ from stridewise.device import arch as archs
 
 if TYPE_CHECKING:
     from stridewise.ops.common.case import Job
+
+
+class _Plan(TypedDict, total=False):
+    name: str
+    solver: str | None  # None if the call is left to stock
+    config: object  # only with a solver
+    reason: str  # only without one
+    kernels: list[dict[str, object]]
 
 
 def inspect(
@@ -109,7 +117,7 @@ def _logged_jobs(log: str) -> Iterator[tuple[str, Job]]:
             yield summary(command._replace(passes=(job.which,))), job
 
 
-def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterator[dict[str, Any]]:
+def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterator[_Plan]:
     from stridewise.cli.bench.operators import Planned, default_plans
     from stridewise.cli.inspect.resources import resources_of
     from stridewise.runtime.identity import plain
@@ -117,7 +125,7 @@ def _plans(name: str, job: Job, arch: archs.Arch, solver: str | None) -> Iterato
     from stridewise.runtime.jit.variant import lower
 
     planned: list[Planned] = []
-    declined: list[dict[str, Any]] = []
+    declined: list[_Plan] = []
     try:
         planned += default_plans(job, arch, solver)
     except Unsupported as reason:
@@ -149,7 +157,7 @@ def _words(config: object) -> str:
     return "; ".join(map(_words, config)) if isinstance(config, list) else str(config)
 
 
-def _lines(plans: list[dict[str, Any]], arch: archs.Arch) -> Iterator[str]:
+def _lines(plans: list[_Plan], arch: archs.Arch) -> Iterator[str]:
     memory = "LDS" if arch.platform == "hip" else "shared memory"
     card = f"{arch.name}: {arch.num_sms} compute units, waves of {arch.warp_size}"
     yield f"{card}. Compiled, not run."
@@ -166,7 +174,7 @@ def _lines(plans: list[dict[str, Any]], arch: archs.Arch) -> Iterator[str]:
             yield f"    {kernel.get('error') or _usage(kernel, memory)}"
 
 
-def _usage(kernel: dict[str, Any], memory: str) -> str:
+def _usage(kernel: dict[str, object], memory: str) -> str:
     return (
         f"{kernel['matrix_instruction'] or 'no matrix instruction'}, "
         f"loads of {kernel['load_bytes']} bytes, {kernel['registers']} registers, "
