@@ -132,7 +132,7 @@ def backward_node_name() -> str:
 class CheckpointFrame(NamedTuple):
     """A call's place within a non-reentrant `torch.utils.checkpoint`."""
 
-    notes: dict[Any, Any]  # our own storage, which lives as long as the checkpoint
+    notes: dict[object, object]  # our own storage, which lives as long as the checkpoint
     position: int  # how many tensors this pass has saved so far
     recomputation: object  # tells the recomputations apart; None in the forward pass
 

@@ -75,7 +75,7 @@ def _restore_hooks_on_unpickling() -> None:
     restore = _ConvNd.__setstate__
 
     @functools.wraps(restore)
-    def restore_with_hooks(self: _ConvNd, state: dict[str, Any]) -> None:
+    def restore_with_hooks(self: _ConvNd, state: dict[str, object]) -> None:
         restore(self, state)
         if _MARK in state or _STORED_MARK in state:
             _forget(self)
@@ -95,13 +95,14 @@ def _check(model: object, optimizer: object) -> None:
 
 def _excluded(model: nn.Module, exclude: Iterable[Exclusion] | Exclusion) -> set[nn.Module]:
     named = dict(model.named_modules(remove_duplicate=False))
-    found: set[Any] = set()
+    found: set[nn.Module] = set()
     for entry in [exclude] if isinstance(exclude, (str, type, nn.Module)) else exclude:
         if isinstance(entry, type):
             found.update([module for module in named.values() if isinstance(module, entry)])
         elif not isinstance(entry, (str, nn.Module)):
             raise TypeError(f"cannot exclude {entry!r}: give a module, a module type or a name")
         elif (module := named.get(entry) if isinstance(entry, str) else entry) in named.values():
+            assert module is not None
             found.add(module)
         else:
             what = repr(entry) if isinstance(entry, str) else f"this {type(entry).__name__}"
@@ -168,7 +169,7 @@ def _convert(
     layouts = dict.fromkeys(last, True) | dict.fromkeys(first, False)
     weights = {w: layout for module, layout in layouts.items() for w in _weights(module)}
     changes: list[tuple[Tensor, Tensor]] = []
-    copies: dict[Any, Tensor] = {}  # so that tensors that share their memory go on doing so
+    copies: dict[object, Tensor] = {}  # so that tensors that share their memory go on doing so
     for weight, layout in weights.items():
         for tensor in _with_weight(weight, optimizer):
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
@@ -199,7 +200,7 @@ class _ChannelsLast(nn.Module):
         return weight
 
 
-def _before_forward(module: Any, inputs: Any) -> None:
+def _before_forward(module: Any, inputs: object) -> None:
     """Follows the hook of `torch.nn.utils.weight_norm` and its like."""
     if _stored_weight(module) is None:
         module.weight = _laid_out(module.weight, True)
@@ -207,7 +208,7 @@ def _before_forward(module: Any, inputs: Any) -> None:
         _after_loading(module, None)
 
 
-def _after_loading(module: Any, keys: Any) -> None:
+def _after_loading(module: Any, keys: object) -> None:
     """`load_state_dict(assign=True)` brings the checkpoint's layout."""
     for weight in _weights(module):
         if weight.stride() != dense_strides(weight.shape, True):

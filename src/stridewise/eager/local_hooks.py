@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-Hooks = OrderedDict[int, Any]
+Hooks = OrderedDict[int, object]
 
 
 class _Copier:
@@ -23,11 +23,11 @@ class _Copier:
         self.hooks: Callable[[], Any] = weakref.ref(hooks)
         self.local = local
 
-    def pickled(self, protocol: int) -> tuple[Any, ...]:
+    def pickled(self, protocol: int) -> tuple[object, ...]:
         others = [(key, hook) for key, hook in self.hooks().items() if hook is not self.local]
         return OrderedDict, (), None, None, iter(others)
 
-    def copied(self, memo: dict[int, Any]) -> Hooks:
+    def copied(self, memo: dict[int, object]) -> Hooks:
         twin: Hooks = OrderedDict()
         memo[id(self.hooks())] = twin
         twin.update((key, copy.deepcopy(hook, memo)) for key, hook in self.hooks().items())

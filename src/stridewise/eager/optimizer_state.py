@@ -39,7 +39,7 @@ def install() -> None:
     # Every `load_state_dict` ends here, and PyTorch has no process-wide hook for it. The next step
     # would be too late if it is compiled.
     @functools.wraps(restore)
-    def restore_and_match(self: Optimizer, state: dict[str, Any]) -> None:
+    def restore_and_match(self: Optimizer, state: dict[str, object]) -> None:
         restore(self, state)
         if "state" in state and "param_groups" in state:
             _match(self)
@@ -71,12 +71,12 @@ def is_elementwise(value: object, parameter: Tensor, fused: bool = False) -> boo
     )
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     if not _is_traced(optimizer):
         _match_if_changed(optimizer)
 
 
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     if not _is_traced(optimizer):
         _accept_own_state(optimizer)
 

@@ -16,13 +16,13 @@ from stridewise.runtime import handle
 class Switch(NamedTuple):
     """One of PyTorch's process-wide settings."""
 
-    get: Callable[[], Any]
+    get: Callable[[], object]
     set: Callable[[Any], object]
 
 
 class Library(NamedTuple):
     platform: str  # "cuda", "hip", or "" for both
-    switches: Mapping[Switch, Any]
+    switches: Mapping[Switch, object]
     is_built: Callable[[], bool] = lambda: True  # asked only on the right platform
     build_flag: str = ""
     supports: Callable[[Arch], bool] = lambda arch: True
@@ -61,7 +61,7 @@ def require_usable(library: Library) -> None:
     require(not failed, "; ".join(failed))
 
 
-def accepts(switch: Switch, value: Any, name: str) -> bool:
+def accepts(switch: Switch, value: object, name: str) -> bool:
     """Whether PyTorch takes `value` and reads it back as `name`. Some builds show no other way
     whether they have a library."""
     earlier = switch.get()

@@ -54,7 +54,8 @@ def follow(
     if not settings.is_users():
         return None
     if frame is not None and frame.recomputation is not None:
-        return _replay(frame.notes.get(place), ours)
+        then = frame.notes.get(place)
+        return _replay(then if isinstance(then, Snapshot) else None, ours)
     hooked, in_backward = torch_api.saved_tensor_hooks(False), torch_api.is_in_backward()
     key = _key(op, arguments, random) if random or (hooked and frame is None) else None
     recomputing = key is not None and in_backward
@@ -80,7 +81,8 @@ def follow(
 def _place_in(frame: CheckpointFrame, op: str) -> Hashable:
     """A call's key in both passes. Calls that save nothing share a position, so each is counted."""
     counter = ("calls", frame.recomputation, op, frame.position)
-    frame.notes[counter] = frame.notes.get(counter, 0) + 1
+    count = frame.notes.get(counter)
+    frame.notes[counter] = count + 1 if isinstance(count, int) else 1
     return op, frame.position, frame.notes[counter]
 
 

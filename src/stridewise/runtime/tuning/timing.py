@@ -6,7 +6,6 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -39,7 +38,7 @@ class Stopwatch:
         """The median microseconds of each of `runs`, which take turns."""
         if not self._flush.is_cuda:  # the interpreter
             return [1e6 * timeit.timeit(run, number=1) for run in runs]
-        events: list[tuple[Any, Any]] = []
+        events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         doublings = 0
         with torch.cuda.device(self._flush.device):
             while len(events) < repeats * len(runs):
@@ -52,7 +51,9 @@ class Stopwatch:
         times = [1000 * start.elapsed_time(end) for start, end in events]
         return [statistics.median(times[i :: len(runs)]) for i in range(len(runs))]
 
-    def _queue(self, run: Callable[[], object], cycles: int) -> tuple[Any, Any]:
+    def _queue(
+        self, run: Callable[[], object], cycles: int
+    ) -> tuple[torch.cuda.Event, torch.cuda.Event]:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with settings.passing_on():
             self._flush.max()
