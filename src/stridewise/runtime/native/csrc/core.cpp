@@ -91,7 +91,8 @@ struct Hook final : c10::OperatorKernel {
   const uint64_t scalar_mask;  // see `Guards`
   const size_t arity = op.schema().arguments().size();
   const bool returns_list = op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType;
-  const bool writes = op.schema().is_mutable();
+  const bool is_gated = kind >= Kind::kIfStrided;
+  const Gate gate{kind == Kind::kIfLarge, op.schema().is_mutable()};
   std::optional<c10::SafeKernelFunction> stock, python;
 
   Hook(const c10::OperatorHandle& handle, Kind which, uint64_t scalars)
@@ -110,9 +111,7 @@ struct Hook final : c10::OperatorKernel {
 
     const size_t base = stack->size() - arity;
     const auto arguments = c10::ArrayRef<IValue>(*stack).slice(base);
-    if (kind >= Kind::kIfStrided && !passes_gate(arguments, kind == Kind::kIfLarge, writes)) {
-      return to_stock(*stack);
-    }
+    if (is_gated && !gate.passes(arguments)) return to_stock(*stack);
     Guards guards(arguments, scalar_mask);
     const bool bypassed = checkpointed || (now & kBypassed);
     if (!guards.plain && stock && (guards.named || (switched && !bypassed))) {
@@ -244,9 +243,15 @@ bool sw_install_hook(Hook* hook, const char* device, const char* key, bool serve
     IgnoreWarnings about_overriding;
     const c10::WarningUtils::WarningHandlerGuard quiet(&about_overriding);
     const c10::OperatorName& name = hook->op.operator_name();
-    new_library(torch::Library::IMPL, name.getNamespace().value(), c10::parseDispatchKey(key))
-        .impl(c10::toString(name).c_str(),
-              torch::CppFunction::makeFromBoxedFunctor(std::unique_ptr<Hook>(hook)));
+    torch::Library& library =
+        new_library(torch::Library::IMPL, name.getNamespace().value(), c10::parseDispatchKey(key));
+    library.impl(c10::toString(name).c_str(),
+                 torch::CppFunction::makeFromBoxedFunctor(std::unique_ptr<Hook>(hook)));
+    if (hook->is_gated && hook->stock) {
+      const auto boxed = hook->op.getComputedKernelForDispatchKey(c10::parseDispatchKey(key));
+      auto front = unboxed_gate({hook->op, hook->gate, unboxed(*hook->stock), unboxed(boxed)});
+      if (front) library.impl(c10::toString(name).c_str(), std::move(*front));
+    }
     return true;
   });
 }
