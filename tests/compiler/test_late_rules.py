@@ -9,6 +9,9 @@ from torch.utils import _pytree as pytree
 
 import stridewise
 from stridewise.compiler import policy
+from stridewise.core.errors import require
+from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD
+from stridewise.runtime.dispatch import planner
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -112,6 +115,24 @@ def test_accumulation(function, count):
 )
 def test_cancelled_bias(norm, count):
     assert fired_in(lambda x, w, b: norm(conv(x, w, b))).get("cancelled_bias", 0) == count
+
+
+@pytest.mark.parametrize("declined", [{INPUT_GRAD}, {WEIGHT_GRAD}, {INPUT_GRAD, WEIGHT_GRAD}])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_declined_gradient_gets_a_node_of_stocks(declined, biased, monkeypatch, new_process):
+    def choose(handle, family, problem, choice, ours=planner.choose):
+        require(getattr(problem, "direction", None) not in declined, "not this one")
+        return ours(handle, family, problem, choice)
+
+    def block(x, w, b):
+        return conv(x * 2, w, b if biased else None).sin() + b.sum()
+
+    monkeypatch.setattr(planner, "choose", choose)
+    backend, tensors = Rewriting(), [randn(2, 8, 6, 5), randn(8, 8, 3, 3) / 8, randn(8)]
+    _, calls = check(block, tensors, True, backend)
+    assert backend.fired_late == {"stocks_gradients": 1}
+    backward = [call.backend for call in calls if call.op == "convolution_backward"]
+    assert backward == ["triton"] * (biased or len(declined) < 2)
 
 
 def test_the_kernels_compiled_ahead_are_those_that_run(new_process):

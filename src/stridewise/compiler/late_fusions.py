@@ -9,16 +9,20 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
+from math import prod
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from stridewise.compiler import inductor, operators, policy
 from stridewise.compiler.custom_ops import CustomOp, flattened
 from stridewise.compiler.nodes import insert_late, value
 from stridewise.core.view import dense_strides
 from stridewise.runtime.dispatch.operator import A
+
+_STOCK_BACKWARD = torch.ops.aten.convolution_backward.default
 
 
 def _call(before: Node, op: CustomOp[A], args: A) -> list[Node]:
@@ -109,6 +113,40 @@ def cancelled_bias(backward: Node) -> bool:
     return True
 
 
+def stocks_gradients(backward: Node) -> bool:
+    """The gradients that the planner declines get a node of stock's. Our op would have to pass them
+    on from Python, in every step."""
+    given = _args_of(backward, [operators.convolution_backward])
+    if not given or given.addend is not None or given.geometry.padding_after is not None:
+        return False
+    # For one pixel, cuDNN lays out a larger filter's gradient otherwise than its fake says.
+    pixels, taps = (prod(inductor.hints(value(t).shape[2:])) for t in (given.x, given.w))
+    if pixels == 1 < taps:
+        return False
+    wanted = list(given.wanted)
+    arguments = (given.grad, given.x, given.w, None, *given.geometry.for_aten())
+
+    def is_left(which: int) -> bool:
+        alone = [i == which for i in range(3)]
+        if not (wanted[which] and policy.is_left_to_stock(given._replace(wanted=alone))):
+            return False
+        theirs = inductor.on_fakes(_STOCK_BACKWARD, *map_arg(arguments, value), alone)[which]
+        ours = value(backward)[sum(wanted[:which])]
+        dims = [dim for dim, size in enumerate(inductor.hints(ours.shape)) if size > 1]
+        return inductor.same_sizes(*[[t.stride(dim) for dim in dims] for t in (ours, theirs)])
+
+    if not any(left := [is_left(0), is_left(1), False]):
+        return False
+    stock = insert_late(backward, _STOCK_BACKWARD, *arguments, left)
+    for which in compress(range(3), left):
+        gradient = insert_late(stock.next, operator.getitem, stock, which)
+        for item in [user for user in backward.users if user.args[1] == sum(wanted[:which])]:
+            item.replace_all_uses_with(gradient)
+        _drop(backward, wanted, which)
+        wanted[which] = False
+    return True
+
+
 def _drop(backward: Any, wanted: Sequence[bool], which: int) -> None:
     """Stops asking for one of a convolution's three gradients, which has no user left."""
     place = sum(wanted[:which])
@@ -124,7 +162,7 @@ def _drop(backward: Any, wanted: Sequence[bool], which: int) -> None:
     inductor.set_arguments(backward, wanted=[w and i != which for i, w in enumerate(wanted)])
 
 
-RULES: list[Callable[[Node], bool]] = [statistics, accumulation, cancelled_bias]
+RULES: list[Callable[[Node], bool]] = [statistics, accumulation, cancelled_bias, stocks_gradients]
 
 
 def fuse(module: GraphModule) -> Counter[str]:

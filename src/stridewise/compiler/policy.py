@@ -76,6 +76,18 @@ def addend_pays(args: ConvGradArgs) -> bool:
     )
 
 
+@inductor.on_real_tensors()
+def is_left_to_stock(args: ConvGradArgs) -> bool:
+    """Whether the planner declines the one gradient that is wanted."""
+    op = operators.convolution_backward
+    try:
+        for handle, task in _tasks(op, args):
+            _chosen(op, handle, task)
+    except _NOT_OURS:
+        return True
+    return False
+
+
 def _require_convolution(step: Node) -> None:
     given: dict[str, Any] = dict(step.kwargs)
     x, w, bias, residual = (
