@@ -193,14 +193,15 @@ def test_auto_takes_only_what_cublas_gives_up_on_or_is_slow_to_start():
     assert not taken(1, 50257, 768)
     assert taken(1, 2048, 512)  # mostly host time
     assert taken(4, 512, 512, torch.float32, TARGETS["sm_80"])
-    assert not taken(9, 512, 512)
+    assert not taken(9, 512, 512, arch=TARGETS["sm_80"])
     assert not taken(3, 3, 8)
     assert not taken(4096, 50257, 768, torch.float32)
     assert not taken(4096, 50257, 768, arch=TARGETS["gfx942"])
 
 
-def test_an_h200_takes_short_products_and_unaligned_windows():
-    def taken(batch, m, n, k, arch=H200):
+@pytest.mark.parametrize("card", [TARGETS["sm_90"], H200], ids=["H100", "H200"])
+def test_a_timed_card_takes_short_products_and_unaligned_windows(card):
+    def taken(batch, m, n, k, arch=card):
         a, b = (torch.empty(batch, r, k, dtype=torch.half, device="meta") for r in (m, n))
         problem = problem_of(a, b.mT)
         time = family.candidates(problem, arch, only_best=True)[0].microseconds
@@ -215,7 +216,7 @@ def test_an_h200_takes_short_products_and_unaligned_windows():
 
 @pytest.mark.parametrize(
     ("vendor_us", "ours_us", "is_taken"),
-    [(10, 10.9, True), (10, 11.1, False), (50, 45, False), (50, 39, True)],
+    [(10, 11.4, True), (10, 11.6, False), (50, 45, False), (50, 39, True)],
 )
 def test_only_a_short_product_may_lose_device_time(vendor_us, ours_us, is_taken):
     flat = {"launch": vendor_us, "flops": inf, "memory_bytes": inf, "terms": inf}

@@ -23,7 +23,8 @@ _MARGIN = 1.25  # the speed-up over cuBLAS's peak rate that we require
 _MAX_LAUNCH_BOUND = 1 << 24  # M * N * K up to which a call with a small M is mostly host time
 _MAX_WINDOW = 256  # the longest side of a batch's matrices, as in attention written by hand
 _MAX_SHORT_US = 40.0  # of the vendor's device time; the host keeps ahead of longer calls
-_SHORT_SLACK = 1.1  # the device time that a short call may lose to spare the host
+# The device time that a short call may lose to spare the host: a factor, and the two fits' error.
+_SHORT_SLACK, _ALLOWANCE_US = 1.1, 0.5
 
 
 class Rates(NamedTuple):
@@ -60,7 +61,9 @@ def _is_level_with_cublas(problem: GemmProblem, arch: Arch, microseconds: float)
     if not (rates and problem.precision == "half" and may_be_judged(arch, prod(problem.sizes[1:]))):
         return False
     vendor_us = vendor_time(problem, Rates(**rates))
-    return microseconds <= vendor_us * (_SHORT_SLACK if vendor_us <= _MAX_SHORT_US else 1 / _MARGIN)
+    if vendor_us > _MAX_SHORT_US:
+        return microseconds * _MARGIN <= vendor_us
+    return microseconds <= vendor_us * _SHORT_SLACK + _ALLOWANCE_US
 
 
 @functools.cache
