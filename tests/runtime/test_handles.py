@@ -193,7 +193,7 @@ def test_fork_while_another_thread_holds_the_lock(new_process):
 
 
 def test_caches_are_bounded_and_keep_no_tensor(monkeypatch, new_process):
-    monkeypatch.setattr(handles, "CACHE_ENTRIES", 4)
+    monkeypatch.setattr("stridewise.core.cache.MAX_ENTRIES", 4)
     w, references = randn(4, 4, 3), []
     with only_ours():
         for size in range(5, 14):

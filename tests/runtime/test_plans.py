@@ -14,7 +14,6 @@ from stridewise.core.errors import Unsupported, require
 from stridewise.device.arch import TARGETS
 from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, WEIGHT_GRAD
 from stridewise.ops.families import family_named
-from stridewise.runtime import handle as handles
 from stridewise.runtime import identity
 from stridewise.runtime.dispatch import planner, planning
 from stridewise.runtime.launch.plan import guards_of
@@ -116,7 +115,7 @@ def test_a_padding_value_keeps_its_sign_and_nan_is_planned_once(planned):
 
 
 def test_a_plan_in_use_outlives_any_number_of_others(monkeypatch, planned):
-    monkeypatch.setattr(handles, "CACHE_ENTRIES", 4)
+    monkeypatch.setattr("stridewise.core.cache.MAX_ENTRIES", 4)
     x = randn(4, 4)
     with only_ours():
         for size in range(1, 10):

@@ -76,6 +76,7 @@ OPS = {
     "max_pool1d": (lambda x: F.max_pool1d(x, 3, 2, 1), [ROWS]),
     "max_pool2d": (lambda x: F.max_pool2d(x, 2, 1), [IMAGE]),
     "avg_pool2d": (lambda x: F.avg_pool2d(x, 3, 1, 1), [IMAGE]),
+    "avg_pool3d": (lambda x: F.avg_pool3d(x, (1, 2, 2)), [(1, *IMAGE)]),
     "adaptive_avg_pool3d": (lambda x: F.adaptive_avg_pool3d(x, (2, 1, 3)), [(1, *IMAGE)]),
     "bilinear": (lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"), [IMAGE]),
     "grid_sample": (lambda *a: F.grid_sample(*a, align_corners=False), [IMAGE, (2, 3, 5, 2)]),

@@ -6,7 +6,10 @@ import ctypes
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -129,6 +132,17 @@ def backward_node_name() -> str:
     return "" if node is None else str(node.name())
 
 
+def is_called_by_graph(kernels_module: str) -> bool:
+    """Whether the op that a Python kernel of this module is serving came through `torch.ops`, from
+    Inductor's code, or from no Python at all, as a traced graph's or a dispatch mode's does."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    outside = dropwhile(lambda name: name != kernels_module, modules)
+    caller = next((name for name in outside if not name.startswith("stridewise.")), None)
+    return caller is None or caller.startswith(("torch._ops", "torch._inductor"))
+
+
 class CheckpointFrame(NamedTuple):
     """A call's place within a non-reentrant `torch.utils.checkpoint`."""
 
@@ -228,6 +242,20 @@ def linked_function(name: str) -> Any:
 def stream_getter() -> Any:
     """The C function that gives a GPU's current stream."""
     return linked_function("aoti_torch_get_current_cuda_stream")
+
+
+def switches() -> Hashable:
+    """The settings that may decide a hooked call, as `native/csrc/guards.h` has them."""
+    return (
+        _C.is_grad_enabled(),
+        _C.is_inference_mode_enabled(),
+        _C._is_any_autocast_enabled(),
+        _C._get_deterministic_algorithms(),
+        conv_switches(),
+        attention_is_restricted(),
+        _C._get_fp32_precision_getter("cuda", "conv"),
+        _C._get_fp32_precision_getter("cuda", "matmul"),
+    )
 
 
 def is_repeatable() -> bool:

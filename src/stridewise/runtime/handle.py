@@ -8,13 +8,14 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from stridewise.core import notices, torch_api, versions
+from stridewise.core.cache import Cache
 from stridewise.core.errors import Unsupported, require
 from stridewise.core.family import Candidate
 from stridewise.core.recipe import Recipe
@@ -31,7 +32,6 @@ from stridewise.runtime.native import core
 from stridewise.runtime.tuning.records import Store
 
 CPU = -1  # the index that `Tensor.get_device` gives a CPU tensor
-CACHE_ENTRIES = 8192
 _NOTICE_SECONDS = 3.0
 _V = TypeVar("_V")
 
@@ -43,31 +43,6 @@ MISSING_TRITON = (
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-
-
-class Cache(Generic[_V]):
-    """Keeps what was used lately. Entries age by generations, so that a hit seldom writes."""
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._young: dict[Hashable, _V] = {}
-        self._old: dict[Hashable, _V] = {}
-
-    def __len__(self) -> int:
-        return len(self._young.keys() | self._old.keys())
-
-    def get(self, key: Hashable) -> _V | None:
-        value = self._young.get(key)
-        if value is None and (value := self._old.get(key)) is not None:
-            self.put(key, value)
-        return value
-
-    def put(self, key: Hashable, value: _V) -> None:
-        if 2 * len(self._young) >= CACHE_ENTRIES:
-            self._young, self._old = {}, self._young
-        self._young[key] = value
 
 
 class Handle:

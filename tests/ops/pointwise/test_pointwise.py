@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from helpers import DEVICE, DTYPES, ON_GPU, any_view, assert_right, exact, poisoned, randn, sized
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import stridewise
 from stridewise.ops.pointwise.strides import result_strides
@@ -240,3 +241,37 @@ def test_invalid_arguments_raise_stocks_error(function):
     with pytest.raises(stock.type) as error:
         ours(function, x)
     assert str(error.value) == str(stock.value)
+
+
+def frames():
+    """A video's last frame, with strides that PyTorch takes for channels-first, and the video."""
+    video = randn(1, 8, 2, 3, 4, layout="last")
+    frame = video.as_strided((1, 8, 1, 3, 4), (96, 1, 1, 32, 8), 96)
+    assert torch.cat([frame, video], 2).is_contiguous()
+    return frame, video
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_cat_keeps_channels_last_for_one_frame_at_any_size(mode):
+    core.library.sw_set_gate(core.MIN_GATED_ELEMENTS)
+    tensors = frames()
+    expected = torch.cat(tensors, 2)
+    with stridewise.enabled(keep_channels_last=True), mode():
+        for _ in range(2):
+            as_traced, kept = torch.ops.aten.cat.default(tensors, 2), torch.cat(tensors, 2)
+            assert as_traced.stride() == expected.stride()
+            assert kept.is_contiguous(memory_format=torch.channels_last_3d)
+            assert_same_bits(kept, expected)
+    with stridewise.enabled():
+        assert torch.cat(tensors, 2).stride() == expected.stride()
+
+
+def test_a_checkpoint_lays_out_cat_alike_in_both_passes():
+    def block(frame, video):
+        return F.dropout(torch.cat([frame, video], 2)).square()
+
+    frame, video = frames()
+    with stridewise.enabled(keep_channels_last=True):
+        y = checkpoint(block, frame, video.requires_grad_(), use_reentrant=False)
+    (grad,) = torch.autograd.grad(y.sum(), video)
+    assert_right(grad, exact(2 * y[:, :, 1:] / video).detach())

@@ -164,7 +164,9 @@ def test_any_pooling(data):
     )
 
 
-@pytest.mark.parametrize("name", ["max 1-D", "max 3-D", "avg padded", "adaptive avg 3-D"])
+@pytest.mark.parametrize(
+    "name", ["max 1-D", "max 3-D", "avg padded", "avg 3-D", "adaptive avg 3-D", "adaptive max 3-D"]
+)
 def test_channels_last_is_kept(name):
     shape, function = OPS[name]
     x = randn(*shape, dtype=torch.bfloat16, layout="last")
@@ -173,8 +175,25 @@ def test_channels_last_is_kept(name):
     assert [t.stride() for t in results] == [dense_strides(t.shape, True) for t in results]
 
 
+@pytest.mark.parametrize("op", ["avg_pool3d", "adaptive_max_pool3d"])
+def test_a_traced_graph_gets_stocks_strides(op):
+    x = randn(2, 8, 4, 4, 4, layout="last")
+    with stridewise.enabled(keep_channels_last=True):
+        for _ in range(2):
+            kept, traced = getattr(F, op)(x, 2), getattr(torch.ops.aten, op)(x, [2, 2, 2])
+            traced = traced[0] if "max" in op else traced
+            assert (kept.stride(1), traced.is_contiguous()) == (1, True)
+            assert_right(kept, exact(traced))
+
+
 @pytest.mark.parametrize(
-    "function", [pool("max_pool3d", (1, 3, 3), 2), pool("adaptive_avg_pool3d", (1, 3, 2))]
+    "function",
+    [
+        pool("max_pool3d", (1, 3, 3), 2),
+        pool("adaptive_avg_pool3d", (1, 3, 2)),
+        pool("avg_pool3d", (1, 3, 3), 2),
+        pool("adaptive_max_pool3d", (1, 3, 2)),
+    ],
 )
 def test_one_frame_keeps_its_layout_and_can_be_differentiated_twice(function):
     def second(x):

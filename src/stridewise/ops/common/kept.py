@@ -1,6 +1,7 @@
 """Keeps channels-last through an op that stock would lose it in.
 
-Only an op above autograd may change its layout, so these calls come from composites.
+A traced graph counts on stock's strides from a backend op. So the layout changes in a composite,
+or where an op has none, only for a caller that `backend_op_keeps`.
 """
 
 from __future__ import annotations
@@ -17,12 +18,25 @@ from stridewise.core.tensors import is_channels_last
 from stridewise.runtime.dispatch import autograd
 from stridewise.runtime.dispatch.autograd import Differentiable, Saved
 from stridewise.runtime.dispatch.operator import A
-from stridewise.runtime.native import memos
+from stridewise.runtime.native import activation, memos
 from stridewise.runtime.settings import choice_here, keeping_here
 
 
 def is_kept(x: Tensor) -> bool:
     return keeping_here() and is_channels_last(x)
+
+
+def backend_op_keeps(*nodes: str) -> bool:
+    """Whether the program itself has called this op, or else one of these nodes of autograd's.
+    A checkpoint keeps nothing, since its recomputation may run under other settings."""
+    if not keeping_here():
+        return False
+    memos.abandon()  # no guard tells who calls
+    if nodes:
+        return torch_api.backward_node_name() in nodes
+    return not (
+        torch_api.may_be_checkpointed() or torch_api.is_called_by_graph(activation.__name__)
+    )
 
 
 def run_kept(

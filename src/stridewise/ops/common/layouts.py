@@ -21,6 +21,17 @@ def suggests_channels_last(x: Tensor) -> bool:
     return x.dim() in (4, 5) and looks_channels_last(x)
 
 
+def plainly_last(x: Tensor) -> Tensor:
+    """A channels-last tensor, restrided in its dimensions of size 1 so that PyTorch agrees."""
+    if looks_channels_last(x):
+        return x
+    strides, reach = list(x.stride()), x.stride(1) * x.shape[1]
+    for dim in (*range(x.dim() - 1, 1, -1), 0):
+        strides[dim] = reach if x.shape[dim] == 1 else strides[dim]
+        reach = strides[dim] * x.shape[dim]
+    return x.as_strided(x.shape, strides)
+
+
 def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
     """`y`, copied if `x` is channels-last and it is not."""
     if y.dim() == x.dim() > 2 and looks_channels_last(x) and y.stride(1) != 1 and y.shape[1] > 1:

@@ -12,25 +12,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stridewise.core.tensors import is_channels_last, looks_channels_last
+from stridewise.core.tensors import is_channels_last
 from stridewise.core.torch_api import backward_node_name, cudnn_enabled, reshaped_result
-from stridewise.ops.common.layouts import AS_VENDOR, STOCK
+from stridewise.ops.common.layouts import AS_VENDOR, STOCK, plainly_last
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks
 from stridewise.runtime.native import memos
 
 _keeping: set[int] = set()  # the threads that are inside `_without_vendor`
-
-
-def _plainly_last(x: Tensor) -> Tensor:
-    """A channels-last tensor, restrided in its dimensions of size 1 so that PyTorch agrees."""
-    if looks_channels_last(x):
-        return x
-    strides, reach = list(x.stride()), x.stride(1) * x.shape[1]
-    for dim in (*range(x.dim() - 1, 1, -1), 0):
-        strides[dim] = reach if x.shape[dim] == 1 else strides[dim]
-        reach = strides[dim] * x.shape[dim]
-    return x.as_strided(x.shape, strides)
 
 
 def _through_2d(
@@ -50,7 +39,7 @@ def _through_2d(
             [f, *a] if isinstance(a, list) else a for f, a in zip(fillers, args, strict=False)
         ]
         try:
-            y = function(_plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened)
+            y = function(plainly_last(x.unsqueeze(2)), w.unsqueeze(2), bias, *widened)
         except RuntimeError:
             return None  # stock words the error for the shapes that the caller gave
         batch, channels, _, length = y.shape

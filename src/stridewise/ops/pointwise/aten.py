@@ -11,7 +11,9 @@ from torch import Tensor
 
 from stridewise.core.errors import require
 from stridewise.core.recipe import Number
-from stridewise.core.tensors import require_alike
+from stridewise.core.tensors import is_channels_last, looks_channels_last, require_alike
+from stridewise.ops.common.kept import backend_op_keeps
+from stridewise.ops.common.layouts import plainly_last
 from stridewise.ops.pointwise.operator import (
     CAT,
     ELEMENTWISE,
@@ -108,6 +110,11 @@ _in_place("copy_", _copy)
 
 
 def _unlisted(tensors: Sequence[Tensor], dim: int) -> Arguments:
+    """The result is channels-last if PyTorch sees that every input is, and in a video's single
+    frame it often does not."""
+    are_last = all(x.dim() > 3 and is_channels_last(x) for x in tensors)
+    if are_last and not all(map(looks_channels_last, tensors)) and backend_op_keeps():
+        tensors = [plainly_last(x) for x in tensors]
     return *tensors, dim
 
 

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from stridewise.core import torch_api
 from stridewise.core.errors import Unsupported, require
-from stridewise.core.tensors import require_alike
-from stridewise.ops.common.kept import is_kept, run_kept
+from stridewise.core.tensors import is_channels_last, require_alike
+from stridewise.ops.common.kept import backend_op_keeps, is_kept, run_kept
 from stridewise.ops.common.layouts import suggests_channels_last
 from stridewise.ops.pool.operator import POOL, Ints, PoolArgs, Window, name_of
 from stridewise.ops.pool.padded_average import in_channels_first
 from stridewise.runtime.dispatch import dispatcher, hooks
+from stridewise.runtime.dispatch.operator import EntryOptions
 from stridewise.runtime.settings import Settings, choice_here
+
+Reader = Callable[..., PoolArgs]
 
 
 def _stock_is_channels_last(x: Tensor, rank: int, maximum: bool, adaptive: bool) -> bool:
@@ -45,9 +48,7 @@ def _adaptive(maximum: bool, rank: int, x: Tensor, sizes: Ints) -> PoolArgs:
     return PoolArgs(x, rank, maximum, None, sizes, last, maximum)
 
 
-def _backward(
-    forward: Callable[..., PoolArgs], maximum: bool, adaptive: bool, rank: int
-) -> Callable[..., PoolArgs]:
+def _backward(forward: Reader, maximum: bool, adaptive: bool, rank: int) -> Reader:
     """ATen passes the gradient, the forward pass's arguments, and any indices. An adaptive op
     leaves out the output's size."""
 
@@ -60,6 +61,18 @@ def _backward(
     return read
 
 
+def _keeping(read: Reader, is_backward: int) -> Reader:
+    def read_kept(*raw: Any, context: bool) -> PoolArgs:
+        args, x = read(*raw), raw[is_backward]
+        keeps = context and x.dim() == 5 and is_channels_last(x)
+        return args._replace(channels_last=True, at_any_size=True) if keeps else args
+
+    return read_kept
+
+
+# The ops that lose channels-last and have no composite, with their nodes.
+_NODES = {"avg_pool3d": "AvgPool3DBackward0", "adaptive_max_pool3d": "AdaptiveMaxPool3DBackward0"}
+
 for name, read, maximum, adaptive in (
     ("max_pool{}d_with_indices", _max, True, False),
     ("avg_pool{}d", _average, False, False),
@@ -68,11 +81,15 @@ for name, read, maximum, adaptive in (
 ):
     for rank in (2, 3):
         aten, op = name.format(rank), name_of(maximum, adaptive)
-        POOL.aten(aten, op=op)(partial(read, rank))
-        guard = in_channels_first if aten == "avg_pool2d" else None
-        POOL.aten(f"{aten}_backward", op=f"{op}_backward", adapt_stock=guard)(
-            _backward(read, maximum, adaptive, rank)
-        )
+        readers: list[Reader] = [partial(read, rank), _backward(read, maximum, adaptive, rank)]
+        for is_backward, reader in enumerate(readers):
+            suffix, options = "_backward" * is_backward, EntryOptions()
+            if aten in _NODES:
+                options["context"] = partial(backend_op_keeps, *[_NODES[aten]] * is_backward)
+            elif aten == "avg_pool2d" and is_backward:
+                options["adapt_stock"] = in_channels_first
+            declare = POOL.aten(aten + suffix, op=op + suffix, **options)
+            declare(_keeping(reader, is_backward) if aten in _NODES else reader)
 
 
 (AVG_POOL2D_BACKWARD,) = [entry for entry in POOL.entries if entry.adapt_stock]

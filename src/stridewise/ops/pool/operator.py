@@ -18,7 +18,7 @@ from stridewise.ops.gather.calls import call_of, require_image, result_like
 from stridewise.ops.gather.problem import ADAPTIVE, WINDOW, Map
 from stridewise.ops.pool.family import family
 from stridewise.runtime.dispatch.autograd import Differentiable, Run
-from stridewise.runtime.dispatch.operator import Call
+from stridewise.runtime.dispatch.operator import Call, Planner
 from stridewise.runtime.launch.plan import Outputs
 
 Ints = Sequence[int]
@@ -46,6 +46,7 @@ class PoolArgs(NamedTuple):
     gives_indices: bool = False
     input_shape: Ints | None = None
     indices: Tensor | None = None
+    at_any_size: bool = False  # whether `auto` takes it however small, since stock loses its layout
 
     @property
     def op(self) -> str:
@@ -84,6 +85,12 @@ class Pool(Differentiable[PoolArgs, PoolArgs]):
             indices = Output(y.shape, torch.int64, y.strides)
         divisor = float(window.divisor_override or 1) if window else 1.0
         return call_of(family, args.op, x, y, maps, backward, indices, args.maximum, divisor)
+
+    def plan(self, args: PoolArgs, planner: Planner) -> Call:
+        call = self.describe(args, planner.arch)
+        if args.at_any_size and planner.choice.backend == "auto":
+            planner.solve(call.tasks[0], planner.choice._replace(backend="triton"))
+        return call
 
     def save(self, args: PoolArgs, outputs: Outputs) -> PoolArgs:
         indices = outputs[1] if args.maximum else None

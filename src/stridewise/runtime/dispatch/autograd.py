@@ -169,6 +169,8 @@ class StridewiseFunction(torch.autograd.Function):
             memos.note_node(
                 ctx.recorded.site(), list(itertools.compress(inputs, wanted)), kept, results
             )
+        else:
+            memos.abandon()
         return results
 
     @staticmethod

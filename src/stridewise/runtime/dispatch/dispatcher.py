@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,11 +19,13 @@ from stridewise.runtime.native import memos
 from stridewise.runtime.settings import Choice
 
 _T = TypeVar("_T")
+Stock = Callable[..., Outputs]
 
 
 def attempt(operator: Explicit[A], op: str, args: A, choice: Choice) -> Outputs:
     """Calls an operator directly. Raises `Unsupported` if the call is not ours."""
-    return run(operator.direct, op, args, choice, lambda *a: operator.fallback(type(args)(*a)))
+    kind = type(args)  # a memo may keep the function, which must not keep the tensors
+    return run(operator.direct, op, args, choice, lambda *a: operator.fallback(kind(*a)))
 
 
 def or_else(
@@ -61,7 +64,7 @@ def run(
     op: str,
     arguments: Arguments,
     choice: Choice,
-    stock: Callable[..., Outputs] | None = None,
+    stock: Stock | None = None,
 ) -> Outputs:
     """Raises `Unsupported` if the call is not ours, or if our own code fails on its first one.
 
@@ -72,13 +75,28 @@ def run(
     family, partial_fallback = entry.operator.family.name, plan.partial_fallback
     if tracing.open_traces:
         tracing.record(op, family, plan.solver, None, plan.copies)
-    if partial_fallback is None:
-        return outputs
-    assert stock is not None
-    tracing.record(op, family, None, partial_fallback.reason)
-    overrides = partial_fallback.stock_overrides
-    others = stock(*[overrides.get(i, argument) for i, argument in enumerate(arguments)])
+    again = functools.partial(executor.execute, plan)
+    if partial_fallback is not None:
+        assert stock is not None
+        tracing.record(op, family, None, partial_fallback.reason)
+        outputs = _completed(partial_fallback, stock, outputs, arguments)
+        again = functools.partial(_repeated, again, partial_fallback, stock)
+    memos.note_step(memos.Step(again, arguments, outputs), partial_fallback is not None)
+    if any(output.fill for output in plan.outputs):  # a checkpoint has to note each random call
+        memos.abandon()
+    return outputs
+
+
+def _completed(left: Fallback, stock: Stock, outputs: Outputs, arguments: Arguments) -> Outputs:
+    """With the outputs that a plan has left to stock."""
+    others = stock(*[left.stock_overrides.get(i, given) for i, given in enumerate(arguments)])
     return [theirs if ours is None else ours for ours, theirs in zip(outputs, others, strict=True)]
+
+
+def _repeated(
+    execute: Callable[[Arguments], Outputs], left: Fallback, stock: Stock, arguments: Arguments
+) -> Outputs:
+    return _completed(left, stock, execute(arguments), arguments)
 
 
 def _executed(entry: Entry[A], arguments: Arguments, choice: Choice) -> tuple[Plan, Outputs]:

@@ -150,6 +150,7 @@ def _stock_kernel(op: str, device: str) -> AtenKernel:
         if boxed is None:
             raise NotImplementedError(f"PyTorch has no {device} kernel for {op}")
         result = boxed(keys, *args, **kwargs)
+        memos.note_step(memos.Step(lambda given: boxed(keys, *given, **kwargs), args, result))
         memos.note_delegate(None, args, result)
         return result
 

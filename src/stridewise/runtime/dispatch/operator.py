@@ -181,8 +181,8 @@ class Entry(Generic[A]):
             if fits_fp32(arguments[i]) and arguments[i] not in specialised
         }
 
-    def named(self, arguments: Arguments) -> A:
+    def named(self, arguments: Arguments, context: Hashable = None) -> A:
         """The arguments as planning sees them."""
         scalars = {i: Scalar(name) for name, i in self.run_time_scalars(arguments).items()}
-        read = functools.partial(self.read, context=self.context()) if self.context else self.read
+        read = functools.partial(self.read, context=context) if self.context else self.read
         return read(*[scalars.get(i, argument) for i, argument in enumerate(arguments)])

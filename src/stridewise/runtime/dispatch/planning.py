@@ -40,9 +40,10 @@ class _Planner:
 def make_plan(handle: Handle, entry: Entry[A], arguments: Arguments, choice: Choice) -> Plan:
     """Raises `Unsupported` if the call falls back, also for an error in our own code."""
     operator, solver = entry.operator, _Planner(handle, choice)
+    context = entry.context and entry.context()  # isolation would change what it reads
     with isolation.isolated():
         arguments = _distinct(arguments)
-        args = entry.named(arguments)
+        args = entry.named(arguments, context)
         if choice.backend == "auto" and handle.arch.platform != "interpreter":
             operator.refuse_early(
                 args, handle.arch, planner.is_tuned(handle, operator.family, choice)

@@ -81,30 +81,29 @@ class NoWorkspace(torch.OutOfMemoryError):
 
 def execute(plan: Plan, arguments: Arguments) -> Outputs:
     """In the core if it can, and else in Python."""
-    made = plan.native.run(arguments) if plan.native else None
-    values = [*arguments, *(_in_python(plan, arguments) if made is None else made)]
-    return [None if i is None else values[i] for i in plan.returned]
-
-
-def _in_python(plan: Plan, arguments: Arguments) -> list[Tensor]:
-    device = plan.device
-    if device.index is not None and device.index != torch_api.current_device():
-        with torch.cuda.device(device.index):
-            return _in_python(plan, arguments)
-    outputs = [solution.allocate(o.shape, o.strides, o.dtype, device) for o in plan.outputs]
-    values = [*arguments, *outputs]
+    device, outputs, temporaries, positions, steps, returned, _, _, _, native = plan
+    values = [*arguments]
+    if native and (made := native.run(arguments)) is not None:
+        values += made
+        return [None if i is None else values[i] for i in returned]
+    if (index := device.index) is not None and index != torch_api.current_device():
+        with torch.cuda.device(index):
+            return execute(plan, arguments)
+    allocate = solution.allocate
+    for each in outputs:
+        values.append(allocate(each.shape, each.strides, each.dtype, device))
     try:
-        for each in plan.temporaries:
-            values.append(solution.allocate(each.shape, each.strides, each.dtype, device))
+        for each in temporaries:
+            values.append(allocate(each.shape, each.strides, each.dtype, device))
     except torch.OutOfMemoryError:
         raise NoWorkspace from None
-    for i, output in enumerate(plan.outputs):
-        if output.fill:
-            outputs[i].random_() if output.fill == "random" else outputs[i].zero_()
-    scalars = {name: float(arguments[position]) for name, position in plan.scalars.items()}
-    for bound, operands, shifts in plan.steps:
+    for i, each in enumerate(outputs, len(arguments)):
+        if each.fill:
+            values[i].random_() if each.fill == "random" else values[i].zero_()
+    scalars = {name: float(arguments[i]) for name, i in positions.items()} if positions else {}
+    for bound, operands, shifts in steps:
         addresses = [0 if i is None else values[i].data_ptr() for i in operands]
-        for slot, nbytes in shifts.items():
-            addresses[slot] += nbytes
+        for slot in shifts:
+            addresses[slot] += shifts[slot]
         bound.launch(addresses, values[-1].data_ptr() if bound.workspace_bytes else 0, scalars)
-    return outputs
+    return [None if i is None else values[i] for i in returned]

@@ -21,7 +21,7 @@ from torch import Tensor
 from stridewise.core import notices, torch_api, versions
 from stridewise.core.errors import Unsupported, require
 from stridewise.runtime import handle, settings
-from stridewise.runtime.native import core, memos
+from stridewise.runtime.native import core, memos, python_memos
 from stridewise.runtime.native.build import Build
 from stridewise.runtime.native.core import Kind
 
@@ -73,12 +73,16 @@ class Hook:
     def _register(self, key: str) -> None:
         space, _, name = self.op.partition("::")
         serve, first = self.serve, int(self.kind == Kind.COMPOSITE)
-        defaults = torch_api.defaults_of(self.op)
+        defaults, in_python = (
+            torch_api.defaults_of(self.op),
+            python_memos.kernel_for(serve, bool(first)),
+        )
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if (library := core.library) is None:
-                poll()
-                return serve(*args, **kwargs)
+                if _awaited is not None:
+                    poll()
+                return in_python(args, kwargs)
             raw = None
             if library.sw_claim(self._handle):
                 raw = torch_api.with_defaults(args[first:], kwargs, defaults)

@@ -65,6 +65,8 @@ library: ctypes.CDLL | None = None  # None while the Python executor is in use
 _numbers: dict[Hashable, int] = {}  # one for each distinct set of settings
 _settings = 0  # the present number, and whether Stridewise is enabled
 _bypasses: list[None] = []
+_epoch = 0  # counts the times that all memos were forgotten
+state = 0  # what memos in Python are filed under; 0 while there are to be none
 
 
 def opened(path: Path, watched: str) -> ctypes.CDLL:
@@ -97,7 +99,9 @@ _lock = threading.RLock()
 
 
 def _mirror_state() -> None:
+    global state
     with _lock:
+        state = 0 if _bypasses or not _settings & _ENABLED else _epoch << 32 | _settings
         if library is not None:
             library.sw_set_state(_settings | (_BYPASSED if _bypasses else 0))
 
@@ -123,6 +127,9 @@ def bypassed() -> Iterator[None]:
 
 
 def forget_memos() -> None:
+    global _epoch
+    _epoch += 1
+    _mirror_state()
     if library is not None:
         library.sw_forget_memos()
 

@@ -15,7 +15,7 @@ import enum
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -76,8 +76,17 @@ class _Recorder:
             core.library.sw_file(as_bytes(words))
 
 
+class Step(NamedTuple):
+    """For `python_memos.py`: `function(given)` has given these results, and would again."""
+
+    function: Callable[[Sequence[Any]], Any]
+    given: Sequence[object]
+    results: object
+
+
 class _Thread(threading.local):
     recorder: _Recorder | None = None  # of the innermost hook, if the core wants its memo
+    steps: list[Step | None] | None = None  # of that hook if there is no core; None spoils a memo
 
 
 _here = _Thread()
@@ -103,6 +112,22 @@ def recording(
     return result
 
 
+def stepping(serve: Callable[[], _T]) -> tuple[_T, list[Step | None]]:
+    """Serves a hook's call where there is no core, and also gives the steps that it took."""
+    outer, steps = _here.steps, list[Step | None]()
+    _here.steps = steps
+    try:
+        return serve(), steps
+    finally:
+        _here.steps = outer
+
+
+def note_step(step: Step, includes_last: bool = False) -> None:
+    """With `includes_last`, the step has itself given the call to stock's kernel."""
+    if (steps := _here.steps) is not None:
+        steps[len(steps) - (includes_last and any(steps[-1:])) :] = [step]
+
+
 def is_recording() -> bool:
     return _here.recorder is not None
 
@@ -111,6 +136,8 @@ def abandon() -> None:
     """The present call files no memo."""
     if _here.recorder:
         _here.recorder.is_whole = False
+    if _here.steps is not None:
+        _here.steps.append(None)
 
 
 def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -126,7 +153,9 @@ def copy_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def note_plan(
     plan: NativePlan | None, arguments: Sequence[Any], outputs: Sequence[Tensor | None]
 ) -> None:
-    if (recorder := _here.recorder) is None or plan is None:
+    if (recorder := _here.recorder) is None:
+        return None
+    if plan is None:
         return abandon()
     # A scalar that the hook does not take at run time is guarded by its value.
     scalars = [
