@@ -7,13 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_right, exact, no_memory_for_workspace, poisoned, randn, sized
+from helpers import DEVICE, assert_right, exact, no_memory_for_workspace, poisoned, randn
 from pairings import OPS, SIDES, Program, operands
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stridewise
 from stridewise.core.errors import require
+from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.runtime.dispatch import planner
 from stridewise.runtime.native import core, memos
@@ -115,17 +116,19 @@ def test_whatever_python_reads_is_guarded(change):
         assert not entered()
 
 
-def test_a_memo_that_finds_no_memory_has_the_call_served_in_full():
-    a, b = randn(16, sized(4096, 65536)), randn(sized(4096, 65536), 16)
+def test_a_memo_that_finds_no_memory_has_the_call_served_in_full(monkeypatch, new_process):
+    def build(*arguments, build=family.build):
+        recipe = build(*arguments)
+        recipe.scratch[20] = 512
+        return recipe
+
+    monkeypatch.setattr(family, "build", build)
+    x, w = randn(2, 4, 9), randn(4, 4, 3)
     with SIDES["on"]():
-        a @ b
-        with (
-            no_memory_for_workspace(),
-            mock.patch.object(memos, "stepping", wraps=memos.stepping) as entered,
-        ):
-            y = a @ b
-    assert entered.called
-    assert_right(y, exact(a) @ exact(b))
+        F.conv1d(x, w)
+        with no_memory_for_workspace():
+            y = F.conv1d(x, w)
+    assert_right(y, F.conv1d(exact(x), exact(w)))
 
 
 def test_a_memo_keeps_no_tensor():

@@ -7,7 +7,7 @@ a run of vectors in the source where there is one, and otherwise the image plane
 
 from __future__ import annotations
 
-from math import hypot, prod
+from math import prod
 from typing import NamedTuple
 
 from stridewise.core.recipe import Const, Recipe
@@ -19,13 +19,18 @@ from stridewise.ops.gather.problem import ADAPTIVE, SAME, WINDOW, Problem, first
 
 _MAX_TERMS = 27  # that are unrolled
 _MAX_CHUNK = 6  # taps in a trip along an axis that is too long to unroll
-_MAX_LOADS = 72  # in one trip of a thread; the time to compile grows with their square
-_MAX_ACCUMULATORS = 16  # of a thread
+_MAX_LOADS = 128  # in one trip of a thread; the time to compile grows with their square
+_MAX_ACCUMULATORS = 8  # of a thread; twice as many where its taps take long to place
 _LINE_BYTES = 128
 _MIN_TRANSPOSED = 8  # elements of a dimension that is innermost in only one operand
 _THREADS_PER_SM = 1024
-_INDEX_INSTRUCTIONS = 80  # that a thread spends on a position before it loads anything
-_TAP_INSTRUCTIONS = 8  # and on each tap's address, mask and weight
+_THREADS = 128
+_MAX_INDICES = 4  # that a thread reads side by side; more would leave gaps in a warp's loads
+
+# Fitted to 380 timings of tiles on an H100. A pair is for the forward and the backward pass.
+_POSITION, _TAP, _LOAD, _TERM = 23.0, (1.1, 11.0), 4.8, 1.9  # in instructions
+_L1_BYTE, _L1_SPREAD, _SCATTERED = 0.46, 0.07, 35.0  # also; the last is a transposing store's
+_L2_BYTE, _TRIP_LATENCIES = (0.37, 1.27), 2.2
 
 
 class Axis(NamedTuple):
@@ -90,19 +95,23 @@ def default_tile(problem: Problem, arch: Arch) -> Tile:
     (dim, inner), (unrolled, looped) = _carried(problem), _unrolled(problem)
     source, result = problem.source, problem.result
     count, is_transposed = result.shape[dim], inner != (result.strides[dim] == 1)
-    most, num_warps = next_power_of_2(count), 256 // arch.warp_size
+    most, num_warps = next_power_of_2(count), _THREADS // arch.warp_size
     loads = prod(unrolled) * (2 if problem.backward and problem.maximum else 1)
     if arch.platform == "interpreter":
         return Tile(dim, inner, min(most, 8), 1 + (count > 8), 32, 4, unrolled, looped)
     if is_transposed:
-        return Tile(dim, inner, min(most, 32 if inner else 8), 1, 8, num_warps, unrolled, looped)
+        return Tile(
+            dim, inner, min(most, 32 if inner else 8), 1, 8, 2 * num_warps, unrolled, looped
+        )
     elements = vector_width_of(source, 1, count) if inner else 1
-    carried = min(most, _LINE_BYTES // source.item_bytes) if inner else 1
+    line = _LINE_BYTES // source.item_bytes
+    if problem.backward and problem.maximum:
+        elements, line = min(elements, _MAX_INDICES), 8 * _MAX_INDICES
+    carried = min(most, line) if inner else 1
     carried //= 2 if cdiv(count, carried) * carried > 1.2 * count and carried > elements else 1
     filling = prod(result.shape) // (elements * arch.num_sms * _THREADS_PER_SM)
-    limit = max(
-        1, min(_MAX_ACCUMULATORS // elements, _MAX_LOADS // (loads * min(elements, 4)), filling)
-    )
+    held = _MAX_ACCUMULATORS * (2 if problem.backward and not problem.maximum else 1)
+    limit = max(1, min(held // elements, _MAX_LOADS // (loads * min(elements, 4)), filling))
     tiles = cdiv(count, carried)
     repeats = next(n for n in (16, 8, 4, 3, 2, 1) if n <= limit and -tiles % n <= tiles / 8)
     threads = next_power_of_2(prod(result.shape) // count) * carried // elements
@@ -118,25 +127,45 @@ def _trip_counts(problem: Problem, tile: Tile) -> list[int]:
     return [cdiv(problem.taps_along(dim), n) for dim, n in enumerate(tile.unrolled)]
 
 
+def _rereads(problem: Problem, tile: Tile, block: int) -> float:
+    """How many blocks read an element of the source, each from L2."""
+    times, room = 1.0, float(block)
+    for dim in reversed([d for d in range(len(problem.maps)) if d != tile.carried_dim]):
+        read, written = problem.source.shape[dim], problem.result.shape[dim]
+        own, room = max(1.0, min(room, written)), room / written
+        times *= max(1.0, (problem.taps_along(dim) * written / read + own - 1) / own)
+    return times
+
+
 def predict(problem: Problem, arch: Arch, tile: Tile) -> float:
-    """An estimate from the traffic, the instructions and the loop's latency. It is not fitted."""
-    source, result, dim = problem.source, problem.result, tile.carried_dim
+    """A smooth maximum of the times for instructions, L1, L2, the loop's latency and memory. It
+    only has to rank a problem's groupings, so it leaves out the work on indices."""
+    source, result, dim, profile = problem.source, problem.result, tile.carried_dim, arch.profile
     block, trips = _block_positions(tile, arch), prod(_trip_counts(problem, tile))
     count, width = result.shape[dim], tile.carried * tile.repeats
     elements = cdiv(prod(result.shape) // count, block) * block * cdiv(count, width) * width
-    held, per_term = tile.elements * tile.repeats, 1.0 + source.item_bytes % 4 / 2
+    terms, vector = trips * prod(tile.unrolled), 1
     if tile.carried_inner:
-        per_term += 4 / vector_width_of(source, source.strides[dim], count)
+        vector = min(tile.elements, vector_width_of(source, source.strides[dim], count))
+        in_l1 = _L1_BYTE * terms * source.item_bytes + _SCATTERED * (result.strides[dim] != 1)
     else:  # a warp's loads spread over more cache lines if the results are far apart in the source
         step = max(1, source.strides[-1] * source.shape[-1] / result.shape[-1])
-        per_term = max(per_term + 3, min(step * source.item_bytes, _LINE_BYTES))
-    terms = trips * prod(tile.unrolled)
-    per_element = terms * per_term + (_INDEX_INSTRUCTIONS + _TAP_INSTRUCTIONS * terms) / held
-    rate = arch.num_sms * arch.profile.gemm_flops_per_sm_us["fp32"] / 2
-    waves = cdiv(elements // held, arch.num_sms * _THREADS_PER_SM)
-    nbytes = sum([view.nbytes for view in (source, result, problem.indices) if view])
-    busy = max(elements * per_element / rate, waves * trips * arch.profile.cache_latency_us)
-    return arch.profile.stream_launch_us + hypot(busy, stream_us(nbytes, arch))
+        in_l1 = _L1_SPREAD * terms * min(step * source.item_bytes, _LINE_BYTES)
+    taps = trips * sum(
+        [n for n, m in zip(tile.unrolled, problem.maps, strict=True) if m.kind != SAME]
+    )
+    placing = (_POSITION + _TAP[problem.backward] * taps) / (vector * tile.repeats)
+    per_instruction = elements / (arch.num_sms * profile.gemm_flops_per_sm_us["fp32"] / 2)
+    from_l2 = _L2_BYTE[problem.backward] * source.nbytes * _rereads(problem, tile, block)
+    waves = cdiv(elements // (tile.elements * tile.repeats), arch.num_sms * _THREADS_PER_SM)
+    times = (
+        per_instruction * (placing + terms * (_LOAD / vector + _TERM)),
+        per_instruction * in_l1,
+        from_l2 / (arch.num_sms * profile.stream_cache_bytes_per_sm_us),
+        _TRIP_LATENCIES * waves * trips * profile.cache_latency_us,
+        stream_us(sum([view.nbytes for view in (source, result, problem.indices) if view]), arch),
+    )
+    return float(profile.stream_launch_us + sum([time**3 for time in times]) ** (1 / 3))
 
 
 def _axis(problem: Problem, tile: Tile, dim: int) -> Axis:

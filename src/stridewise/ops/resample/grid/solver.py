@@ -44,7 +44,7 @@ def configs(problem: GridProblem, arch: Arch, search: Search) -> Iterator[tuple[
         held = 4 if terms > 4 else 8
         best = Tile(128 * held // channels, channels, 1, num_warps)
     else:
-        best = Tile(128, 1, max(1, min(count, 8, _MAX_LOADS // terms)), num_warps)
+        best = Tile(256, 1, max(1, min(count, 8, _MAX_LOADS // terms)), 2 * num_warps)
     nbytes = x.nbytes + problem.grid.nbytes + problem.y.nbytes
     yield (time := arch.profile.stream_launch_us + stream_us(nbytes, arch)), best
     if not search.only_best:
