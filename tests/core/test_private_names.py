@@ -126,3 +126,12 @@ def test_layout_is_judged_as_pytorch_judges_it():
             tensor = torch.empty_strided(shape, strides)
             expected = torch.ops.aten.is_strides_like_format(tensor, torch.channels_last)
             assert looks_channels_last(tensor) == expected
+
+
+def test_a_check_of_tensors_tells_every_difference_that_a_plan_depends_on():
+    x = torch.ones(3, 3)
+    check = torch_api.check_for([x, x[0]])
+    assert check(x.clone(), x[1])
+    others = [x.T, x[:2], x.half(), x.clone().requires_grad_(), torch._neg_view(x), x.to("meta")]
+    assert not any(check(other, x[0]) for other in others)
+    assert not check(x, x[:, 0])

@@ -440,3 +440,14 @@ def test_a_first_call_spoils_no_capture_on_another_thread(monkeypatch):
     assert threading.get_ident() not in threads
     assert torch.equal(doubled, x * 2)
     assert_right(y, F.conv2d(exact(x), exact(w)))
+
+
+def test_an_isolated_backward_pass_runs_on_this_thread():
+    threads = []
+    with isolation.isolated(), torch.enable_grad():
+        assert not torch.autograd.is_multithreading_enabled()
+        y = (x := randn(3).requires_grad_()).sin()
+        y.register_hook(lambda grad: threads.append(threading.current_thread()))
+        torch.autograd.grad(y.sum(), x)
+    assert threads == [threading.current_thread()]
+    assert torch.autograd.is_multithreading_enabled()

@@ -69,7 +69,7 @@ def trained(function, tensors):
     return call
 
 
-# These make views or copies between their steps, which only Python does.
+# These make views or copies between their steps, or ask who calls, which only Python does.
 IN_PYTHON = {
     "on": {"masked attention", "math attention", "biased attention"},
     "kept": {
@@ -82,6 +82,7 @@ IN_PYTHON = {
         "log_softmax",
         "cross_entropy",
         "grid_sample",
+        "avg_pool3d",
     },
 }
 

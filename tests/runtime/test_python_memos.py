@@ -81,6 +81,16 @@ def test_a_scalar_or_a_keyword_is_not_taken_from_an_earlier_call():
             assert_right(F.scaled_dot_product_attention(q, k, v, scale=value), answer)
 
 
+def test_nor_is_a_zeros_sign_or_an_operands_alignment():
+    memory = randn(1 + 4 * 8 * 8)
+    with SIDES["on"]():
+        for start, value in ((0, 0.0), (0, -0.0), (1, -0.0), (0, 0.0)):
+            x = memory[start:][: 4 * 8 * 8].view(1, 4, 8, 8)
+            y = F.pad(x, (8, 0), value=value)
+            assert torch.equal(y[..., 8:], x)
+            assert (y[..., :8].signbit() == torch.tensor(value).signbit().item()).all()
+
+
 @contextlib.contextmanager
 def _tf32(library):
     library.allow_tf32 = True

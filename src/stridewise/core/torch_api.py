@@ -244,6 +244,14 @@ def stream_getter() -> Any:
     return linked_function("aoti_torch_get_current_cuda_stream")
 
 
+def check_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's test of whether tensors are like these: in type, dispatch keys, device, dtype,
+    `requires_grad`, sizes and strides. It does not keep them."""
+    sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
+    guards = _C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
+
+
 def switches() -> Hashable:
     """The settings that may decide a hooked call, as `native/csrc/guards.h` has them."""
     return (

@@ -53,6 +53,8 @@ def isolated() -> Iterator[None]:
             _C._InferenceMode(False),
             _C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
             settings.passing_on(),
+            # On autograd's own thread, a hook would wait for the lock that this one holds.
+            torch.autograd.set_multithreading_enabled(False),
             relaxed_capture(),
         ):
             _C._set_grad_enabled(recording)  # leaving inference mode has switched it on

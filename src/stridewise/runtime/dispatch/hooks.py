@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -31,10 +31,27 @@ def install(*operators: Operator[Any]) -> None:
 
 
 def install_entry(entry: Entry[A], needs_core: bool = False) -> None:
+    """Replaces an op below autograd. Its results have exactly stock's strides and dtypes."""
+    op = f"aten::{entry.aten}"
     # After our forward pass, stock's backward pass may need adapting even if we are off.
     kind = Kind.ALWAYS_ON if entry.adapt_stock else entry.gate or Kind.BACKEND
-    make, needs_core = functools.partial(_hook, entry), needs_core or bool(entry.gate)
-    override_backend(entry.aten, make, entry.on_cpu, kind, entry.run_time, needs_core)
+
+    def make(device: str) -> Hook:
+        stock = functools.partial(_stock_kernel(op, device), torch_api.BACKEND_KEYS[device])
+        ours = _hook(entry, stock)
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if not has_torch_function(args[0] if type(args[0]) is list else args):
+                return ours(*args, **kwargs)
+            # A backward pass can bring a subclass here, which would see each look at a stride.
+            with torch_api.without_torch_function():
+                return ours(*args, **kwargs)
+
+        return Hook(op, device, kind, kernel, entry.run_time, switches=entry.operator.switches)
+
+    for device in ("CUDA", "CPU") if entry.on_cpu and interpreting() else ("CUDA",):
+        waits = needs_core or bool(entry.gate)
+        activation.register(op, device, functools.partial(make, device), waits)
 
 
 def is_left_to_heuristics(family: str) -> bool:
@@ -64,34 +81,6 @@ def _hook(entry: Entry[A], stock: AtenKernel) -> AtenKernel:
         return dispatcher.or_else(entry.op, family, ours, lambda: stock(*args, **kwargs), False)
 
     return kernel
-
-
-def override_backend(
-    name: str,
-    make: Callable[[AtenKernel], AtenKernel],
-    on_cpu: bool = True,
-    kind: Kind = Kind.ALWAYS_ON,
-    run_time: Mapping[str, int] = {},
-    needs_core: bool = False,
-) -> None:
-    """Replaces an op below autograd, by what `make` makes of stock's kernel. That must return
-    exactly the strides and dtypes that stock does."""
-    op = f"aten::{name}"
-
-    def make_for(device: str) -> Hook:
-        ours = make(functools.partial(_stock_kernel(op, device), torch_api.BACKEND_KEYS[device]))
-
-        def kernel(*args: Any, **kwargs: Any) -> Any:
-            if not has_torch_function(args[0] if type(args[0]) is list else args):
-                return ours(*args, **kwargs)
-            # A backward pass can bring a subclass here, which would see each look at a stride.
-            with torch_api.without_torch_function():
-                return ours(*args, **kwargs)
-
-        return Hook(op, device, kind, kernel, run_time)
-
-    for device in ("CUDA", "CPU") if on_cpu and interpreting() else ("CUDA",):
-        activation.register(op, device, functools.partial(make_for, device), needs_core)
 
 
 def override_composite(

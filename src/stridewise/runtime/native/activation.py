@@ -11,7 +11,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,7 @@ class Hook:
     serve: Callable[..., Any]  # a composite's gets the dispatch keys first
     run_time: Mapping[str, int] = field(default_factory=dict)  # see `memos.note_plan`
     plain_only: bool = False  # whether a memo may be filed only for a plain eager call
+    switches: Callable[[], Hashable] = torch_api.switches  # that guard a memo in Python
     _registration: torch.library.Library | None = None
     _replaced: object = None  # the first Python kernel, which may be the one that is running
     _handle: int | None = None  # the core's
@@ -75,7 +76,7 @@ class Hook:
         serve, first = self.serve, int(self.kind == Kind.COMPOSITE)
         defaults, in_python = (
             torch_api.defaults_of(self.op),
-            python_memos.kernel_for(serve, bool(first)),
+            python_memos.kernel_for(serve, bool(first), self.switches),
         )
 
         def kernel(*args: Any, **kwargs: Any) -> Any:

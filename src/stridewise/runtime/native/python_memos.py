@@ -1,84 +1,106 @@
 """Memos for a program that has no core. They spare a repeated call all but its guards and launches.
 
 Such a memo has one step, which is a plan or stock's kernel. As in `memos.py`, tensors are followed
-by identity, so a call that does any more is served in full each time.
+by identity, so a call that does any more is served in full each time. The guards are chosen so that
+most of their work is done in C.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import marshal
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from stridewise.core import torch_api
 from stridewise.core.cache import Cache
+from stridewise.core.view import VECTOR_BYTES
 from stridewise.runtime import settings
-from stridewise.runtime.launch.plan import Arguments, NoWorkspace, guards_of
+from stridewise.runtime.launch.plan import Arguments, NoWorkspace
 from stridewise.runtime.native import core, memos
+
+_MAX_ALIKE = 8  # memos under one key, which only their checks tell apart
 
 
 class _Memo(NamedTuple):
-    step: Callable[[Arguments], Any] | None  # None if the call has to be served in full
+    check: Callable[..., bool]  # whether tensors are like those that it was made for
+    step: Callable[[Arguments], Any] | None = None  # None if the call has to be served in full
     given: Sequence[object] = ()  # the step's arguments, without the tensors
-    tensors: Sequence[tuple[int, int]] = ()  # each one's position there, and among the call's
+    sources: Sequence[tuple[int, int]] = ()  # each tensor's position there, and among the call's
     # Which of the step's results the call returns: all as they are, one, or several.
     returned: int | Sequence[int] | None = None
 
 
-_IN_FULL = _Memo(None)
-_table: Cache[_Memo] = Cache()
+_table: Cache[tuple[_Memo, ...]] = Cache()
 
 
-def kernel_for(serve: Callable[..., Any], is_composite: bool) -> Callable[..., Any]:
+@functools.lru_cache(1024)
+def _masks(kinds: tuple[type, ...]) -> tuple[list[bool], list[bool]]:
+    """Of the tensors, and of the other arguments."""
+    tensors = [issubclass(kind, Tensor) for kind in kinds]
+    return tensors, [not is_tensor for is_tensor in tensors]
+
+
+def kernel_for(
+    serve: Callable[..., Any], is_composite: bool, switches: Callable[[], Hashable]
+) -> Callable[[Arguments, Mapping[str, object]], Any]:
     """Puts memos in front of a hook's Python kernel. A composite's gets the dispatch keys first."""
 
     def kernel(args: Arguments, kwargs: Mapping[str, object]) -> Any:
-        memo: _Memo | None = _IN_FULL
-        state, keys = core.state, None
+        state, raw, key = core.state, args, None
         if is_composite:
-            is_plain = torch_api.is_plain_call(keys := args[0])
-            state *= is_plain and not torch_api.may_be_checkpointed()
-        if state and not (torch_api.has_torch_function(args) or settings.any_thread_has_context()):
+            raw = args[1:]
+            state *= torch_api.is_plain_call(args[0]) and not torch_api.may_be_checkpointed()
+        if state and not (torch_api.has_torch_function(raw) or settings.any_thread_has_context()):
+            of_tensors, of_others = _masks(kinds := tuple(map(type, raw)))
+            tensors = [*compress(raw, of_tensors)]
             try:
-                each = guards_of(args[1:] if is_composite else args)
-                each += guards_of([*kwargs, *kwargs.values()]) if kwargs else ()  # none is a tensor
-                guards = (serve, state, keys and keys.raw_repr(), torch_api.switches(), *each)
-                memo = _table.get(guards)
-            except (RuntimeError, TypeError):  # such as a tensor with no strides
-                pass
-        if memo is None:
-            result, steps = memos.stepping(lambda: serve(*args, **kwargs))
-            if state == core.state and guards[3] == torch_api.switches():
-                _table.put(guards, _memo_of(steps, args, result))
-            return result
-        if memo.step is not None:
-            given = [*memo.given]
-            for place, source in memo.tensors:
-                given[place] = args[source]
+                # As bytes, 0.0 differs from -0.0. Version 2 does not depend on reference counts.
+                others = marshal.dumps((kwargs, *compress(raw, of_others)), 2)
+                offsets = [(tensor.data_ptr() or 1) % VECTOR_BYTES for tensor in tensors]
+                key = (serve, state, switches(), kinds, others, tensors[0].shape, *offsets)
+                key += (tensors[1].shape,) if len(tensors) > 1 else ()
+            except (RuntimeError, ValueError):  # such as a tensor with no memory, or a dtype
+                key = None
+        if key is None:
+            return memos.stepping(lambda: serve(*args, **kwargs))[0]
+        for check, step, constants, sources, returned in (alike := _table.get(key) or ()):
+            if not check(*tensors):
+                continue
+            if step is None:
+                return memos.stepping(lambda: serve(*args, **kwargs))[0]
+            given = [*constants]
+            for place, source in sources:
+                given[place] = tensors[source]
             try:
-                results, returned = memo.step(given), memo.returned
+                results = step(given)
             except NoWorkspace:
-                pass
-            else:
-                if returned is None:
-                    return results
-                if isinstance(returned, int):
-                    return results[returned]
-                return tuple([results[i] for i in returned])
-        return memos.stepping(lambda: serve(*args, **kwargs))[0]
+                return memos.stepping(lambda: serve(*args, **kwargs))[0]
+            if returned is None:
+                return results
+            if isinstance(returned, int):
+                return results[returned]
+            return tuple([results[i] for i in returned])
+        result, steps = memos.stepping(lambda: serve(*args, **kwargs))
+        # The next call may have two tensors where this one has the same twice.
+        is_usual = len(set(map(id, tensors))) == len(tensors) and torch_api.are_plain(*tensors)
+        if is_usual and (core.state, switches()) == key[1:3]:
+            _table.put(key, (_memo_of(steps, tensors, result), *alike[: _MAX_ALIKE - 1]))
+        return result
 
     return kernel
 
 
-def _memo_of(steps: Sequence[memos.Step | None], args: Arguments, result: object) -> _Memo:
+def _memo_of(steps: Sequence[memos.Step | None], tensors: list[Tensor], result: object) -> _Memo:
+    in_full = _Memo(torch_api.check_for(tensors))
     if len(steps) != 1 or (step := steps[0]) is None:
-        return _IN_FULL
-    sources = {id(argument): i for i, argument in enumerate(args) if isinstance(argument, Tensor)}
-    if len(sources) < sum([isinstance(argument, Tensor) for argument in args]):
-        return _IN_FULL  # the next call may have two tensors where this one has one twice
+        return in_full
+    own = {id(tensor): i for i, tensor in enumerate(tensors)}
     try:
-        tensors = [(i, sources[id(t)]) for i, t in enumerate(step.given) if isinstance(t, Tensor)]
+        sources = [(i, own[id(t)]) for i, t in enumerate(step.given) if isinstance(t, Tensor)]
         returned: int | list[int] | None = None
         if result is not step.results:
             each = step.results if isinstance(step.results, (list, tuple)) else ()
@@ -88,6 +110,6 @@ def _memo_of(steps: Sequence[memos.Step | None], args: Arguments, result: object
             else:
                 returned = places[id(result)]
     except KeyError:
-        return _IN_FULL
+        return in_full
     given = [None if isinstance(value, Tensor) else value for value in step.given]
-    return _Memo(step.function, given, tensors, returned)
+    return _Memo(in_full.check, step.function, given, sources, returned)
