@@ -122,6 +122,24 @@ def test_our_choices_and_cache_keys_end_with_the_compilation():
     assert state() == ("InductorChoices", "")
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_inductor_runs_our_pooling_and_cubic_interpolation(mode, monkeypatch):
+    def pyramid(x):
+        pooled = F.max_pool2d(x.sin(), 5, 1, 2) + F.avg_pool2d(x, 5, 1, 2)
+        return F.interpolate(F.adaptive_avg_pool2d(pooled, 2), x.shape[2:], mode="bicubic") * x
+
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    monkeypatch.setattr("stridewise.ops.common.costs._MIN_ELEMENTS", 1)
+    torch.compiler.reset()
+    compiled = torch.compile(pyramid, backend=compile_graph, dynamic=True, fullgraph=True)
+    for shape in ((2, 8, 9, 11), (3, 8, 7, 13)):
+        x, training = randn(*shape, layout="last"), mode is torch.enable_grad
+        with mode(), stridewise.trace() as trace:
+            results = results_of(compiled, [x], training)
+        assert_close(results, results_of(pyramid, [exact(x).contiguous()], training))
+        assert [call.backend for call in trace.calls] == ["triton"] * 4 * (1 + training)
+
+
 def _pooled(x, first, second):
     return F.conv2d(F.avg_pool2d(F.conv2d(x, first, padding=1), 7, 1, 3), second, padding=1)
 
@@ -140,6 +158,7 @@ def test_padded_average_pooling_between_convolutions_has_the_right_gradient(
 ):
     """PyTorch's channels-last kernel is wrong on a GPU alone, so the code is checked as well."""
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    monkeypatch.setenv("STRIDEWISE_POOL_BACKEND", "vendor")
     tensors = [randn(2, 8, 9, 10, layout=layout), randn(8, 8, 3, 3) / 8, randn(8, 8, 3, 3) / 8]
     compiled = torch.compile(_pooled, backend=compile_graph)
     with torch._inductor.config.patch(options):  # as `options`, it misses the backward pass

@@ -31,7 +31,7 @@ from stridewise.ops.pointwise.operator import (
     ElementwiseArgs,
     RollArgs,
 )
-from stridewise.ops.pool.operator import POOL, PoolArgs, Window
+from stridewise.ops.pool.operator import NO_WINDOW, POOL, PoolArgs, Window
 from stridewise.ops.reduce.nll.operator import NLL_LOSS, NllArgs
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
 from stridewise.ops.resample.grid.operator import GRID_SAMPLE, GridArgs
@@ -220,7 +220,7 @@ def _pool(rng, dtype):
     window = Window(size, stride, [pick([0, size[0] // 2])], dilation, rng.random() < 0.3)
     sizes = [pick(SIZES[:8]) for _ in size]
     args = PoolArgs(
-        x, rank, maximum, pick([window, window, None]), sizes, rng.random() < 0.5, maximum
+        x, rank, maximum, pick([window, window, NO_WINDOW]), sizes, rng.random() < 0.5, maximum
     )
     if rng.random() < 0.2:
         return _tasks(POOL, args._replace(gives_indices=False))

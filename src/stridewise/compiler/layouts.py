@@ -18,7 +18,7 @@ from stridewise.compiler.nodes import called, overwritten, value
 from stridewise.core.view import dense_strides
 from stridewise.ops.common.activations import ACTIVATIONS
 
-_STEPS = (steps.convolution, steps.norm, steps.attention)
+_STEPS = (steps.convolution, steps.norm, steps.attention, steps.pool)
 # Each reads values alone, and gives a new tensor unless it is told to work in place.
 _BLIND = {
     *("add", "sub", "mul", "div", "truediv", "neg", "pow", "square", "sqrt", "rsqrt", "exp"),

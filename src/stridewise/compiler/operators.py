@@ -16,8 +16,10 @@ from stridewise.ops.attention.signature import OP, AttentionArgs, AttentionGradA
 from stridewise.ops.conv.geometry import output_shape
 from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
 from stridewise.ops.families import choice_for
+from stridewise.ops.gather.calls import result_like
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import NormArgs, NormGradArgs
+from stridewise.ops.pool.operator import POOL, PoolArgs, maps_of
 from stridewise.ops.reduce.operator import REDUCTION, ReductionArgs
 from stridewise.ops.resample.operator import INTERPOLATE, InterpolateArgs
 from stridewise.runtime.dispatch import dispatcher
@@ -90,9 +92,16 @@ def _attention_backward(args: AttentionGradArgs) -> Layouts:
     return *[like_operand(t, t.shape[3]) for t in (args.q, args.k, args.v)], None
 
 
-def _interpolate_backward(args: InterpolateArgs) -> Layouts:
-    shape = args.input_shape or ()
-    return [Output(shape, args.x.dtype, dense_strides(shape, args.channels_last))]
+def _interpolate(args: InterpolateArgs) -> Layouts:
+    shape = args.input_shape or (*args.x.shape[:2], *args.sizes)
+    return [result_like(args.x, shape, args.channels_last)]
+
+
+def _pool(args: PoolArgs) -> Layouts:
+    x = args.x
+    shape = args.input_shape or (*x.shape[:2], *(args.output_size or maps_of(args, x.shape[2:])[1]))
+    y = result_like(x, shape, args.channels_last)
+    return [y, Output(shape, torch.int64, y.strides)][: 1 + args.gives_indices]
 
 
 _conv = functools.partial(CustomOp, operator=CONVOLUTION, op="convolution", layouts=_convolution)
@@ -125,11 +134,11 @@ attention_backward = CustomOp(
     force_triton=True,
 )
 
-interpolate_backward = CustomOp(
-    "interpolate_backward",
-    INTERPOLATE,
-    "interpolate_backward",
-    _interpolate_backward,
-    "Tensor",
-    symbolic=("sizes", "input_shape"),
-)
+interpolate, interpolate_backward = [
+    CustomOp(name, INTERPOLATE, name, _interpolate, "Tensor", symbolic=("sizes", "input_shape"))
+    for name in ("interpolate", "interpolate_backward")
+]
+pool, pool_backward = [
+    CustomOp(name, POOL, name, _pool, symbolic=("input_shape",))
+    for name in ("pool", "pool_backward")
+]

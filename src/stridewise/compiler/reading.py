@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -19,15 +21,19 @@ from torch.fx import Graph, Node
 from stridewise import functional
 from stridewise.compiler import inductor, steps
 from stridewise.compiler.nodes import arguments_of, called, replace, value
-from stridewise.core.errors import refusal
+from stridewise.core.errors import Unsupported, refusal
 from stridewise.core.tensors import DTYPE_NAMES
 from stridewise.ops.attention.problem import MAX_HEAD_DIM
 from stridewise.ops.attention.signature import Options
 from stridewise.ops.common.costs import require_large
 from stridewise.ops.conv.geometry import Settings, geometry_of
 from stridewise.ops.families import choice_for
+from stridewise.ops.gather.problem import ADAPTIVE, max_taps
+from stridewise.ops.pool.operator import PoolArgs, Window, maps_of
 from stridewise.ops.resample.operator import RANKS
 from stridewise.runtime import handle
+
+_MAX_INDUCTORS_TAPS = 9  # in a window
 
 Step = tuple[Callable[..., Any], dict[str, Any]] | None
 Given = types.SimpleNamespace  # the arguments, and the result with its dtype
@@ -89,15 +95,66 @@ def _attention(given: Given) -> Step:
     return steps.attention, operands | {"options": tuple(options), "dtype": given.dtype}
 
 
+def _is_large(given: Given) -> bool:
+    elements = max(prod(inductor.hints(t.shape)) for t in (value(given.input), given.result))
+    return not refusal(require_large, elements, handle.handle_for(given.result.get_device()).arch)
+
+
+def _pool(maximum: bool, rank: int, given: Given) -> Step:
+    """Inductor is as fast as we are, and can fuse, where it reads each input once or the windows
+    are small. Its gradient of a maximum or of overlapping windows is up to 20 times slower."""
+
+    def listed(name: str, default: object = ()) -> tuple[Any, ...]:
+        setting = getattr(given, name, None)
+        setting = default if setting is None else setting
+        return tuple(setting) if isinstance(setting, list | tuple) else (setting,) * rank
+
+    x, output_size = value(given.input), listed("output_size")
+    lists: list[Any] = [
+        listed("kernel_size"),
+        listed("stride"),
+        listed("padding", 0),
+        listed("dilation", 1),
+    ]
+    flags = {name: getattr(given, name) for name in Window._fields[4:] if hasattr(given, name)}
+    numbers = [*output_size, *chain(*lists), *filter(None, flags.values())]
+    if (
+        x.dim() != rank + 2
+        or x.dtype != given.dtype
+        or not all(isinstance(n, int) for n in numbers)
+    ):
+        return None
+    args, sizes = (
+        PoolArgs(x, rank, maximum, Window(*lists, **flags), output_size),
+        inductor.hints(x.shape[2:]),
+    )
+    try:
+        maps, outputs = maps_of(args, sizes)
+    except Unsupported:
+        return None
+    overlaps = any(m.kind == ADAPTIVE or m.stride < m.extent for m in maps) and max(outputs) > 1
+    is_wide = prod(map(max_taps, maps, sizes, outputs, [False] * rank)) > _MAX_INDUCTORS_TAPS
+    gains = (maximum or overlaps) if given.result.requires_grad else (overlaps and is_wide)
+    if not (gains and _is_large(given)):
+        return None
+    settings = {"maximum": maximum, "window": tuple(args.window), "output_size": output_size}
+    return steps.pool, {"x": given.input, **settings}
+
+
+def _avg_pool_signature(
+    input: Node, kernel_size: object, stride: object = None, padding: object = 0,
+    ceil_mode: object = False, count_include_pad: object = True, divisor_override: object = None,
+) -> None:  # fmt: skip
+    """PyTorch's own function has none to inspect."""
+
+
 def _interpolate(given: Given) -> Step:
     x, factors = value(given.input), given.scale_factor
     if RANKS.get(given.mode) != x.dim() - 2 or given.antialias or given.recompute_scale_factor:
         return None
     each = factors if isinstance(factors, list | tuple) else [factors]
-    if not given.result.requires_grad or any(isinstance(factor, Node) for factor in each):
-        return None
-    elements = max(prod(inductor.hints(t.shape)) for t in (x, given.result))
-    if refusal(require_large, elements, handle.handle_for(x.get_device()).arch):
+    gains = given.result.requires_grad or given.mode == "bicubic"
+    if not (gains and _is_large(given)) or any(isinstance(factor, Node) for factor in each):
         return None
     settings = {"size": given.size, "scale_factor": factors, "mode": given.mode}
     settings |= {"align_corners": bool(given.align_corners), "dtype": given.dtype}
@@ -111,6 +168,19 @@ _READERS: dict[str, tuple[str, Callable[[Given], Step]]] = {
     "batch_norm": ("norm", _batch_norm),
     "scaled_dot_product_attention": ("attention", _attention),
     "interpolate": ("resample", _interpolate),
+    **{
+        f"{kind}_pool{n}d": ("pool", partial(_pool, "max" in kind, n))
+        for kind in ("max", "avg", "adaptive_max", "adaptive_avg")
+        for n in (2, 3)
+    },
+}
+# Of the calls that `functional` lacks.
+_SIGNATURES: dict[str, Callable[..., object]] = {
+    "interpolate": F.interpolate,
+    "max_pool": F.max_pool2d_with_indices,
+    "adaptive_max_pool": F.adaptive_max_pool2d_with_indices,
+    "adaptive_avg_pool": F.adaptive_avg_pool2d,
+    "avg_pool": _avg_pool_signature,
 }
 
 
@@ -159,7 +229,8 @@ def find_steps(graph: Graph) -> None:
         family, reader = _READERS.get(called(node), ("", None))
         if not (reader and _may_be_ours(node, family)):
             continue
-        given = arguments_of(node, getattr(functional, called(node), F.interpolate))
+        name = called(node)
+        given = arguments_of(node, _SIGNATURES.get(name.rstrip("23d")) or getattr(functional, name))
         result = value(node)
         step = None if given is None else reader(Given(**given, result=result, dtype=result.dtype))
         if given and step and (family != "norm" or node in linked or _is_last(given["input"])):

@@ -20,12 +20,13 @@ from stridewise.ops.attention.operator import ATTENTION
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.activations import finish
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
-from stridewise.ops.common.layouts import CHANNELS_LAST
+from stridewise.ops.common.layouts import CHANNELS_LAST, suggests_channels_last
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
 from stridewise.ops.conv.stock import add_bias, stock_convolution
 from stridewise.ops.norm.operator import NORM
 from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.pool.operator import POOL, PoolArgs, Window
 from stridewise.ops.resample.operator import INTERPOLATE, InterpolateArgs
 from stridewise.runtime.dispatch.autograd import BackwardMode
 from stridewise.runtime.launch.plan import Outputs
@@ -146,20 +147,34 @@ def attention(
 def interpolate(
     *, x: Tensor, size: Any, scale_factor: Any, mode: str, align_corners: bool, dtype: torch.dtype
 ) -> Tensor:
-    """The forward pass is Inductor's, which fuses it. Its gradient would be a scatter."""
+    """A linear forward pass is Inductor's, which fuses it. Its cubic one is ten times slower than
+    ours, and its gradient would be a scatter."""
     scales = scale_factor or 0.0
     scales = scales if isinstance(scales, Sequence) else [scales] * (x.dim() - 2)
     args = InterpolateArgs(
         x.to(dtype), mode, (), align_corners, [*map(float, scales)], x.stride(1) == 1
     )
 
-    def forward(args: InterpolateArgs) -> list[Tensor]:
-        return [F.interpolate(args.x, size, scale_factor, mode, align_corners)]
+    def forward(args: InterpolateArgs) -> Outputs:
+        if mode != "bicubic":
+            return [F.interpolate(args.x, size, scale_factor, mode, align_corners)]
+        if size is None:
+            sizes = [torch.sym_int(n * s) for n, s in zip(x.shape[2:], args.scales, strict=True)]
+        else:
+            sizes = [*size] if isinstance(size, Sequence) else [size] * 2
+        last = suggests_channels_last(args.x)
+        return operators.interpolate(args._replace(sizes=sizes, channels_last=last))
 
     def backward(_: object, args: InterpolateArgs) -> Outputs:
         return operators.interpolate_backward(args._replace(sizes=args.x.shape[2:]))
 
     return INTERPOLATE.apply(args, forward, BackwardMode(backward))
+
+
+def pool(*, x: Tensor, maximum: bool, window: Sequence[Any], output_size: Sequence[int]) -> Tensor:
+    args = PoolArgs(x, x.dim() - 2, maximum, Window(*window), output_size, x.stride(1) == 1)
+    args = args._replace(gives_indices=maximum and POOL.is_recording(args))
+    return POOL.apply(args, operators.pool, BackwardMode(lambda _, a: operators.pool_backward(a)))
 
 
 def _with_dense_rows(grad: Tensor) -> Tensor:

@@ -106,7 +106,8 @@ def default_tile(problem: Problem, arch: Arch) -> Tile:
     elements = vector_width_of(source, 1, count) if inner else 1
     line = _LINE_BYTES // source.item_bytes
     if problem.backward and problem.maximum:
-        elements, line = min(elements, _MAX_INDICES), 8 * _MAX_INDICES
+        elements = min(elements, _MAX_INDICES)
+        line = max(elements, min(8 * _MAX_INDICES, most // 2))  # two tiles share a thread's work
     carried = min(most, line) if inner else 1
     carried //= 2 if cdiv(count, carried) * carried > 1.2 * count and carried > elements else 1
     filling = prod(result.shape) // (elements * arch.num_sms * _THREADS_PER_SM)

@@ -14,7 +14,7 @@ from stridewise.core.errors import Unsupported, require
 from stridewise.core.tensors import is_channels_last, require_alike
 from stridewise.ops.common.kept import backend_op_keeps, is_kept, run_kept
 from stridewise.ops.common.layouts import suggests_channels_last
-from stridewise.ops.pool.operator import POOL, Ints, PoolArgs, Window, name_of
+from stridewise.ops.pool.operator import NO_WINDOW, POOL, Ints, PoolArgs, Window, aten_name, name_of
 from stridewise.ops.pool.padded_average import in_channels_first
 from stridewise.runtime.dispatch import dispatcher, hooks
 from stridewise.runtime.dispatch.operator import EntryOptions
@@ -45,7 +45,7 @@ def _average(rank: int, x: Tensor, size: Ints, stride: Ints, pads: Ints, *option
 
 def _adaptive(maximum: bool, rank: int, x: Tensor, sizes: Ints) -> PoolArgs:
     last = _stock_is_channels_last(x, rank, maximum, True)
-    return PoolArgs(x, rank, maximum, None, sizes, last, maximum)
+    return PoolArgs(x, rank, maximum, NO_WINDOW, sizes, last, maximum)
 
 
 def _backward(forward: Reader, maximum: bool, adaptive: bool, rank: int) -> Reader:
@@ -73,14 +73,14 @@ def _keeping(read: Reader, is_backward: int) -> Reader:
 # The ops that lose channels-last and have no composite, with their nodes.
 _NODES = {"avg_pool3d": "AvgPool3DBackward0", "adaptive_max_pool3d": "AdaptiveMaxPool3DBackward0"}
 
-for name, read, maximum, adaptive in (
-    ("max_pool{}d_with_indices", _max, True, False),
-    ("avg_pool{}d", _average, False, False),
-    ("adaptive_max_pool{}d", partial(_adaptive, True), True, True),
-    ("_adaptive_avg_pool{}d", partial(_adaptive, False), False, True),
+for read, maximum, adaptive in (
+    (_max, True, False),
+    (_average, False, False),
+    (partial(_adaptive, True), True, True),
+    (partial(_adaptive, False), False, True),
 ):
     for rank in (2, 3):
-        aten, op = name.format(rank), name_of(maximum, adaptive)
+        aten, op = aten_name(maximum, adaptive, rank), name_of(maximum, adaptive)
         readers: list[Reader] = [partial(read, rank), _backward(read, maximum, adaptive, rank)]
         for is_backward, reader in enumerate(readers):
             suffix, options = "_backward" * is_backward, EntryOptions()
@@ -115,7 +115,7 @@ def _kept_adaptive_average(x: Tensor, sizes: Ints) -> Tensor | None:
     """Stock takes a mean for a single output."""
     if not (is_kept(x) and x.dim() == 5 and set(sizes) != {1}):
         return None
-    args = PoolArgs(x, 3, False, None, tuple(sizes))
+    args = PoolArgs(x, 3, False, NO_WINDOW, tuple(sizes))
     return run_kept(POOL, args.op, "_adaptive_avg_pool3d", args)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from stridewise.device.arch import INTERPRETER, Arch
 from stridewise.ops.common.case import LAYOUTS, Job, TimedPass
 from stridewise.ops.gather import cases
-from stridewise.ops.pool.operator import POOL, PoolArgs, Window
+from stridewise.ops.pool.operator import NO_WINDOW, POOL, PoolArgs, Window
 from stridewise.runtime.dispatch.operator import Task
 from stridewise.runtime.handle import Handle
 
@@ -30,15 +30,17 @@ class PoolCase(NamedTuple):
     passes: tuple[str, ...] = ("fwd", "train")
 
     @property
-    def window(self) -> Window | None:
+    def window(self) -> Window:
         window = Window(self.size, self.stride, self.padding or (0,))
         is_adaptive = "adaptive" in self.op
-        return None if is_adaptive else window._replace(count_include_pad=self.count_include_pad)
+        return (
+            NO_WINDOW if is_adaptive else window._replace(count_include_pad=self.count_include_pad)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         function, window = getattr(F, f"{self.op}{len(self.size)}d"), self.window
         options = {"count_include_pad": self.count_include_pad} if self.op == "avg_pool" else {}
-        settings = (window.size, window.stride, window.padding) if window else (self.size,)
+        settings = (window.size, window.stride, window.padding) if window.size else (self.size,)
         return function(x, *settings, **options)  # type: ignore[no-any-return]
 
     def tasks(
@@ -47,7 +49,7 @@ class PoolCase(NamedTuple):
         x, grad = cases.operands(self.forward, self.input, layout, dtype, "meta")
         rank, maximum = len(self.size), "max" in self.op
         last = layout == "last" and (rank < 3 or self.op in ("max_pool", "adaptive_avg_pool"))
-        indexed = maximum and (which != "fwd" or not self.window)
+        indexed = maximum and (which != "fwd" or not self.window.size)
         forward = PoolArgs(x, rank, maximum, self.window, self.size, last, indexed)
         indices = torch.empty_like(grad, dtype=torch.int64)
         backward = POOL.save(forward, [grad, indices])._replace(x=grad)

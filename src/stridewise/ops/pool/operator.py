@@ -1,5 +1,5 @@
 """Pooling, which is its own backward pass. There `x` is the output's gradient, and `input_shape`
-is given. Only that pass has a fallback: a forward pass that is not ours stays with stock's node."""
+is given."""
 
 from __future__ import annotations
 
@@ -36,11 +36,14 @@ class Window(NamedTuple):
     divisor_override: int | None = None
 
 
+NO_WINDOW = Window(())
+
+
 class PoolArgs(NamedTuple):
     x: Tensor
     rank: int
     maximum: bool
-    window: Window | None  # None if it is adaptive
+    window: Window  # `NO_WINDOW` if it is adaptive
     output_size: Ints = ()  # of an adaptive one
     channels_last: bool = False  # the result's layout
     gives_indices: bool = False
@@ -50,11 +53,18 @@ class PoolArgs(NamedTuple):
 
     @property
     def op(self) -> str:
-        return name_of(self.maximum, self.window is None)
+        return name_of(self.maximum, not self.window.size)
 
 
 def name_of(maximum: bool, adaptive: bool) -> str:
     return f"{'adaptive_' * adaptive}{'max' if maximum else 'avg'}_pool"
+
+
+def aten_name(maximum: bool, adaptive: bool, rank: int) -> str:
+    """Of the backend op."""
+    if adaptive:
+        return f"adaptive_max_pool{rank}d" if maximum else f"_adaptive_avg_pool{rank}d"
+    return f"max_pool{rank}d_with_indices" if maximum else f"avg_pool{rank}d"
 
 
 class Pool(Differentiable[PoolArgs, PoolArgs]):
@@ -68,7 +78,7 @@ class Pool(Differentiable[PoolArgs, PoolArgs]):
         require_image(x, input_shape, (rank + 1, rank + 2))
         sizes = input_shape[-rank:]
         require(prod(sizes) < INDEX_LIMIT or not args.maximum, "an index does not fit in 32 bits")
-        maps, outputs = _fixed(args, window, sizes) if window else _adaptive(args, sizes)
+        maps, outputs = maps_of(args, sizes)
         maps = [
             _simplest(along._replace(pitch=prod(sizes[i + 1 :]) * args.maximum), n, m)
             for i, (along, n, m) in enumerate(zip(maps, sizes, outputs, strict=True))
@@ -83,7 +93,7 @@ class Pool(Differentiable[PoolArgs, PoolArgs]):
             require_valid(fits and given.dtype == torch.int64, "the indices do not fit")  # type: ignore[union-attr]
         elif args.gives_indices:
             indices = Output(y.shape, torch.int64, y.strides)
-        divisor = float(window.divisor_override or 1) if window else 1.0
+        divisor = float(window.divisor_override or 1)
         return call_of(family, args.op, x, y, maps, backward, indices, args.maximum, divisor)
 
     def plan(self, args: PoolArgs, planner: Planner) -> Call:
@@ -94,22 +104,33 @@ class Pool(Differentiable[PoolArgs, PoolArgs]):
 
     def save(self, args: PoolArgs, outputs: Outputs) -> PoolArgs:
         indices = outputs[1] if args.maximum else None
-        return args._replace(x=None, input_shape=args.x.shape, indices=indices)  # type: ignore[arg-type]
+        return args._replace(x=None, input_shape=args.x.shape, indices=indices, gives_indices=False)  # type: ignore[arg-type]
 
     def backward(self, saved: PoolArgs, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
         return run(self, saved._replace(x=grad))
 
     def fallback(self, args: PoolArgs) -> Outputs:
-        """The gradient of a call that kept its layout: a maximum, or an adaptive average."""
-        grad, shape = args.x, args.input_shape or ()
-        if args.indices is None:
-            backward = getattr(torch.ops.aten, f"_adaptive_avg_pool{args.rank}d_backward")
-            return [backward(grad, grad.new_empty(()).expand(shape))]
-        zeros = grad.new_zeros(*shape[:2], prod(shape[2:]))
-        return [zeros.scatter_add(2, args.indices.flatten(2), grad.flatten(2)).view(shape)]
+        x, shape, window = args.x, args.input_shape, args.window
+        if shape is not None and args.indices is not None:
+            zeros = x.new_zeros(*shape[:2], prod(shape[2:]))
+            return [zeros.scatter_add(2, args.indices.flatten(2), x.flatten(2)).view(shape)]
+        name = aten_name(args.maximum, not window.size, args.rank)
+        size, stride, padding, dilation, ceil_mode, *averaging = window
+        rest = (dilation, ceil_mode) if args.maximum else (ceil_mode, *averaging)
+        settings = (size, stride, padding, *rest) if size else ()
+        if shape is not None:  # stock's channels-last kernel is wrong for a padded average
+            backward = getattr(torch.ops.aten, f"{name}_backward")
+            return [backward(x.contiguous(), x.new_empty(tuple(shape)), *settings)]
+        results = getattr(torch.ops.aten, name)(x, *(settings or [args.output_size]))
+        return results[: 1 + args.gives_indices] if args.maximum else [results]
 
 
 POOL = Pool(PoolArgs)
+
+
+def maps_of(args: PoolArgs, sizes: Ints) -> tuple[list[Map], list[int]]:
+    """For an input of these spatial sizes: each axis's windows, and the output's sizes."""
+    return _fixed(args, args.window, sizes) if args.window.size else _adaptive(args, sizes)
 
 
 def _fixed(args: PoolArgs, window: Window, sizes: Ints) -> tuple[list[Map], list[int]]:
@@ -130,7 +151,8 @@ def _fixed(args: PoolArgs, window: Window, sizes: Ints) -> tuple[list[Map], list
         require(dilation <= n or not padding, "a window may hold nothing but padding")
         count = slack // stride + 1
         maps.append(along)
-        outputs.append(count - (window.ceil_mode and (count - 1) * stride >= n + padding))
+        starts_outside = window.ceil_mode and (count - 1) * stride >= n + padding
+        outputs.append(count - 1 if starts_outside else count)
     return maps, outputs
 
 

@@ -1,6 +1,5 @@
 """Interpolation, which is its own backward pass. There `x` is the output's gradient, and
-`input_shape` is given. Only that pass has a fallback: a forward pass that is not ours stays with
-stock's node."""
+`input_shape` is given."""
 
 from __future__ import annotations
 
@@ -65,9 +64,10 @@ class Interpolate(Differentiable[InterpolateArgs, InterpolateArgs]):
         return run(self, saved._replace(x=grad))
 
     def fallback(self, args: InterpolateArgs) -> Outputs:
-        backward = getattr(torch.ops.aten, f"{aten_name(args.mode)}_backward")
-        scales = [scale or None for scale in args.scales]
-        return [backward(args.x, args.sizes, args.input_shape, args.align_corners, *scales)]
+        name, scales = aten_name(args.mode), [scale or None for scale in args.scales]
+        shape = [] if args.input_shape is None else [args.input_shape]
+        op = getattr(torch.ops.aten, name + "_backward" * len(shape)).default
+        return [op(args.x, args.sizes, *shape, args.align_corners, *scales)]
 
 
 INTERPOLATE = Interpolate(InterpolateArgs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import marshal
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -46,10 +46,10 @@ def _masks(kinds: tuple[type, ...]) -> tuple[list[bool], list[bool]]:
 
 def kernel_for(
     serve: Callable[..., Any], is_composite: bool, switches: Callable[[], Hashable]
-) -> Callable[[Arguments, Mapping[str, object]], Any]:
+) -> Callable[[Arguments, dict[str, Any]], Any]:
     """Puts memos in front of a hook's Python kernel. A composite's gets the dispatch keys first."""
 
-    def kernel(args: Arguments, kwargs: Mapping[str, object]) -> Any:
+    def kernel(args: Arguments, kwargs: dict[str, Any]) -> Any:
         state, raw, key = core.state, args, None
         if is_composite:
             raw = args[1:]
