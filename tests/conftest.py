@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import os
+import random
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_addoption(parser):
     parser.addoption("--survey", action="store_true", help="also run the tests marked so")
     parser.addoption("--executor", choices=["native", "python"], default="native")
+    parser.addoption("--most-cases", type=int, help="run a fixed sample of a test's cases")
 
 
 def pytest_configure(config):
@@ -42,8 +44,24 @@ def _executor(request):
     assert request.config.getoption("--executor") in found.partition(",")[0].lower(), found
 
 
+def _sampled(items, most):
+    """The commands' cases are quick, and each reads an input of its own kind, so all of them run."""
+    cases = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("gpu") and not item.nodeid.startswith("tests/cli"):
+            cases[item.nodeid.partition("[")[0]].append(item.nodeid)
+    left_out = set()
+    for name, nodes in cases.items():
+        left_out.update(random.Random(name).sample(sorted(nodes), max(0, len(nodes) - most)))
+    return [item for item in items if item.nodeid not in left_out]
+
+
+@pytest.hookimpl(trylast=True)  # after `-k` has chosen
 def pytest_collection_modifyitems(config, items):
     from helpers import ON_GPU
+
+    if most := config.getoption("--most-cases"):
+        items[:] = _sampled(items, most)
 
     executor = config.getoption("--executor")
     for item in items:
