@@ -45,7 +45,7 @@ def _executor(request):
 
 
 def _sampled(items, most):
-    """The commands' cases are quick, and each reads an input of its own kind, so all of them run."""
+    """All the commands' cases run, since each reads an input of its own kind."""
     cases = defaultdict(list)
     for item in items:
         if not item.get_closest_marker("gpu") and not item.nodeid.startswith("tests/cli"):

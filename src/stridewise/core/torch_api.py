@@ -132,15 +132,20 @@ def backward_node_name() -> str:
     return "" if node is None else str(node.name())
 
 
-def is_called_by_graph(kernels_module: str) -> bool:
-    """Whether the op that a Python kernel of this module is serving came through `torch.ops`, from
-    Inductor's code, or from no Python at all, as a traced graph's or a dispatch mode's does."""
-    modules = (
+def callers_of_kernel(module: str) -> list[str]:
+    """The modules, innermost first, whose code has led to the running Python kernel of `module`."""
+    names = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     )
-    outside = dropwhile(lambda name: name != kernels_module, modules)
-    caller = next((name for name in outside if not name.startswith("stridewise.")), None)
-    return caller is None or caller.startswith(("torch._ops", "torch._inductor"))
+    outside = dropwhile(lambda name: name != module, names)
+    return [name for name in outside if not name.startswith("stridewise.")]
+
+
+def are_tracing(callers: Sequence[str]) -> bool:
+    """A graph or a dispatch mode calls through `torch.ops` or from Inductor's code, and a transform
+    is somewhere further out."""
+    is_graph = any(name.startswith(("torch._ops", "torch._inductor")) for name in callers[:1])
+    return is_graph or any(name.startswith("torch._functorch") for name in callers)
 
 
 class CheckpointFrame(NamedTuple):

@@ -275,3 +275,10 @@ def test_a_checkpoint_lays_out_cat_alike_in_both_passes():
         y = checkpoint(block, frame, video.requires_grad_(), use_reentrant=False)
     (grad,) = torch.autograd.grad(y.sum(), video)
     assert_right(grad, exact(2 * y[:, :, 1:] / video).detach())
+
+
+def test_a_stack_of_real_and_imaginary_parts_keeps_stocks_layout():
+    x = randn(2, 4, 3, 5, layout="last")
+    with stridewise.enabled(keep_channels_last=True):
+        z = torch.view_as_complex(torch.stack([x, -x], -1))
+    assert torch.equal(z, torch.complex(x, -x))

@@ -21,6 +21,7 @@ from helpers import (
 )
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import stridewise
 from stridewise.core.view import dense_strides
@@ -173,6 +174,30 @@ def test_channels_last_is_kept(name):
     grad = randn(*function(x.float()).shape, dtype=x.dtype)
     results, _ = check_training(function, [x], grad, on_cpu(function), keep_channels_last=True)
     assert [t.stride() for t in results] == [dense_strides(t.shape, True) for t in results]
+
+
+@pytest.mark.parametrize("op", ["avg_pool3d", "adaptive_max_pool3d"])
+def test_stock_can_take_the_gradient_of_a_kept_pooling(op):
+    x = randn(2, 8, 4, 4, 4, layout="last").requires_grad_()
+    with stridewise.enabled(keep_channels_last=True):
+        y = getattr(F, op)(x, 2)
+    answer = getattr(F, op)(leaf := exact(x).detach().contiguous().requires_grad_(), 2)
+    grad = randn(*y.shape)
+    assert y.stride(1) == 1
+    assert_right(*torch.autograd.grad(y, x, grad), *torch.autograd.grad(answer, leaf, exact(grad)))
+
+
+def test_a_transform_or_a_tracer_sees_stocks_strides_in_both_passes():
+    def flat_gradient(x):
+        y = F.avg_pool3d(x := x.detach().requires_grad_(), 2)
+        return torch.autograd.grad(y.sum(), x)[0].movedim(1, -1).reshape(-1)
+
+    x = randn(2, 8, 4, 4, 4, layout="last")
+    with stridewise.enabled(keep_channels_last=True):
+        transformed = torch.func.grad(lambda x: F.avg_pool3d(x, 2).view(2, -1).sum())(x)
+        replayed = make_fx(flat_gradient)(x)(x)
+    assert (transformed == 1 / 8).all()
+    assert (replayed == 1 / 8).all()
 
 
 @pytest.mark.parametrize("op", ["avg_pool3d", "adaptive_max_pool3d"])

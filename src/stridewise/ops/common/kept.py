@@ -32,11 +32,11 @@ def backend_op_keeps(*nodes: str) -> bool:
     if not keeping_here():
         return False
     memos.abandon()  # no guard tells who calls
+    if torch_api.are_tracing(callers := torch_api.callers_of_kernel(activation.__name__)):
+        return False
     if nodes:
         return torch_api.backward_node_name() in nodes
-    return not (
-        torch_api.may_be_checkpointed() or torch_api.is_called_by_graph(activation.__name__)
-    )
+    return bool(callers) and not torch_api.may_be_checkpointed()
 
 
 def run_kept(

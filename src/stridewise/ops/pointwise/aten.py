@@ -111,8 +111,8 @@ _in_place("copy_", _copy)
 
 def _unlisted(tensors: Sequence[Tensor], dim: int) -> Arguments:
     """The result is channels-last if PyTorch sees that every input is, and in a video's single
-    frame it often does not."""
-    are_last = all(x.dim() > 3 and is_channels_last(x) for x in tensors)
+    frame it often does not. A last axis is left alone: `stack` makes complex numbers along it."""
+    are_last = all(x.dim() > 3 and (dim + 1) % x.dim() and is_channels_last(x) for x in tensors)
     if are_last and not all(map(looks_channels_last, tensors)) and backend_op_keeps():
         tensors = [plainly_last(x) for x in tensors]
     return *tensors, dim

@@ -17,7 +17,7 @@ from stridewise.ops.common.layouts import suggests_channels_last
 from stridewise.ops.pool.operator import NO_WINDOW, POOL, Ints, PoolArgs, Window, aten_name, name_of
 from stridewise.ops.pool.padded_average import in_channels_first
 from stridewise.runtime.dispatch import dispatcher, hooks
-from stridewise.runtime.dispatch.operator import EntryOptions
+from stridewise.runtime.dispatch.operator import AtenKernel, EntryOptions
 from stridewise.runtime.settings import Settings, choice_here
 
 Reader = Callable[..., PoolArgs]
@@ -70,6 +70,15 @@ def _keeping(read: Reader, is_backward: int) -> Reader:
     return read_kept
 
 
+def _with_contiguous_indices(stock: AtenKernel) -> AtenKernel:
+    """On a GPU, stock's kernel ignores their strides, and ours may have kept channels-last."""
+    return lambda grad, x, indices: stock(grad, x, indices.contiguous())
+
+
+_GUARDS = {
+    "avg_pool2d_backward": in_channels_first,
+    "adaptive_max_pool3d_backward": _with_contiguous_indices,
+}
 # The ops that lose channels-last and have no composite, with their nodes.
 _NODES = {"avg_pool3d": "AvgPool3DBackward0", "adaptive_max_pool3d": "AdaptiveMaxPool3DBackward0"}
 
@@ -83,16 +92,15 @@ for read, maximum, adaptive in (
         aten, op = aten_name(maximum, adaptive, rank), name_of(maximum, adaptive)
         readers: list[Reader] = [partial(read, rank), _backward(read, maximum, adaptive, rank)]
         for is_backward, reader in enumerate(readers):
-            suffix, options = "_backward" * is_backward, EntryOptions()
+            suffix = "_backward" * is_backward
+            options = EntryOptions(adapt_stock=_GUARDS.get(aten + suffix))
             if aten in _NODES:
                 options["context"] = partial(backend_op_keeps, *[_NODES[aten]] * is_backward)
-            elif aten == "avg_pool2d" and is_backward:
-                options["adapt_stock"] = in_channels_first
             declare = POOL.aten(aten + suffix, op=op + suffix, **options)
             declare(_keeping(reader, is_backward) if aten in _NODES else reader)
 
 
-(AVG_POOL2D_BACKWARD,) = [entry for entry in POOL.entries if entry.adapt_stock]
+(AVG_POOL2D_BACKWARD,) = [entry for entry in POOL.entries if entry.aten == "avg_pool2d_backward"]
 
 
 def _max_alone(rank: int, x: Tensor, *window: Any) -> Tensor | None:
