@@ -13,11 +13,13 @@ from compile_helpers import assert_close, results_of
 from helpers import DEVICE, ON_GPU, ROOT, exact, python, randn
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor import lowering
 from torch._inductor.utils import run_and_get_code
 
 import stridewise
 from stridewise.compiler import backend, inductor, late_fusions, policy
 from stridewise.compiler.backend import compile_graph
+from stridewise.compiler.custom_ops import CUSTOM_OPS
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 
@@ -138,6 +140,20 @@ def test_inductor_runs_our_pooling_and_cubic_interpolation(mode, monkeypatch):
             results = results_of(compiled, [x], training)
         assert_close(results, results_of(pyramid, [exact(x).contiguous()], training))
         assert [call.backend for call in trace.calls] == ["triton"] * 4 * (1 + training)
+
+
+def test_inductor_knows_each_of_our_ops_before_it_meets_one(monkeypatch):
+    """Or else it may take hours over a deep network whose backward pass ends in pooling."""
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+    for target in CUSTOM_OPS:
+        monkeypatch.delitem(lowering.lowerings, target, raising=False)
+    torch.compiler.reset()
+    options = {"implicit_fallbacks": False, "fx_graph_cache": False}
+    x, w = randn(1, 8, 4, 4, layout="last"), randn(8, 8, 3, 3, layout="last")
+    y = torch.compile(lambda x, w: F.conv2d(x, w), backend=compile_graph, options=options)(x, w)
+    assert_close([y], [F.conv2d(exact(x), exact(w))])
+    exact_strides = lowering.tag_to_layout_constraint(torch.Tag.needs_exact_strides)
+    assert {lowering.maybe_layout_constraints(target) for target in CUSTOM_OPS} == {exact_strides}
 
 
 def _pooled(x, first, second):

@@ -19,6 +19,7 @@ from stridewise.compiler import (
     pooling,
     reading,
 )
+from stridewise.compiler.custom_ops import CUSTOM_OPS
 from stridewise.compiler.nodes import changes_shapes
 from stridewise.eager import guards
 from stridewise.ops.families import choice_for
@@ -67,6 +68,7 @@ def _compile_pass(module: GraphModule, *arguments: Any, **named: Any) -> Any:
         return inductor.compile_pass(module, *arguments, **named)
 
     def ours() -> Any:
+        inductor.register_calls(CUSTOM_OPS)
         late_fusions.fuse(module)
         pooling.make_channels_first(module)
         failures.or_none("compilation ahead", lambda: policy.compile_ahead(module.graph))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch._inductor import compile_fx
+from torch._inductor import compile_fx, lowering
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
@@ -129,6 +129,14 @@ def copy_of(graph: Graph) -> Graph:
         for name in vars(old).keys() - vars(new).keys():
             setattr(new, name, getattr(old, name))
     return copied
+
+
+def register_calls(targets: Iterable[Any]) -> None:
+    """Has Inductor call these ops as they are, with the strides that they were traced with. If it
+    first meets one in a graph, some versions print its operands, in time exponential in depth."""
+    for target in targets:
+        if target not in lowering.lowerings:
+            lowering.make_fallback(target, lowering.constrain_to_fake_tensors)
 
 
 def compile_pass(module: GraphModule, *arguments: Any, **named: Any) -> Any:

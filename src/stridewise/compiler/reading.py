@@ -9,7 +9,6 @@ from __future__ import annotations
 import types
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from math import prod
 from typing import Any
 
@@ -33,6 +32,7 @@ from stridewise.ops.pool.operator import PoolArgs, Window, maps_of
 from stridewise.ops.resample.operator import RANKS
 from stridewise.runtime import handle
 
+_POOLING_FLAGS = {"ceil_mode", "count_include_pad", "divisor_override"}
 _MAX_INDUCTORS_TAPS = 9  # in a window
 
 Step = tuple[Callable[..., Any], dict[str, Any]] | None
@@ -110,24 +110,15 @@ def _pool(maximum: bool, rank: int, given: Given) -> Step:
         return tuple(setting) if isinstance(setting, list | tuple) else (setting,) * rank
 
     x, output_size = value(given.input), listed("output_size")
-    lists: list[Any] = [
-        listed("kernel_size"),
-        listed("stride"),
-        listed("padding", 0),
-        listed("dilation", 1),
-    ]
-    flags = {name: getattr(given, name) for name in Window._fields[4:] if hasattr(given, name)}
-    numbers = [*output_size, *chain(*lists), *filter(None, flags.values())]
-    if (
-        x.dim() != rank + 2
-        or x.dtype != given.dtype
-        or not all(isinstance(n, int) for n in numbers)
-    ):
+    window = Window(listed("kernel_size"), listed("stride"), listed("padding", 0))
+    flags = {name: vars(given)[name] for name in _POOLING_FLAGS & vars(given).keys()}
+    window = window._replace(dilation=listed("dilation", 1), **flags)
+    numbers = [*output_size, *window.size, *window.stride, *window.padding, *window.dilation]
+    numbers += filter(None, flags.values())
+    are_fixed = all(isinstance(number, int) for number in numbers)
+    if not (are_fixed and x.dim() == rank + 2 and x.dtype == given.dtype):
         return None
-    args, sizes = (
-        PoolArgs(x, rank, maximum, Window(*lists, **flags), output_size),
-        inductor.hints(x.shape[2:]),
-    )
+    args, sizes = PoolArgs(x, rank, maximum, window, output_size), inductor.hints(x.shape[2:])
     try:
         maps, outputs = maps_of(args, sizes)
     except Unsupported:
