@@ -5,8 +5,8 @@ that plan, and a delegate, which is stock's kernel or another op. The code that 
 here. Tensors are followed by identity, so a call in which an operand or a result comes from
 anywhere else files no memo, and stays in Python.
 
-Two things cannot be seen that way. Code that decides by anything outside `csrc/guards.h`, or that
-changes a tensor in place outside its plan, must call `abandon`.
+Two things cannot be seen that way. Code that decides by anything outside `csrc/guards.h` and
+`torch_api.switches`, or that changes a tensor in place outside its plan, must call `abandon`.
 """
 
 from __future__ import annotations
