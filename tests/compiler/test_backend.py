@@ -76,7 +76,7 @@ def test_a_model_trains_as_stock(options, monkeypatch):
     assert {call.op for call in trace.calls} == {
         op + end for op in ("convolution", "batch_norm", "group_norm") for end in ("", "_backward")
     }
-    assert set(fired) == {rule.__name__ for rule in late_fusions.RULES}
+    assert set(fired) == {"statistics", "accumulation", "cancelled_bias"}
     assert not counters["inductor"]["cudagraph_skips"]
 
 
