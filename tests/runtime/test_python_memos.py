@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.executor("python"), pytest.mark.usefixtures("unchecked
 
 def served_in_full(call):
     """How many hooks did so, and the call's results."""
-    with mock.patch.object(memos, "stepping", wraps=memos.stepping) as entered, poisoned(False):
+    with mock.patch.object(memos, "with_steps", wraps=memos.with_steps) as entered, poisoned(False):
         results = call()
     return entered.call_count, results
 

@@ -98,8 +98,10 @@ def _interpolate(args: InterpolateArgs) -> Layouts:
 
 
 def _pool(args: PoolArgs) -> Layouts:
-    x = args.x
-    shape = args.input_shape or (*x.shape[:2], *(args.output_size or maps_of(args, x.shape[2:])[1]))
+    x, sizes = args.x, args.output_size
+    if not (args.input_shape or sizes):
+        _, sizes = maps_of(args, x.shape[2:])
+    shape = args.input_shape or (*x.shape[:2], *sizes)
     y = result_like(x, shape, args.channels_last)
     return [y, Output(shape, torch.int64, y.strides)][: 1 + args.gives_indices]
 

@@ -187,6 +187,15 @@ def test_stock_can_take_the_gradient_of_a_kept_pooling(op):
     assert_right(*torch.autograd.grad(y, x, grad), *torch.autograd.grad(answer, leaf, exact(grad)))
 
 
+def test_the_copy_of_kept_indices_is_traced():
+    x = randn(2, 8, 4, 4, 4, layout="last").requires_grad_()
+    with stridewise.enabled(keep_channels_last=True):
+        y = F.adaptive_max_pool3d(x, 2)
+    with stridewise.trace() as trace:
+        y.sum().backward()
+    assert sum(call.copies for call in trace.calls) == 1
+
+
 def test_a_transform_or_a_tracer_sees_stocks_strides_in_both_passes():
     def flat_gradient(x):
         y = F.avg_pool3d(x := x.detach().requires_grad_(), 2)

@@ -26,16 +26,17 @@ def is_kept(x: Tensor) -> bool:
     return keeping_here() and is_channels_last(x)
 
 
-def backend_op_keeps(*nodes: str) -> bool:
-    """Whether the program itself has called this op, or else one of these nodes of autograd's.
-    A checkpoint keeps nothing, since its recomputation may run under other settings."""
+def backend_op_keeps(node: str | None = None) -> bool:
+    """Whether a backend op may keep channels-last. It may if the program itself has called it, or
+    for a backward op, if this node of autograd's has. A checkpoint keeps nothing, since its
+    recomputation may run under other settings."""
     if not keeping_here():
         return False
     memos.abandon()  # no guard tells who calls
     if torch_api.are_tracing(callers := torch_api.callers_of_kernel(activation.__name__)):
         return False
-    if nodes:
-        return torch_api.backward_node_name() in nodes
+    if node:
+        return torch_api.backward_node_name() == node
     return bool(callers) and not torch_api.may_be_checkpointed()
 
 

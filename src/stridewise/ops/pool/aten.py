@@ -16,8 +16,8 @@ from stridewise.ops.common.kept import backend_op_keeps, is_kept, run_kept
 from stridewise.ops.common.layouts import suggests_channels_last
 from stridewise.ops.pool.operator import NO_WINDOW, POOL, Ints, PoolArgs, Window, aten_name, name_of
 from stridewise.ops.pool.padded_average import in_channels_first
-from stridewise.runtime.dispatch import dispatcher, hooks
-from stridewise.runtime.dispatch.operator import AtenKernel, EntryOptions
+from stridewise.runtime.dispatch import dispatcher, hooks, tracing
+from stridewise.runtime.dispatch.operator import AtenKernel
 from stridewise.runtime.settings import Settings, choice_here
 
 Reader = Callable[..., PoolArgs]
@@ -61,9 +61,11 @@ def _backward(forward: Reader, maximum: bool, adaptive: bool, rank: int) -> Read
     return read
 
 
-def _keeping(read: Reader, is_backward: int) -> Reader:
+def _keeping(read: Reader, input_position: int) -> Reader:
+    """Keeps a channels-last input's layout, if the call's context says that it may."""
+
     def read_kept(*raw: Any, context: bool) -> PoolArgs:
-        args, x = read(*raw), raw[is_backward]
+        args, x = read(*raw), raw[input_position]
         keeps = context and x.dim() == 5 and is_channels_last(x)
         return args._replace(channels_last=True, at_any_size=True) if keeps else args
 
@@ -72,15 +74,24 @@ def _keeping(read: Reader, is_backward: int) -> Reader:
 
 def _with_contiguous_indices(stock: AtenKernel) -> AtenKernel:
     """On a GPU, stock's kernel ignores their strides, and ours may have kept channels-last."""
-    return lambda grad, x, indices: stock(grad, x, indices.contiguous())
+
+    def kernel(grad: Tensor, x: Tensor, indices: Tensor) -> Any:
+        if not indices.is_contiguous():
+            tracing.count_copy("stock's gradient of adaptive max pooling needs contiguous indices")
+        return stock(grad, x, indices.contiguous())
+
+    return kernel
 
 
-_GUARDS = {
+_STOCK_ADAPTERS = {
     "avg_pool2d_backward": in_channels_first,
     "adaptive_max_pool3d_backward": _with_contiguous_indices,
 }
-# The ops that lose channels-last and have no composite, with their nodes.
-_NODES = {"avg_pool3d": "AvgPool3DBackward0", "adaptive_max_pool3d": "AdaptiveMaxPool3DBackward0"}
+# Stock loses channels-last in these ops, and they have no composite in which we could keep it.
+_AUTOGRAD_NODES = {
+    "avg_pool3d": "AvgPool3DBackward0",
+    "adaptive_max_pool3d": "AdaptiveMaxPool3DBackward0",
+}
 
 for read, maximum, adaptive in (
     (_max, True, False),
@@ -90,14 +101,16 @@ for read, maximum, adaptive in (
 ):
     for rank in (2, 3):
         aten, op = aten_name(maximum, adaptive, rank), name_of(maximum, adaptive)
-        readers: list[Reader] = [partial(read, rank), _backward(read, maximum, adaptive, rank)]
-        for is_backward, reader in enumerate(readers):
-            suffix = "_backward" * is_backward
-            options = EntryOptions(adapt_stock=_GUARDS.get(aten + suffix))
-            if aten in _NODES:
-                options["context"] = partial(backend_op_keeps, *[_NODES[aten]] * is_backward)
-            declare = POOL.aten(aten + suffix, op=op + suffix, **options)
-            declare(_keeping(reader, is_backward) if aten in _NODES else reader)
+        forward: Reader = partial(read, rank)
+        backward = _backward(read, maximum, adaptive, rank)
+        keeps_forward = keeps_backward = None
+        if node := _AUTOGRAD_NODES.get(aten):
+            forward, backward = _keeping(forward, 0), _keeping(backward, 1)
+            keeps_forward, keeps_backward = backend_op_keeps, partial(backend_op_keeps, node)
+        POOL.aten(aten, op=op, context=keeps_forward)(forward)
+        aten, op = f"{aten}_backward", f"{op}_backward"
+        adapter = _STOCK_ADAPTERS.get(aten)
+        POOL.aten(aten, op=op, context=keeps_backward, adapt_stock=adapter)(backward)
 
 
 (AVG_POOL2D_BACKWARD,) = [entry for entry in POOL.entries if entry.aten == "avg_pool2d_backward"]

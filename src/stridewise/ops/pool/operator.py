@@ -118,9 +118,10 @@ class Pool(Differentiable[PoolArgs, PoolArgs]):
         size, stride, padding, dilation, ceil_mode, *averaging = window
         rest = (dilation, ceil_mode) if args.maximum else (ceil_mode, *averaging)
         settings = (size, stride, padding, *rest) if size else ()
-        if shape is not None:  # stock's channels-last kernel is wrong for a padded average
+        if shape is not None:
+            # The input gives only a shape and a layout. In channels-last, stock can be wrong.
             backward = getattr(torch.ops.aten, f"{name}_backward")
-            return [backward(x.contiguous(), x.new_empty(tuple(shape)), *settings)]
+            return [backward(x, x.new_empty(tuple(shape)), *settings)]
         results = getattr(torch.ops.aten, name)(x, *(settings or [args.output_size]))
         return results[: 1 + args.gives_indices] if args.maximum else [results]
 

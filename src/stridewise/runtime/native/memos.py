@@ -112,7 +112,7 @@ def recording(
     return result
 
 
-def stepping(serve: Callable[[], _T]) -> tuple[_T, list[Step | None]]:
+def with_steps(serve: Callable[[], _T]) -> tuple[_T, list[Step | None]]:
     """Serves a hook's call where there is no core, and also gives the steps that it took."""
     outer, steps = _here.steps, list[Step | None]()
     _here.steps = steps

@@ -49,11 +49,17 @@ def kernel_for(
 ) -> Callable[[Arguments, dict[str, Any]], Any]:
     """Puts memos in front of a hook's Python kernel. A composite's gets the dispatch keys first."""
 
+    def in_full(args: Arguments, kwargs: dict[str, Any]) -> Any:
+        """Its steps are dropped, so that a hook further out does not take them for its own."""
+        result, _ = memos.with_steps(lambda: serve(*args, **kwargs))
+        return result
+
     def kernel(args: Arguments, kwargs: dict[str, Any]) -> Any:
         state, raw, key = core.state, args, None
         if is_composite:
             raw = args[1:]
-            state *= torch_api.is_plain_call(args[0]) and not torch_api.may_be_checkpointed()
+            if not torch_api.is_plain_call(args[0]) or torch_api.may_be_checkpointed():
+                return in_full(args, kwargs)
         if state and not (torch_api.has_torch_function(raw) or settings.any_thread_has_context()):
             of_tensors, of_others = _masks(kinds := tuple(map(type, raw)))
             tensors = [*compress(raw, of_tensors)]
@@ -66,25 +72,25 @@ def kernel_for(
             except (RuntimeError, ValueError):  # such as a tensor with no memory, or a dtype
                 key = None
         if key is None:
-            return memos.stepping(lambda: serve(*args, **kwargs))[0]
+            return in_full(args, kwargs)
         for check, step, constants, sources, returned in (alike := _table.get(key) or ()):
             if not check(*tensors):
                 continue
             if step is None:
-                return memos.stepping(lambda: serve(*args, **kwargs))[0]
+                return in_full(args, kwargs)
             given = [*constants]
             for place, source in sources:
                 given[place] = tensors[source]
             try:
                 results = step(given)
             except NoWorkspace:
-                return memos.stepping(lambda: serve(*args, **kwargs))[0]
+                return in_full(args, kwargs)
             if returned is None:
                 return results
             if isinstance(returned, int):
                 return results[returned]
             return tuple([results[i] for i in returned])
-        result, steps = memos.stepping(lambda: serve(*args, **kwargs))
+        result, steps = memos.with_steps(lambda: serve(*args, **kwargs))
         # The next call may have two tensors where this one has the same twice.
         is_usual = len(set(map(id, tensors))) == len(tensors) and torch_api.are_plain(*tensors)
         if is_usual and (core.state, switches()) == key[1:3]:
@@ -95,9 +101,9 @@ def kernel_for(
 
 
 def _memo_of(steps: Sequence[memos.Step | None], tensors: list[Tensor], result: object) -> _Memo:
-    in_full = _Memo(torch_api.check_for(tensors))
+    stepless = _Memo(torch_api.check_for(tensors))
     if len(steps) != 1 or (step := steps[0]) is None:
-        return in_full
+        return stepless
     own = {id(tensor): i for i, tensor in enumerate(tensors)}
     try:
         sources = [(i, own[id(t)]) for i, t in enumerate(step.given) if isinstance(t, Tensor)]
@@ -110,6 +116,6 @@ def _memo_of(steps: Sequence[memos.Step | None], tensors: list[Tensor], result: 
             else:
                 returned = places[id(result)]
     except KeyError:
-        return in_full
+        return stepless
     given = [None if isinstance(value, Tensor) else value for value in step.given]
-    return _Memo(in_full.check, step.function, given, sources, returned)
+    return _Memo(stepless.check, step.function, given, sources, returned)
