@@ -14,7 +14,6 @@ import types
 import zipfile
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from typing import Any
 
 _earlier_mains: list[types.ModuleType] = []  # ours is still running
 
@@ -34,7 +33,8 @@ class _AfterTorch:
         finally:
             self._finding = False
         if spec is not None:
-            loader: Any = spec.loader
+            loader = spec.loader
+            assert loader is not None
             load = loader.exec_module
 
             def exec_module(module: types.ModuleType) -> None:
@@ -43,7 +43,7 @@ class _AfterTorch:
                 sys.meta_path.remove(self)
                 self._action()
 
-            loader.exec_module = exec_module
+            loader.exec_module = exec_module  # type: ignore[method-assign]  # for this load only
         return spec
 
 

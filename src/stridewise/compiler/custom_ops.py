@@ -44,8 +44,6 @@ _SCHEMA_TYPES: dict[object, str] = {
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}  # type: ignore[operator]
 _hints = functools.cache(typing.get_type_hints)
 
-CUSTOM_OPS: dict[object, CustomOp[Any]] = {}  # by the target of a graph's node
-
 
 def _fields(kind: type) -> Iterator[tuple[str, str]]:
     for name, hint in _hints(kind).items():
@@ -143,6 +141,11 @@ class CustomOp(Generic[A]):
             return dispatcher.run(self.entry, self._op, raw, self.choice(), stock)
 
         return dispatcher.or_else(self._op, self.operator.family.name, ours, lambda: stock(*raw))
+
+
+# An op whose type of arguments only the graph knows. Python has no existential types.
+SomeCustomOp = CustomOp[Any]
+CUSTOM_OPS: dict[object, SomeCustomOp] = {}  # by the target of a graph's node
 
 
 def _allocated(output: Output, like: Tensor) -> Tensor:

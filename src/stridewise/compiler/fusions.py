@@ -204,7 +204,7 @@ def rounding(norm: Node) -> bool:
 
 
 # In the order in which they are tried, with the steps that each takes.
-RULES: dict[Callable[[Node], bool], Collection[Any]] = {
+RULES: dict[Callable[[Node], bool], Collection[Callable[..., object]]] = {
     padding: [steps.convolution],
     upsampling: [steps.convolution],
     batch_norm: [steps.convolution],

@@ -17,7 +17,7 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from stridewise.compiler import inductor, operators, policy
-from stridewise.compiler.custom_ops import CustomOp, flattened
+from stridewise.compiler.custom_ops import CustomOp, SomeCustomOp, flattened
 from stridewise.compiler.nodes import insert_late, value
 from stridewise.core.view import dense_strides
 from stridewise.runtime.dispatch.operator import A
@@ -32,7 +32,7 @@ def _call(before: Node, op: CustomOp[A], args: A) -> list[Node]:
     return [insert_late(before, operator.getitem, node, i) for i in range(len(value(node)))]
 
 
-def _args_of(node: object, ops: Sequence[CustomOp[Any]]) -> Any:
+def _args_of(node: object, ops: Sequence[SomeCustomOp]) -> Any:
     """With nodes in place of tensors. None if the node calls none of these ops."""
     return next(filter(None, [op.args_of(node) for op in ops]), None)
 

@@ -43,7 +43,7 @@ def _tasks(op: CustomOp[A], args: A) -> list[tuple[Handle, Task]]:
     return [(handle, t) for t in op.operator.describe(op.entry.named(raw), handle.arch).tasks]
 
 
-def _chosen(op: CustomOp[Any], handle: Handle, task: Task) -> Candidate:
+def _chosen(op: CustomOp[A], handle: Handle, task: Task) -> Candidate:
     """Nothing is compiled."""
     return planner.choose(handle, task.family, task.problem, op.choice())
 

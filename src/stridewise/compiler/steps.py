@@ -7,14 +7,14 @@ Inference takes no view of an operand: PyTorch 2.11 cannot trace that under `inf
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stridewise.compiler import operators
-from stridewise.compiler.custom_ops import CustomOp
+from stridewise.compiler.custom_ops import SomeCustomOp
 from stridewise.core.tensors import unexpanded
 from stridewise.ops.attention.operator import ATTENTION
 from stridewise.ops.attention.signature import AttentionArgs, Options
@@ -32,10 +32,15 @@ from stridewise.runtime.dispatch.autograd import BackwardMode
 from stridewise.runtime.launch.plan import Outputs
 
 _Operand = TypeVar("_Operand", bound=Tensor | None)
+_Ints = Sequence[int]
+# A graph holds these named tuples as plain ones.
+_Geometry = tuple[_Ints, _Ints, _Ints, bool, _Ints, int, _Ints | None]
+_Options = tuple[float, bool, float | None, bool, bool]
+_Window = tuple[_Ints, _Ints, _Ints, _Ints, bool, bool, int | None]
 
 
 def _traced(
-    op: CustomOp[Any], copied: Collection[str], to_layout: Callable[[Tensor], Tensor]
+    op: SomeCustomOp, copied: Collection[str], to_layout: Callable[[Tensor], Tensor]
 ) -> BackwardMode:
     """A backward pass that calls one op of the graph."""
     return BackwardMode(lambda operator, args: op(args), copied, to_layout)
@@ -60,7 +65,7 @@ def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    geometry: Sequence[Any],
+    geometry: _Geometry,
     dtype: torch.dtype,
     residual: Tensor | None = None,
     alpha: float = 1.0,
@@ -134,7 +139,7 @@ def attention(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    options: Sequence[Any],
+    options: _Options,
     dtype: torch.dtype,
 ) -> Tensor:
     if mask is not None and mask.dtype != torch.bool and q.dtype != dtype:  # as autocast does
@@ -145,7 +150,13 @@ def attention(
 
 
 def interpolate(
-    *, x: Tensor, size: Any, scale_factor: Any, mode: str, align_corners: bool, dtype: torch.dtype
+    *,
+    x: Tensor,
+    size: int | _Ints | None,
+    scale_factor: float | Sequence[float] | None,
+    mode: str,
+    align_corners: bool,
+    dtype: torch.dtype,
 ) -> Tensor:
     """A linear forward pass is Inductor's, which fuses it. Its cubic one is ten times slower than
     ours, and its gradient would be a scatter."""
@@ -165,16 +176,17 @@ def interpolate(
         last = suggests_channels_last(args.x)
         return operators.interpolate(args._replace(sizes=sizes, channels_last=last))
 
-    def backward(_: object, args: InterpolateArgs) -> Outputs:
+    def backward(_: object, args: object) -> Outputs:
+        assert isinstance(args, InterpolateArgs)
         return operators.interpolate_backward(args._replace(sizes=args.x.shape[2:]))
 
     return INTERPOLATE.apply(args, forward, BackwardMode(backward))
 
 
-def pool(*, x: Tensor, maximum: bool, window: Sequence[Any], output_size: Sequence[int]) -> Tensor:
+def pool(*, x: Tensor, maximum: bool, window: _Window, output_size: _Ints) -> Tensor:
     args = PoolArgs(x, x.dim() - 2, maximum, Window(*window), output_size, x.stride(1) == 1)
     args = args._replace(gives_indices=maximum and POOL.is_recording(args))
-    return POOL.apply(args, operators.pool, BackwardMode(lambda _, a: operators.pool_backward(a)))
+    return POOL.apply(args, operators.pool, _traced(operators.pool_backward, (), lambda grad: grad))
 
 
 def _with_dense_rows(grad: Tensor) -> Tensor:

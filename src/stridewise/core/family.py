@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, c
 
 from stridewise.core.errors import Unsupported, refusal
 from stridewise.core.recipe import Recipe
-from stridewise.core.solver import Search, Solver
+from stridewise.core.solver import Search, SomeSolver
 from stridewise.device.arch import Arch
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Family(Generic[P]):
 
     name: str
     packages: tuple[str, ...]  # the folders of `ops/` that hold the kernels that it launches
-    solvers: Mapping[str, Solver[P, Any]]  # by the name in a trace; the likeliest come first
+    solvers: Mapping[str, SomeSolver[P]]  # by the name in a trace; the likeliest come first
     describe: Callable[[P], str]
     # Small problems that are likely to use the same kernels, the most thorough first.
     proxies: Callable[[P, Arch, Candidate], Iterator[tuple[P, Candidate]]]
@@ -119,3 +119,7 @@ class Family(Generic[P]):
 
     def gains(self, problem: P, arch: Arch, microseconds: float) -> bool:
         return refusal(self.require_gain, problem, arch, microseconds) is None
+
+
+# A family that is held beside a problem of its own type. Python has no existential types.
+SomeFamily = Family[Any]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from stridewise.core.recipe import Recipe
 from stridewise.device.arch import Arch
@@ -35,3 +35,7 @@ class Solver(Protocol[_Problem, _Config]):
 
     def build(self, recipe: Recipe, problem: _Problem, arch: Arch, config: _Config) -> None:
         """Adds the config's launches and workspace."""
+
+
+# A solver with a type of config of its own, which only it reads. Python has no existential types.
+SomeSolver = Solver[_Problem, Any]

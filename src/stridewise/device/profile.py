@@ -6,7 +6,7 @@ import functools
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 FOLDER = Path(__file__).with_name("profiles")
 REFERENCE = "h100"  # an untimed card borrows its rates, of which only the ratios then matter
@@ -49,8 +49,16 @@ class Profile:
     tiles: dict[str, Table] = field(default_factory=dict)  # by family; they override `configs.json`
 
 
+class _File(TypedDict, total=False):
+    """The keys that say which cards a file serves. Its others are fields of `Profile` too."""
+
+    architecture: str
+    device_name: str
+    is_default: bool
+
+
 @functools.cache
-def _files() -> dict[str, dict[str, Any]]:
+def _files() -> dict[str, _File]:
     return {path.stem: json.loads(path.read_bytes()) for path in sorted(FOLDER.glob("*.json"))}
 
 
@@ -61,7 +69,8 @@ def profile_for(architecture: str, device_name: str) -> Profile:
     if device_name:
         base = profile_for(architecture, "")
     else:
-        reference = Profile(name="", **_files()[REFERENCE])
+        # The reference's file has every field, and not only those that `_File` lists.
+        reference = Profile(name="", **_files()[REFERENCE])  # type: ignore[call-arg]
         base = replace(
             reference,
             cudnn_dense_rates={},

@@ -11,7 +11,6 @@ import copy
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
 
 Hooks = OrderedDict[int, object]
 
@@ -20,8 +19,12 @@ class _Copier:
     """It holds the dictionary weakly, so that a model is freed without the garbage collector."""
 
     def __init__(self, hooks: Hooks, local: Callable[..., None]) -> None:
-        self.hooks: Callable[[], Any] = weakref.ref(hooks)
-        self.local = local
+        self._hooks, self.local = weakref.ref(hooks), local
+
+    def hooks(self) -> Hooks:
+        hooks = self._hooks()
+        assert hooks is not None  # we are reached only through it
+        return hooks
 
     def pickled(self, protocol: int) -> tuple[object, ...]:
         others = [(key, hook) for key, hook in self.hooks().items() if hook is not self.local]

@@ -9,13 +9,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stridewise.core.errors import Unsupported, require
-from stridewise.core.family import Candidate, Family
+from stridewise.core.family import Candidate, SomeFamily
 from stridewise.device.arch import Arch
 from stridewise.eager import switch
 from stridewise.ops.common.case import Job, Step, TimedPass
@@ -70,7 +70,7 @@ class Summary(NamedTuple):
 
 
 class Planned(NamedTuple):
-    family: Family[Any]
+    family: SomeFamily
     problem: Hashable
     best: Candidate
 

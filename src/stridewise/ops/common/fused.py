@@ -14,21 +14,21 @@ from stridewise.runtime.dispatch.autograd import BackwardMode, Differentiable, R
 from stridewise.runtime.dispatch.operator import A
 from stridewise.runtime.launch.plan import Outputs
 
+# An `A` that has the `inputs`, `alpha`, `activation` and `slope`. Python has no intersection types,
+# so a type variable's bound cannot ask for both a named tuple and its fields.
+_Args = Any
+
 
 class _Saved(NamedTuple):
     x: Tensor
     w: Tensor
     y: Tensor | None
-    args: Any  # without their tensors
+    args: _Args  # without their tensors
 
 
 class WithEpilogue(Differentiable[A, _Saved]):
     """Its backward pass has the activation's output, and not its input. So in training, an
-    activation that needs the input runs as PyTorch's own op.
-
-    `A` has the `inputs`, `alpha`, `activation` and `slope`. A type variable's bound cannot ask for
-    both a named tuple and its fields, so the methods that read them take `Any`.
-    """
+    activation that needs the input runs as PyTorch's own op."""
 
     inputs = ("x", "w", "bias", "residual")
     scalars: ClassVar = {"alpha": ()}
@@ -37,13 +37,13 @@ class WithEpilogue(Differentiable[A, _Saved]):
     def gradients(self, args: A, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
         """Those of x, w and the bias, given that of the activation's input."""
 
-    def apply(self, args: Any, forward: Callable[[A], Outputs], mode: BackwardMode) -> Tensor:
+    def apply(self, args: _Args, forward: Callable[[A], Outputs], mode: BackwardMode) -> Tensor:
         if fuses_in_training(args.activation, args.slope) or not self.is_recording(args):
             return super().apply(args, forward, mode)
         y = super().apply(args._replace(activation=None), forward, mode)
         return finish(y, activation=args.activation, slope=args.slope)
 
-    def save(self, args: Any, outputs: Outputs) -> _Saved:
+    def save(self, args: _Args, outputs: Outputs) -> _Saved:
         y = outputs[0] if args.activation else None
         return _Saved(args.x, args.w, y, args._replace(**dict.fromkeys(self.inputs)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,8 @@ class PointwiseCase(NamedTuple):
     name: str
     op: str  # for a "copy", the second input is the target
     inputs: tuple[Input, ...]
-    settings: tuple[Any, ...] = ()  # of `cat` or `roll`
+    dims: tuple[int, ...] = ()  # of `roll`, or the one of `cat`
+    shifts: tuple[int, ...] = ()
     family: str = "pointwise"
     layouts: tuple[str, ...] = ("first",)
     passes: tuple[str, ...] = ("fwd",)
@@ -46,17 +47,19 @@ class PointwiseCase(NamedTuple):
         if self.op == "copy":
             return torch.empty_like(tensors[1]).copy_(tensors[0])
         if self.op == "cat":
-            return torch.cat(tensors, *self.settings)
-        return getattr(F if self.op == "gelu" else torch, self.op)(*tensors, *self.settings)  # type: ignore[no-any-return]
+            return torch.cat(tensors, self.dims[0])
+        if self.op == "roll":
+            return torch.roll(tensors[0], self.shifts, self.dims)
+        return getattr(F if self.op == "gelu" else torch, self.op)(*tensors)  # type: ignore[no-any-return]
 
     def tasks(
         self, layout: str, which: str, dtype: str = "bf16", arch: Arch = INTERPRETER
     ) -> Sequence[Task]:
         tensors = self.operands(dtype, "meta")
         if self.op == "cat":
-            return CAT.describe(CatArgs(tensors, *self.settings), arch).tasks
+            return CAT.describe(CatArgs(tensors, self.dims[0]), arch).tasks
         if self.op == "roll":
-            return ROLL.describe(RollArgs(tensors[0], *self.settings), arch).tasks
+            return ROLL.describe(RollArgs(tensors[0], self.shifts, self.dims), arch).tasks
         target = tensors.pop() if self.op == "copy" else None
         return ELEMENTWISE.describe(ElementwiseArgs(tensors, self.op, target), arch).tasks
 
@@ -66,8 +69,10 @@ class PointwiseCase(NamedTuple):
         return TimedPass(lambda: [self.forward(*tensors)], nbytes=sum([t.nbytes for t in moved]))
 
 
-def _case(name: str, op: str, *inputs: Input, settings: tuple[Any, ...] = ()) -> PointwiseCase:
-    return PointwiseCase(name, op, inputs, settings)
+def _case(
+    name: str, op: str, *inputs: Input, dims: tuple[int, ...] = (), shifts: tuple[int, ...] = ()
+) -> PointwiseCase:
+    return PointwiseCase(name, op, inputs, dims, shifts)
 
 
 _VIDEO, _IMAGES, _TOKENS = (1, 96, 4, 480, 832), (32, 256, 112, 112), (128, 3136, 96)
@@ -85,9 +90,9 @@ BENCHMARK = [
     _case("copy.to_last", "copy", Input(_IMAGES), Input(_IMAGES, "last")),
     _case("copy.to_first", "copy", Input(_IMAGES, "last"), Input(_IMAGES)),
     _case("copy.heads", "copy", _HEADS, Input((8192, 3, 49, 32))),
-    _case("cat.frames", "cat", _CACHED, Input(_VIDEO), settings=(2,)),
-    _case("cat.channels_last", "cat", *[Input(_VOLUME, "last")] * 2, settings=(1,)),
-    _case("roll.windows", "roll", Input((128, 56, 56, 96)), settings=((-3, -3), (1, 2))),
+    _case("cat.frames", "cat", _CACHED, Input(_VIDEO), dims=(2,)),
+    _case("cat.channels_last", "cat", *[Input(_VOLUME, "last")] * 2, dims=(1,)),
+    _case("roll.windows", "roll", Input((128, 56, 56, 96)), shifts=(-3, -3), dims=(1, 2)),
 ]
 _MIXED = _case("", "add", Input((2, 24, 10, 8)), Input((2, 24, 10, 8), "last"))
 SELF_TEST = [Job(_MIXED, "first", "fwd")]

@@ -7,7 +7,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,7 +22,11 @@ from stridewise.runtime.native import memos, sites
 from stridewise.runtime.settings import Choice
 
 Saved = TypeVar("Saved", bound=NamedTuple)
-Run = Callable[[Explicit[Any], Any], Outputs]  # calls an operator on its named arguments
+
+
+class Run(Protocol):
+    def __call__(self, operator: Explicit[A], args: A, /) -> Outputs:
+        """Calls an operator on its named arguments."""
 
 
 class BackwardMode(NamedTuple):

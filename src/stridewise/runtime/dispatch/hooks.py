@@ -13,7 +13,7 @@ from stridewise.core import torch_api
 from stridewise.core.torch_api import has_torch_function, may_be_checkpointed
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import dispatcher, recomputation
-from stridewise.runtime.dispatch.operator import A, AtenKernel, Entry, Operator
+from stridewise.runtime.dispatch.operator import A, AtenKernel, Entry, SomeOperator
 from stridewise.runtime.handle import interpreting
 from stridewise.runtime.native import activation, core, memos
 from stridewise.runtime.native.activation import Hook
@@ -22,7 +22,7 @@ from stridewise.runtime.settings import Choice
 from stridewise.runtime.tuning.records import tuned_families
 
 
-def install(*operators: Operator[Any]) -> None:
+def install(*operators: SomeOperator) -> None:
     """Hooks the operators' ATen entry points."""
     for operator in operators:
         may_wait = core.library is None and is_left_to_heuristics(operator.family.name)

@@ -7,12 +7,22 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, TypedDict, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+)
 
 from torch import Tensor
 
 from stridewise.core.errors import Unsupported, require
-from stridewise.core.family import Candidate, Family, FamilyOutline
+from stridewise.core.family import Candidate, FamilyOutline, SomeFamily
 from stridewise.core.recipe import Number, Scalar
 from stridewise.core.tensors import Output
 from stridewise.device.arch import Arch
@@ -24,6 +34,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 A = TypeVar("A", bound=NamedTuple)  # an operator's named arguments; the first is a tensor
+_Raw = ParamSpec("_Raw")  # the arguments of an ATen op
 AtenKernel = Callable[..., Any]
 
 _FP32_MIN, _FP32_MAX = 1.5e-45, 3.4028234e38
@@ -45,7 +56,7 @@ def as_number(value: Number) -> Number:
 class Task(NamedTuple):
     """A problem, and the tensor that fills each of its slots: an argument, or one to allocate."""
 
-    family: Family[Any]
+    family: SomeFamily
     problem: Hashable  # of the family's own type
     operands: Mapping[int, Tensor | Output | None]
     shifts: Mapping[int, int] = {}  # by slot: the bytes into its tensor at which a view starts
@@ -97,10 +108,10 @@ class Operator(ABC, Generic[A]):
 
     def aten(
         self, *names: str, op: str = "", **options: Unpack[EntryOptions]
-    ) -> Callable[[_Reader], _Reader]:
+    ) -> Callable[[Callable[_Raw, A]], Callable[_Raw, A]]:
         """Declares ATen entry points. The function reads their arguments, in the schema's order."""
 
-        def declare(read: _Reader) -> _Reader:
+        def declare(read: Callable[_Raw, A]) -> Callable[_Raw, A]:
             self.entries += [Entry(self, read, name, op or name, **options) for name in names]
             return read
 
@@ -124,15 +135,16 @@ class Operator(ABC, Generic[A]):
         return self.describe(args, planner.arch)
 
 
+# One of several operators, each with its own arguments. Python has no existential types.
+SomeOperator = Operator[Any]
+
+
 class Explicit(Operator[A]):
     """An operator that is also called directly, where no kernel of stock's is at hand."""
 
     @abstractmethod
     def fallback(self, args: A) -> Outputs:
         """The call in PyTorch's own ops. For a backward pass, these can be differentiated."""
-
-
-_Reader = TypeVar("_Reader", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,29 +61,29 @@ def lower(launch: Launch, platform: str) -> Lowered:
     return lowered
 
 
-def _flatten(items: Iterable[Any], form: list[_Entry], values: list[_Value], hip: bool) -> None:
+def _flatten(items: Iterable[object], form: list[_Entry], values: list[_Value], hip: bool) -> None:
     """A fifth of planning is spent here, so the commonest kinds come first."""
     for item in items:
-        kind = type(item)
-        if kind is int:
+        if type(item) is int:
             form.append(_I32 if abs(item) < _I32_LIMIT else _I64)
             values.append(item)
-        elif kind is Int:
+        elif type(item) is Int:
             form.append((item.type, item.multiple))
             values.append(item.value)
-        elif kind not in _LEAVES:
-            form.append((kind, len(item)))
+        elif type(item) not in _LEAVES:
+            assert isinstance(item, tuple)
+            form.append((type(item), len(item)))
             _flatten(item, form, values, hip)
-        elif kind is Const:
+        elif type(item) is Const:
             form.append(item)
-        elif kind is View:
+        elif type(item) is View:
             small = hip and item.span * item.item_bytes < _I32_LIMIT  # AMD's buffer loads
             form.append(("*" + item.dtype, VECTOR_BYTES if item.aligned else 1, small))
             values.append(item)
-        elif kind is float or kind is Scalar:
+        elif type(item) is float or type(item) is Scalar:
             form.append(_FP32)
             values.append(item)
-        elif kind is TensorMap:
+        elif type(item) is TensorMap:
             tile = item.rows, item.columns, item.swizzle_bytes
             form.append(_descriptor(item.dtype, len(item.sizes), *tile))
             values.append(item)
