@@ -2,7 +2,6 @@
 
 python benchmarks/fit.py h100 times.jsonl ...          # rewrites the card's profile
 python benchmarks/fit.py h100 times.jsonl --check      # only scores it
-python benchmarks/fit.py h100 times.jsonl --specialists  # leaves the vendor's rates
 
 The reference card's tile costs go to `ops/conv/configs.json`, and any other card's to its profile.
 """
@@ -30,12 +29,9 @@ from stridewise.ops.conv.cases import ConvCase
 from stridewise.ops.conv.common import routes
 from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.family import family
-from stridewise.ops.conv.policy import Rates, kind_of, vendor_time
 from stridewise.ops.conv.problem import ConvProblem, flattened
 
 _MIN_SAMPLES = 2
-_VENDOR_GUESS = Rates(5.0, 5.5e6, 50e3, 21e3)
-_OPTIMISM = 3.0  # overrating the vendor's time costs this many times as much as underrating it
 
 
 class Swept(NamedTuple):
@@ -105,30 +101,6 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
     return {key: fitted(*key) for key, timed in samples.items() if len(timed) >= _MIN_SAMPLES}
 
 
-def fit_vendor(sweeps: Sequence[Swept], arch: Arch) -> dict[str, dict[str, float]]:
-    samples: dict[str, list[Swept]] = defaultdict(list)
-    for swept in sweeps:
-        # Only in these cases does stock's time include no layout copies.
-        if swept.stock and swept.layout == "last" and len(swept.problem.stride) > 1:
-            samples[kind_of(swept.problem)].append(swept)
-
-    def fitted(timed: list[Swept]) -> list[float]:
-        def errors(values: Any) -> Any:
-            logs = np.log(
-                [vendor_time(s.problem, Rates(*values), arch.num_sms) / s.stock for s in timed]
-            )
-            return np.where(logs > 0, _OPTIMISM * logs, logs)
-
-        slower = 2 if timed[0].problem.tf32 else 1
-        return fit_positive(
-            errors,
-            _VENDOR_GUESS._replace(flops=_VENDOR_GUESS.flops / slower),
-            (0.3, 0.05, 0.1, 0.1),
-        )
-
-    return {kind: Rates(*fitted(timed))._asdict() for kind, timed in sorted(samples.items())}
-
-
 def with_costs(arch: Arch, costs: dict[tuple[str, Tile], list[float]]) -> profiles.Table:
     """The card's lists of tiles that have a new cost, with those costs."""
     table: profiles.Table = {}
@@ -152,7 +124,7 @@ def regrets(sweeps: Sequence[Swept], arch: Arch) -> list[float]:
     return ratios
 
 
-def main(card: str, paths: list[Path], check: bool = False, specialists: bool = False) -> None:
+def main(card: str, paths: list[Path], check: bool = False) -> None:
     """`card` names a file of `device/profiles/`."""
     path, sweeps = profiles.FOLDER / f"{card}.json", read(paths)
     figures = json.loads(path.read_bytes())
@@ -160,8 +132,6 @@ def main(card: str, paths: list[Path], check: bool = False, specialists: bool = 
     arch = named(profile.architecture)._replace(profile=profile)
     if not check:
         table = profile.tiles.get("conv", {}) | with_costs(arch, fit_tiles(sweeps, arch))
-        if not specialists:
-            figures["cudnn_dense_rates"] = profile.cudnn_dense_rates | fit_vendor(sweeps, arch)
         if card == profiles.REFERENCE:
             tables = tiles.tables_of("conv")
             tables[arch.generation] |= table

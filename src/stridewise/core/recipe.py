@@ -61,7 +61,8 @@ class TensorMap(NamedTuple):
     """A TMA descriptor. Every tuple lists the innermost dimension first.
 
     The kernel is compiled for a tile of `rows` by `columns` elements. The `box` that fills this
-    tile is a run-time choice: it may be any shape with that many rows.
+    tile is a run-time choice: it may be any shape with that many rows. For a kernel that lays out
+    shared memory by itself, the box's size and the swizzle are run-time choices too.
     """
 
     slot: int

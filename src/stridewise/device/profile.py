@@ -36,11 +36,6 @@ class Profile:
     stream_launch_us: float
     repack_launch_us: float
     split_k_launch_us: float  # of the kernel that adds up the partial sums
-    cudnn_transpose_launch_us: float  # of each copy around a channels-first convolution
-    cudnn_specialist_launch_us: float  # of depthwise, narrow-group and few-channel convolutions
-    cudnn_depthwise_flops_per_sm_us: float
-    cudnn_thin_flops_per_sm_us: float
-    cudnn_dense_rates: dict[str, dict[str, float]]  # by the kind of convolution
     cublas_misaligned_flops_per_us: dict[str, float]  # by the bytes in the narrowest access
     # The GEMM family's own memory rate, on a card where convolutions' costs were not fitted to it.
     product_dram_bytes_per_sm_us: float | None = None
@@ -73,7 +68,6 @@ def profile_for(architecture: str, device_name: str) -> Profile:
         reference = Profile(name="", **_files()[REFERENCE])  # type: ignore[call-arg]
         base = replace(
             reference,
-            cudnn_dense_rates={},
             cublas_misaligned_flops_per_us={},
             cublas_rates={},
             max_short_attention_volume=0,

@@ -41,6 +41,7 @@ class Work(NamedTuple):
     split_bytes: int = 0  # of one split-K partial; 0 if K cannot be split
     always_reduced: bool = False  # the split-K reduction runs even for a single split
     store_bytes: float = 0.0  # stores that are not whole vectors, as traffic that nothing hides
+    copies_us: float = 0.0  # of the operands that the solver itself repacks
 
 
 def untimed(arch: Arch, m: int, n: int, k: int, precision: str, by_pointers: bool) -> Cost:
@@ -55,14 +56,15 @@ def untimed(arch: Arch, m: int, n: int, k: int, precision: str, by_pointers: boo
 
 def predict(cost: Cost, blocks_per_sm: int, work: Work, num_splits: int, arch: Arch) -> float:
     launch, block, step, lone_step, misalignment_cost = cost
-    blocks, steps, nbytes, misalignment, slowdown, split_bytes, always_reduced, store_bytes = work
+    blocks, steps, nbytes, misalignment, slowdown, split_bytes, always_reduced, *_ = work
+    launch += work.copies_us
     rate = arch.profile.gemm_dram_bytes_per_sm_us * (num_sms := arch.num_sms)
     if num_splits > 1 or always_reduced:
         traffic_us = _SPLIT_K_TRAFFIC * num_splits * split_bytes / rate
         launch += arch.profile.split_k_launch_us + traffic_us
         steps = -(-steps // num_splits)
     else:
-        launch += store_bytes / rate
+        launch += work.store_bytes / rate
     blocks_on_sm = -(-blocks * num_splits // num_sms)
     steps *= slowdown * (1 + misalignment_cost * misalignment)
     busy = blocks_on_sm * (block + steps * step)

@@ -107,12 +107,30 @@ class ConvProblem(NamedTuple):
 
 
 def flattened(problem: ConvProblem) -> ConvProblem:
-    """Restates a filter that is as large as its input, and laid out alike, as one tap of many
-    channels, which is a plain GEMM. Other problems are returned unchanged."""
+    """Restates a problem as one tap at stride 1, which is a plain GEMM, if it can be. Other
+    problems are returned unchanged."""
+    return _subsampled(problem) if problem.taps == 1 else _as_one_tap(problem)
+
+
+def _subsampled(problem: ConvProblem) -> ConvProblem:
+    """A strided 1x1 filter reads a slice of x, so a repack need copy no more than that."""
+    x, sizes, stride = problem.x, problem.y.shape[2:], problem.stride
+    if max(stride) == 1 or problem.direction == INPUT_GRAD or any(problem.padding):
+        return problem
+    axes = list(zip(sizes, stride, x.shape[2:], x.strides[2:], strict=True))
+    if x.strides[1] == 1 or any((n - 1) * step >= size for n, step, size, _ in axes):
+        return problem
+    strides = (*x.strides[:2], *[step * gap * (n > 1) for n, step, _, gap in axes])
+    x = x._replace(shape=(*x.shape[:2], *sizes), strides=strides)
+    return problem._replace(x=x, stride=(1,) * len(stride))
+
+
+def _as_one_tap(problem: ConvProblem) -> ConvProblem:
+    """A filter that is as large as its input, and laid out alike, is one tap of many channels."""
     x, w, padding, epilogue = problem.x, problem.w, problem.padding, problem.epilogue
     if x.shape[1:] != w.shape[1:] or x.strides[1:] != w.strides[1:]:
         return problem
-    if prod(problem.y.shape[2:]) > 1 or problem.taps == 1 or problem.moments:
+    if prod(problem.y.shape[2:]) > 1 or problem.moments:
         return problem
     inner_first = sorted(zip(w.strides[1:], w.shape[1:], strict=True))
     merged = merge_dimensions(*zip(*[pair[::-1] for pair in inner_first[::-1]], strict=True))

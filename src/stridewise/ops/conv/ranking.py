@@ -16,6 +16,7 @@ from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flatte
 from stridewise.ops.conv.solvers import patch
 from stridewise.ops.conv.solvers.band import solver as band
 from stridewise.ops.conv.solvers.depthwise import solver as depthwise
+from stridewise.ops.conv.solvers.halo import solver as halo
 from stridewise.ops.conv.solvers.head import solver as head
 from stridewise.ops.conv.solvers.hopper import solver as hopper
 from stridewise.ops.conv.solvers.interface import Algorithm, Launcher
@@ -23,7 +24,7 @@ from stridewise.ops.conv.solvers.narrow import solver as narrow
 from stridewise.ops.conv.solvers.pointer import solver as pointer
 from stridewise.ops.reduce.channel_sum import add_channel_sum, best_num_splits
 
-_ORDINARY = 16  # no specialist takes one group with more channels than this on both sides
+_ORDINARY = 96  # no specialist takes one group with more channels than this on both sides
 _SCALAR_SLOWDOWN = 2.5  # loading element by element slows a step by at least this
 
 
@@ -63,7 +64,8 @@ class Tiled(NamedTuple):
         reasons = []
         for route, repack_us in options:
             least = repack_us + launch + max(whole, streaming)
-            if least < search.ceiling_us and routes.reads_scalars(problem, route, arch):
+            scalar = self.algorithm is not halo and routes.reads_scalars(problem, route, arch)
+            if scalar:
                 least = max(least, repack_us + launch + _SCALAR_SLOWDOWN * steps)
             if least < search.ceiling_us:
                 try:
@@ -120,4 +122,4 @@ class ChannelSum:
 
 
 SPECIALISTS = {each.NAME: Tiled(each, True) for each in (depthwise, band, narrow, head, patch)}
-SOLVERS = SPECIALISTS | {each.NAME: Tiled(each, False) for each in (hopper, pointer)}
+SOLVERS = SPECIALISTS | {each.NAME: Tiled(each, False) for each in (hopper, halo, pointer)}

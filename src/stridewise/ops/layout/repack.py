@@ -11,6 +11,9 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.epilogue import PLAIN, Epilogue
 from stridewise.ops.common.walks import Addressing, divisor
 
+_SHORT_PLANE = 16  # pixels
+_SLOWDOWN = 0.97  # on an H100, the time of a repack's traffic relative to a plain copy's
+
 
 @functools.lru_cache(1024)
 def packed(view: View, slot: int) -> View:
@@ -18,6 +21,19 @@ def packed(view: View, slot: int) -> View:
     n, c, *sizes = view.shape
     padded = (n, cdiv(c, view.vector_width) * view.vector_width, *sizes)
     return make_view(slot, view.dtype, view.shape, dense_strides(padded, channels_last=True))
+
+
+def in_rows(view: View, slot: int) -> View:
+    """A channels-first tensor shaped as `view`, each row padded to whole vectors."""
+    padded = (*view.shape[:-1], cdiv(view.shape[-1], view.vector_width) * view.vector_width)
+    return make_view(slot, view.dtype, view.shape, dense_strides(padded, channels_last=False))
+
+
+@functools.lru_cache(256)
+def repack_us(view: View, arch: Arch) -> float:
+    padded = view.nbytes // view.shape[1] * max(view.shape[1], view.vector_width)
+    traffic_us = _SLOWDOWN * (view.nbytes + padded) / arch.dram_bytes_per_us
+    return arch.profile.repack_launch_us + traffic_us
 
 
 @functools.lru_cache(1024)
@@ -52,10 +68,14 @@ def add_repack(
 
 @functools.lru_cache(1024)  # a filter's repack is the same at every image size
 def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, num_splits: int) -> Launch:
+    if flat := num_splits == 1 and epilogue == PLAIN and _has_short_planes(dst):
+        src, dst = _as_one_channel(src), _as_one_channel(dst)
     channels = dst.shape[1]
     pixels = prod(dst.shape) // channels
     src_inner, dst_inner = pixels_inner(src), pixels_inner(dst)
     block_pixels, block_channels, unroll = _tile(arch, channels, num_splits, dst_inner)
+    if flat:
+        block_pixels, block_channels = 2048, 1
     whole = stacked(src, num_splits) if num_splits > 1 else src
     split_stride: Int | int = 0
     if num_splits > 1:
@@ -82,6 +102,18 @@ def _launch(arch: Arch, src: View, dst: View, epilogue: Epilogue, num_splits: in
         SRC_PIXELS_INNER=src_inner,
         DST_PIXELS_INNER=dst_inner,
     )
+
+
+def _has_short_planes(view: View) -> bool:
+    """Whether a channel's pixels are a run too short to store by itself, as a filter's taps are."""
+    plane = prod(view.shape[2:])
+    return 1 < plane < _SHORT_PLANE and view.strides[1] == plane
+
+
+def _as_one_channel(view: View) -> View:
+    """The channels become an axis of the pixels, so that a tile runs on from one to the next."""
+    (n, *sizes), (stride, *strides) = view.shape, view.strides
+    return view._replace(shape=(n, 1, *sizes), strides=(stride, 0, *strides))
 
 
 def _tile(arch: Arch, channels: int, num_splits: int, dst_inner: bool) -> tuple[int, int, int]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton
 from triton.compiler import code_generator
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -30,16 +31,29 @@ def _kernel_warps(_semantic: Any = None) -> Any:
     return gl.constexpr(_semantic.builder.options.num_warps)
 
 
+@gluon.jit
+def _first_worker(FIRST: gl.constexpr, first: "Any", LAST: gl.constexpr, last: "Any") -> None:
+    FIRST(*first)
+
+
+@gluon.jit
+def _last_worker(FIRST: gl.constexpr, first: "Any", LAST: gl.constexpr, last: "Any") -> None:
+    LAST(*last)
+
+
 @builtin
 def _specialize_by_position(
     partitions: Any, warps: Any, registers: Any, _semantic: Any = None, _generator: Any = None
 ) -> Any:
-    (default, default_arguments), (worker, worker_arguments) = partitions
+    """Triton 3.5 gives the same arguments to every worker. There are one or two."""
+    (default, default_arguments), *workers = partitions
+    (first, first_arguments), (last, last_arguments) = workers[0], workers[-1]
+    both = [gl.constexpr(first), first_arguments, gl.constexpr(last), last_arguments]
     return gl.warp_specialize(
         default_arguments,
         default,
-        worker_arguments,
-        [worker],
+        first_arguments if len(workers) == 1 else gl.tuple(both),
+        [first] if len(workers) == 1 else [_first_worker, _last_worker],
         warps,
         registers,
         _semantic=_semantic,

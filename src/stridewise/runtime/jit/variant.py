@@ -84,8 +84,7 @@ def _flatten(items: Iterable[object], form: list[_Entry], values: list[_Value], 
             form.append(_FP32)
             values.append(item)
         elif type(item) is TensorMap:
-            tile = item.rows, item.columns, item.swizzle_bytes
-            form.append(_descriptor(item.dtype, len(item.sizes), *tile))
+            form.append(_descriptor(item.dtype, len(item.sizes), item.rows, item.columns))
             values.append(item)
         else:
             form.append(_constant(item))
@@ -162,7 +161,7 @@ def conform(lowered: Lowered, variant: Variant) -> Lowered | None:
 
 
 @functools.cache
-def _descriptor(dtype: str, rank: int, rows: int, columns: int, swizzle: int) -> tuple[str, int]:
-    block = [1] * (rank - 2) + [rows, columns]
+def _descriptor(dtype: str, rank: int, rows: int, columns: int) -> tuple[str, int]:
+    block, swizzle = [1] * (rank - 2) + [rows, columns], min(128, columns * ITEM_BYTES[dtype])
     layout = f"NVMMASharedLayout({swizzle}, {8 * ITEM_BYTES[dtype]}, {rank})"
     return f"tensordesc<{dtype}{block},{layout}>", 1

@@ -38,7 +38,7 @@ from stridewise.runtime.launch.parameters import (
 _INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _MAP_TYPES = {"fp16": 6, "fp32": 7, "bf16": 9, "tf32": 11}
-_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTIONS = {128: 2, 256: 3}
 _ANY_ADDRESS = 1 << 32  # stands in a descriptor until a launch replaces it
 

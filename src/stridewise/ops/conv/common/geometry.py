@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from math import gcd, prod
 from typing import NamedTuple
 
-from stridewise.core.view import cdiv
+from stridewise.core.view import View, cdiv
 from stridewise.ops.common.walks import Divisor, Stride, divisor
 from stridewise.ops.conv.problem import INPUT_GRAD, ConvProblem
 
@@ -98,6 +98,14 @@ def last_read(size: int, results: int, step: int, origin: int, taps: int, reach:
     reads, a NaN among them would reach the gradient.
     """
     return min(size, max(1, (results - 1) * step + origin + max((taps - 1) * reach, 0) + 1))
+
+
+def as_read(problem: ConvProblem) -> View:
+    """x with each axis cut to its `last_read`."""
+    x, im2col = problem.x, im2col_of(problem)
+    pairs = zip(im2col.positions, im2col.axes, strict=True)
+    read = [last_read(a.size, n, a.step, a.origin, a.taps, a.reach) for n, a in pairs]
+    return x._replace(shape=(*x.shape[:2], *read[::-1]))
 
 
 @functools.lru_cache(64)  # ranking and building both ask

@@ -1,7 +1,8 @@
 """Routes: which operands pass through a channels-last copy on their way to or from a solver.
 
 Tensor cores want the channels contiguous, so a channels-first activation is usually faster if it is
-repacked. A channels-last or expanded activation is always read in place.
+repacked. So is a channels-last one whose pixels are not whole vectors: the copy pads them. An
+expanded activation is always read in place.
 """
 
 from __future__ import annotations
@@ -11,10 +12,11 @@ import functools
 from stridewise.core.recipe import Recipe
 from stridewise.core.view import View
 from stridewise.device.arch import Arch
+from stridewise.ops.common.tma import addressable
 from stridewise.ops.conv import problem as slots
 from stridewise.ops.conv.common import wgrad_nan_fixup
 from stridewise.ops.conv.problem import FORWARD, INPUT_GRAD, ConvProblem, simplified
-from stridewise.ops.layout.repack import add_repack, packed, pixels_inner
+from stridewise.ops.layout.repack import add_repack, packed, pixels_inner, repack_us
 
 # A route has a letter for each operand of y = conv(x, w) that is repacked, and may end in MIRROR.
 # "" uses every operand in place, and "wx" repacks the weight and x.
@@ -26,8 +28,6 @@ Route = str
 # slide.
 MIRROR = "~"
 _FEW = 64
-
-_REPACK_SLOWDOWN = 0.97  # on an H100, the time of a repack's traffic relative to a plain copy's
 
 
 @functools.lru_cache(16)  # several solvers ask
@@ -56,15 +56,8 @@ def routes(problem: ConvProblem, arch: Arch, filters: bool = True) -> list[tuple
     repack_times = {MIRROR: wgrad_nan_fixup.MICROSECONDS}
     for name, view in ((x, problem.x), (y, problem.y), (weights, w)):
         if name:
-            repack_times[name] = _repack_us(view, arch)
+            repack_times[name] = repack_us(view, arch)
     return [(route, sum(map(repack_times.__getitem__, route))) for route in dict.fromkeys(options)]
-
-
-@functools.lru_cache(256)
-def _repack_us(view: View, arch: Arch) -> float:
-    padded = view.nbytes // view.shape[1] * max(view.shape[1], view.vector_width)
-    traffic_us = _REPACK_SLOWDOWN * (view.nbytes + padded) / arch.dram_bytes_per_us
-    return arch.profile.repack_launch_us + traffic_us
 
 
 def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
@@ -79,6 +72,8 @@ def reads_scalars(problem: ConvProblem, route: Route, arch: Arch) -> bool:
 @functools.lru_cache(256)
 def _repackable(view: View) -> bool:
     expanded = view.strides.count(0) > view.shape.count(1)
+    if view.strides[1] == 1:
+        return view.shape[1] > view.vector_width and not expanded and not addressable(view, 1)
     return view.strides[1] > 1 and not expanded and pixels_inner(view)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from math import gcd, prod
 from typing import NamedTuple, Protocol
 
@@ -67,6 +68,11 @@ def one_split(problem: ConvProblem, num_splits: int) -> ConvProblem:
     return problem._replace(x=x, w=w, y=y, epilogue=PLAIN)
 
 
+def is_dense_filter(w: View) -> bool:
+    """Whether a filter lies as [out, tap, channel], which is how Hopper's wgrad kernels write."""
+    return w.aligned and w.strides == partial_sums(w, PARTIALS).strides
+
+
 class Launcher(NamedTuple):
     """Adds to a recipe the launches of one tile. Arguments go in the kernel's order."""
 
@@ -121,6 +127,19 @@ class Launcher(NamedTuple):
         self.recipe.reserve(copy)
         add_repack(self.recipe, self.arch, source, copy)
         return copy
+
+    @contextlib.contextmanager
+    def dense_filter(self) -> Iterator[View]:
+        """Gives the launch within its result as [split, out, tap, channel]. If that is not w
+        itself, a launch follows that makes w of it."""
+        w, count = self.problem.w, self.num_splits
+        if count == 1 and is_dense_filter(w):
+            yield w
+            return
+        partial = partial_sums(w, PARTIALS)._replace(dtype="fp32" if count > 1 else w.dtype)
+        self.recipe.reserve(partial, count)
+        yield stacked(partial, count)
+        add_repack(self.recipe, self.arch, partial, w, num_splits=count)
 
     def reserve_splits(self, count: int) -> tuple[View, Int]:
         """Returns the memory for the splits' fp32 partial sums, and the stride between them."""

@@ -31,6 +31,7 @@ class Frame(NamedTuple):
     order: tuple[Divisor, ...]  # the first counts runs of VEC
     result_size: int  # along the strips
     VEC: Const
+    SCALAR_ROWS: bool  # neighbouring strips are neighbours in the target, but make no vector
 
 
 class Strides(NamedTuple):

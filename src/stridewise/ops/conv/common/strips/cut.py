@@ -63,15 +63,22 @@ class Cut(NamedTuple):
         products = strip.LENGTH.number * taps
         return self._replace(strip=strip, rows=min(rows, products), products=products)
 
-    def frame(self, vector_width: int = 1) -> Frame:
+    def frame(self, vector_width: int = 1, scalar_rows: bool = False) -> Frame:
         first, spacing, along, second, _ = self.counts
         divisors = tuple(map(divisor, (first // vector_width, spacing, along, second)))
-        return Frame(self.strips // vector_width, divisors, self.result_size, Const(vector_width))
+        runs = self.strips // vector_width
+        return Frame(runs, divisors, self.result_size, Const(vector_width), scalar_rows)
 
-    def arguments(self, vector_width: int = 1) -> dict[str, object]:
-        """The arguments that describe the strips to an fprop or dgrad kernel."""
+    def frame_for(self, target: View) -> Frame:
+        vector_width = self.vector_width(target)
+        return self.frame(vector_width, vector_width == 1 and pixels_inner(target))
+
+    def arguments(self, target: View | None = None) -> dict[str, object]:
+        """The arguments that describe the strips to an fprop or dgrad kernel. Given the `target`,
+        it moves vectors of neighbouring strips."""
         across = {"axes": self.across.axes, "phasings": self.across.phasings}
-        return {"frame": self.frame(vector_width), "strip": self.strip, **across}
+        frame = self.frame_for(target) if target else self.frame()
+        return {"frame": frame, "strip": self.strip, **across}
 
     def vector_width(self, target: View) -> int:
         """How many neighbouring strips one vector of the target holds."""

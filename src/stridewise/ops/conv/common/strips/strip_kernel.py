@@ -11,7 +11,7 @@ import triton.language as tl
 
 from stridewise.ops.common.arithmetic_kernel import multiply_add, widen
 from stridewise.ops.common.epilogue_kernel import activate, add_bias, add_residual, load_scale
-from stridewise.ops.common.indexing_kernel import digits, within
+from stridewise.ops.common.indexing_kernel import along_rows, digits, within
 
 if TYPE_CHECKING:
     from stridewise.ops.common.epilogue import Fused
@@ -135,11 +135,13 @@ def load_results(
 ) -> "Tensors":
     """The output's gradient along each strip."""
     o_strip, m_strip = locate_results(y, None, place, place, o_channel, m_channel)
-    p_strip = p_y + o_strip
+    FLAT: tl.constexpr = frame.SCALAR_ROWS and place[0].shape[0] == 1
+    p_strip = p_y + along_rows(o_strip, FLAT)
     grads = ()
     for i in tl.static_range(strip.LENGTH):
         m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
-        grads = grads + (tl.load(p_strip + i * strip.spacing * y.along, m_row, 0.0),)
+        b_row = tl.load(p_strip + i * strip.spacing * y.along, along_rows(m_row, FLAT), 0.0)
+        grads = grads + (tl.reshape(b_row, o_strip.shape) if FLAT else b_row,)
     return grads
 
 
@@ -164,7 +166,8 @@ def store_results(
         p_own = p_bias + o_channel * fused.bias_stride
         b_bias = tl.load(p_own, m_channel).to(tl.float32)
         b_scale = load_scale(p_own, m_channel) if fused.SCALED else None
-    p_strip = p_result + o_strip
+    FLAT: tl.constexpr = frame.SCALAR_ROWS and place[0].shape[0] == 1
+    p_strip = p_result + along_rows(o_strip, FLAT)
     for i in tl.static_range(len(sums)):
         o_row = i * strip.spacing * result.along
         m_row = m_strip & (place[3] + i * strip.spacing < frame.result_size)
@@ -174,4 +177,5 @@ def store_results(
         if p_residual is not None:
             b_sum = add_residual(b_sum, tl.load(p_residual + o_strip + o_row, m_row), fused.alpha)
         b_sum = activate(b_sum, fused.ACTIVATION, fused.slope)
-        tl.store(p_strip + o_row, b_sum.to(p_result.dtype.element_ty), m_row)
+        b_result = along_rows(b_sum.to(p_result.dtype.element_ty), FLAT)
+        tl.store(p_strip + o_row, b_result, along_rows(m_row, FLAT))

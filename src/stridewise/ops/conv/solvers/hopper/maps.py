@@ -14,7 +14,7 @@ from stridewise.ops.conv.solvers.hopper.arguments import Boxes
 Four = tuple[int, ...]  # a number for each of W, H, D and N
 
 MAX_STEP = 8  # TMA's limit on the distance between the elements of a box
-_MAX_EXTENT = 256  # TMA's limit on the length that a box covers
+MAX_EXTENT = 256  # TMA's limit on the length that a box covers
 
 
 def four(spatial: tuple[int, ...], batch: int, filler: int = 1) -> Four:
@@ -31,7 +31,7 @@ def flat_taps(weights: View) -> tuple[int, int] | None:
 
 @functools.cache
 def _longest_side(step: int) -> int:
-    return 1 << (_MAX_EXTENT // step).bit_length() - 1
+    return 1 << (MAX_EXTENT // step).bit_length() - 1
 
 
 @functools.lru_cache(4096)

@@ -15,15 +15,14 @@ from stridewise.ops.common.tiles import Tiles
 from stridewise.ops.common.tma import addressable, writable
 from stridewise.ops.common.walks import divisor
 from stridewise.ops.conv.common import geometry, moments
-from stridewise.ops.conv.common.geometry import Axis, Im2col, im2col_of, last_read
+from stridewise.ops.conv.common.geometry import Axis, Im2col, as_read, im2col_of
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
-from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, PARTIALS, ConvProblem
+from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, ConvProblem
 from stridewise.ops.conv.solvers.hopper import maps
 from stridewise.ops.conv.solvers.hopper.arguments import Columns, Schedule, SplitSchedule
 from stridewise.ops.conv.solvers.hopper.maps import Four, best_box, four
-from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin
-from stridewise.ops.layout.repack import add_repack, partial_sums, stacked
+from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin, is_dense_filter
 
 NAME = "hopper"
 
@@ -148,7 +147,7 @@ def _fprop_dgrad_tiles(
 
 def _wgrad_choices(problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: MayWin) -> Choices:
     (outs, channels), (positions, steps) = problem.w.shape[:2], _grid(problem, im2col)
-    staged, split_bytes = not _writes_directly(problem.w), 4 * prod(problem.w.shape)
+    staged, split_bytes = not is_dense_filter(problem.w), 4 * prod(problem.w.shape)
     require(not staged or split_bytes <= WORKSPACE_LIMIT, "it needs too much workspace")
     rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
     aligned_run = _aligned_run(problem.x)
@@ -172,10 +171,6 @@ def _misalignment(channels: int, chunk: int, aligned_run: int) -> float:
     """TMA is slower on a row that it has to finish with zeros, or that straddles cache lines."""
     ragged = 1 / cdiv(channels, chunk) if channels % chunk else 0.0
     return ragged + (_STRADDLING if aligned_run < chunk else 0.0)
-
-
-def _writes_directly(w: View) -> bool:
-    return w.aligned and w.strides == partial_sums(w, PARTIALS).strides
 
 
 def build(launcher: Launcher) -> None:
@@ -260,35 +255,33 @@ def _add_wgrad(launcher: Launcher) -> None:
     columns = problem.taps * chunks * tile.load_channels
     order = (cdiv(outs, tile.block_n), cdiv(columns, tile.block_m))
     tiles, vector_width = prod(order) * num_splits, gcd(channels, 2)
-    direct, partial = num_splits == 1 and _writes_directly(w), partial_sums(w, PARTIALS)
-    pairs = zip(im2col.positions, im2col.axes, strict=True)
-    read = [last_read(a.size, n, a.step, a.origin, a.taps, a.reach) for n, a in pairs]
-    x = problem.x._replace(shape=(*problem.x.shape[:2], *read[::-1]))
     column_order = (divisor(chunks), *[divisor(axis.taps) for axis in axes])
     if rows_in:
         t_y = maps.rows_map(problem.y, tile.block_k, tile.block_n)
     else:
         t_y = maps.channels_map(problem.y, box, _ONES, tile.block_n)
-    recipe.launch(
-        "stridewise.ops.conv.solvers.hopper.wgrad_kernel:stridewise_conv_hopper_wgrad",
-        min(tiles, arch.num_sms * tile.blocks_per_sm),
-        pipeline_options(tile),
-        t_x=maps.channels_map(x, box, steps, tile.load_channels),
-        t_y=t_y,
-        p_w=w if direct else stacked(partial, num_splits),
-        schedule=SplitSchedule(tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes),
-        boxes=maps.boxes_of(positions, box),
-        axes=axes,
-        columns=Columns(column_order, problem.taps, channels // vector_width, Const(vector_width)),
-        outs=outs,
-        BLOCK_M=Const(tile.block_m),
-        TAIL=Const(tile.block_m - (1 << (tile.block_m.bit_length() - 1))),
-        STAGES=Const(tile.num_stages),
-        PIXELS_INNER=rows_in,
-    )
-    if not direct:
-        recipe.reserve(partial, num_splits)
-        add_repack(recipe, arch, partial, w, num_splits=num_splits)
-    if problem.taps > 1:  # `last_read` keeps a single tap's overhang off x
+    with launcher.dense_filter() as p_w:
+        recipe.launch(
+            "stridewise.ops.conv.solvers.hopper.wgrad_kernel:stridewise_conv_hopper_wgrad",
+            min(tiles, arch.num_sms * tile.blocks_per_sm),
+            pipeline_options(tile),
+            t_x=maps.channels_map(as_read(problem), box, steps, tile.load_channels),
+            t_y=t_y,
+            p_w=p_w,
+            schedule=SplitSchedule(
+                tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes
+            ),
+            boxes=maps.boxes_of(positions, box),
+            axes=axes,
+            columns=Columns(
+                column_order, problem.taps, channels // vector_width, Const(vector_width)
+            ),
+            outs=outs,
+            BLOCK_M=Const(tile.block_m),
+            TAIL=Const(tile.block_m - (1 << (tile.block_m.bit_length() - 1))),
+            STAGES=Const(tile.num_stages),
+            PIXELS_INNER=rows_in,
+        )
+    if problem.taps > 1:  # `as_read` keeps a single tap's overhang off x
         sides = zip(range(len(w.shape) - 1, 1, -1), box, strict=False)
         add_overhang_fixup(recipe, problem, arch, sides)

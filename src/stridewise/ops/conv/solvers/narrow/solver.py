@@ -28,17 +28,22 @@ NAME = "narrow"
 
 _PACKAGE = "stridewise.ops.conv.solvers.narrow"
 _SLIDING = f"{_PACKAGE}.slide_kernel:stridewise_conv_narrow_sliding_fprop_dgrad"
-_WIDEST_GROUP, _FEW = 64, 8
+_WIDEST_GROUP, _FEW, _SLIM = 64, 8, 96
 _PLANES = 2.0  # scalar loads from a pack's many planes cost this many of those from a stem's few
 _STRADDLING = 0.2  # the cost of each further read of a gradient that is not in whole sectors
 _SPILLING = 1.3  # the slowdown when a block's tiles exceed its share of registers
 _INTERLEAVED = 12.0  # the slowdown of phases that each write a part of every sector
 
 
+def _is_slim(problem: ConvProblem) -> bool:
+    """Whether a dense layer has so few channels that loads, and not products, bound it."""
+    return max(problem.w.shape[:2]) <= _SLIM and max(problem.stride) == 1
+
+
 def require_class(problem: ConvProblem, arch: Arch) -> None:
     outs, ins = problem.filter.shape[:2]
     fewest = min(ins, outs) if problem.is_wgrad else ins  # wgrad may exchange x and y (`MIRROR`)
-    thin = problem.groups == 1 and fewest <= _FEW and problem.taps > 1
+    thin = problem.groups == 1 and (fewest <= _FEW or _is_slim(problem)) and problem.taps > 1
     narrow = problem.groups > 1 and 1 < max(ins, outs) <= _WIDEST_GROUP
     require(thin or narrow, "it takes narrow groups, or sources of a few channels")
 
@@ -88,7 +93,7 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
     interface.require_limits(problem)
-    few = problem.groups > 1 or problem.filter.shape[1] <= _FEW
+    few = problem.groups > 1 or problem.filter.shape[1] <= _FEW or _is_slim(problem)
     require(few, "the source has too many channels")
     for tile, cost in tiles_for(arch, NAME, problem.kernel):
         packing = packing_of(problem, tile, arch.num_sms)
@@ -130,7 +135,7 @@ def _add_fprop_dgrad(launcher: Launcher, packing: Packing) -> None:
         {"p_tiles": tiles},
         p_flag=flag,
         order=tuple(map(divisor, order)),
-        **strips.arguments(1 if packing.windows else strips.vector_width(problem.result)),
+        **strips.arguments(None if packing.windows else problem.result),
         packs=packs,
         source=strips.strides(problem.source),
         result=strips.strides(problem.result),
@@ -152,7 +157,7 @@ def _add_wgrad(launcher: Launcher, packing: Packing) -> None:
         f"{_PACKAGE}.narrow_kernel:stridewise_conv_narrow_wgrad",
         (packing.chunks, packing.out_tiles, packing.pack_count),
         packing.strip_tiles,
-        frame=strips.frame(strips.vector_width(problem.y)),
+        frame=strips.frame_for(problem.y),
         strip=strips.strip,
         axes=strips.across.axes,
         packs=packing.packs,
