@@ -31,17 +31,15 @@ from stridewise.ops.conv.configs import Tile
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import ConvProblem, flattened
 
-_MIN_SAMPLES = 2
+_MIN_SAMPLES = 6
 
 
 class Swept(NamedTuple):
     problem: ConvProblem
-    layout: str
-    stock: float
     times: dict[tuple[str, ranking.Config], float]
 
 
-def read(paths: Sequence[Path]) -> list[Swept]:
+def read(paths: Sequence[Path], arch: Arch) -> list[Swept]:
     sweeps = []
     for line in (line for path in paths for line in path.read_text().splitlines()):
         record = json.loads(line)
@@ -50,8 +48,8 @@ def read(paths: Sequence[Path]) -> list[Swept]:
             for solver, (route, tile, num_splits), time, _ in record["times"]
             if time is not None
         }
-        problem = ConvCase.from_json(record["case"]).problem(*record["setting"])
-        sweeps.append(Swept(problem, record["setting"][0], record["stock"], times))
+        problem = ConvCase.from_json(record["case"]).problem_on(arch, *record["setting"])
+        sweeps.append(Swept(problem, times))
     return sweeps
 
 
@@ -69,6 +67,7 @@ def fit_positive(
 
 
 def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], list[float]]:
+    """Each cost starts from its present value, so a sweep of a few shapes moves it little."""
     samples: dict[tuple[str, Tile], list[tuple[Work, int, float, float]]] = defaultdict(list)
     for swept in sweeps:
         problem = flattened(swept.problem)
@@ -76,13 +75,13 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
         for (name, config), time in swept.times.items():
             solver = ranking.SOLVERS[name]
             work = solver.work_of(problem, arch, config) if config.route in repack_times else None
-            if work and config.tile and (solver.is_specialist or work.slowdown == 1):
+            if work and config.tile and (name != "pointer" or work.slowdown == 1):
                 precision = tiles.ANY if solver.is_specialist else problem.precision
                 sample = (work, config.num_splits, repack_times[config.route], time)
                 samples[f"{name}.{problem.kernel}.{precision}", config.tile].append(sample)
 
     def fitted(key: str, tile: Tile) -> list[float]:
-        solver, _, precision = key.split(".")
+        solver, kernel, precision = key.split(".")
 
         def errors(values: Any) -> Any:
             cost = Cost(*map(float, values))
@@ -95,8 +94,8 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
                 ratios += [tie ** (0.05 * len(ratios) ** 0.5)] * 4
             return np.log(ratios)
 
-        guess = configs.estimate(arch, tile, solver, precision)
-        return fit_positive(errors, guess, (1.0, 0.1, 0.02, 0.05, 0.03))
+        guess = dict(configs.tiles_for(arch, solver, kernel, precision))[tile]
+        return fit_positive(errors, guess, (0.5, 0.1, 0.05, 0.05, 0.03))
 
     return {key: fitted(*key) for key, timed in samples.items() if len(timed) >= _MIN_SAMPLES}
 
@@ -126,10 +125,11 @@ def regrets(sweeps: Sequence[Swept], arch: Arch) -> list[float]:
 
 def main(card: str, paths: list[Path], check: bool = False) -> None:
     """`card` names a file of `device/profiles/`."""
-    path, sweeps = profiles.FOLDER / f"{card}.json", read(paths)
+    path = profiles.FOLDER / f"{card}.json"
     figures = json.loads(path.read_bytes())
     profile = profiles.profile_for(figures["architecture"], figures["device_name"])
     arch = named(profile.architecture)._replace(profile=profile)
+    sweeps = read(paths, arch)
     if not check:
         table = profile.tiles.get("conv", {}) | with_costs(arch, fit_tiles(sweeps, arch))
         if card == profiles.REFERENCE:

@@ -54,7 +54,7 @@ def main(
     for case, *setting in product(
         chosen, layout or ["last"], which or cases.PASSES, dtype or ["bf16"]
     ):
-        problem = case.problem(*setting)
+        problem = case.problem_on(handle.arch, *setting)
         ranked = [
             c for c in conv.candidates(problem, handle.arch) if not solver or c.solver in solver
         ]

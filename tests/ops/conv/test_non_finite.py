@@ -16,7 +16,7 @@ from stridewise.runtime.verify.tolerance import poison
 
 INF, NAN = float("inf"), float("nan")
 HOPPER = ON_GPU and handle().arch.generation == "hopper"
-DENSE = {"pointer", "hopper"} if HOPPER else {"pointer"}
+DENSE = {"pointer", "hopper", "halo"} if HOPPER else {"pointer"}
 
 # Each with the solvers that it is for. No side of y is a multiple of a box, a strip or a piece.
 CASES = {

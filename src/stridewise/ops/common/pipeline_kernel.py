@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from stridewise.runtime.jit.triton_compat import barrier
+from stridewise.runtime.jit.triton_compat import barrier, reinterpret
 
 Descriptor: TypeAlias = tma.tensor_descriptor
 Shared: TypeAlias = gl.shared_memory_descriptor
@@ -35,6 +35,23 @@ def make_barriers(COUNT: gl.constexpr) -> "Shared":
     for i in gl.static_range(COUNT):
         mbarrier.init(s_barriers.index(i), count=1)
     return s_barriers
+
+
+@gluon.jit
+def make_panel(
+    t_map: "Descriptor", STAGES: gl.constexpr, WIDTH: gl.constexpr
+) -> "tuple[Shared, Shared]":
+    """A ring of TMA blocks, and the same memory as one matrix of WIDTH columns a stage.
+
+    A swizzled matrix is stored as blocks of columns, so chunks in a row are one wide matrix.
+    """
+    COUNT: gl.constexpr = STAGES * (WIDTH // t_map.block_shape[4])
+    s_ring = gl.allocate_shared_memory(
+        t_map.dtype, ring_shape(COUNT, t_map.block_shape), t_map.layout
+    )
+    return s_ring, reinterpret(
+        s_ring, t_map.dtype, [STAGES, s_ring.shape[4], WIDTH], flat_layout(t_map.layout)
+    )
 
 
 @gluon.jit

@@ -74,13 +74,16 @@ class ConvCase(NamedTuple):
         args = ConvArgs(x, w, None, self.geometry, rule, moments=which == "moments")
         return CONVOLUTION.describe(args, arch).tasks
 
+    def problem_on(self, arch: Arch, layout: str, which: str, dtype: str = "bf16") -> ConvProblem:
+        """As a call on that card poses it, under PyTorch's present settings."""
+        return cast(ConvProblem, self.tasks(layout, which, dtype, arch)[0].problem)
+
     def problem(self, layout: str, which: str, dtype: str = "bf16") -> ConvProblem:
         """For any card. fp32 means TF32."""
-        problem = cast(ConvProblem, self.tasks(layout, which, dtype)[0].problem)
-        return problem._replace(tf32=dtype == "fp32")
+        return self.problem_on(INTERPRETER, layout, which, dtype)._replace(tf32=dtype == "fp32")
 
     def timed_pass(self, layout: str, which: str, dtype: str, on: Handle) -> TimedPass:
-        problem = cast(ConvProblem, self.tasks(layout, which, dtype, on.arch)[0].problem)
+        problem = self.problem_on(on.arch, layout, which, dtype)
         trial = make_trial(problem, on.device)
         call = self.stock_call(layout, which, trial.operands)
         return TimedPass(lambda: [call()], problem.flops, problem.nbytes, trial=trial)

@@ -41,6 +41,7 @@ class _Rule(NamedTuple):
     outer_period: int  # that of the batch, the other axes and the groups
     whole: bool = False  # rows leave no remainder, so that no tile mixes two samples
     grows: bool = True  # or else no size is larger than the problem's own
+    channels: bool = False  # their counts, by which a halo wgrad shares the filter among its warps
 
 
 _RULES = (
@@ -56,6 +57,7 @@ _RULES = (
     # For large filters and odd shapes, whose proxies above are too large or on other kernels.
     *[_Rule(True, row, outer, grows=False) for row in (8, 64) for outer in (1, 2, 4, 8)],
     _Rule(True, 256, 8, whole=True, grows=False),
+    *[_Rule(True, row, outer, grows=False, channels=True) for row in (8, 64) for outer in (1, 64)],
 )
 
 
@@ -112,7 +114,10 @@ def _proxy(problem: ConvProblem, tile: Tile, num_splits: int, rule: _Rule) -> Co
     outs, channels = problem.filter.shape[:2]
     groups = min(problem.groups, _near(problem.groups, 2, rule.outer_period))
     wanted = _channels(outs, tile.block_n + 1), _channels(channels, per_tap, period)
-    outs, channels = wanted if groups == 1 and rule.grows else map(min, wanted, (outs, channels))
+    if groups == 1 and rule.grows:
+        outs, channels = wanted
+    elif not rule.channels:
+        outs, channels = map(min, wanted, (outs, channels))
     k, c = (channels, outs) if problem.direction == INPUT_GRAD else (outs, channels)
     batch, xs, ys = _pixels(problem, pixels, rule)
     return _grouped(problem, batch, groups, k, c, xs, ys)

@@ -50,7 +50,7 @@ class Halo(NamedTuple):
     first_tap: int
     tap_strides: tuple[int, ...]  # along W and H
     channel_stride: int
-    swizzle: int  # the bytes of a channels-last pixel
+    swizzle: int  # the bytes of a row, if the rows are swizzled
 
 
 class Taps(NamedTuple):
@@ -77,6 +77,8 @@ class Schedule(NamedTuple):
     out_tiles: Divisor
     planes: int  # in a tile
     rows: int  # of the filter, for each plane
+    filter_tiles: int  # the tiles that load the filter; later ones find it in its ring
+    lag: int
 
 
 class SplitSchedule(NamedTuple):

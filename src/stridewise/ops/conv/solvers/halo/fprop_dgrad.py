@@ -18,12 +18,20 @@ from stridewise.ops.conv.configs import Tile, tiles_for
 from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, ConvProblem
 from stridewise.ops.conv.solvers.halo import planes
 from stridewise.ops.conv.solvers.halo.arguments import Operand, Ring, Schedule, Taps
-from stridewise.ops.conv.solvers.halo.planes import MAX_STAGES, PAGE, PAGES, Plane, Source
+from stridewise.ops.conv.solvers.halo.planes import (
+    BYTES_PER_CYCLE,
+    MAX_STAGES,
+    PAGE,
+    PAGES,
+    Plane,
+    Source,
+)
 from stridewise.ops.conv.solvers.hopper.maps import flat_taps, leading
 from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin
 
 _BLOCK, _PIECE = 128, 32  # positions in a block of the result, and in a channels-first piece of it
 _MAX_TAPS = 12  # along W, since they are unrolled
+_PAUSE = 130  # the cycles between two of the filter's rows, on an H100
 _SHALLOW = 1.1  # the slowdown with only two of the filter's rows in flight
 
 
@@ -31,7 +39,7 @@ class Layout(NamedTuple):
     slowdown: float
     plane: Plane
     weights: Operand
-    rings: tuple[Ring, Ring, Ring]  # of planes, of the filter's rows and of the result's blocks
+    pages: tuple[int, int, int]  # of a plane, of a filter's row and of a block of the result
 
 
 def _source(problem: ConvProblem) -> Source:
@@ -64,7 +72,7 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
 
 @functools.lru_cache(256)
 def _layout(source: Source, tile: Tile, outs_inner: bool) -> Layout | None:
-    """The box that costs least, with as many stages as then fit."""
+    """The box that costs least."""
     taps, item = source.axes[0].taps, source.item
     row_bytes = taps * tile.block_n * tile.block_k * item
     span = planes.widest_span(tile.block_n * item) if outs_inner else tile.block_k * item
@@ -84,22 +92,15 @@ def _layout(source: Source, tile: Tile, outs_inner: bool) -> Layout | None:
             if not (plane := planes.plane_of(source, box, rows, tile.block_k)):
                 continue
             spare = PAGES - 1 - 2 * (plane.pages * box.segments + row_pages) - block_pages
-            loaded = plane.load_bytes * box.segments / rows + row_bytes
-            slowdown = planes.slowdown(loaded, steps, tile.block_n)
+            loads = plane.load_cycles * box.segments / rows + row_bytes / BYTES_PER_CYCLE
+            slowdown = planes.slowdown(loads, steps, tile.block_n, _PAUSE)
             slowdown *= _SHALLOW if spare < row_pages else 1
             if spare >= 0 and box.boxes * slowdown < least:
                 best, least = plane, box.boxes * slowdown
     if best is None:
         return None
     pages = (best.pages * best.box.segments, row_pages, block_pages)
-    stages = _stages(pages, best.rows, tile.block_m // _BLOCK)
-    first_row = 1 + pages[0] * stages[0]
-    rings = (
-        Ring(0, 1, pages[0], stages[0], best.nbytes * best.box.segments),
-        Ring(32, first_row, row_pages, stages[1], row_bytes),
-        Ring(64, first_row + row_pages * stages[1], block_pages, stages[2], 0),
-    )
-    return Layout(least / best.box.boxes, best, weights, rings)
+    return Layout(least / best.box.boxes, best, weights, pages)
 
 
 @functools.lru_cache(256)
@@ -111,6 +112,14 @@ def _stages(pages: tuple[int, int, int], rows: int, blocks: int) -> list[int]:
         if pages[ring] <= spare and stages[ring] < MAX_STAGES:
             stages[ring], spare = stages[ring] + 1, spare - pages[ring]
     return stages
+
+
+def _stages_beside_filter(pages: tuple[int, int, int], steps: int, blocks: int) -> list[int] | None:
+    """The stages of each ring if the whole filter stays in its own, and enough others then fit."""
+    staged = min(blocks, 2)
+    spare = PAGES - 1 - steps * pages[1] - staged * pages[2]
+    fits = 2 <= steps <= MAX_STAGES and spare >= 3 * pages[0]
+    return [min(spare // pages[0], MAX_STAGES), steps, staged] if fits else None
 
 
 def _at_once(tile: Tile, taps: int, item: int) -> int:
@@ -126,11 +135,22 @@ def build(launcher: Launcher) -> None:
     source, outs_inner = _source(problem), not addressable(problem.filter, 1)
     layout = _layout(source, tile, outs_inner)
     assert layout is not None
-    plane, (plane_ring, row_ring, block_ring) = layout.plane, layout.rings
+    plane, pages, blocks = layout.plane, layout.pages, tile.block_m // _BLOCK
     outs, taps, inner = problem.filter.shape[0], source.axes[0].taps, source.pixels_inner
     halo = planes.halo_argument(source, plane, plane.pages)
     out_tiles = cdiv(outs, tile.block_n)
-    tiles, count = out_tiles * plane.box.boxes, cdiv(source.channels, tile.block_k)
+    tiles = out_tiles * plane.box.boxes
+    grid = min(tiles, launcher.arch.num_sms)
+    steps = cdiv(source.channels, tile.block_k) * problem.taps // taps
+    # A program's tiles all have the same N tile, and so the same filter, if the grid allows it.
+    resident = (
+        None
+        if grid % out_tiles or tile.extra >= 100
+        else _stages_beside_filter(pages, steps, blocks)
+    )
+    stages = resident or _stages(pages, plane.rows, blocks)
+    first_row = 1 + pages[0] * stages[0]
+    first_block = first_row + pages[1] * stages[1]
 
     def block_map(view: View) -> object:
         if inner:
@@ -146,7 +166,7 @@ def build(launcher: Launcher) -> None:
     strides = (1, weights.strides[0], tap_stride, 0, 0)
     launcher.recipe.launch(
         "stridewise.ops.conv.solvers.halo.fprop_dgrad_kernel:stridewise_conv_halo_fprop_dgrad",
-        min(tiles, launcher.arch.num_sms),
+        grid,
         pipeline_options(tile),
         t_source=planes.halo_map(problem.source, source, plane, problem.tf32),
         t_filter=planes.paged_map(
@@ -156,15 +176,28 @@ def build(launcher: Launcher) -> None:
         t_residual=epilogue.residual and block_map(epilogue.residual),
         p_bias=epilogue.bias,
         schedule=Schedule(
-            tiles, divisor(out_tiles), count * all_taps // taps // plane.rows, plane.rows
+            tiles,
+            divisor(out_tiles),
+            steps // plane.rows,
+            plane.rows,
+            grid if resident else tiles,
+            tile.extra % 100 * 100,
         ),
         boxes=planes.boxes_argument(source, plane.box),
         halo=halo,
         taps=Taps(Const(source.tap_offsets), Const(source.axes[0].step if inner else 1)),
         weights=layout.weights,
-        planes=plane_ring,
-        rows=row_ring,
-        results=block_ring._replace(nbytes=block_ring.pages * PAGE * bool(epilogue.residual)),
+        planes=Ring(0, 1, pages[0], stages[0], plane.nbytes * plane.box.segments),
+        rows=Ring(
+            32,
+            first_row,
+            pages[1],
+            stages[1],
+            taps * prod(sides) * layout.weights.pieces * source.item,
+        ),
+        results=Ring(
+            64, first_block, pages[2], stages[2], pages[2] * PAGE * bool(epilogue.residual)
+        ),
         fused=epilogue.fused,
         outs=outs,
         **block_sizes(tile),

@@ -76,9 +76,10 @@ def _loader(
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
         i_box, i_outs = divide(i_tile, schedule.out_tiles)
         w, h, d, n = rings.corner_of(boxes, i_box)
+        loads = (i_tile < schedule.filter_tiles).to(gl.int32)
         for i_plane in range(schedule.planes):
             rings.wait_empty(planes, plane_turn)
-            s_full = rings.expect(s_barriers, planes, plane_turn)
+            s_full = rings.expect(s_barriers, planes, plane_turn, planes.nbytes)
             for i in range(1 << boxes.shifts[4]):
                 s_page = s_pages.index(rings.page_of(planes, plane_turn) + i * halo.plane_pages)
                 corner = (w + (i << boxes.shifts[0]), h, d, n)
@@ -87,9 +88,9 @@ def _loader(
             i_outer, i_chunk = divide(i_plane, halo.planes[0])
             for i_row in range(schedule.rows):
                 rings.wait_empty(rows, row_turn)
-                s_row = rings.expect(s_barriers, rows, row_turn)
+                s_row = rings.expect(s_barriers, rows, row_turn, rows.nbytes * loads)
                 tap, channel = (i_outer * schedule.rows + i_row) * TAPS, i_chunk * halo.chunk
-                for i in range(weights.pieces):
+                for i in range(weights.pieces * loads):
                     out = i_outs * BLOCK_N + i * weights.piece_channels
                     at = (zero, zero, tap) + ((channel, out) if OUTS_INNER else (out, channel))
                     i_page = rings.page_of(rows, row_turn) + i * weights.piece_pages
@@ -156,7 +157,7 @@ def _storer(
             )  # fmt: skip
             tma.store_wait(0)
         if i_next < blocks:
-            s_full = rings.expect(s_barriers, results, turn)
+            s_full = rings.expect(s_barriers, results, turn, results.nbytes)
             if t_residual is not None:
                 _move_block(
                     t_residual, s_pages, s_full, i_page, i_next, schedule, boxes,
@@ -343,6 +344,13 @@ def _consumer(
         o_blocks = o_blocks + (o_block + o_lane + halo.first_tap,)
 
     plane_turn, row_turn, turn = rings.first_turn(0), rings.first_turn(0), rings.first_turn(0)
+    rings.wait_full(planes, plane_turn)
+    ptx.run(
+        "{ .reg .pred p; .reg .u32 a, b; mov.u32 a, %clock; again: mov.u32 b, %clock;"
+        " sub.u32 b, b, a; setp.lt.u32 p, b, $1; @p bra.uni again; }",
+        "=r,r",
+        ((o_thread >> 7) * schedule.lag,),
+    )
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
         blocks, i_row = ptx.zeros(BLOCK_M // 128, BLOCK_N), gl.to_tensor(0)
         # If the loop might not run, ptxas would serialise the wgmma instructions.

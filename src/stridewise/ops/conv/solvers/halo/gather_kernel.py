@@ -106,14 +106,19 @@ def by_positions(
 
 @gluon.jit
 def by_channels(
-    o_at: gl.tensor, halo: "Halo", taps: "Taps", ITEM: gl.constexpr, PIXELS_INNER: gl.constexpr
+    o_at: gl.tensor,
+    halo: "Halo",
+    taps: "Taps",
+    ITEM: gl.constexpr,
+    PIXELS_INNER: gl.constexpr,
+    SWIZZLED: gl.constexpr,
 ) -> "tuple[Tensors, ...]":
     OFFSETS: gl.constexpr = taps.OFFSETS
     ACROSS: gl.constexpr = 16 * taps.STEP
     o_next = o_at + 8 * halo.channel_stride
     places = (o_at, o_next, o_at + ACROSS, o_next + ACROSS)
-    if not PIXELS_INNER:
-        fragments = (load_matrices(swizzled(o_at, halo.swizzle), True),)
+    if SWIZZLED:
+        fragments = (load_matrices(swizzled(o_at, halo.swizzle), not PIXELS_INNER),)
     elif ITEM == 4:
         fragments = _whole_words(places, OFFSETS)
     else:

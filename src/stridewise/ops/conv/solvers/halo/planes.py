@@ -18,9 +18,11 @@ PAGE = 1024  # bytes; the longest period of a swizzle
 PAGES = 226  # the rest of an SM's shared memory is left to Triton
 MAX_STAGES = 16
 
-# On an H100: the bytes that an SM takes from L2 in a cycle, what TMA spends on starting a row, in
-# bytes, and the share of its time in shared memory by which a load delays the products.
-_BYTES_PER_CYCLE, _ROW_BYTES, _CONTENTION = 48, 16, 0.6
+# What TMA takes on an H100: the bytes that it moves in a cycle, and the cycles of a row. A row
+# without a swizzle is slower, and far slower if it lies outside the tensor.
+BYTES_PER_CYCLE, _LEAST_ROW_CYCLES = 48, 2
+_PLAIN_BYTES_PER_CYCLE, _PLAIN_ROW_CYCLES, _PLAIN_OUTSIDE = 29, 3.5, 5.5
+_RAGGED = 1.5  # the slowdown of a swizzled row that it has to finish with zeros
 
 
 class Source(NamedTuple):
@@ -31,8 +33,8 @@ class Source(NamedTuple):
     channels: int
     item: int
     pixels_inner: bool
-    # A channels-first row's bytes are an odd multiple of this, so that a gather has no bank
-    # conflicts.
+    # The bytes of a row with no swizzle are an odd multiple of this, so that a gather has no bank
+    # conflicts. It is 0 if the rows are swizzled.
     pitch: int
 
     @property
@@ -52,6 +54,9 @@ def source_of(problem: ConvProblem, pixels_inner: bool) -> Source:
     im2col, view = im2col_of(problem), problem.source
     axes = (*im2col.axes, *(UNIT_AXIS,) * (3 - len(im2col.axes)))
     pitch = 32 if view.item_bytes == 4 and not problem.is_wgrad else 16
+    unmoved = (axes[0].taps, axes[0].step, axes[0].origin) == (1, 1, 0)
+    if not pixels_inner or (unmoved and problem.is_wgrad):  # `ldmatrix` can gather these
+        pitch = 0
     positions = four(im2col.positions, view.shape[0])
     return Source(positions, axes, view.shape[1], view.item_bytes, pixels_inner, pitch)
 
@@ -101,7 +106,7 @@ class Plane(NamedTuple):
     chunk: int
     extents: Four
     nbytes: int
-    load_bytes: int  # with the cost of TMA's rows
+    load_cycles: float
 
     @property
     def pages(self) -> int:
@@ -111,21 +116,42 @@ class Plane(NamedTuple):
 def plane_of(source: Source, box: Box, rows: int, chunk: int) -> Plane | None:
     (w, h, d, n), (across, down, deep), item = box.sides, source.axes, source.item
     w = (w - 1) * across.step + (across.taps - 1) * abs(across.reach) + 1
-    if source.pixels_inner:
+    if source.pitch:
         w = (cdiv((w + source.lead) * item, source.pitch) | 1) * source.pitch // item
     if rows > 1:
         h = (h - 1) * down.step + (rows - 1) * abs(down.reach) + 1
     if max(w, h if rows > 1 else h * down.step, d * deep.step, n) > MAX_EXTENT:
         return None
     nbytes, row = w * h * d * n * chunk * item, (w if source.pixels_inner else chunk) * item
-    return Plane(box, rows, chunk, (w, h, d, n), nbytes, nbytes + nbytes // row * _ROW_BYTES)
+    if source.pitch:
+        inside = _inside(down, source.positions[1], box.sides[1])
+        inside *= _inside(deep, source.positions[2], box.sides[2])
+        cycles = _PLAIN_ROW_CYCLES + row / _PLAIN_BYTES_PER_CYCLE
+        cycles *= 1 + _PLAIN_OUTSIDE * (1 - inside)
+    else:
+        size, side = (across.size, w) if source.pixels_inner else (source.channels, chunk)
+        cycles = max(_LEAST_ROW_CYCLES, row / BYTES_PER_CYCLE)
+        cycles *= 1 + _RAGGED * bool(size % side) / cdiv(size, side)
+    return Plane(box, rows, chunk, (w, h, d, n), nbytes, nbytes // row * cycles)
 
 
-def slowdown(load_bytes: float, steps: float, columns: int) -> float:
-    """How much longer so many wgmma steps take for the loads beside them. A step is bound by the
-    tensor cores, or by reading its operands from shared memory, at 128 bytes a cycle."""
+@functools.lru_cache(1024)
+def _inside(axis: Axis, positions: int, side: int) -> float:
+    """Along one axis, the share of the boxes' reads that fall within the source."""
+    starts = [axis.origin + j * axis.reach for j in range(axis.taps)]
+    reads = [
+        min(positions, cdiv(axis.size - start, axis.step)) - max(0, cdiv(-start, axis.step))
+        for start in starts
+    ]
+    return sum([n for n in reads if n > 0]) / (axis.taps * cdiv(positions, side) * side)
+
+
+def slowdown(load_cycles: float, steps: float, columns: int, pause: float = 0) -> float:
+    """How much longer so many wgmma steps take for the loads beside them, and for `pause` cycles.
+    A step is bound by the tensor cores, or by reading shared memory, at 128 bytes a cycle."""
     cycles = steps * max(columns / 2, 16 + columns / 4)
-    return max(1 + _CONTENTION * load_bytes / 128 / cycles, load_bytes / _BYTES_PER_CYCLE / cycles)
+    smooth_max: float = ((cycles + pause) ** 4 + (0.9 * load_cycles) ** 4) ** 0.25
+    return smooth_max / cycles
 
 
 def bit_strides(box: Box, strides: Four, segment_stride: int) -> tuple[int, ...]:
@@ -161,7 +187,7 @@ def halo_argument(source: Source, plane: Plane, segment_pages: int) -> Halo:
         -_lowest(down) * row * covered,
         (across.reach * pixel, down.reach * row * covered),
         w * item if source.pixels_inner else item,
-        pixel,
+        w * item if source.pixels_inner else pixel,
     )
 
 
@@ -189,7 +215,7 @@ def activation_map(
 
 def halo_map(view: View, source: Source, plane: Plane, tf32: bool) -> TensorMap:
     inner = source.pixels_inner
-    dense = activation_map(view, plane.extents, plane.chunk, inner, tf32, not inner)
+    dense = activation_map(view, plane.extents, plane.chunk, inner, tf32, not source.pitch)
     down = 1 if plane.rows > 1 else source.axes[1].step
     return dense._replace(steps=(1, 1, down, source.axes[2].step, 1))
 

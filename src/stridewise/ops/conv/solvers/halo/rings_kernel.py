@@ -84,13 +84,13 @@ def wait_full(ring: "Ring", turn: "Tensors") -> gl.tensor:
 
 
 @gluon.jit
-def expect(s_barriers: "Shared", ring: "Ring", turn: "Tensors") -> "Shared":
+def expect(s_barriers: "Shared", ring: "Ring", turn: "Tensors", nbytes: gl.tensor) -> "Shared":
     """Marks the stage as full once its bytes have come. Returns the barrier for their loads."""
     run(
         "{ .reg .pred p; elect.sync _|p, -1;"
         " @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; }",
         "=r,r,r",
-        (_barrier(ring, turn, 0), ring.nbytes),
+        (_barrier(ring, turn, 0), nbytes),
     )
     return s_barriers.index(ring.barriers + turn[0])
 

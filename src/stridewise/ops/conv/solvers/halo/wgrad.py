@@ -124,7 +124,7 @@ def _cuts(source: Source, tile: Tile) -> list[Cut]:
     """Those that fit the registers, the cheapest first, as judged on a typical box."""
     (across, down, deep), taps = source.axes, _unrolled(source)
     room, options = tile.block_m // (_UNIT * _WARPS) // taps * _WARPS, []
-    box = Box(1, (32, 4, 1, 1) if down.taps > 1 else (64, 1, 1, 2), 1)
+    box = Box(1, (32, 4, 1, 1) if down.taps > 1 else (32, 1, 1, 4), 1)
     for rows in dict.fromkeys((down.taps, 1)):
         for chunk in (16, 32, 64, 128, 256)[: 5 if source.pixels_inner else 3]:
             each = across.taps // taps * rows * chunk // _UNIT
@@ -141,10 +141,11 @@ def _cuts(source: Source, tile: Tile) -> list[Cut]:
 def _slowdown(source: Source, tile: Tile, cut: Cut, plane: Plane) -> float:
     """A box's time, over that of a full tile with no loads."""
     box, rows = plane.box, cut.units * _unrolled(source) * _UNIT * _WARPS
-    loaded = cut.planes * plane.load_bytes * box.segments + box.volume * tile.block_n * source.item
+    loads = cut.planes * plane.load_cycles * box.segments
+    loads += box.volume * tile.block_n * source.item / planes.BYTES_PER_CYCLE
     steps = rows // 64 * box.volume * source.item // 32
     share = rows / tile.block_m * (box.volume + _PAUSE) / tile.block_k
-    return share * planes.slowdown(loaded, steps, tile.block_n)
+    return share * planes.slowdown(loads, steps, tile.block_n)
 
 
 def _segment_pages(source: Source, tile: Tile, cut: Cut, plane: Plane) -> int:
@@ -200,7 +201,8 @@ def build(launcher: Launcher) -> None:
     grad_strides = (item if inner else span, row, row * h, row * h * d)
     halo, offsets = planes.halo_argument(source, plane, pages), source.tap_offsets
     if _unrolled(source) == 1 and (not inner or item == 4):
-        halo, offsets = halo._replace(first_tap=halo.first_tap + offsets[0] * halo.swizzle), (0,)
+        lead = offsets[0] * (item if inner else halo.swizzle)
+        halo, offsets = halo._replace(first_tap=halo.first_tap + lead), (0,)
     bits = tile.block_k.bit_length() - 1  # every box has as many, so that they share a kernel
 
     def padded(strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -236,6 +238,7 @@ def build(launcher: Launcher) -> None:
             AT_ONCE=Const(_at_once(cut.units * len(offsets), len(offsets), tile.block_n)),
             PAGES=Const(PAGES),
             PIXELS_INNER=inner,
+            SWIZZLED=not source.pitch,
         )
     if problem.taps > 1:  # `as_read` keeps a single tap's overhang off x
         dims, rank = range(len(problem.x.shape) - 1, 1, -1), len(launcher.problem.x.shape)

@@ -53,7 +53,8 @@ def _loader(
         for i_box in range(i_first, gl.minimum(i_first + schedule.split_boxes, schedule.boxes)):
             w, h, d, n = rings.corner_of(boxes, i_box)
             rings.wait_empty(ring, turn)
-            s_full, i_page = rings.expect(s_barriers, ring, turn), rings.page_of(ring, turn)
+            s_full = rings.expect(s_barriers, ring, turn, ring.nbytes)
+            i_page = rings.page_of(ring, turn)
             for i_segment in range(1 << boxes.shifts[4]):
                 corner = (w + (i_segment << boxes.shifts[0]), h, d, n)
                 for i in range(grads.pieces):
@@ -109,6 +110,7 @@ def _step(
     AT_ONCE: gl.constexpr,
     DTYPE: gl.constexpr,
     PIXELS_INNER: gl.constexpr,
+    SWIZZLED: gl.constexpr,
 ) -> "tuple[Tensors, ...]":
     """Starts one wgmma step for each block."""
     ITEM: gl.constexpr = DTYPE.primitive_bitwidth // 8
@@ -119,7 +121,9 @@ def _step(
             for j in gl.static_range(i, i + AT_ONCE):
                 if j % TAPS == 0 and j < len(blocks):
                     o_at = o_units[j // TAPS] + o_x
-                    fragments = fragments + by_channels(o_at, halo, taps, ITEM, PIXELS_INNER)
+                    fragments = fragments + by_channels(
+                        o_at, halo, taps, ITEM, PIXELS_INNER, SWIZZLED
+                    )
             ptx.begin_products()
         sums = ptx.multiply_add(blocks[i], fragments[i], low, high, DTYPE, not PIXELS_INNER)
         updated = updated + (sums,)
@@ -144,13 +148,16 @@ def _consumer(
     AT_ONCE: gl.constexpr,
     DTYPE: gl.constexpr,
     PIXELS_INNER: gl.constexpr,
+    SWIZZLED: gl.constexpr,
 ) -> None:
     ITEM: gl.constexpr = DTYPE.primitive_bitwidth // 8
     TAPS: gl.constexpr = len(taps.OFFSETS)
     BIT: gl.constexpr = 4 if ITEM == 2 else 3  # of a position's index: the first past a wgmma step
     BITS: gl.constexpr = len(grad_strides)
     o_thread = ptx.threads()
-    if PIXELS_INNER:
+    if PIXELS_INNER and SWIZZLED:
+        o_lane = (o_thread & 15) * halo.channel_stride + (o_thread & 16)
+    elif PIXELS_INNER:
         o_lane = ((o_thread >> 2) & 7) * halo.channel_stride + (o_thread & 3) * (4 * taps.STEP)
     else:
         o_position = (o_thread & 7) + ((o_thread >> 1) & 8)
@@ -180,7 +187,7 @@ def _consumer(
                     low = grads.low + ((o_y + k * grad_strides[BIT]) >> 4)
                     blocks = _step(
                         blocks, o_units, o_x + k * halo.bit_strides[BIT], low, grads.high, halo,
-                        taps, AT_ONCE, DTYPE, PIXELS_INNER,
+                        taps, AT_ONCE, DTYPE, PIXELS_INNER, SWIZZLED,
                     )  # fmt: skip
             blocks = ptx.finished(blocks)
             rings.release(ring, turn, True)
@@ -207,13 +214,14 @@ def stridewise_conv_halo_wgrad(
     AT_ONCE: gl.constexpr,  # fragments that are gathered together
     PAGES: gl.constexpr,
     PIXELS_INNER: gl.constexpr,  # of x and y
+    SWIZZLED: gl.constexpr,  # the rows of x
 ) -> None:
     s_pages, s_barriers = rings.make_pages(t_x, PAGES)
     warp_specialize(
         [
             (_consumer, (
                 p_w, schedule, halo, taps, units, grads, grad_strides, ring, outs,
-                BLOCK_N, UNITS, AT_ONCE, t_x.dtype, PIXELS_INNER,
+                BLOCK_N, UNITS, AT_ONCE, t_x.dtype, PIXELS_INNER, SWIZZLED,
             )),
             (_loader, (
                 t_x, t_y, s_pages, s_barriers, schedule, boxes, halo, grads, ring,

@@ -6,6 +6,9 @@ A tile is a box of BLOCK_M positions, which may span several images, by BLOCK_N 
 each tap, TMA reads the box moved by that tap and fills what lies outside the tensor with zeros:
 that is the padding. One producer warp loads ahead, also across tiles. The consumer warps multiply,
 and then store the tile through shared memory in slices of up to 64 columns.
+
+TMA cannot move a row by less than a vector, so a channels-first source is read only if no tap
+moves along its rows. Each slice of the box is then a load of its own.
 """
 
 from typing import TYPE_CHECKING
@@ -22,6 +25,7 @@ from stridewise.ops.common.pipeline_kernel import (
     advance,
     flat_layout,
     make_barriers,
+    make_panel,
     operand,
     release_previous,
     ring_shape,
@@ -60,6 +64,22 @@ def _find_tile(
 
 
 @gluon.jit
+def _load_rows(
+    t_source: "Descriptor",
+    s_source: "Shared",
+    s_ready: "Shared",
+    i_first: gl.tensor,
+    corner: "Tensors",
+    channel: gl.tensor,
+    boxes: "Boxes",
+    SLICES: gl.constexpr,
+) -> None:
+    for i in gl.static_range(SLICES):
+        at = _slice_corner(corner, channel, boxes, None, None, 64 * i, True, True)
+        tma_load(t_source, at, s_ready, s_source.index(i_first + i))
+
+
+@gluon.jit
 def _producer(
     t_source: "Descriptor",
     t_filter: "Descriptor",
@@ -73,9 +93,11 @@ def _producer(
     phasings: "tuple[Phasing, ...]",
     BLOCK_N: gl.constexpr,
     OUTS_INNER: gl.constexpr,
+    SOURCE_ROWS: gl.constexpr,
 ) -> None:
-    BLOCK_K: gl.constexpr = s_source.shape[5]
-    NBYTES: gl.constexpr = t_source.block_type.nbytes + t_filter.block_type.nbytes
+    BLOCK_K: gl.constexpr = s_source.shape[4 if SOURCE_ROWS else 5]
+    LOADS: gl.constexpr = s_source.shape[0] // s_full.shape[0]
+    NBYTES: gl.constexpr = LOADS * t_source.block_type.nbytes + t_filter.block_type.nbytes
     i_stage, parity = gl.to_tensor(0), gl.to_tensor(1)
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
         i_outs, i_phase, corner = _find_tile(i_tile, schedule, boxes)
@@ -93,8 +115,14 @@ def _producer(
                         s_ready = s_full.index(i_stage)
                         mbarrier.wait(s_empty.index(i_stage), parity)
                         mbarrier.expect(s_ready, NBYTES)
-                        at = [corner[3], d, h, w, c]
-                        tma_load(t_source, at, s_ready, s_source.index(i_stage))
+                        if SOURCE_ROWS:
+                            moved = (w, h, d, corner[3])
+                            _load_rows(
+                                t_source, s_source, s_ready, i_stage * LOADS, moved, c, boxes, LOADS
+                            )
+                        else:
+                            at = [corner[3], d, h, w, c]
+                            tma_load(t_source, at, s_ready, s_source.index(i_stage))
                         entry = (
                             [tap, c, i_outs * BLOCK_N] if OUTS_INNER else [tap, i_outs * BLOCK_N, c]
                         )
@@ -149,8 +177,9 @@ def _consumer(
     OUTS_INNER: gl.constexpr,
     SWAP_AB: gl.constexpr,
     PIXELS_INNER: gl.constexpr,
+    SOURCE_ROWS: gl.constexpr,
 ) -> None:
-    BLOCK_M: gl.constexpr = s_source.shape[1]
+    BLOCK_M: gl.constexpr = s_source.shape[2 if SOURCE_ROWS else 1]
     ROWS: gl.constexpr = BLOCK_N if SWAP_AB else BLOCK_M
     COLUMNS: gl.constexpr = BLOCK_M if SWAP_AB else BLOCK_N
     SLICE: gl.constexpr = COLUMNS if COLUMNS < 64 else 64  # in Triton 3.5, `min` gives a tensor
@@ -187,7 +216,7 @@ def _consumer(
         b_sum = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         for i_step in range(steps):
             mbarrier.wait(s_full.index(i_stage), parity)
-            s_pixels = operand(s_source, i_stage, SWAP_AB)
+            s_pixels = operand(s_source, i_stage, SWAP_AB != SOURCE_ROWS)
             s_weights = operand(s_filter, i_stage, SWAP_AB == OUTS_INNER)
             if SWAP_AB:
                 pending = hopper.warpgroup_mma(s_weights, s_pixels, b_sum, is_async=True)
@@ -266,28 +295,23 @@ def stridewise_conv_hopper_fprop_dgrad(
     outs: int,
     partials: "WelfordPartials",
     sizes: "tuple[int, ...]",  # of the result; only with `partials`
+    BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
     BUFFERS: gl.constexpr,  # for slices of the result; all of them when there is a residual
     OUTS_INNER: gl.constexpr,  # of the filter
     SWAP_AB: gl.constexpr,  # pixels are the product's columns
     PIXELS_INNER: gl.constexpr,  # of the result
+    SOURCE_ROWS: gl.constexpr,  # the source is channels-first
 ) -> None:
     DTYPE: gl.constexpr = t_source.dtype
-    s_source = gl.allocate_shared_memory(
-        DTYPE, ring_shape(STAGES, t_source.block_shape), t_source.layout
-    )
+    WIDTH: gl.constexpr = BLOCK_M if SOURCE_ROWS else t_source.block_shape[4]
+    s_source, s_source_flat = make_panel(t_source, STAGES, WIDTH)
     s_filter = gl.allocate_shared_memory(
         DTYPE, ring_shape(STAGES, t_filter.block_shape), t_filter.layout
     )
     s_result = gl.allocate_shared_memory(
         DTYPE, ring_shape(BUFFERS, t_result.block_shape), t_result.layout
-    )
-    s_source_flat = reinterpret(
-        s_source,
-        DTYPE,
-        [STAGES, s_source.shape[4], s_source.shape[5]],
-        flat_layout(t_source.layout),
     )
     s_filter_flat = reinterpret(
         s_filter,
@@ -323,6 +347,7 @@ def stridewise_conv_hopper_fprop_dgrad(
                     OUTS_INNER,
                     SWAP_AB,
                     PIXELS_INNER,
+                    SOURCE_ROWS,
                 ),
             ),
             (
@@ -340,6 +365,7 @@ def stridewise_conv_hopper_fprop_dgrad(
                     phasings,
                     BLOCK_N,
                     OUTS_INNER,
+                    SOURCE_ROWS,
                 ),
             ),
         ],

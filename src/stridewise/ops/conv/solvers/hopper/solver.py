@@ -30,7 +30,7 @@ _SLICE = 64  # columns of the accumulator that leave at once
 # Values of `Work.misalignment`, where a row that TMA finishes with zeros counts 1. Measured on an
 # H100.
 _STRADDLING = 0.35  # of rows that straddle cache lines
-_FAR_ROWS = 0.2  # of a channels-first gradient
+_FAR_ROWS = 0.2  # of a channels-first operand
 _ONES = (1, 1, 1, 1)
 
 
@@ -45,7 +45,8 @@ def _require_tma(problem: ConvProblem, im2col: Im2col) -> None:
     require(max(problem.stride) <= maps.MAX_STEP, "the stride is too large for TMA")
     farthest = max(map(abs, problem.padding + problem.dilation)) * max(problem.w.shape[2:])
     require(farthest < 1 << 28, "the padding or dilation is too large")
-    require(addressable(problem.source, 1), "the input is not channels-last in whole vectors")
+    readable = addressable(problem.source, 1) or _reads_rows(problem)
+    require(readable, "the input is not channels-last in whole vectors")
     if problem.is_wgrad:
         require(prod(problem.w.shape) < 1 << 30, "the filter is too large")
         readable = addressable(problem.y, 1) or addressable(problem.y, -1)
@@ -67,6 +68,16 @@ def _require_tma(problem: ConvProblem, im2col: Im2col) -> None:
         require(_has_even_phases(im2col), "fused statistics need phases of equal length")
 
 
+def _reads_rows(problem: ConvProblem) -> bool:
+    """Whether fprop or dgrad reads a channels-first source. The tensor cores transpose only 16-bit
+    operands."""
+    source = problem.source
+    if source.strides[1] == 1 or problem.is_wgrad or problem.tf32 or problem.moments:
+        return False
+    unmoved = (problem.w.shape[-1], problem.padding[-1], max(problem.stride)) == (1, 0, 1)
+    return unmoved and addressable(source, -1)
+
+
 def _grid(problem: ConvProblem, im2col: Im2col) -> tuple[Four, Four]:
     """The positions along each axis, and the stride that limits a box's side."""
     return four(im2col.positions, problem.x.shape[0]), four(problem.stride[::-1], 1)
@@ -83,7 +94,8 @@ def _fprop_dgrad_box(
     if problem.moments and problem.moments.samples > 1:
         boxes, box = best_box((*positions[:3], 1), steps, tile.block_m)
         return boxes * positions[3] * (box[3:] == (1,)), box
-    return best_box(positions, steps, tile.block_m, 1 if problem.result.strides[1] == 1 else _SLICE)
+    in_rows = problem.result.strides[1] != 1 or problem.source.strides[1] != 1
+    return best_box(positions, steps, tile.block_m, _SLICE if in_rows else 1)
 
 
 def _slices(tile: Tile) -> int:
@@ -100,14 +112,16 @@ def _fprop_dgrad_choices(
     problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: MayWin
 ) -> Choices:
     (positions, steps), phases = _grid(problem, im2col), prod(im2col.phases)
-    rows_out, nbytes = problem.result.strides[1] != 1, problem.nbytes
+    rows_in, nbytes = _reads_rows(problem), problem.nbytes
     share = prod(positions) * phases / arch.num_sms
+    pixel_us = problem.source.item_bytes / arch.profile.gemm_cache_bytes_per_sm_us
     for rate, tile, cost, out_tiles, tile_steps, misalignment in _fprop_dgrad_tiles(
         tiles_for(arch, NAME, problem.kernel, problem.precision),
         *problem.filter.shape[:2],
         problem.taps / phases,
         _aligned_run(problem.source),
-        rows_out,
+        rows_in,
+        problem.result.strides[1] != 1,
         problem.epilogue.residual is not None,
     ):
         if not may_win(rate * share + cost.launch):
@@ -117,7 +131,9 @@ def _fprop_dgrad_choices(
             continue
         boxes = _fprop_dgrad_box(problem, positions, steps, tile)[0]
         if 0 < (blocks := boxes * phases * out_tiles) < 1 << 30:
-            yield tile, cost, Work(blocks, tile_steps, nbytes, misalignment)
+            # L2 serves several SMs as fast as one if they read the same box at the same time.
+            slowdown = max(1.0, tile.block_m * tile.block_k * pixel_us / out_tiles / cost.step)
+            yield tile, cost, Work(blocks, tile_steps, nbytes, misalignment, slowdown)
 
 
 @functools.lru_cache(1024)
@@ -127,6 +143,7 @@ def _fprop_dgrad_tiles(
     channels: int,
     taps: float,
     aligned_run: int,
+    rows_in: bool,
     rows_out: bool,
     residual: bool,
 ) -> list[tuple[float, Tile, Cost, int, float, float]]:
@@ -134,11 +151,13 @@ def _fprop_dgrad_tiles(
     size."""
     options = []
     for tile, cost in tiles:
-        if (rows_out and not tile.swap_ab) or (residual and tile.store_buffers < _slices(tile)):
+        if (rows_in or rows_out) and not tile.swap_ab:
+            continue
+        if residual and tile.store_buffers < _slices(tile):
             continue
         steps, out_tiles = taps * cdiv(channels, tile.block_k), cdiv(outs, tile.block_n)
         misalignment = _misalignment(channels, tile.block_k, aligned_run)
-        misalignment += _misalignment(outs, tile.block_n, 1024) / 4
+        misalignment += _misalignment(outs, tile.block_n, 1024) / 4 + _FAR_ROWS * rows_in
         block = cost.block + steps * (1 + cost.misalignment_cost * misalignment) * cost.step
         rate = out_tiles * block / tile.block_m
         options.append((rate, tile, cost, out_tiles, steps, misalignment))
@@ -163,8 +182,8 @@ def _wgrad_choices(problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: Ma
 
 
 def _aligned_run(view: View) -> int:
-    """The pixels' alignment in channels: the largest power of two, to 1024, in their stride."""
-    return gcd(view.strides[-1], 1024)
+    """The alignment of TMA's rows: the largest power of two, to 1024, in their stride."""
+    return gcd(view.strides[-1 if view.strides[1] == 1 else 1], 1024)
 
 
 def _misalignment(channels: int, chunk: int, aligned_run: int) -> float:
@@ -216,12 +235,16 @@ def _add_fprop_dgrad(launcher: Launcher) -> None:
         t_filter = maps.filter_map(weights.swapped(), tile.block_k, tile.block_n, problem.tf32)
     else:
         t_filter = maps.filter_map(weights, tile.block_n, tile.block_k, problem.tf32)
-    source_steps = four(tuple([axis.step for axis in im2col.axes]), 1)
+    if rows_in := _reads_rows(problem):
+        t_source = maps.rows_map(problem.source, _SLICE, tile.block_k)
+    else:
+        source_steps = four(tuple([axis.step for axis in im2col.axes]), 1)
+        t_source = maps.channels_map(problem.source, box, source_steps, tile.block_k, problem.tf32)
     recipe.launch(
         "stridewise.ops.conv.solvers.hopper.fprop_dgrad_kernel:stridewise_conv_hopper_fprop_dgrad",
         blocks,
         pipeline_options(tile),
-        t_source=maps.channels_map(problem.source, box, source_steps, tile.block_k, problem.tf32),
+        t_source=t_source,
         t_filter=t_filter,
         t_result=result_map(problem.result),
         t_residual=epilogue.residual and result_map(epilogue.residual),
@@ -234,12 +257,14 @@ def _add_fprop_dgrad(launcher: Launcher) -> None:
         outs=outs,
         partials=partials,
         sizes=partials and four(problem.result.shape[:1:-1], problem.result.shape[0]),
+        BLOCK_M=Const(tile.block_m),
         BLOCK_N=Const(tile.block_n),
         STAGES=Const(tile.num_stages),
         BUFFERS=Const(tile.store_buffers),
         OUTS_INNER=outs_inner,
         SWAP_AB=tile.swap_ab,
         PIXELS_INNER=rows_out,
+        SOURCE_ROWS=rows_in,
     )
     if partials:
         moments.add_welford_merge(recipe, problem, arch, partials)
@@ -255,6 +280,8 @@ def _add_wgrad(launcher: Launcher) -> None:
     columns = problem.taps * chunks * tile.load_channels
     order = (cdiv(outs, tile.block_n), cdiv(columns, tile.block_m))
     tiles, vector_width = prod(order) * num_splits, gcd(channels, 2)
+    if num_splits == 1 and channels % 8 == 0:
+        vector_width = 8
     column_order = (divisor(chunks), *[divisor(axis.taps) for axis in axes])
     if rows_in:
         t_y = maps.rows_map(problem.y, tile.block_k, tile.block_n)

@@ -19,13 +19,13 @@ from stridewise.ops.common.indexing_kernel import digits, divide
 from stridewise.ops.common.pipeline_kernel import (
     accumulator_layout,
     advance,
-    flat_layout,
     make_barriers,
+    make_panel,
     operand,
     release_previous,
-    ring_shape,
+    sliced,
 )
-from stridewise.runtime.jit.triton_compat import num_warps, reinterpret, tma_load, warp_specialize
+from stridewise.runtime.jit.triton_compat import num_warps, tma_load, warp_specialize
 
 if TYPE_CHECKING:
     from stridewise.ops.common.pipeline_kernel import Descriptor, Shared
@@ -117,6 +117,31 @@ def _store(
 
 
 @gluon.jit
+def _store_panel(
+    p_w,
+    b_sum: gl.tensor,
+    i_chunk: gl.tensor,
+    i_out: gl.tensor,
+    i_split: gl.tensor,
+    columns: "Columns",
+    outs: int,
+    CHUNK: gl.constexpr,
+) -> None:
+    """A thread's sums come in pairs, which fill half a sector in 16 bits. So those are first
+    rearranged into vectors, a chunk at a time."""
+    if p_w.dtype.element_ty.is_fp32():
+        _store(p_w, b_sum, i_chunk, i_out, i_split, columns, outs, CHUNK)
+    else:
+        LAYOUT: gl.constexpr = gl.BlockedLayout(
+            [1, 8], [256 // CHUNK, CHUNK // 8], [num_warps(), 1], [1, 0]
+        )
+        chunks = sliced(b_sum.to(p_w.dtype.element_ty), b_sum.shape[1] // CHUNK)
+        for i in gl.static_range(len(chunks)):
+            b_chunk = gl.convert_layout(chunks[i], LAYOUT)
+            _store(p_w, b_chunk, i_chunk + i, i_out, i_split, columns, outs, CHUNK)
+
+
+@gluon.jit
 def _zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS, num_warps(), 16))
 
@@ -162,27 +187,10 @@ def _consumer(
         release_previous(s_empty, i_stage, steps > 0)
 
         i_chunk = i_columns * (BLOCK_M // CHUNK)
-        _store(p_w, b_sum, i_chunk, i_outs * BLOCK_N, i_split, columns, outs, CHUNK)
+        _store_panel(p_w, b_sum, i_chunk, i_outs * BLOCK_N, i_split, columns, outs, CHUNK)
         if s_tail is not None:
             i_chunk += s_x.shape[2] // CHUNK
-            _store(p_w, b_tail, i_chunk, i_outs * BLOCK_N, i_split, columns, outs, CHUNK)
-
-
-@gluon.jit
-def _panel(
-    t_map: "Descriptor", STAGES: gl.constexpr, WIDTH: gl.constexpr
-) -> "tuple[Shared, Shared]":
-    """A ring of TMA blocks, and the same memory as one [BLOCK_K, WIDTH] matrix a stage.
-
-    A swizzled matrix is stored as blocks of columns, so chunks in a row are one wide matrix.
-    """
-    COUNT: gl.constexpr = STAGES * (WIDTH // t_map.block_shape[4])
-    s_ring = gl.allocate_shared_memory(
-        t_map.dtype, ring_shape(COUNT, t_map.block_shape), t_map.layout
-    )
-    return s_ring, reinterpret(
-        s_ring, t_map.dtype, [STAGES, s_ring.shape[4], WIDTH], flat_layout(t_map.layout)
-    )
+            _store_panel(p_w, b_tail, i_chunk, i_outs * BLOCK_N, i_split, columns, outs, CHUNK)
 
 
 @gluon.jit
@@ -201,10 +209,10 @@ def stridewise_conv_hopper_wgrad(
     PIXELS_INNER: gl.constexpr,  # of y
 ) -> None:
     CHUNK: gl.constexpr = t_x.block_shape[4]
-    s_x, s_x_flat = _panel(t_x, STAGES, BLOCK_M - TAIL)
-    s_y, s_y_flat = _panel(t_y, STAGES, t_y.block_shape[4])
+    s_x, s_x_flat = make_panel(t_x, STAGES, BLOCK_M - TAIL)
+    s_y, s_y_flat = make_panel(t_y, STAGES, t_y.block_shape[4])
     if TAIL > 0:
-        s_tail, s_tail_flat = _panel(t_x, STAGES, TAIL)
+        s_tail, s_tail_flat = make_panel(t_x, STAGES, TAIL)
     else:
         s_tail: gl.constexpr = None  # type: ignore[no-redef]
         s_tail_flat: gl.constexpr = None  # type: ignore[no-redef]

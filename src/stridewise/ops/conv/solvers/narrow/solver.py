@@ -36,8 +36,10 @@ _INTERLEAVED = 12.0  # the slowdown of phases that each write a part of every se
 
 
 def _is_slim(problem: ConvProblem) -> bool:
-    """Whether a dense layer has so few channels that loads, and not products, bound it."""
-    return max(problem.w.shape[:2]) <= _SLIM and max(problem.stride) == 1
+    """Whether a dense layer is bound by its loads, and has taps across rows to share them."""
+    outs, channels, *outer, inner = problem.w.shape
+    shared = prod(outer) > 1 and inner <= 3 and max(problem.stride) == 1
+    return shared and max(outs, channels) <= _SLIM
 
 
 def require_class(problem: ConvProblem, arch: Arch) -> None:

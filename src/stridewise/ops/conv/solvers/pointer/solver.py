@@ -26,6 +26,7 @@ NAME = "pointer"
 # asynchronous.
 _SLOWDOWN = {16: 0.0, 8: 0.25, 4: 1.5, 2: 6.0}
 _STORE_SLOWDOWN = {16: 0.1, 8: 0.3, 4: 0.8, 2: 1.5}  # to a channels-first result
+_SCATTERED = 12.0  # to a channels-first filter, whose every element is a store of its own
 _PARTIAL_LINES = 1.7  # for groups narrower than a cache line
 _STRIDED_ROWS = 1.5  # for a weight gradient that reads every n-th fp32 value of a row
 
@@ -57,6 +58,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
             slowdown *= 1.15
         if problem.x.item_bytes == 4 and problem.stride[-1] > 1 and pixels_inner(problem.x):
             slowdown *= _STRIDED_ROWS
+        if taps > 1 and pixels_inner(problem.w):
+            stores = _SCATTERED * problem.w.nbytes
     else:
         phases = prod(im2col.phases)
         gemm_m, gemm_k, run, copies = pixels, cdiv(terms, phases), channels, problem.groups * phases
