@@ -30,7 +30,8 @@ def require_gain(problem: Problem, arch: Arch, microseconds: float) -> None:
     traits = traits_of(stage_of(problem))
     vectors = traits.vector_bytes >= VECTOR_BYTES and not traits.transposes
     require(vectors, f"{_SLOWER} on rows that are not whole vectors")
-    require(not is_shallow(traits) or traits.reduced <= 4, f"{_SLOWER} on many short columns")
+    short = is_shallow(traits) and traits.reduced > 4 and "softmax" not in problem.op
+    require(not short, f"{_SLOWER} on many short columns")
     usual_order = (
         problem.op != "vector_norm" or cast(Options, problem.options).order in VECTOR_NORMS
     )
