@@ -16,6 +16,7 @@ from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 
 _MIN_TF32_CHANNELS, _MIN_TF32_FLOPS = 16, 1 << 25  # the channels are those of each side
+_MIN_STRIDED_TF32_CHANNELS = 128  # of a strided channels-first 1x1 layer's input
 
 
 def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:
@@ -56,5 +57,5 @@ def _cudnn_uses_tf32(problem: ConvProblem) -> bool:
     if max(problem.stride) == 1:
         return True
     if problem.taps == 1:
-        return not pixels_inner(problem.x)
+        return not pixels_inner(problem.x) or problem.w.shape[1] >= _MIN_STRIDED_TF32_CHANNELS
     return not (problem.direction == INPUT_GRAD and len(problem.stride) == 3 and problem.taps > 27)

@@ -78,7 +78,6 @@ class Schedule(NamedTuple):
     planes: int  # in a tile
     rows: int  # of the filter, for each plane
     filter_tiles: int  # the tiles that load the filter; later ones find it in its ring
-    lag: int
 
 
 class SplitSchedule(NamedTuple):

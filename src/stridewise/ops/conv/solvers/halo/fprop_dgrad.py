@@ -143,11 +143,9 @@ def build(launcher: Launcher) -> None:
     grid = min(tiles, launcher.arch.num_sms)
     steps = cdiv(source.channels, tile.block_k) * problem.taps // taps
     # A program's tiles all have the same N tile, and so the same filter, if the grid allows it.
-    resident = (
-        None
-        if grid % out_tiles or tile.extra >= 100
-        else _stages_beside_filter(pages, steps, blocks)
-    )
+    # Keeping it pays only beside a channels-first source, whose own loads are slow.
+    may_stay = inner and grid % out_tiles == 0
+    resident = _stages_beside_filter(pages, steps, blocks) if may_stay else None
     stages = resident or _stages(pages, plane.rows, blocks)
     first_row = 1 + pages[0] * stages[0]
     first_block = first_row + pages[1] * stages[1]
@@ -180,8 +178,7 @@ def build(launcher: Launcher) -> None:
             divisor(out_tiles),
             steps // plane.rows,
             plane.rows,
-            grid if resident else tiles,
-            tile.extra % 100 * 100,
+            grid if resident else tiles
         ),
         boxes=planes.boxes_argument(source, plane.box),
         halo=halo,

@@ -344,13 +344,6 @@ def _consumer(
         o_blocks = o_blocks + (o_block + o_lane + halo.first_tap,)
 
     plane_turn, row_turn, turn = rings.first_turn(0), rings.first_turn(0), rings.first_turn(0)
-    rings.wait_full(planes, plane_turn)
-    ptx.run(
-        "{ .reg .pred p; .reg .u32 a, b; mov.u32 a, %clock; again: mov.u32 b, %clock;"
-        " sub.u32 b, b, a; setp.lt.u32 p, b, $1; @p bra.uni again; }",
-        "=r,r",
-        ((o_thread >> 7) * schedule.lag,),
-    )
     for i_tile in range(gl.program_id(0), schedule.tiles, gl.num_programs(0)):
         blocks, i_row = ptx.zeros(BLOCK_M // 128, BLOCK_N), gl.to_tensor(0)
         # If the loop might not run, ptxas would serialise the wgmma instructions.
