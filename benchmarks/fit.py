@@ -32,11 +32,24 @@ from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import ConvProblem, flattened
 
 _MIN_SAMPLES = 6
+_ROUNDS, _SHARED_ERROR = 3, 0.8
 
 
 class Swept(NamedTuple):
     problem: ConvProblem
     times: dict[tuple[str, ranking.Config], float]
+
+
+class _Sample(NamedTuple):
+    work: Work
+    num_splits: int
+    repack_us: float
+    time: float
+    problem: int
+
+    def ratio(self, cost: Cost, tile: Tile, arch: Arch) -> float:
+        kernel_us = predict(cost, tile.blocks_per_sm, self.work, self.num_splits, arch)
+        return (self.repack_us + kernel_us) / self.time
 
 
 def read(paths: Sequence[Path], arch: Arch) -> list[Swept]:
@@ -67,9 +80,13 @@ def fit_positive(
 
 
 def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], list[float]]:
-    """Each cost starts from its present value, so a sweep of a few shapes moves it little."""
-    samples: dict[tuple[str, Tile], list[tuple[Work, int, float, float]]] = defaultdict(list)
-    for swept in sweeps:
+    """Each cost starts from its present value, so a sweep of a few shapes moves it little.
+
+    An error that all of a problem's candidates share changes no ranking. So after each round, most
+    of it is taken out of that problem's times.
+    """
+    samples: dict[tuple[str, Tile], list[_Sample]] = defaultdict(list)
+    for index, swept in enumerate(sweeps):
         problem = flattened(swept.problem)
         repack_times = dict(routes.routes(problem, arch) + routes.routes(problem, arch, False))
         for (name, config), time in swept.times.items():
@@ -77,7 +94,7 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
             work = solver.work_of(problem, arch, config) if config.route in repack_times else None
             if work and config.tile and (name != "pointer" or work.slowdown == 1):
                 precision = tiles.ANY if solver.is_specialist else problem.precision
-                sample = (work, config.num_splits, repack_times[config.route], time)
+                sample = _Sample(work, config.num_splits, repack_times[config.route], time, index)
                 samples[f"{name}.{problem.kernel}.{precision}", config.tile].append(sample)
 
     def fitted(key: str, tile: Tile) -> list[float]:
@@ -85,19 +102,24 @@ def fit_tiles(sweeps: Sequence[Swept], arch: Arch) -> dict[tuple[str, Tile], lis
 
         def errors(values: Any) -> Any:
             cost = Cost(*map(float, values))
-            ratios = [
-                (repack_us + predict(cost, tile.blocks_per_sm, work, num_splits, arch)) / time
-                for work, num_splits, repack_us, time in samples[key, tile]
-            ]
+            ratios = [s.ratio(cost, tile, arch) / shared[s.problem] for s in samples[key, tile]]
             if precision == tiles.ANY:  # few sweeps leave an SM short of blocks
                 tie = cost.lone_step / (cost.step * configs.lone_share(tile))
                 ratios += [tie ** (0.05 * len(ratios) ** 0.5)] * 4
             return np.log(ratios)
 
         guess = dict(configs.tiles_for(arch, solver, kernel, precision))[tile]
-        return fit_positive(errors, guess, (0.5, 0.1, 0.05, 0.05, 0.03))
+        return fit_positive(errors, guess, (0.5, 0.1, 0.3, 0.1, 0.06))
 
-    return {key: fitted(*key) for key, timed in samples.items() if len(timed) >= _MIN_SAMPLES}
+    shared = [1.0] * len(sweeps)
+    for _ in range(_ROUNDS):
+        costs = {key: fitted(*key) for key, timed in samples.items() if len(timed) >= _MIN_SAMPLES}
+        ratios: list[list[float]] = [[] for _ in sweeps]
+        for (key, tile), cost in costs.items():
+            for sample in samples[key, tile]:
+                ratios[sample.problem].append(sample.ratio(Cost(*cost), tile, arch))
+        shared = [geometric_mean(each or [1]) ** _SHARED_ERROR for each in ratios]
+    return costs
 
 
 def with_costs(arch: Arch, costs: dict[tuple[str, Tile], list[float]]) -> profiles.Table:

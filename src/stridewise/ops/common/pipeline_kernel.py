@@ -39,18 +39,19 @@ def make_barriers(COUNT: gl.constexpr) -> "Shared":
 
 @gluon.jit
 def make_panel(
-    t_map: "Descriptor", STAGES: gl.constexpr, WIDTH: gl.constexpr
+    t_map: "Descriptor", STAGES: gl.constexpr, WIDTH: gl.constexpr, STACKED: gl.constexpr = 1
 ) -> "tuple[Shared, Shared]":
     """A ring of TMA blocks, and the same memory as one matrix of WIDTH columns a stage.
 
-    A swizzled matrix is stored as blocks of columns, so chunks in a row are one wide matrix.
+    A swizzled matrix is stored as blocks of columns, so chunks in a row are one wide matrix. Blocks
+    that are as wide as the matrix may be STACKED instead.
     """
-    COUNT: gl.constexpr = STAGES * (WIDTH // t_map.block_shape[4])
+    COUNT: gl.constexpr = STAGES * STACKED * (WIDTH // t_map.block_shape[4])
     s_ring = gl.allocate_shared_memory(
         t_map.dtype, ring_shape(COUNT, t_map.block_shape), t_map.layout
     )
     return s_ring, reinterpret(
-        s_ring, t_map.dtype, [STAGES, s_ring.shape[4], WIDTH], flat_layout(t_map.layout)
+        s_ring, t_map.dtype, [STAGES, STACKED * s_ring.shape[4], WIDTH], flat_layout(t_map.layout)
     )
 
 

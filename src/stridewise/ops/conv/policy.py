@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from math import prod
 
+from stridewise.core.errors import require
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
 from stridewise.ops.common.costs import require_timings
@@ -17,6 +18,8 @@ from stridewise.ops.layout.repack import pixels_inner
 
 _MIN_TF32_CHANNELS, _MIN_TF32_FLOPS = 16, 1 << 25  # the channels are those of each side
 _MIN_STRIDED_TF32_CHANNELS = 128  # of a strided channels-first 1x1 layer's input
+_THIN, _WHOLE_GROUP = 16, 64  # channels
+_SLIM_FIRST, _SLIM_LAST = 64, 32  # the most channels on either side, by the layout
 
 
 def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:
@@ -35,7 +38,55 @@ def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:
 def require_gain(problem: ConvProblem, arch: Arch, microseconds: float) -> None:
     if problem.direction == BIAS_GRAD or arch.platform != "cuda":
         return  # any call that MIOpen gets can start its search
-    require_timings(arch.is_timed, arch)
+    if not arch.is_timed:
+        require_timings(_portable_solvers_win(problem), arch)
+    for name, is_in_class in _VENDORS_CLASSES.items():
+        require(not is_in_class(problem), f"auto: the vendor is faster on {name}")
+
+
+def _is_depthwise(problem: ConvProblem) -> bool:
+    return problem.groups > 1 and problem.w.shape[1] == 1
+
+
+def _has_channels_last_rows(problem: ConvProblem) -> bool:
+    """Stock copies a 1-D convolution's operands into channels-first, and slowly."""
+    is_last = problem.x.strides[1] == problem.y.strides[1] == 1
+    return len(problem.stride) == 1 and is_last and problem.x.shape[1] > 1
+
+
+def _is_exact(problem: ConvProblem) -> bool:
+    """Only the pointer solver has such arithmetic, and without the tensor cores."""
+    is_grouped_row = problem.groups > 1 and len(problem.stride) == 1  # cuDNN runs group by group
+    return problem.precision == "fp32" and not (_is_depthwise(problem) or is_grouped_row)
+
+
+def _needs_transposed_tf32(problem: ConvProblem) -> bool:
+    """The tensor cores cannot transpose TF32, and with one tap nothing repays the copies."""
+    is_last = problem.x.strides[1] == 1 and len(problem.stride) > 1
+    return problem.tf32 and problem.is_wgrad and problem.taps == 1 and is_last
+
+
+_VENDORS_CLASSES = {
+    "fp32 without TF32": _is_exact,
+    "the TF32 weight gradient of a channels-last 1x1 layer": _needs_transposed_tf32,
+}
+
+
+def _portable_solvers_win(problem: ConvProblem) -> bool:
+    """Whether they gain 1.3 times or more over the problem's class, on an H100."""
+    outs, channels = problem.w.shape[0] // problem.groups, problem.w.shape[1]
+    if _is_depthwise(problem) or _has_channels_last_rows(problem):
+        return True
+    if problem.precision != "half":
+        return False
+    is_first = pixels_inner(problem.x) and pixels_inner(problem.y)
+    if problem.groups > 1:
+        return is_first or outs % _WHOLE_GROUP != 0 or len(problem.stride) == 1
+    if problem.taps == 1:  # cuBLAS can read aligned planes in place
+        return is_first and prod(problem.x.shape[2:]) % problem.x.vector_width != 0
+    if min(outs, channels) < _THIN or len(problem.stride) == 1:
+        return True
+    return max(outs, channels) <= (_SLIM_FIRST if is_first else _SLIM_LAST)
 
 
 def with_tf32_allowed(problem: ConvProblem) -> ConvProblem:

@@ -174,11 +174,7 @@ def build(launcher: Launcher) -> None:
         t_residual=epilogue.residual and block_map(epilogue.residual),
         p_bias=epilogue.bias,
         schedule=Schedule(
-            tiles,
-            divisor(out_tiles),
-            steps // plane.rows,
-            plane.rows,
-            grid if resident else tiles
+            tiles, divisor(out_tiles), steps // plane.rows, plane.rows, grid if resident else tiles
         ),
         boxes=planes.boxes_argument(source, plane.box),
         halo=halo,

@@ -31,6 +31,7 @@ _WARPS, _UNIT = 8, 16  # a unit has so many channels
 _REGISTERS = 200  # of a thread, beside those for addresses
 _SHALLOW = 1.15  # the slowdown with only two stages
 _SHORT_ROW, _MANY_SAMPLES = 24, 16  # TMA is slow on a shorter row of TF32
+_EMPTIEST = 16  # other solvers beat a 16-bit tile with fewer than one useful row in so many
 _PAUSE = 8  # what the end of a box costs, in positions
 
 
@@ -109,6 +110,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
     copies_us = sum([repack_us(view, arch) for view, _ in copies])
     staged, pixels, options = not is_dense_filter(problem.w), prod(source.positions), []
     for tile, cost in tiles_for(arch, "halo", problem.kernel, problem.precision):
+        if not problem.tf32 and entries // outs * _EMPTIEST < tile.block_m:
+            continue
         steps = entries / outs / tile.block_m * pixels / tile.block_k
         least = lower_bound(cost._replace(block=0), cdiv(outs, tile.block_n), steps, arch.num_sms)
         options.append((copies_us + least, tile, cost))

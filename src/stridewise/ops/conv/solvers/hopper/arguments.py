@@ -15,6 +15,13 @@ class Boxes(NamedTuple):
     shifts: tuple[int, ...]  # log2 of the sides
 
 
+class Groups(NamedTuple):
+    """No tile straddles two groups."""
+
+    tiles: Divisor  # along N, in a group
+    channels: int  # of the source, in a group
+
+
 class Schedule(NamedTuple):
     """The order of fprop's and dgrad's tiles: N tiles, then phases, boxes, and phases again.
 

@@ -18,9 +18,9 @@ from stridewise.ops.conv.common import geometry, moments
 from stridewise.ops.conv.common.geometry import Axis, Im2col, as_read, im2col_of
 from stridewise.ops.conv.common.wgrad_nan_fixup import add_overhang_fixup
 from stridewise.ops.conv.configs import Tile, tiles_for
-from stridewise.ops.conv.problem import PACKED_X, PACKED_Y, ConvProblem
+from stridewise.ops.conv.problem import INPUT_GRAD, PACKED_X, PACKED_Y, ConvProblem
 from stridewise.ops.conv.solvers.hopper import maps
-from stridewise.ops.conv.solvers.hopper.arguments import Columns, Schedule, SplitSchedule
+from stridewise.ops.conv.solvers.hopper.arguments import Columns, Groups, Schedule, SplitSchedule
 from stridewise.ops.conv.solvers.hopper.maps import Four, best_box, four
 from stridewise.ops.conv.solvers.interface import Choices, Launcher, MayWin, is_dense_filter
 
@@ -36,7 +36,9 @@ _ONES = (1, 1, 1, 1)
 
 def require_class(problem: ConvProblem, arch: Arch) -> None:
     require(arch.generation == "hopper", "it needs a Hopper GPU")
-    require(problem.groups == 1, "it takes one group")
+    if problem.groups > 1:
+        whole = not any(count % _SLICE for count in problem.filter.shape[:2])
+        require(whole and not problem.tf32, "it takes only 16-bit groups of whole tiles")
     readable = problem.precision == "half" or (problem.tf32 and not problem.is_wgrad)
     require(readable, "the tensor cores cannot read these fp32 operands")
 
@@ -55,6 +57,10 @@ def _require_tma(problem: ConvProblem, im2col: Im2col) -> None:
     weights, residual = problem.filter, problem.epilogue.residual
     readable = addressable(weights, 1) or (not problem.tf32 and addressable(weights, 0))
     require(readable and maps.flat_taps(weights), "the filter is not channels-last in vectors")
+    stacked = addressable(problem.w, 1) and addressable(weights, 1) != (
+        problem.direction == INPUT_GRAD
+    )
+    require(problem.groups == 1 or stacked, "the groups' filters are not channels-last")
     inner = 1 if problem.result.strides[1] == 1 else -1
     padded = inner == 1 and problem.result.slot in (PACKED_X, PACKED_Y)  # to whole vectors
     reached = (addressable if padded else writable)(problem.result, inner)
@@ -90,12 +96,24 @@ def _has_even_phases(im2col: Im2col) -> bool:
 def _fprop_dgrad_box(
     problem: ConvProblem, positions: Four, steps: Four, tile: Tile
 ) -> tuple[int, Four]:
-    """Calls `best_box`. With statistics for each sample, a box must stay within one sample."""
+    """The number of tiles along M, and the sides of a box. With statistics for each sample, a box
+    must stay within one sample."""
     if problem.moments and problem.moments.samples > 1:
         boxes, box = best_box((*positions[:3], 1), steps, tile.block_m)
         return boxes * positions[3] * (box[3:] == (1,)), box
     in_rows = problem.result.strides[1] != 1 or problem.source.strides[1] != 1
-    return best_box(positions, steps, tile.block_m, _SLICE if in_rows else 1)
+    each = _boxes_in(tile)
+    boxes, box = best_box(positions, steps, tile.block_m // each, _SLICE if in_rows else 1)
+    return cdiv(boxes, each), box
+
+
+def _boxes_in(tile: Tile) -> int:
+    return 3 if tile.block_m % 3 == 0 else 1
+
+
+def _groups(problem: ConvProblem, tile: Tile) -> Groups | None:
+    outs, channels = problem.filter.shape[:2]
+    return Groups(divisor(outs // tile.block_n), channels) if problem.groups > 1 else None
 
 
 def _slices(tile: Tile) -> int:
@@ -113,7 +131,7 @@ def _fprop_dgrad_choices(
 ) -> Choices:
     (positions, steps), phases = _grid(problem, im2col), prod(im2col.phases)
     rows_in, nbytes = _reads_rows(problem), problem.nbytes
-    share = prod(positions) * phases / arch.num_sms
+    share = prod(positions) * phases * problem.groups / arch.num_sms
     pixel_us = problem.source.item_bytes / arch.profile.gemm_cache_bytes_per_sm_us
     for rate, tile, cost, out_tiles, tile_steps, misalignment in _fprop_dgrad_tiles(
         tiles_for(arch, NAME, problem.kernel, problem.precision),
@@ -127,10 +145,12 @@ def _fprop_dgrad_choices(
         if not may_win(rate * share + cost.launch):
             continue
         # For statistics, each slice must hold all the tile's channels.
-        if problem.moments and not tile.swap_ab and _slices(tile) > 1:
+        if problem.moments and (_boxes_in(tile) > 1 or (not tile.swap_ab and _slices(tile) > 1)):
+            continue
+        if problem.groups > 1 and problem.filter.shape[0] % tile.block_n:
             continue
         boxes = _fprop_dgrad_box(problem, positions, steps, tile)[0]
-        if 0 < (blocks := boxes * phases * out_tiles) < 1 << 30:
+        if 0 < (blocks := boxes * phases * out_tiles * problem.groups) < 1 << 30:
             # L2 serves several SMs as fast as one if they read the same box at the same time.
             slowdown = max(1.0, tile.block_m * tile.block_k * pixel_us / out_tiles / cost.step)
             yield tile, cost, Work(blocks, tile_steps, nbytes, misalignment, slowdown)
@@ -171,6 +191,8 @@ def _wgrad_choices(problem: ConvProblem, im2col: Im2col, arch: Arch, may_win: Ma
     rows_in, nbytes, taps = problem.y.strides[1] != 1, problem.nbytes, problem.taps
     aligned_run = _aligned_run(problem.x)
     for tile, cost in tiles_for(arch, NAME, problem.kernel, problem.precision):
+        if problem.groups > 1 and outs // problem.groups % tile.block_n:
+            continue
         columns = taps * cdiv(channels, tile.load_channels) * tile.load_channels
         blocks = cdiv(outs, tile.block_n) * cdiv(columns, tile.block_m)
         boxes = best_box(positions, steps, tile.block_k, tile.block_k if rows_in else 1)[0]
@@ -210,6 +232,8 @@ def _add_fprop_dgrad(launcher: Launcher) -> None:
     im2col, weights, epilogue = im2col_of(problem), problem.filter, problem.epilogue
     (outs, channels), (positions, steps) = weights.shape[:2], _grid(problem, im2col)
     rows_out, outs_inner = problem.result.strides[1] != 1, not addressable(weights, 1)
+    if problem.groups > 1:
+        outs, weights = outs * problem.groups, problem.w.swapped() if outs_inner else problem.w
     boxes, box = _fprop_dgrad_box(problem, positions, steps, tile)
     phases, phasings = prod(im2col.phases), im2col.phasings
     order = (cdiv(outs, tile.block_n), phases if _has_even_phases(im2col) else 1, boxes)
@@ -250,6 +274,7 @@ def _add_fprop_dgrad(launcher: Launcher) -> None:
         t_residual=epilogue.residual and result_map(epilogue.residual),
         p_bias=epilogue.bias,
         schedule=Schedule(tiles, tuple(map(divisor, order)), cdiv(channels, tile.block_k)),
+        groups=_groups(problem, tile),
         boxes=maps.boxes_of(positions, box),
         axes=_three_axes(problem, im2col),
         phasings=phasings and (*phasings, *(geometry.UNIT_PHASING,) * (3 - len(phasings))),
@@ -298,6 +323,7 @@ def _add_wgrad(launcher: Launcher) -> None:
             schedule=SplitSchedule(
                 tiles, tuple(map(divisor, order)), cdiv(boxes, num_splits), boxes
             ),
+            groups=_groups(problem, tile),
             boxes=maps.boxes_of(positions, box),
             axes=axes,
             columns=Columns(

@@ -30,7 +30,7 @@ from stridewise.runtime.jit.triton_compat import num_warps, tma_load, warp_speci
 if TYPE_CHECKING:
     from stridewise.ops.common.pipeline_kernel import Descriptor, Shared
     from stridewise.ops.conv.common.geometry import Axis
-    from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Columns, SplitSchedule
+    from stridewise.ops.conv.solvers.hopper.arguments import Boxes, Columns, Groups, SplitSchedule
 
 
 @gluon.jit
@@ -43,6 +43,7 @@ def _producer(
     s_full: "Shared",
     s_empty: "Shared",
     schedule: "SplitSchedule",
+    groups: "Groups | None",
     boxes: "Boxes",
     axes: "tuple[Axis, ...]",
     columns: "Columns",
@@ -60,6 +61,8 @@ def _producer(
             # A chunk past the end wraps around and is never stored: zero fill would be slower.
             i_chunk, j_w, j_h, j_d, _ = digits(i_columns * CHUNKS + j, columns.order)
             channel = i_chunk * s_x.shape[5]
+            if groups is not None:
+                channel += divide(i_outs, groups.tiles)[0] * groups.channels
             moves = moves + (
                 (channel, j_w * axes[0].reach, j_h * axes[1].reach, j_d * axes[2].reach),
             )
@@ -199,6 +202,7 @@ def stridewise_conv_hopper_wgrad(
     t_y: "Descriptor",
     p_w,
     schedule: "SplitSchedule",
+    groups: "Groups | None",
     boxes: "Boxes",
     axes: "tuple[Axis, ...]",
     columns: "Columns",
@@ -248,6 +252,7 @@ def stridewise_conv_hopper_wgrad(
                     s_full,
                     s_empty,
                     schedule,
+                    groups,
                     boxes,
                     axes,
                     columns,
