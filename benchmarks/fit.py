@@ -32,6 +32,9 @@ from stridewise.ops.conv.family import family
 from stridewise.ops.conv.problem import ConvProblem, flattened
 
 _MIN_SAMPLES = 6
+# The factor by which one fit may move a parameter. A sweep that cannot tell two parameters apart
+# would otherwise trade one for the other, and make a tile look cheap on every other problem.
+_FURTHEST = 2.0
 _ROUNDS, _SHARED_ERROR = 3, 0.8
 
 
@@ -75,7 +78,8 @@ def fit_positive(
     def residuals(logs: Any) -> Any:
         return np.concatenate([errors(np.exp(logs) * guess), logs * trust])
 
-    logs = least_squares(residuals, np.zeros(len(guess)), loss="soft_l1", f_scale=0.05).x
+    start, bounds = np.zeros(len(guess)), (-np.log(_FURTHEST), np.log(_FURTHEST))
+    logs = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.05).x
     return [float(f"{value:.4g}") for value in np.exp(logs) * guess]
 
 

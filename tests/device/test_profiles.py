@@ -38,7 +38,7 @@ def test_the_devices_name_selects_the_profile(name, profile):
 
 def test_only_hopper_was_timed():
     others = [arch for arch in (*archs.TARGETS.values(), archs.INTERPRETER) if arch != H100]
-    assert not any(arch.is_timed or arch.profile.cudnn_dense_rates for arch in others)
+    assert not any(arch.is_timed for arch in others)
     assert not archs.nvidia(80, 108, 163 << 10, "NVIDIA H200").is_timed
 
 
@@ -71,8 +71,6 @@ def add_profile(monkeypatch):
 A100 = """{
   "architecture": "sm_80", "device_name": "A100", "is_default": false,
   "gemm_dram_bytes_per_sm_us": 16000,
-  "cudnn_dense_rates": {"fprop_dgrad.half":
-    {"launch": 9, "flops": 1e6, "cache_bytes": 3e4, "memory_bytes": 1e4}},
   "tiles": {"conv": {"pointer.fprop_dgrad.half": [
     {"block_n": 64, "block_m": 256, "block_k": 16, "num_warps": 4, "num_stages": 2,
      "cost": {"launch": 1, "block": 0.1, "step": 0.01, "lone_step": 0.01}}]}}

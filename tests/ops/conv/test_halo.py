@@ -77,8 +77,9 @@ def test_the_epilogue(layout, dtype, scaled):
     check(problem, halo_candidates(problem, by_source_layout))
 
 
-@pytest.mark.parametrize("which", PASSES)
-@pytest.mark.parametrize("name", ["unet3d.32", "videovae.96"])
+@pytest.mark.parametrize(
+    ("name", "which"), [*[("unet3d.32", w) for w in PASSES], ("videovae.96", "fwd")]
+)
 def test_a_slim_channels_first_layer_is_read_in_place(name, which):
     problem = next(c for c in BENCHMARK if c.name == name).problem("first", which)
     (best,) = family.candidates(problem, H100, only_best=True)

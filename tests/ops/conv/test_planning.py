@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from math import prod
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ from stridewise.core.errors import refusal, require
 from stridewise.core.notices import StridewiseWarning
 from stridewise.device import arch as archs
 from stridewise.ops.common.case import LAYOUTS
-from stridewise.ops.conv import policy
 from stridewise.ops.conv.cases import PASSES, load_cases
+from stridewise.ops.conv.configs import tiles_for
 from stridewise.ops.conv.family import family
 from stridewise.runtime import identity
 from stridewise.runtime.tuning import trials, tuner
@@ -43,61 +44,55 @@ def test_pruning_finds_the_best_candidate(arch):
         )
 
 
-def test_auto_on_a_timed_card():
-    assert auto_takes("vae.512", "first", "fwd", H100)
-    assert auto_takes("whisper.1d", "last", "wgrad", H100)
-    assert not auto_takes("resnet.3x3.28", "last", "wgrad", H100, "fp32")  # measured at 0.4 times
+def test_auto_on_a_timed_card_takes_the_whole_benchmark():
+    for name, layout, which in itertools.product(CASES, LAYOUTS, PASSES):
+        assert auto_takes(name, layout, which, H100), (name, layout, which)
 
 
-def test_auto_takes_a_close_call_only_with_whole_tiles_of_channels():
-    def takes(channels, dtype, excess, which="fwd"):
-        case = CASES["vae.512"]._replace(
-            input=(1, channels, 128, 128), weight=(channels, channels, 3, 3)
-        )
-        problem = case.problem("last", which, dtype)
-        rates = policy.Rates(**H100.profile.cudnn_dense_rates[policy.kind_of(problem)])
-        theirs = policy.vendor_time(problem, rates, H100.num_sms)
-        return family.gains(problem, H100, excess * theirs)
+def reason_for(case, layout, which, dtype="bf16", arch=H100):
+    torch.backends.cudnn.allow_tf32 = True
+    reason = refusal(family.require_gain, case.problem_on(arch, layout, which, dtype), arch, 1e9)
+    return reason and str(reason).removeprefix("auto: the vendor is faster on ")
 
-    assert takes(512, "bf16", 1.1)
-    assert not takes(512, "bf16", 1.25)
-    assert takes(512, "bf16", 1.14)
-    assert not takes(512, "bf16", 1.14, "wgrad")
-    assert not takes(512, "fp32", 1.1)
-    assert takes(480, "bf16", 1.0)
-    assert not takes(480, "bf16", 1.1)
+
+def test_the_classes_that_a_timed_card_leaves_to_the_vendor():
+    assert reason_for(CASES["resnet.stem"], "first", "fwd", "fp32") == "fp32 without TF32"
+    assert reason_for(CASES["mobilenet.dw3"], "first", "fwd", "fp32") is None
+    pointwise = CASES["resnet.1x1.down"]
+    assert "TF32 weight gradient" in reason_for(pointwise, "last", "wgrad", "fp32")
+    assert reason_for(pointwise, "first", "wgrad", "fp32") is None
+    wide = CASES["resnext.g32.14"]._replace(weight=(512, 64, 3, 3), groups=8)
+    assert reason_for(wide, "last", "dgrad") == "channels-last groups of 64 channels"
+    assert reason_for(wide._replace(stride=(2, 2)), "last", "dgrad") is None
+    assert reason_for(wide, "first", "fwd") is None
 
 
 @pytest.mark.parametrize(
-    ("dtype", "ours_us", "taken"), [("bf16", 9.5, True), ("bf16", 11, False), ("fp32", 9.5, False)]
+    ("layout", "left"),
+    [("first", ["resnet.1x1.up"]), ("last", ["resnet.1x1.up", "resnet.1x1.down", "vae.512"])],
 )
-def test_auto_takes_a_launch_bound_call(dtype, ours_us, taken):
-    squeeze = CASES["resnet.1x1.up"]._replace(input=(64, 960, 1, 1), weight=(40, 960, 1, 1))
-    problem = squeeze.problem("last", "fwd", dtype)
-    assert (family.gains(problem, H100, ours_us)) == taken
+def test_an_nvidia_card_never_timed_takes_the_portable_solvers_wins(layout, left):
+    names = ["resnet.1x1.up", "resnet.1x1.down", "vae.512", "unet3d.32", "hifigan.1d"]
+    names += ["resnet.stem", "regnet.g9", "mobilenet.dw3"]
+    assert [name for name in names if not auto_takes(name, layout, "fwd", A100)] == left
 
 
-def test_auto_counts_the_copy_that_pytorch_would_make_of_a_slice():
-    dense = CASES["unet3d.up"].problem("last", "wgrad")
-    sliced = dense._replace(
-        x=dense.x._replace(strides=tuple([2 * s - (s == 1) for s in dense.x.strides]))
-    )
-    reasons = [refusal(family.require_gain, problem, H100, 400.0) for problem in (dense, sliced)]
-    assert [r and str(r) for r in reasons] == ["auto: the vendor is expected to be faster", None]
+@pytest.mark.parametrize("arch", [H100, A100], ids=lambda arch: arch.name)
+def test_no_split_sums_so_many_pixels_that_the_tensor_cores_lose_accuracy(arch):
+    for name in ("unet3d.32", "videovae.96"):
+        problem = CASES[name].problem("last", "wgrad")
+        pixels = prod(problem.y.shape) // problem.y.shape[1]
+        likely = [c for c in family.candidates(problem, arch) if c.microseconds < 1e9]
+        assert "narrow" in {candidate.solver for candidate in likely}
+        assert max(pixels / candidate.config.num_splits for candidate in likely) < 55_000
 
 
-def test_auto_takes_depthwise_narrow_and_thin_convolutions():
-    for name in ("convnext.dw7.56", "mamba.dw1d", "regnet.g9", "resnet.stem", "vit.patch"):
-        assert all(auto_takes(name, layout, "fwd", H100) for layout in LAYOUTS), name
-    assert not auto_takes("resnet.stem", "last", "wgrad", H100, "fp32")  # measured at 0.5 times
-    assert not auto_takes("vlm.patch3d", "last", "dgrad", H100)  # and at 0.9
-    assert auto_takes("mednext.dw3d", "first", "fwd", A100)
-    assert not auto_takes("mobilenet.dw3", "last", "fwd", A100)
-
-
-def test_auto_on_an_nvidia_card_never_timed_takes_only_clear_wins():
-    assert auto_takes("hifigan.1d", "last", "fwd", A100)
-    assert not auto_takes("vae.512", "last", "fwd", A100)
+def test_a_hopper_tile_reuses_its_store_buffers_in_turn():
+    """Otherwise a tile's first slice would overwrite the last one's while that is being stored."""
+    for precision in ("half", "tf32"):
+        for tile, _ in tiles_for(H100, "hopper", "fprop_dgrad", precision):
+            slices = -(-(tile.block_m if tile.swap_ab else tile.block_n) // 64)
+            assert slices % tile.store_buffers == 0, tile
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1030", "gfx1201"])

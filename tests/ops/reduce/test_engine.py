@@ -157,6 +157,7 @@ def test_many_short_columns():
         ("sum", (32768, 4096), 1, True, False),
         ("log_softmax", (4096, 50257), 1, False, False),
         ("argmax", (2, 16, 1 << 20), 1, False, False),
+        ("log_softmax", (2, 16, 1 << 20), 1, True, False),
     ],
 )
 def test_what_auto_takes(op, shape, dim, on_h100, elsewhere):

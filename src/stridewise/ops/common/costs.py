@@ -42,6 +42,7 @@ class Work(NamedTuple):
     always_reduced: bool = False  # the split-K reduction runs even for a single split
     store_bytes: float = 0.0  # stores that are not whole vectors, as traffic that nothing hides
     copies_us: float = 0.0  # of the operands that the solver itself repacks
+    step_terms: int = 0  # that a step adds to each sum, if that is not the tile's `block_k`
 
 
 def untimed(arch: Arch, m: int, n: int, k: int, precision: str, by_pointers: bool) -> Cost:
@@ -91,7 +92,7 @@ def split_k_options(work: Work, block_k: int, num_sms: int) -> list[tuple[int, f
         return [(1, 0.0)]
     blocks, steps = work.blocks, int(work.steps)
     max_splits = min(steps // 2, WORKSPACE_LIMIT // work.split_bytes)
-    min_splits = min(max_splits, -(-steps * block_k // _MAX_UNSPLIT_K))
+    min_splits = min(max_splits, -(-steps * (work.step_terms or block_k) // _MAX_UNSPLIT_K))
     options, full_waves, seen = [(1, 0.0)], 0, 1
     if min_splits > 1:
         options, seen = [(1, _LAST_RESORT)], min_splits - 1

@@ -13,13 +13,12 @@ from stridewise.core.errors import require
 from stridewise.device.arch import Arch
 from stridewise.ops.common import vendor_faults
 from stridewise.ops.common.costs import require_timings
-from stridewise.ops.conv.problem import BIAS_GRAD, INPUT_GRAD, ConvProblem
+from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, ConvProblem
 from stridewise.ops.layout.repack import pixels_inner
 
 _MIN_TF32_CHANNELS, _MIN_TF32_FLOPS = 16, 1 << 25  # the channels are those of each side
 _MIN_STRIDED_TF32_CHANNELS = 128  # of a strided channels-first 1x1 layer's input
-_THIN, _WHOLE_GROUP = 16, 64  # channels
-_SLIM_FIRST, _SLIM_LAST = 64, 32  # the most channels on either side, by the layout
+_THIN, _SLIM, _WHOLE_GROUP = 16, 32, 64  # channels
 
 
 def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:
@@ -56,8 +55,17 @@ def _has_channels_last_rows(problem: ConvProblem) -> bool:
 
 def _is_exact(problem: ConvProblem) -> bool:
     """Only the pointer solver has such arithmetic, and without the tensor cores."""
-    is_grouped_row = problem.groups > 1 and len(problem.stride) == 1  # cuDNN runs group by group
-    return problem.precision == "fp32" and not (_is_depthwise(problem) or is_grouped_row)
+    # cuDNN takes the gradients of a 1-D layer one group at a time.
+    by_group = problem.groups > 1 and len(problem.stride) == 1 and problem.direction != FORWARD
+    return problem.precision == "fp32" and not (_is_depthwise(problem) or by_group)
+
+
+def _has_cudnns_groups(problem: ConvProblem) -> bool:
+    """Its kernels for these are at their best, but for a strided input gradient."""
+    is_last = problem.x.strides[1] == problem.y.strides[1] == 1 and len(problem.stride) == 2
+    is_phased = problem.direction == INPUT_GRAD and max(problem.stride) > 1
+    is_square = problem.filter.shape[:2] == (_WHOLE_GROUP, _WHOLE_GROUP)
+    return problem.groups > 1 and is_square and is_last and not is_phased
 
 
 def _needs_transposed_tf32(problem: ConvProblem) -> bool:
@@ -68,6 +76,7 @@ def _needs_transposed_tf32(problem: ConvProblem) -> bool:
 
 _VENDORS_CLASSES = {
     "fp32 without TF32": _is_exact,
+    "channels-last groups of 64 channels": _has_cudnns_groups,
     "the TF32 weight gradient of a channels-last 1x1 layer": _needs_transposed_tf32,
 }
 
@@ -84,9 +93,8 @@ def _portable_solvers_win(problem: ConvProblem) -> bool:
         return is_first or outs % _WHOLE_GROUP != 0 or len(problem.stride) == 1
     if problem.taps == 1:  # cuBLAS can read aligned planes in place
         return is_first and prod(problem.x.shape[2:]) % problem.x.vector_width != 0
-    if min(outs, channels) < _THIN or len(problem.stride) == 1:
-        return True
-    return max(outs, channels) <= (_SLIM_FIRST if is_first else _SLIM_LAST)
+    is_slim = min(outs, channels) < _THIN or max(outs, channels) <= _SLIM
+    return is_first or is_slim or len(problem.stride) == 1
 
 
 def with_tf32_allowed(problem: ConvProblem) -> ConvProblem:
@@ -97,7 +105,7 @@ def with_tf32_allowed(problem: ConvProblem) -> ConvProblem:
     images that nearly cancel. So we use TF32 only in the classes where cuDNN nearly always does.
     They come from a survey of cuDNN 9.19 on an H100, which `docs/convolution.md` describes.
     """
-    return problem._replace(tf32=_cudnn_uses_tf32(problem), tf32_allowed=True)
+    return problem._replace(tf32=_cudnn_uses_tf32(problem))
 
 
 def _cudnn_uses_tf32(problem: ConvProblem) -> bool:

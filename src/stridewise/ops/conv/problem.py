@@ -44,7 +44,6 @@ class ConvProblem(NamedTuple):
     tf32: bool = False
     force_fixup: bool = False  # for spot checks: run the NaN fix-up even without a NaN
     moments: Moments | None = None
-    tf32_allowed: bool = False  # the vendor may then use TF32, even where we do not
 
     @property
     def result(self) -> View:

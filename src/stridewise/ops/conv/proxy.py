@@ -42,6 +42,7 @@ class _Rule(NamedTuple):
     whole: bool = False  # rows leave no remainder, so that no tile mixes two samples
     grows: bool = True  # or else no size is larger than the problem's own
     channels: bool = False  # their counts, by which a halo wgrad shares the filter among its warps
+    maps: bool = False  # their sizes, on which that depends as well
 
 
 _RULES = (
@@ -58,6 +59,7 @@ _RULES = (
     *[_Rule(True, row, outer, grows=False) for row in (8, 64) for outer in (1, 2, 4, 8)],
     _Rule(True, 256, 8, whole=True, grows=False),
     *[_Rule(True, row, outer, grows=False, channels=True) for row in (8, 64) for outer in (1, 64)],
+    *[_Rule(True, 8, outer, grows=False, channels=True, maps=True) for outer in (1, 32)],
 )
 
 
@@ -194,6 +196,8 @@ def _pixels(
     if rule.ones and prod(y.shape[2:]) == 1:
         batch = _near(x.shape[0], wanted, rule.row_period)
     batch = batch if rule.grows else min(batch, x.shape[0])
+    if rule.maps:
+        return batch, list(x.shape[2:]), list(y.shape[2:])
     xs: list[int] = []
     ys: list[int] = []
     for axis, (stride, padding) in enumerate(zip(problem.stride, problem.padding, strict=True)):

@@ -78,7 +78,8 @@ def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False
         terms = prod(problem.y.shape) / problem.y.shape[1]
         scales = (1, 1, terms**-0.5, 1, 1)
     else:
-        terms = problem.flops / 2 / prod(problem.result.shape)
+        # A strided dgrad leaves some results zero, and any other has a term for each channel.
+        terms = max(problem.flops / 2 / prod(problem.result.shape), problem.filter.shape[1])
         scales = (1, terms**-0.5, 1, 1, 1)
     operands = [v and random_tensor(v, generator, s) for v, s in zip(views, scales, strict=True)]
     # A product of 16-bit numbers is exact in fp32, even if the user lets matmul use TF32.

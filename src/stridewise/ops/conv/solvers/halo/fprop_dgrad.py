@@ -33,6 +33,7 @@ _BLOCK, _PIECE = 128, 32  # positions in a block of the result, and in a channel
 _MAX_TAPS = 12  # along W, since they are unrolled
 _PAUSE = 130  # the cycles between two of the filter's rows, on an H100
 _SHALLOW = 1.1  # the slowdown with only two of the filter's rows in flight
+_STRIDED = 1.1  # that of gathering every other pixel
 
 
 class Layout(NamedTuple):
@@ -95,6 +96,7 @@ def _layout(source: Source, tile: Tile, outs_inner: bool) -> Layout | None:
             loads = plane.load_cycles * box.segments / rows + row_bytes / BYTES_PER_CYCLE
             slowdown = planes.slowdown(loads, steps, tile.block_n, _PAUSE)
             slowdown *= _SHALLOW if spare < row_pages else 1
+            slowdown *= _STRIDED if source.axes[0].step > 1 else 1
             if spare >= 0 and box.boxes * slowdown < least:
                 best, least = plane, box.boxes * slowdown
     if best is None:

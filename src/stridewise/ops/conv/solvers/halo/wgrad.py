@@ -112,6 +112,8 @@ def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
     for tile, cost in tiles_for(arch, "halo", problem.kernel, problem.precision):
         if not problem.tf32 and entries // outs * _EMPTIEST < tile.block_m:
             continue
+        if problem.tf32 and problem.taps == 1 and tile.block_n > tile.block_m:
+            continue  # with no taps to share them, its loads take longer than its products
         steps = entries / outs / tile.block_m * pixels / tile.block_k
         least = lower_bound(cost._replace(block=0), cdiv(outs, tile.block_n), steps, arch.num_sms)
         options.append((copies_us + least, tile, cost))

@@ -82,7 +82,8 @@ def _work(problem: ConvProblem, arch: Arch, tile: Tile, packing: Packing) -> Wor
         straddles = problem.groups > 1 and packing.groups * problem.filter.shape[0] * item % 32
         slowdown *= 1 + _STRADDLING * (chunks - 1) * bool(straddles)
         steps, split_bytes = packing.strip_tiles, 4 * prod(problem.w.shape)
-        return Work(blocks * chunks, steps, problem.nbytes, misalignment, slowdown, split_bytes)
+        work = Work(blocks * chunks, steps, problem.nbytes, misalignment, slowdown, split_bytes)
+        return work._replace(step_terms=prod(problem.y.shape) // problem.y.shape[1] // steps)
     if blocks * chunks * taps * factor * item > WORKSPACE_LIMIT:
         return None
     stores = (0.1 + narrowness) * problem.result.nbytes * pixels_inner(problem.result)
