@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.compiler import fusions, late_fusions
+from stridewise.compiler import late_fusions
 from stridewise.compiler.backend import compile_graph
+from stridewise.fusion import rules
 from stridewise.runtime.tuning.timing import Stopwatch
 
 
@@ -65,9 +66,9 @@ def _step(example: Example, without: str | None) -> Callable[[], list[Tensor]]:
             y = compiled(*tensors)
         return [y, *torch.autograd.grad(y, tensors[0], tensors[0])] if example.trains else [y]
 
-    early = {rule: steps for rule, steps in fusions.RULES.items() if rule.__name__ != without}
+    early = {rule: steps for rule, steps in rules.RULES.items() if rule.__name__ != without}
     late = [rule for rule in late_fusions.RULES if rule.__name__ != without]
-    with mock.patch.object(fusions, "RULES", early), mock.patch.object(late_fusions, "RULES", late):
+    with mock.patch.object(rules, "RULES", early), mock.patch.object(late_fusions, "RULES", late):
         step()
     return step
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stridewise import backends, functional
+    from stridewise.blocks.switch import fuse, unfuse
     from stridewise.eager.conversion import channels_first, channels_last
     from stridewise.eager.switch import disable, enable, enabled
     from stridewise.runtime.dispatch.tracing import trace
@@ -20,7 +21,9 @@ __all__ = [
     "enable",
     "enabled",
     "functional",
+    "fuse",
     "trace",
+    "unfuse",
 ]
 
 # Loaded on first use, so that the command line and the compile workers start without PyTorch.
@@ -30,7 +33,9 @@ _HOMES = {
     "disable": "eager.switch",
     "enable": "eager.switch",
     "enabled": "eager.switch",
+    "fuse": "blocks.switch",
     "trace": "runtime.dispatch.tracing",
+    "unfuse": "blocks.switch",
 }
 
 

@@ -14,7 +14,6 @@ import stridewise
 from stridewise.compiler import (
     choices,
     late_fusions,
-    layouts,
     operators,
     policy,
     reductions,
@@ -22,6 +21,7 @@ from stridewise.compiler import (
 from stridewise.compiler.backend import compile_graph
 from stridewise.core.errors import Unsupported
 from stridewise.core.notices import StridewiseWarning
+from stridewise.fusion import layouts
 from stridewise.ops.attention import fallback as attention_fallback
 from stridewise.runtime.dispatch import planner
 

@@ -43,6 +43,7 @@ def run(
     module: AsModule = False,
     backend: Backend = None,
     channels_last: ChannelsLast = False,
+    fuse: Annotated[bool, typer.Option("--fuse", help="Fuse every model that it calls.")] = False,
     report: Annotated[
         bool,
         typer.Option("--report", help="At the end, list who took the calls, and layout copies."),
@@ -56,6 +57,10 @@ def run(
 
             def start() -> None:
                 stridewise.enable(backend=backend, keep_channels_last=channels_last)
+                if fuse:
+                    from stridewise.blocks.switch import fuse_every_model
+
+                    fuse_every_model()
                 if report:
                     stack.callback(
                         print, stack.enter_context(stridewise.trace(copies=True)), file=sys.stderr

@@ -11,17 +11,16 @@ from torch.fx import GraphModule
 
 from stridewise.compiler import (
     failures,
-    fusions,
     inductor,
     late_fusions,
-    layouts,
     policy,
     pooling,
-    reading,
+    steps,
 )
 from stridewise.compiler.custom_ops import CUSTOM_OPS
-from stridewise.compiler.nodes import changes_shapes
 from stridewise.eager import guards
+from stridewise.fusion import layouts, reading, rules
+from stridewise.fusion.nodes import changes_shapes
 from stridewise.ops.families import choice_for
 from stridewise.runtime import identity
 from stridewise.runtime.native import activation
@@ -32,10 +31,11 @@ def rewrite(module: GraphModule) -> Counter[str]:
     graph = module.graph
     if inductor.is_transformed(graph) or any(map(changes_shapes, graph.nodes)):
         return Counter()
-    reading.find_steps(graph)
-    fired = fusions.fuse(graph)
+    reading.find_steps(graph, is_compiled=True)
+    fired = rules.fuse(graph)
     policy.ask_planner(graph)
     layouts.restore_strides(graph)
+    steps.lower(graph)
     graph.lint()
     module.recompile()
     return fired

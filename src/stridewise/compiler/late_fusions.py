@@ -18,8 +18,10 @@ from torch.fx import GraphModule, Node, map_arg
 
 from stridewise.compiler import inductor, operators, policy
 from stridewise.compiler.custom_ops import CustomOp, SomeCustomOp, flattened
-from stridewise.compiler.nodes import insert_late, value
+from stridewise.compiler.nodes import insert_late
 from stridewise.core.view import dense_strides
+from stridewise.fusion import fakes
+from stridewise.fusion.nodes import value
 from stridewise.runtime.dispatch.operator import A
 
 _STOCK_BACKWARD = torch.ops.aten.convolution_backward.default
@@ -57,7 +59,7 @@ def accumulation(add: Node) -> bool:
     if add.target is not torch.ops.aten.add.Tensor or add.kwargs or len(add.all_input_nodes) != 2:
         return False
     total, addends = value(add), add.all_input_nodes
-    if not all(inductor.is_plain(value(n)) and _alike(value(n), total) for n in addends):
+    if not all(fakes.is_plain(value(n)) and _alike(value(n), total) for n in addends):
         return False
     for ours, other in (addends[::-1], addends):
         backward = _first_result_of(ours)
@@ -77,10 +79,10 @@ def accumulation(add: Node) -> bool:
 
 
 def _alike(addend: Any, total: Any) -> bool:
-    if total.dim() < 3 or not inductor.same_sizes(addend.shape, total.shape):
+    if total.dim() < 3 or not fakes.same_sizes(addend.shape, total.shape):
         return False
-    last = inductor.same_sizes(total.stride(), dense_strides(total.shape, True))
-    return last and addend.dtype == total.dtype and inductor.hints(addend.stride())[1] == 1
+    last = fakes.same_sizes(total.stride(), dense_strides(total.shape, True))
+    return last and addend.dtype == total.dtype and fakes.hints(addend.stride())[1] == 1
 
 
 def _first_result_of(item: Node) -> Node | None:
@@ -120,7 +122,7 @@ def stocks_gradients(backward: Node) -> bool:
     if not given or given.addend is not None or given.geometry.padding_after is not None:
         return False
     # For one pixel, cuDNN lays out a larger filter's gradient otherwise than its fake says.
-    pixels, taps = (prod(inductor.hints(value(t).shape[2:])) for t in (given.x, given.w))
+    pixels, taps = (prod(fakes.hints(value(t).shape[2:])) for t in (given.x, given.w))
     if pixels == 1 < taps:
         return False
     wanted = list(given.wanted)
@@ -130,10 +132,10 @@ def stocks_gradients(backward: Node) -> bool:
         alone = [i == which for i in range(3)]
         if not (wanted[which] and policy.is_left_to_stock(given._replace(wanted=alone))):
             return False
-        theirs = inductor.on_fakes(_STOCK_BACKWARD, *map_arg(arguments, value), alone)[which]
+        theirs = fakes.on_fakes(_STOCK_BACKWARD, *map_arg(arguments, value), alone)[which]
         ours = value(backward)[sum(wanted[:which])]
-        dims = [dim for dim, size in enumerate(inductor.hints(ours.shape)) if size > 1]
-        return inductor.same_sizes(*[[t.stride(dim) for dim in dims] for t in (ours, theirs)])
+        dims = [dim for dim, size in enumerate(fakes.hints(ours.shape)) if size > 1]
+        return fakes.same_sizes(*[[t.stride(dim) for dim in dims] for t in (ours, theirs)])
 
     if not any(left := [is_left(0), is_left(1), False]):
         return False

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from stridewise.compiler import inductor, operators, steps
+from stridewise.compiler import inductor, operators
 from stridewise.compiler.custom_ops import CUSTOM_OPS, CustomOp, flattened
-from stridewise.compiler.nodes import stand_in, value
 from stridewise.core import torch_api
 from stridewise.core.errors import Unsupported, require
 from stridewise.core.family import Candidate
+from stridewise.fusion import fakes, gains, steps
+from stridewise.fusion.nodes import stand_in, value
 from stridewise.ops.attention.policy import is_launch_bound
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.activations import fuses_in_training
 from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN
 from stridewise.ops.common.layouts import CHANNELS_LAST
-from stridewise.ops.conv.common.moments import reading_time
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import ConvArgs, ConvGradArgs
-from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import planner, planning
 from stridewise.runtime.dispatch.operator import A, Task
@@ -36,11 +34,16 @@ from stridewise.runtime.tuning import trials
 _NOT_OURS = (Unsupported, torch.OutOfMemoryError)
 
 
-def _tasks(op: CustomOp[A], args: A) -> list[tuple[Handle, Task]]:
-    """Those that the op will run, given nodes or tensors as its arguments."""
+def _as_planned(op: CustomOp[A], args: A) -> tuple[A, Handle]:
+    """Given nodes or tensors as the op's arguments."""
     raw = [stand_in(argument) for argument in flattened(args)]
-    handle = handle_for(raw[0].get_device())
-    return [(handle, t) for t in op.operator.describe(op.entry.named(raw), handle.arch).tasks]
+    return op.entry.named(raw), handle_for(raw[0].get_device())
+
+
+def _tasks(op: CustomOp[A], args: A) -> list[tuple[Handle, Task]]:
+    """Those that the op will run."""
+    args, handle = _as_planned(op, args)
+    return [(handle, task) for task in op.operator.describe(args, handle.arch).tasks]
 
 
 def _chosen(op: CustomOp[A], handle: Handle, task: Task) -> Candidate:
@@ -48,35 +51,26 @@ def _chosen(op: CustomOp[A], handle: Handle, task: Task) -> Candidate:
     return planner.choose(handle, task.family, task.problem, op.choice())
 
 
-@inductor.on_real_tensors()
-def _fusion_is_faster(
-    op: CustomOp[A], args: A, passes_saved: int, unfuse: Callable[[ConvProblem], ConvProblem]
-) -> bool:
-    """Whether a convolution's problem is faster as it is than after `unfuse`, with so many more
-    passes over its result."""
+@fakes.on_real_tensors()
+def moments_pay(args: ConvArgs) -> bool:
     try:
-        ((handle, task),) = _tasks(op, args)
-        fused, problem = _chosen(op, handle, task), unfuse(cast(ConvProblem, task.problem))
-        (plain,) = task.family.candidates(problem, handle.arch, only_best=True)
+        return gains.moments_pay(*_as_planned(operators.convolution_with_moments, args))
     except _NOT_OURS:
         return False
-    saved = passes_saved * reading_time(problem, handle.arch)
-    return fused.microseconds < plain.microseconds + saved
 
 
-def moments_pay(args: ConvArgs) -> bool:
-    return _fusion_is_faster(
-        operators.convolution_with_moments, args, 1, lambda p: p._replace(moments=None)
-    )
-
-
+@fakes.on_real_tensors()
 def addend_pays(args: ConvGradArgs) -> bool:
-    return _fusion_is_faster(
-        operators.convolution_backward, args, 3, lambda p: p._replace(epilogue=PLAIN)
-    )
+    op = operators.convolution_backward
+    try:
+        return gains.is_faster_fused(
+            op.operator, *_as_planned(op, args), 3, lambda p: p._replace(epilogue=PLAIN)
+        )
+    except _NOT_OURS:
+        return False
 
 
-@inductor.on_real_tensors()
+@fakes.on_real_tensors()
 def is_left_to_stock(args: ConvGradArgs) -> bool:
     """Whether the planner declines the one gradient that is wanted."""
     op = operators.convolution_backward
@@ -150,7 +144,7 @@ def ask_planner(graph: Graph) -> None:
             graph.erase_node(step)
 
 
-@inductor.on_real_tensors()
+@fakes.on_real_tensors()
 def kernels_wanted_by(graph: Graph) -> list[tuple[Handle, Variant]]:
     """In the order of their first use, and without those that are loaded."""
     wanted: dict[tuple[Handle, Variant], None] = {}

@@ -10,7 +10,9 @@ import torch
 from torch.fx import GraphModule
 
 from stridewise.compiler import inductor
-from stridewise.compiler.nodes import insert_late, value
+from stridewise.compiler.nodes import insert_late
+from stridewise.fusion import fakes
+from stridewise.fusion.nodes import value
 
 _aten = torch.ops.aten
 
@@ -28,7 +30,7 @@ def make_channels_first(module: GraphModule) -> None:
             node, _aten.empty_like.default, x, memory_format=torch.contiguous_format
         )
         dx = insert_late(node, target, grad, empty, *settings)
-        if not inductor.same_sizes(value(dx).stride(), value(node).stride()):
+        if not fakes.same_sizes(value(dx).stride(), value(node).stride()):
             dx = insert_late(node, _aten.clone.default, dx, memory_format=torch.channels_last)
         node.replace_all_uses_with(dx)
         module.graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""What a rewritten graph calls. These are traced, so all that they do in PyTorch's own ops is
+"""The steps as a compiled graph calls them. These are traced, so all that they do in PyTorch's own ops is
 Inductor's to fuse. Each takes any strides, and a convolution or norm gives channels-last.
 
 Inference takes no view of an operand: PyTorch 2.11 cannot trace that under `inference_mode`.
@@ -12,13 +12,16 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Graph
 
 from stridewise.compiler import operators
 from stridewise.compiler.custom_ops import SomeCustomOp
 from stridewise.core.tensors import unexpanded
+from stridewise.fusion import steps
+from stridewise.fusion.layouts import in_order
 from stridewise.ops.attention.operator import ATTENTION
 from stridewise.ops.attention.signature import AttentionArgs, Options
-from stridewise.ops.common.activations import finish
+from stridewise.ops.common.activations import finish, shows_its_slope
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.ops.common.layouts import CHANNELS_LAST, suggests_channels_last
 from stridewise.ops.conv.geometry import Geometry
@@ -32,11 +35,6 @@ from stridewise.runtime.dispatch.autograd import BackwardMode
 from stridewise.runtime.launch.plan import Outputs
 
 _Operand = TypeVar("_Operand", bound=Tensor | None)
-_Ints = Sequence[int]
-# A graph holds these named tuples as plain ones.
-_Geometry = tuple[_Ints, _Ints, _Ints, bool, _Ints, int, _Ints | None]
-_Options = tuple[float, bool, float | None, bool, bool]
-_Window = tuple[_Ints, _Ints, _Ints, _Ints, bool, bool, int | None]
 
 
 def _traced(
@@ -44,12 +42,6 @@ def _traced(
 ) -> BackwardMode:
     """A backward pass that calls one op of the graph."""
     return BackwardMode(lambda operator, args: op(args), copied, to_layout)
-
-
-def in_order(x: Tensor, order: list[int]) -> Tensor:
-    """Dense, with its dimensions in that order, from the outermost."""
-    target = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
-    return x if target.stride() == x.stride() else target.copy_(x)
 
 
 def _last(tensor: _Operand, dtype: torch.dtype | None = None) -> _Operand:
@@ -65,7 +57,7 @@ def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    geometry: _Geometry,
+    geometry: steps.PlainGeometry,
     dtype: torch.dtype,
     residual: Tensor | None = None,
     alpha: float = 1.0,
@@ -116,6 +108,7 @@ def norm(
     args = NormArgs(
         _last(x, dtype), weight, bias, Norm(CHANNELS_LAST, groups), float(eps), mean, variance,
         float(momentum), _last(residual, dtype), alpha, activation, slope, saves_stats=True,
+        saves_output=residual is not None and shows_its_slope(activation, slope),
     )  # fmt: skip
     if groups:
         mode = _traced(operators.group_norm_backward, ("x", "bias", "residual"), _last)
@@ -126,20 +119,13 @@ def norm(
     )
 
 
-def frozen_norm(
-    *, x: Tensor, weight: Tensor | None, bias: Tensor | None, running: Sequence[Tensor], eps: float
-) -> Tensor:
-    """Unless it is folded into a convolution it is pointwise, and Inductor's."""
-    return F.batch_norm(x, running[0], running[1], weight, bias, False, 0.0, eps)
-
-
 def attention(
     *,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    options: _Options,
+    options: steps.PlainOptions,
     dtype: torch.dtype,
 ) -> Tensor:
     if mask is not None and mask.dtype != torch.bool and q.dtype != dtype:  # as autocast does
@@ -152,7 +138,7 @@ def attention(
 def interpolate(
     *,
     x: Tensor,
-    size: int | _Ints | None,
+    size: int | steps.Ints | None,
     scale_factor: float | Sequence[float] | None,
     mode: str,
     align_corners: bool,
@@ -183,7 +169,7 @@ def interpolate(
     return INTERPOLATE.apply(args, forward, BackwardMode(backward))
 
 
-def pool(*, x: Tensor, maximum: bool, window: _Window, output_size: _Ints) -> Tensor:
+def pool(*, x: Tensor, maximum: bool, window: steps.PlainWindow, output_size: steps.Ints) -> Tensor:
     args = PoolArgs(x, x.dim() - 2, maximum, Window(*window), output_size, x.stride(1) == 1)
     args = args._replace(gives_indices=maximum and POOL.is_recording(args))
     return POOL.apply(args, operators.pool, _traced(operators.pool_backward, (), lambda grad: grad))
@@ -191,3 +177,13 @@ def pool(*, x: Tensor, maximum: bool, window: _Window, output_size: _Ints) -> Te
 
 def _with_dense_rows(grad: Tensor) -> Tensor:
     return grad if grad.stride(3) == 1 else grad.contiguous()
+
+
+def lower(graph: Graph) -> None:
+    """The other steps keep their meaning in PyTorch's own ops, which Inductor fuses by itself."""
+    ours = {
+        getattr(steps, step.__name__): step
+        for step in (convolution, norm, attention, interpolate, pool)
+    }
+    for node in graph.nodes:
+        node.target = ours.get(node.target, node.target)

@@ -16,8 +16,9 @@ from torch.nn.utils import parametrize
 
 from stridewise.core.view import dense_strides
 from stridewise.eager import exclusion, guards, local_hooks, optimizer_state
+from stridewise.eager.models import as_module
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")
 Exclusion = nn.Module | type[nn.Module] | str
 
 _MARK = "_keeps_channels_last"  # on a converted module, and all that a pickle of it has of ours
@@ -36,29 +37,30 @@ def channels_last(
     its gradient is converted with it. If anything fails, nothing is changed.
 
     Args:
-        model: its other parameters, and its patch embeddings, are left alone.
+        model: a module or a diffusers pipeline. Its other parameters, and its patch embeddings,
+            are left alone.
         optimizer: its state is converted at once. Any other's follows before its next step.
         exclude: modules, module types or submodule names that are to stay channels-first: their
             weights, inputs and outputs.
     """
-    _check(model, optimizer)
+    root = _checked(model, optimizer)
     install()
-    excluded = _excluded(model, exclude)
+    excluded = _excluded(root, exclude)
     inside = {module for outer in excluded for module in outer.modules()}
-    convolutions = [m for m in model.modules() if isinstance(m, _ConvNd)]
+    convolutions = [m for m in root.modules() if isinstance(m, _ConvNd)]
     wanted = [m for m in convolutions if m not in inside and not _embeds_patches(m)]
     undone = [m for m in convolutions if m in inside]
     _convert(optimizer, wanted, undone)
-    for module in model.modules():
+    for module in root.modules():
         exclusion.mark(module, module in excluded)
     return model
 
 
 def channels_first(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Model:
     """Undo `channels_last`, as saving with safetensors needs."""
-    _check(model, optimizer)
-    _convert(optimizer, [], [m for m in model.modules() if isinstance(m, _ConvNd)])
-    for module in model.modules():
+    root = _checked(model, optimizer)
+    _convert(optimizer, [], [m for m in root.modules() if isinstance(m, _ConvNd)])
+    for module in root.modules():
         exclusion.mark(module, False)
     return model
 
@@ -84,13 +86,13 @@ def _restore_hooks_on_unpickling() -> None:
     _ConvNd.__setstate__ = restore_with_hooks  # type: ignore[method-assign]
 
 
-def _check(model: object, optimizer: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+def _checked(model: object, optimizer: object) -> nn.Module:
+    root = as_module(model)
     if optimizer is not None and not hasattr(optimizer, "state"):
         raise TypeError(f"optimizer must be an optimizer, not {type(optimizer).__name__}")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    if any(isinstance(module, torch.jit.ScriptModule) for module in root.modules()):
         raise TypeError("a TorchScript module cannot be converted: convert it before scripting it")
+    return root
 
 
 def _excluded(model: nn.Module, exclude: Iterable[Exclusion] | Exclusion) -> set[nn.Module]:

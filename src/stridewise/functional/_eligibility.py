@@ -19,18 +19,18 @@ from stridewise.runtime.native import memos, sites
 
 _TOO_OLD = not versions.is_supported()
 
-Function = TypeVar("Function", bound=Callable[..., Tensor])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def dispatched(family: str) -> Callable[[Function], Function]:
+def dispatched(family: str, results: int = 1) -> Callable[[Function], Function]:
     """The core then serves the function's calls, and a checkpoint recomputes them on the side that
-    first ran them."""
+    first ran them. A function with several `results` gives a sequence of them."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
-        def wrapper(*args: object, **kwargs: object) -> Tensor:
+        def wrapper(*args: object, **kwargs: object) -> object:
             if may_enter_core():
-                return sites.call(function, choice_for(family), args, kwargs)
+                return sites.call(function, choice_for(family), args, kwargs, results)
             if torch.compiler.is_compiling() or _TOO_OLD:
                 return function(*args, **kwargs)
             now = snapshot_for(family) if is_eager() else None

@@ -113,3 +113,8 @@ def finish(
 def fuses_in_training(activation: str | None, slope: float) -> bool:
     """Whether a backward pass can do without the activation's input, which a fused kernel loses."""
     return activation is None or (ACTIVATIONS[activation].from_output is not None and slope >= 0)
+
+
+def shows_its_slope(activation: str | None, slope: float) -> bool:
+    """Whether its derivative is the same at its output as at its input."""
+    return activation == "relu" or (activation == "leaky_relu" and slope >= 0)

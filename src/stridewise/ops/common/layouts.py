@@ -15,6 +15,7 @@ PRESERVED = "preserved"  # as the input
 SUGGESTED = "suggested"  # channels-last if PyTorch would suggest that for the input
 KEPT = "kept"  # channels-last if the input is, at rank 3 too
 CHANNELS_LAST = "channels_last"  # whatever the input, as in a compiled graph
+MAPS_LAST = "maps_last"  # the same, but a weight's gradient is laid out as the weight
 
 
 def suggests_channels_last(x: Tensor) -> bool:

@@ -25,7 +25,14 @@ from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import finish
 from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN, Epilogue
 from stridewise.ops.common.fused import WithEpilogue
-from stridewise.ops.common.layouts import AS_VENDOR, CHANNELS_LAST, CONTIGUOUS, STOCK, in_layout_of
+from stridewise.ops.common.layouts import (
+    AS_VENDOR,
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    MAPS_LAST,
+    STOCK,
+    in_layout_of,
+)
 from stridewise.ops.conv import problem as slots
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.geometry import Geometry, output_shape
@@ -39,6 +46,8 @@ from stridewise.runtime.dispatch.operator import Call, Explicit, Planner, Task, 
 from stridewise.runtime.launch.plan import Outputs
 from stridewise.runtime.libraries import tf32_is_on
 from stridewise.runtime.settings import Choice
+
+_LAST = (CHANNELS_LAST, MAPS_LAST)
 
 
 class ConvArgs(NamedTuple):
@@ -79,7 +88,7 @@ class Convolution(WithEpilogue[ConvArgs]):
 
     def describe(self, args: ConvArgs, arch: Arch) -> Call:
         x, w, bias, residual = args.x, args.w, args.bias, args.residual
-        scaled = args.layout == CHANNELS_LAST and bias is not None and bias.stride()[1:] == (1,)
+        scaled = args.layout in _LAST and bias is not None and bias.stride()[1:] == (1,)
         geometry, shape = _validated(args.geometry, x, w, None if scaled else bias, residual)
         fits = bias is None or bias.shape == (shape[1], 2)[: 1 + scaled]
         require_valid(fits, "the bias does not have one value a channel")
@@ -117,7 +126,7 @@ class Convolution(WithEpilogue[ConvArgs]):
     def fallback(self, args: ConvArgs) -> Outputs:
         """It leaves the moments to the caller, for whom a reduction of ours may take them."""
         x, bias = args.x, args.bias
-        if args.layout == CHANNELS_LAST and bias is not None and bias.dim() == 2:
+        if args.layout in _LAST and bias is not None and bias.dim() == 2:
             y = add_bias(stock_convolution(x, args.w, None, args.geometry), bias)
         else:
             y = stock_convolution(x, args.w, bias, args.geometry)
@@ -145,6 +154,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         # that is channels-last as well (one channel, or one pixel) counts as channels-first.
         either_way = x.is_cuda and x.is_contiguous() and 1 in (x.shape[1], prod(x.shape[2:]))
         w_first = either_way and layout == STOCK and (x.dim() == 3 or not looks_channels_last(x))
+        w_first |= layout == MAPS_LAST and not looks_channels_last(w)
         layouts = (x.shape, last), (w.shape, last and not w_first), (shape[1:2], False)
         dx, dw, db = outputs = [
             Output(sizes, x.dtype, dense_strides(sizes, is_last), None if shape[0] else "zero")
@@ -196,6 +206,8 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
 
     def fallback(self, args: ConvGradArgs) -> Outputs:
         dx, dw, db = stock_backward(args.grad, args.x, args.w, args.geometry, args.wanted)
+        if dw is not None and args.layout == MAPS_LAST and args.w.is_contiguous():
+            dw = dw.contiguous()
         return dx if dx is None or args.addend is None else dx + args.addend, dw, db
 
 
@@ -252,8 +264,8 @@ def _validated(
 
 
 def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, layout: str) -> bool:
-    if layout in (CHANNELS_LAST, CONTIGUOUS):
-        return layout == CHANNELS_LAST
+    if layout in (*_LAST, CONTIGUOUS):
+        return layout in _LAST
     if layout != STOCK and is_channels_last(x):
         return True
     if layout == AS_VENDOR and x.dim() > 3 and looks_channels_last(w):

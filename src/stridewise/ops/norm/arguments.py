@@ -30,6 +30,9 @@ class Options(NamedTuple):
     centred: bool = True  # whether the mean is subtracted; False for an RMS norm
     frozen: bool = False  # whether the running statistics are used, as in eval mode
     slope: float = LEAKY_SLOPE  # of a leaky ReLU
+    from_output: bool = (
+        False  # in a backward pass, whether RESIDUAL holds the forward pass's result
+    )
 
 
 class Scalars(NamedTuple):
@@ -45,3 +48,4 @@ class Scalars(NamedTuple):
     CENTRED: bool
     FROZEN: bool
     RESIDUAL: bool
+    FROM_OUTPUT: bool

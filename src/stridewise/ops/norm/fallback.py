@@ -82,9 +82,9 @@ def backward(args: NormGradArgs) -> Outputs:
     values, _, _, rstd, dims = _normalised(args, args.mean, args.var_or_rstd)
     grad, (of_x, of_weight, of_bias, of_residual) = args.grad.to(values.dtype), args.wanted
     if args.activation:
-        grad = ACTIVATIONS[args.activation].backward(
-            grad, _before_activation(args, values), args.slope
-        )
+        saved = args.residual if args.from_output else None
+        before = _before_activation(args, values) if saved is None else saved.to(grad.dtype)
+        grad = ACTIVATIONS[args.activation].backward(grad, before, args.slope)
     dx = weighted = (grad if args.weight is None else grad * args.weight.reshape(shape)).reshape(
         values.shape
     )

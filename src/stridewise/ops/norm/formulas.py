@@ -48,6 +48,7 @@ def first_stage(problem: Problem) -> Stage:
         CENTRED=options.centred,
         FROZEN=options.frozen,
         RESIDUAL=operands[slots.RESIDUAL] is not None,
+        FROM_OUTPUT=options.from_output,
     )
     inputs = [Input(view) for view in operands[: slots.GRAD]]
     inputs[slots.X] = Input(problem.x, 0.0, True)
@@ -149,7 +150,9 @@ def _through_residual(program: Program, stage: Stage) -> None:
     inputs = list(stage.inputs)
     inputs[slots.BIAS] = inputs[slots.RESIDUAL] = Input(None)
     inputs[slots.GRAD] = Input(passed, 0.0, True)
-    scalars = cast(Scalars, stage.scalars)._replace(ACTIVATION=None, RESIDUAL=False)
+    scalars = cast(Scalars, stage.scalars)._replace(
+        ACTIVATION=None, RESIDUAL=False, FROM_OUTPUT=False
+    )
     stage = stage._replace(scalars=scalars, inputs=tuple(inputs), outputs=(dx,))
     program.output_pass(stage, stage.reduced)
 

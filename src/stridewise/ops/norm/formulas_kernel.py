@@ -77,7 +77,7 @@ def output(tiles: "Tensors", stats: "Tensors", scalars: "Scalars") -> "Tensors":
 @triton.jit
 def _g_and_n(tiles: "Tensors", scalars: "Scalars") -> "Tensors":
     stats = stored_statistics(tiles, tiles, scalars)
-    b_before = _before_activation(tiles, stats, scalars)
+    b_before = tiles[3] if scalars.FROM_OUTPUT else _before_activation(tiles, stats, scalars)
     b_g = activation_backward(tiles[6], b_before, scalars.ACTIVATION, scalars.slope)
     return b_g, _centred(tiles, stats, scalars) * stats[1]
 

@@ -76,7 +76,7 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
         return outputs[-1]
 
     def save(self, args: NormArgs, outputs: Outputs) -> NormGradArgs:
-        _, mean, rstd, copy = outputs
+        y, mean, rstd, copy = outputs
         stats = (args.running_mean, args.running_var) if args.norm.frozen else (mean, rstd)
         return NormGradArgs(
             args.x if copy is None else copy,
@@ -88,7 +88,8 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
             eps=args.eps,
             bias_dtype=None if args.bias is None else args.bias.dtype,
             bias=args.bias if args.activation else None,
-            residual=args.residual if args.activation else None,
+            residual=y if args.saves_output else args.residual if args.activation else None,
+            from_output=args.saves_output,
             alpha=args.alpha,
             activation=args.activation,
             slope=args.slope,
@@ -125,7 +126,8 @@ class NormBackward(Explicit[NormGradArgs]):
             operands.new_activation(slots.D_RESIDUAL) if of_residual else None,
         ]
         scaled = of_residual or args.residual is not None
-        return Call(outputs, [operands.task(BACKWARD, _options(args, scaled))])
+        options = _options(args, scaled)._replace(from_output=args.from_output)
+        return Call(outputs, [operands.task(BACKWARD, options)])
 
 
 NORM, NORM_BACKWARD = Normalisation(NormArgs), NormBackward(NormGradArgs)

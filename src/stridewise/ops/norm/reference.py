@@ -59,6 +59,7 @@ def _backward(problem: Problem, values: _Values, grad: Tensor) -> dict[int, tupl
     g = values[slots.GRAD]
     if options.activation:
         before = _before_activation(options, values, normed)
+        before = values[slots.RESIDUAL] if options.from_output else before
         activation = ACTIVATIONS[options.activation]
         for kink in activation.kinks:
             _zero_where((before - kink).abs() < _KINK_MARGIN, g, grad)

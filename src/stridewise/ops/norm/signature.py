@@ -50,6 +50,9 @@ class NormArgs(NamedTuple):
     saves_copy: bool = False
     known_mean: Tensor | None = None  # of x, if a convolution has fused the statistics
     known_variance: Tensor | None = None
+    # Whether the backward pass reads the result in place of the residual, as stock's ReLU does. The
+    # activation must be one that `shows_its_slope`.
+    saves_output: bool = False
 
 
 class NormGradArgs(NamedTuple):
@@ -67,6 +70,7 @@ class NormGradArgs(NamedTuple):
     alpha: Number = 1.0
     activation: str | None = None
     slope: float = LEAKY_SLOPE
+    from_output: bool = False  # whether `residual` holds the forward pass's result
 
     @property
     def parameter_dtype(self) -> torch.dtype:

@@ -32,11 +32,13 @@ class ElementwiseArgs(NamedTuple):
     target: Tensor | None = None  # what an in-place op writes
     slope: Number = 0.0
     leads_with_last: bool = False  # whether stock asks the last input first for a layout
+    gated: bool = False
 
 
 class CatArgs(NamedTuple):
     inputs: Sequence[Tensor]
     dim: int
+    channels_last: bool = False  # or else the result is laid out as stock's
 
 
 class RollArgs(NamedTuple):
@@ -70,9 +72,9 @@ class Elementwise(Operator[ElementwiseArgs]):
             result, written = target, view_of(target, RESULT)
         views = [_broadcast(view_of(x, slot), shape) for slot, x in enumerate(inputs, FIRST)]
         problem = Problem(args.op, (written, *views), DTYPE_NAMES[dtype], as_number(args.slope))
-        problem = coalesced(problem)
+        problem = coalesced(problem._replace(gated=args.gated))
         is_dense = all(v.strides == (1,) and v.dtype == problem.common for v in problem.views)
-        require(not is_dense, "stock's kernel is vectorised")
+        require(args.gated or not is_dense, "stock's kernel is vectorised")
         task = Task(family, problem, dict(enumerate([result, *inputs])))
         return Call([result] if isinstance(result, Output) else [], [task])
 
@@ -91,7 +93,8 @@ class Cat(Operator[CatArgs]):
         shape = list(inputs[0].shape)
         shape[dim] = sum([x.shape[dim] for x in inputs])
         dtype = functools.reduce(torch.promote_types, [x.dtype for x in inputs])
-        y = Output(shape, dtype, dense_strides(shape, all(map(suggests_channels_last, inputs))))
+        is_last = args.channels_last or all(map(suggests_channels_last, inputs))
+        y = Output(shape, dtype, dense_strides(shape, is_last))
         tasks, start = [], [0] * rank
         for x in inputs:
             tasks.append(_copy_piece(x, [0] * rank, y, start, x.shape))

@@ -71,6 +71,7 @@ def stridewise_pointwise(
     inner_tiles: "Divisor",
     slope: float,
     OP: tl.constexpr,
+    GATED: tl.constexpr,
     ROUNDINGS: tl.constexpr,  # a bit for each operand that is not already in the common dtype
     COMMON: tl.constexpr,
     PTX: tl.constexpr,  # whether the card is NVIDIA's
@@ -98,6 +99,8 @@ def stridewise_pointwise(
         )
     elif OP == "div":
         b_x = tl.div_rn(b_x, b_y)
+    elif GATED:
+        b_x = activate(b_x, OP, slope) * b_y
     elif p_second is not None:
         b_x = activation_backward(b_y, b_x, OP, slope)
     elif OP != "copy":

@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     views: tuple[View, ...]  # the result, then one input or two
     common: str  # the dtype to which the inputs and the result are rounded
     slope: Number = 0.0  # of a leaky ReLU
+    gated: bool = False  # whether an activation's second input is a factor of its result instead
 
     @property
     def result(self) -> View:
@@ -42,4 +43,4 @@ def coalesced(problem: Problem) -> Problem:
 
 def describe(problem: Problem) -> str:
     dtypes = " ".join(view.dtype for view in problem.views)
-    return f"{problem.op} {'x'.join(map(str, problem.result.shape))} {dtypes}"
+    return f"{'gated ' * problem.gated}{problem.op} {'x'.join(map(str, problem.result.shape))} {dtypes}"

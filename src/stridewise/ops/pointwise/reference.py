@@ -23,6 +23,8 @@ def evaluate(problem: Problem, inputs: Sequence[Tensor]) -> Tensor:
     if problem.op not in ACTIVATIONS:
         return inputs[0] if problem.op == "copy" else getattr(torch, problem.op)(*inputs)  # type: ignore[no-any-return]
     activation, slope = ACTIVATIONS[problem.op], float(problem.slope)
+    if problem.gated:
+        return activation.forward(inputs[0], slope) * inputs[1]
     if len(inputs) == 1:
         return activation.forward(inputs[0], slope)
     return activation.backward(inputs[1], inputs[0], slope)

@@ -118,6 +118,7 @@ def build(recipe: Recipe, problem: Problem, arch: Arch, config: Tile) -> None:
         inner_tiles=divisor(inner_tiles),
         slope=problem.slope,
         OP=problem.op,
+        GATED=problem.gated,
         ROUNDINGS=Const(sum([(view.dtype != problem.common) << i for i, view in enumerate(views)])),
         COMMON=problem.common,
         PTX=arch.platform == "cuda",

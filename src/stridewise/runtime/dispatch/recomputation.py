@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from stridewise.runtime import settings
 from stridewise.runtime.settings import Snapshot
 
 Notes = dict[Hashable, Snapshot | None]
+_T = TypeVar("_T")
 
 _MAX_NOTES = 1 << 15  # far more calls than wait for their backward passes at one time
 
@@ -35,10 +36,10 @@ def follow(
     op: str,
     arguments: Sequence[Any],
     now: Snapshot | None,
-    ours: Callable[[], Tensor | None],
+    ours: Callable[[], _T | None],
     random: bool = False,
     may_keep: bool = False,
-) -> Tensor | None:
+) -> _T | None:
     """The result of `ours`, or None if the call is stock's.
 
     Args:
@@ -139,7 +140,7 @@ def _note(key: Hashable, taken: Snapshot | None) -> None:
             del _unframed[next(iter(_unframed))]
 
 
-def _replay(then: Snapshot | None, ours: Callable[[], Tensor | None]) -> Tensor | None:
+def _replay(then: Snapshot | None, ours: Callable[[], _T | None]) -> _T | None:
     if then is None:
         return None
     with settings.replaying(then), torch_api.without_dispatch_modes():

@@ -44,8 +44,12 @@ def permanent(key: tuple[object, ...], function: Callable[..., Results]) -> int 
 
 
 def call(
-    function: Callable[..., Tensor], key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Tensor:
+    function: Callable[..., object],
+    key: Hashable,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    results: int = 1,
+) -> object:
     """`function(*args, **kwargs)`, through the core. `key` is whatever else decides its memo."""
     if core.library is None:
         activation.start()
@@ -60,7 +64,8 @@ def call(
     others = repr([... if isinstance(value, Tensor) else value for value in values])
     _pending.call = functools.partial(function, *args, **kwargs)
     try:
-        return _install()(_explicit(function, key, others, *kwargs), *tensors)[0]
+        returned = _install()(_explicit(function, key, others, *kwargs), *tensors)
+        return returned[0] if results == 1 else returned[:results]
     finally:
         _pending.call = None
 
@@ -71,7 +76,8 @@ def _explicit(*key: Hashable) -> int:
 
 
 def _serve(site: int, *tensors: Tensor | None) -> Results:
-    results = [_pending.call()] if site < 0 else _functions[site](*tensors)
+    results = _pending.call() if site < 0 else _functions[site](*tensors)
+    results = [results] if isinstance(results, Tensor) else results
     return *results, *[None] * (_MAX_RESULTS - len(results))
 
 

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
-from stridewise.compiler import filters, inductor, steps
-from stridewise.compiler.nodes import (
+from stridewise.fusion import fakes, filters, steps, written_out
+from stridewise.fusion.nodes import (
+    activation_of,
     called,
     follows,
     insert,
@@ -19,20 +21,19 @@ from stridewise.compiler.nodes import (
     replace,
     value,
 )
-from stridewise.ops.common.activations import ACTIVATIONS
-from stridewise.ops.common.epilogue import LEAKY_SLOPE
+from stridewise.ops.common.activations import shows_its_slope
 from stridewise.ops.conv.geometry import Geometry
-from stridewise.runtime.dispatch.operator import fits_fp32
 
-_EITHER = (steps.convolution, steps.norm)
+_PIECE_CHANNELS = 8  # each piece of a `cat` must be whole vectors
 
 
 def _next(step: Node) -> Node | None:
     """The one node that uses a step, if the two can become one."""
     user = next(iter(step.users), None)
-    if user is None or not inductor.is_plain(value(user)):
+    if user is None or not fakes.is_plain(value(user)):
         return None
-    if not follows(step, user, writes=bool(step.kwargs.get("running"))):
+    updates = step.target is steps.norm and bool(step.kwargs.get("running"))
+    if not follows(step, user, writes=updates):
         return None
     return user if value(user).dtype == value(step).dtype else None
 
@@ -62,7 +63,7 @@ def _source(conv: Node, name: str, reader: Callable[..., Any]) -> tuple[Any, Geo
     if geometry.transposed or called(source) != name or not follows(source, conv):
         return None
     found = read_as(reader, source)
-    if not (found and inductor.is_plain(value(found[0]))):
+    if not (found and fakes.is_plain(value(found[0]))):
         return None
     return None if value(conv).requires_grad and is_callers(found[0]) else (found, geometry)
 
@@ -78,7 +79,7 @@ def padding(conv: Node) -> bool:
         return False
     (x, sides), geometry = found
     rank = len(geometry.stride)
-    if any(sides[2 * rank :]) or 0 in inductor.hints(value(x).shape):
+    if any(sides[2 * rank :]) or 0 in fakes.hints(value(x).shape):
         return False
     sides = [*sides, *[0] * 2 * rank][: 2 * rank][::-1]  # they were listed from the last axis
     before = tuple(map(sum, zip(geometry.padding, sides[1::2], strict=True)))
@@ -127,9 +128,13 @@ def upsampling(conv: Node) -> bool:
 def _factors(small: Sequence[Any], large: Sequence[Any]) -> tuple[int, ...]:
     """For each axis 1 or 2, or else 0."""
     return tuple(
-        next((f for f in (1, 2) if inductor.same_sizes([f * n], [m])), 0)
+        next((f for f in (1, 2) if fakes.same_sizes([f * n], [m])), 0)
         for n, m in zip(small[2:], large[2:], strict=True)
     )
+
+
+def _has_table(conv: Node) -> bool:
+    return (bias := value(conv.kwargs["bias"])) is not None and bias.dim() == 2
 
 
 def batch_norm(conv: Node) -> bool:
@@ -137,7 +142,7 @@ def batch_norm(conv: Node) -> bool:
     norm: Any = _next(conv)
     if norm is None or norm.target is not steps.frozen_norm or value(norm).requires_grad:
         return False
-    if norm.kwargs["x"] is not conv:
+    if norm.kwargs["x"] is not conv or _has_table(conv):
         return False
     affine = (norm.kwargs["weight"], norm.kwargs["bias"], norm.kwargs["eps"])
     table = insert(
@@ -152,7 +157,9 @@ def residual(step: Node) -> bool:
     if add is None or called(add) != "add":
         return False
     lost = overwritten(add)  # nobody misses a step's result that only the addition reads
-    if lost and not (lost.target in _EITHER and len(lost.users) == 1):
+    if lost and not (lost.target in steps.WITH_EPILOGUE and len(lost.users) == 1):
+        return False
+    if "residual" in step.kwargs:
         return False
     if value(add).requires_grad and not value(step).requires_grad and lost:
         return False  # under `no_grad`, the tensor that is written to keeps its history
@@ -160,36 +167,66 @@ def residual(step: Node) -> bool:
         return False
     first, second, alpha = operands
     other = second if first is step else first
-    if not inductor.is_plain(value(other)) or isinstance(alpha, Node):
+    if not fakes.is_plain(value(other)) or isinstance(alpha, Node):
         return False
     if other is first and alpha != 1:  # it would scale the step's result
         return False
     ours, theirs = value(step), value(other)
     if (theirs.dtype, theirs.device) != (ours.dtype, ours.device):
         return False
-    if not inductor.same_sizes(theirs.shape, ours.shape):
+    if not fakes.same_sizes(theirs.shape, ours.shape):
         return False
     return _absorb(step, add, residual=other, alpha=float(alpha))
 
 
-def _slope(input: Node, negative_slope: object = LEAKY_SLOPE) -> object:
-    return negative_slope
+def concatenation(conv: Node) -> bool:
+    """A convolution of two tensors that are joined along their channels reads each in place. The
+    first one's share of the sums is the residual of the second's."""
+    given: dict[str, Any] = dict(conv.kwargs)
+    joined, geometry = given["x"], _geometry(conv)
+    if called(joined) != "cat" or not follows(joined, conv) or _has_table(conv):
+        return False
+    pieces = read_as(lambda tensors, dim=0: dim == 1 and tensors, joined)
+    if not isinstance(pieces, tuple | list) or len(pieces) != 2:
+        return False
+    if not all(fakes.is_plain(value(x)) and value(x).dim() == value(joined).dim() for x in pieces):
+        return False
+    first, second = counts = [value(x).shape[1] for x in pieces]
+    if not all(type(n) is int and n and n % _PIECE_CHANNELS == 0 for n in counts):
+        return False
+    # Writing and reading that share must move less than the `cat` does.
+    if geometry.transposed or geometry.groups > 1 or value(conv).shape[1] >= first + second:
+        return False
+    if value(conv).requires_grad and any(map(is_callers, pieces)):
+        return False
+    weight, given["folded"] = given["weight"], True
+    leading = insert(conv, filters.input_channels, weight, 0, first)
+    with conv.graph.inserting_before(conv):
+        share = given | {"x": pieces[0], "weight": leading, "bias": None}
+        partial = conv.graph.call_function(steps.convolution, (), share)
+    partial.meta["example_value"] = fakes.on_fakes(torch.clone, value(conv))
+    trailing = insert(conv, filters.input_channels, weight, first, second)
+    conv.kwargs = given | {"x": pieces[1], "weight": trailing, "residual": partial, "alpha": 1.0}
+    conv.graph.erase_node(joined)
+    return True
+
+
+def saved_for_activation(step: Node, name: str, slope: float) -> Node | None:
+    """What a step saves for this activation's derivative that stock may not. That is the step
+    itself if it saves its result, as stock's ReLU and sigmoid do too."""
+    residual: Any = step.kwargs.get("residual")
+    if step.target in steps.NORMS and not (residual and shows_its_slope(name, slope)):
+        return residual  # type: ignore[no-any-return]
+    return step if name == "leaky_relu" else None
 
 
 def activation(step: Node) -> bool:
-    if (user := _next(step)) is None:
+    if (user := _next(step)) is None or (found := activation_of(user)) is None:
         return False
-    tests = {name: kind.calls.get(called(user)) for name, kind in ACTIVATIONS.items()}
-    name = next((name for name, test in tests.items() if test and read_as(test, user)), None)
-    slope = read_as(_slope, user) if name == "leaky_relu" else LEAKY_SLOPE
-    if name is None or not fits_fp32(slope):
+    saved = saved_for_activation(step, *found)
+    if saved and value(user).requires_grad and is_callers(user if saved is step else saved):
         return False
-    saved: Any = step.kwargs.get("residual")  # for the activation's derivative
-    if step.target is steps.convolution:  # stock's ReLU and sigmoid save their output too
-        saved = user if name == "leaky_relu" else None
-    if saved is not None and value(user).requires_grad and is_callers(saved):
-        return False
-    return _absorb(step, user, activation=name, slope=float(slope))
+    return _absorb(step, user, activation=found[0], slope=found[1])
 
 
 def rounding(norm: Node) -> bool:
@@ -203,21 +240,31 @@ def rounding(norm: Node) -> bool:
     return True
 
 
-# In the order in which they are tried, with the steps that each takes.
-RULES: dict[Callable[[Node], bool], Collection[Callable[..., object]]] = {
+Rule = Callable[[Node], bool]
+
+# In the order in which they are tried, with the steps that each takes, or None for any call.
+RULES: dict[Rule, Collection[Callable[..., object]] | None] = {
+    written_out.no_op: None,
+    written_out.widened_upsampling: None,
+    written_out.swish: None,
+    written_out.gate: None,
+    written_out.rms_norm: None,
     padding: [steps.convolution],
     upsampling: [steps.convolution],
+    written_out.scale_and_shift: [steps.convolution],
     batch_norm: [steps.convolution],
-    residual: _EITHER,
-    activation: _EITHER,
+    residual: steps.WITH_EPILOGUE,
+    concatenation: [steps.convolution],
+    activation: steps.WITH_EPILOGUE,
     rounding: [steps.norm],
 }
 
 
-def fuse(graph: Graph) -> Counter[str]:
-    """Says how often each rule fired."""
+def fuse(graph: Graph, without: Collection[Rule] = ()) -> Counter[str]:
+    """Of a graph whose steps have been found. Says how often each rule fired."""
     fired: Counter[str] = Counter()
     for rule, targets in RULES.items():
-        for step in [node for node in graph.nodes if node.target in targets]:
-            fired[rule.__name__] += rule(step)
+        for node in [] if rule in without else list(graph.nodes):
+            if not node._erased and (targets is None or node.target in targets):
+                fired[rule.__name__] += rule(node)
     return +fired

@@ -1,4 +1,4 @@
-"""Finds the calls in Dynamo's graph that may be ours, and makes each a step.
+"""Finds the calls in a graph that may be ours, and makes each a step.
 
 A reader takes the call's arguments under the names that `torch.nn.functional` gives them. It gives
 the step and its arguments, or None.
@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from stridewise import functional
-from stridewise.compiler import inductor, steps
-from stridewise.compiler.nodes import arguments_of, called, replace, value
 from stridewise.core.errors import Unsupported, refusal
 from stridewise.core.tensors import DTYPE_NAMES
+from stridewise.fusion import fakes, steps
+from stridewise.fusion.nodes import arguments_of, called, replace, value
 from stridewise.ops.attention.problem import MAX_HEAD_DIM
 from stridewise.ops.attention.signature import Options
 from stridewise.ops.common.costs import require_large
@@ -36,7 +36,7 @@ _POOLING_FLAGS = {"ceil_mode", "count_include_pad", "divisor_override"}
 _MAX_INDUCTORS_TAPS = 9  # in a window
 
 Step = tuple[Callable[..., Any], dict[str, Any]] | None
-Given = types.SimpleNamespace  # the arguments, and the result with its dtype
+Given = types.SimpleNamespace  # the arguments, the result with its dtype, and `is_compiled`
 
 
 def _convolution(given: Given) -> Step:
@@ -52,6 +52,10 @@ def _convolution(given: Given) -> Step:
         return None
     tensors = {"x": given.input, "weight": given.weight, "bias": given.bias}
     return steps.convolution, tensors | {"geometry": tuple(geometry), "dtype": given.dtype}
+
+
+def _linear(given: Given) -> Step:
+    return steps.linear, {"x": given.input, "weight": given.weight, "bias": given.bias}
 
 
 def _norm(given: Given, groups: object, **more: object) -> Step:
@@ -84,11 +88,15 @@ def _attention(given: Given) -> Step:
     options = Options(0.0, given.is_causal, given.scale, given.enable_gqa, like_operands=True)
     operands = {"q": given.query, "k": given.key, "v": given.value, "mask": given.attn_mask}
     q, k, v, mask = map(value, operands.values())
-    if given.dropout_p != 0 or any(isinstance(option, Node) for option in options):
+    if (
+        not given.is_compiled
+        or given.dropout_p != 0
+        or any(isinstance(option, Node) for option in options)
+    ):
         return None
     if not q.dim() == k.dim() == v.dim() == 4 or (mask is not None and mask.requires_grad):
         return None
-    if not inductor.same_sizes(q.shape[:1], k.shape[:1]):
+    if not fakes.same_sizes(q.shape[:1], k.shape[:1]):
         return None
     if q.shape[3] > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:  # a guard, if sizes are dynamic
         return None
@@ -96,7 +104,7 @@ def _attention(given: Given) -> Step:
 
 
 def _is_large(given: Given) -> bool:
-    elements = max(prod(inductor.hints(t.shape)) for t in (value(given.input), given.result))
+    elements = max(prod(fakes.hints(t.shape)) for t in (value(given.input), given.result))
     return not refusal(require_large, elements, handle.handle_for(given.result.get_device()).arch)
 
 
@@ -118,7 +126,7 @@ def _pool(maximum: bool, rank: int, given: Given) -> Step:
     are_fixed = all(isinstance(number, int) for number in numbers)
     if not (are_fixed and x.dim() == rank + 2 and x.dtype == given.dtype):
         return None
-    args, sizes = PoolArgs(x, rank, maximum, window, output_size), inductor.hints(x.shape[2:])
+    args, sizes = PoolArgs(x, rank, maximum, window, output_size), fakes.hints(x.shape[2:])
     try:
         maps, outputs = maps_of(args, sizes)
     except Unsupported:
@@ -126,6 +134,7 @@ def _pool(maximum: bool, rank: int, given: Given) -> Step:
     overlaps = any(m.kind == ADAPTIVE or m.stride < m.extent for m in maps) and max(outputs) > 1
     is_wide = prod(map(max_taps, maps, sizes, outputs, [False] * rank)) > _MAX_INDUCTORS_TAPS
     gains = (maximum or overlaps) if given.result.requires_grad else (overlaps and is_wide)
+    gains = gains if given.is_compiled else rank == 3  # only there does stock lose channels-last
     if not (gains and _is_large(given)):
         return None
     settings = {"maximum": maximum, "window": tuple(args.window), "output_size": output_size}
@@ -144,7 +153,7 @@ def _interpolate(given: Given) -> Step:
     if RANKS.get(given.mode) != x.dim() - 2 or given.antialias or given.recompute_scale_factor:
         return None
     each = factors if isinstance(factors, list | tuple) else [factors]
-    gains = given.result.requires_grad or given.mode == "bicubic"
+    gains = given.result.requires_grad or given.mode == "bicubic" or not given.is_compiled
     if not (gains and _is_large(given)) or any(isinstance(factor, Node) for factor in each):
         return None
     settings = {"size": given.size, "scale_factor": factors, "mode": given.mode}
@@ -154,6 +163,7 @@ def _interpolate(given: Given) -> Step:
 
 _READERS: dict[str, tuple[str, Callable[[Given], Step]]] = {
     **{f"conv{kind}{n}d": ("conv", _convolution) for kind in ("", "_transpose") for n in (1, 2, 3)},
+    "linear": ("gemm", _linear),
     "group_norm": ("norm", lambda given: _norm(given, given.num_groups)),
     "instance_norm": ("norm", _instance_norm),
     "batch_norm": ("norm", _batch_norm),
@@ -175,23 +185,23 @@ _SIGNATURES: dict[str, Callable[..., object]] = {
 }
 
 
-def _may_be_ours(node: Node, family: str) -> bool:
+def may_be_ours(node: Node, family: str) -> bool:
     result, operands = value(node), [value(n) for n in node.all_input_nodes]
     operands = [operand for operand in operands if not isinstance(operand, torch.Size)]
-    if not (inductor.is_plain(result) and all(map(inductor.is_plain_or_number, operands))):
+    if not (fakes.is_plain(result) and all(map(fakes.is_plain_or_number, operands))):
         return False
     if choice_for(family).backend not in ("auto", "triton") or result.dtype not in DTYPE_NAMES:
         return False
     served = result.is_cuda or (result.is_cpu and handle.interpreting())
     return (
         served
-        and 0 not in inductor.hints(result.shape)
+        and 0 not in fakes.hints(result.shape)
         and not refusal(handle.require_supported, result.get_device())
     )
 
 
 def _is_last(x: Node) -> bool:
-    return inductor.hints(value(x).stride())[1:2] == (1,)
+    return fakes.hints(value(x).stride())[1:2] == (1,)
 
 
 def _holds_maps(result: object) -> bool:
@@ -212,17 +222,18 @@ def _linked_to_convolutions(graph: Graph) -> set[Node]:
     return found
 
 
-def find_steps(graph: Graph) -> None:
+def find_steps(graph: Graph, is_compiled: bool) -> None:
     """A channels-first norm that no convolution is linked to is left, since converting there and
     back would take as long again."""
     linked = _linked_to_convolutions(graph)
     for node in list(graph.nodes):
         family, reader = _READERS.get(called(node), ("", None))
-        if not (reader and _may_be_ours(node, family)):
+        if not (reader and may_be_ours(node, family)):
             continue
         name = called(node)
         given = arguments_of(node, _SIGNATURES.get(name.rstrip("23d")) or getattr(functional, name))
         result = value(node)
-        step = None if given is None else reader(Given(**given, result=result, dtype=result.dtype))
+        more = {"result": result, "dtype": result.dtype, "is_compiled": is_compiled}
+        step = None if given is None else reader(Given(**given, **more))
         if given and step and (family != "norm" or node in linked or _is_last(given["input"])):
             replace(node, *step)

@@ -1,5 +1,5 @@
-"""A convolution's filter and bias with a neighbour folded in. They are made in fp32, in the graph,
-so they follow the parameters and pass gradients back to them."""
+"""A step's weight and bias with a neighbour folded in. They are made in fp32, in the graph, so
+they follow the parameters and pass gradients back to them."""
 
 from __future__ import annotations
 
@@ -33,3 +33,17 @@ def shift_and_scale(
     scale = scale if weight is None else scale * weight
     total = (-mean.float() if bias is None else bias - mean.float()) * scale
     return torch.stack([total if shift is None else total + shift, scale], 1).float()
+
+
+def table_of(bias: Tensor | None, scale: Tensor, shift: Tensor) -> Tensor:
+    """The same table, for a scale and a shift that the program has computed."""
+    scale, shift = scale.flatten().float(), shift.flatten().float()
+    return torch.stack([shift if bias is None else shift + bias * scale, scale], 1)
+
+
+def scaled(weight: Tensor, factor: float) -> Tensor:
+    return weight.float() * factor
+
+
+def input_channels(weight: Tensor, start: int, count: int) -> Tensor:
+    return weight.narrow(1, start, count)

@@ -1,0 +1,1 @@
+"""`stridewise.fuse`: records what a module's `forward` does, and runs that with fused kernels."""

@@ -1,0 +1,149 @@
+"""Serves a fused module's calls: by a program whose guards pass, by a new one, or as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stridewise.blocks.program import Program
+from stridewise.blocks.recording import ambient_state
+from stridewise.blocks.state import Unfusable
+from stridewise.blocks.watch import Hooked, is_intercepted
+from stridewise.core import notices, torch_api
+from stridewise.runtime import settings
+from stridewise.runtime.dispatch import recomputation, tracing
+from stridewise.runtime.handle import interpreting
+
+# Past the first few, a module gets more programs only while those that it has are used again.
+_FREE_PROGRAMS, _MAX_PROGRAMS = 8, 64
+
+
+class _Refusal(NamedTuple):
+    reason: str
+    hooked: weakref.ref[nn.Module] | None = None  # if it lasts only as long as that one's hooks
+
+    def holds(self) -> bool:
+        return self.hooked is None or (
+            (module := self.hooked()) is not None and is_intercepted(module)
+        )
+
+
+class Block:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # so that a model is freed without the garbage collector
+        self._programs: dict[object, list[Program]] = {}  # by the switches; the last used is first
+        self._refusals: dict[object, _Refusal] = {}
+        self._built = self._reused = 0
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        assert module is not None
+        if torch.compiler.is_compiling() or not settings.is_users():
+            return torch_api.call_unfused(module, *args, **kwargs)
+        if torch_api.saved_tensor_hooks(False):  # a recomputation must save the same tensors
+            op = f"fused {type(module).__name__}"
+            served = recomputation.follow(
+                op,
+                (*args, *kwargs.values()),
+                settings.snapshot(),
+                lambda: self._serve(module, args, kwargs),
+            )
+        else:
+            served = self._serve(module, args, kwargs)
+        if served is not None:
+            return served[0]
+        try:
+            return torch_api.call_unfused(module, *args, **kwargs)
+        except Exception:  # the call was at fault, and not the module
+            self._refusals = {
+                k: r
+                for k, r in self._refusals.items()
+                if "raises" not in r.reason and "cannot be recorded" not in r.reason
+            }
+            raise
+
+    def _serve(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any] | None:
+        found = (
+            self._find(module, args, kwargs)
+            if torch_api.is_calling_plainly()
+            else _Refusal("it is being compiled, traced or transformed")
+        )
+        if isinstance(found, _Refusal):
+            if tracing.open_traces:
+                tracing.record(type(module).__name__, "fuse", None, f"not fused: {found.reason}")
+            return None
+        program, given = found
+        if tracing.open_traces:
+            tracing.record(type(module).__name__, "fuse", program.summary)
+        return (program.run(given),)
+
+    def _find(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Program, list[object]] | _Refusal:
+        key = (module.training, ambient_state(), torch_api.default_device())
+        programs = self._programs.get(key, [])
+        for program in programs:
+            if (given := _matched(program, module, args, kwargs)) is not None:
+                self._reused += 1
+                if program is not programs[0]:
+                    self._programs[key] = [program, *[p for p in programs if p is not program]]
+                return program, given
+        if (refusal := self._refusals.get(key)) and refusal.holds():
+            return refusal
+        if refusal := _obstacle(module, [*args, *kwargs.values()]):
+            return refusal
+        try:
+            program = self._build(module, args, kwargs)
+            if (given := _matched(program, module, args, kwargs)) is None:
+                raise Unfusable("its state differs from thread to thread")
+        except Unfusable as reason:
+            self._refusals[key] = _Refusal(
+                str(reason), reason.module if isinstance(reason, Hooked) else None
+            )
+            return self._refusals[key]
+        self._programs[key] = [program, *programs]
+        return program, given
+
+    def _build(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        from stridewise.blocks.building import build  # only a first call needs the rules
+
+        if self._built >= min(_FREE_PROGRAMS + self._reused // 2, _MAX_PROGRAMS):
+            raise Unfusable("its sizes or its state change too often")
+        try:
+            program = build(module, args, kwargs)
+        except Exception as error:
+            raise Unfusable(
+                str(notices.warn_of(error, "fusing", "The module runs as it was."))
+            ) from None
+        self._built += 1
+        return program
+
+
+def _matched(
+    program: Program, module: nn.Module, args: object, kwargs: object
+) -> list[object] | None:
+    with contextlib.suppress(Exception):  # an attribute or an item has gone
+        return program.match(module, args, kwargs)
+    return None
+
+
+def _obstacle(module: nn.Module, arguments: list[object]) -> _Refusal | None:
+    """What may be gone by the next call."""
+    if is_intercepted(module) or torch_api.has_global_hooks():
+        return _Refusal("it has a hook, or a forward of its own")
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if others := [
+        type(each)
+        for each in arguments
+        if hasattr(each, "__torch_function__") and type(each) not in (Tensor, nn.Parameter)
+    ]:
+        return _Refusal(f"an argument is a {others[0].__name__}")
+    if tensors and not any(t.is_cuda or (t.is_cpu and interpreting()) for t in tensors):
+        return _Refusal("its arguments are not on a GPU")
+    return None

@@ -1,0 +1,84 @@
+"""`fuse` and `unfuse`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from stridewise.blocks.block import Block
+from stridewise.core import torch_api, versions
+from stridewise.core.torch_api import CALL_OVERRIDE
+from stridewise.eager import guards
+from stridewise.eager.models import as_module
+from stridewise.runtime import settings
+from stridewise.runtime.native import activation
+
+Model = TypeVar("Model")
+
+
+def fuse(model: Model) -> Model:
+    """Make a model, or each model of a diffusers pipeline, run with fused kernels, and return it.
+
+    The first call of each kind records what the model's `forward` does. A module that cannot be
+    recorded runs as it was, and its children are tried. `stridewise.trace()` says why.
+    """
+    modules = as_module(model).modules()
+    if versions.is_supported():
+        _install()
+        for module in modules:
+            _attach(module)
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undo `fuse`, and return the model."""
+    for module in as_module(model).modules():
+        _detach(module)
+    return model
+
+
+def fuse_every_model() -> None:
+    """From now on, each module is fused when it is first called."""
+    if versions.is_supported():
+        _install()
+        setattr(nn.Module, CALL_OVERRIDE, _first_call)
+
+
+def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or not settings.is_users():
+        return torch_api.call_unfused(module, *args, **kwargs)
+    _attach(module)
+    return module(*args, **kwargs)
+
+
+def _attach(module: nn.Module) -> None:
+    """A module that has been compiled stays so. PyTorch's own layers are one call each."""
+    if isinstance(vars(module).get(CALL_OVERRIDE), Block | None):
+        is_layer = type(module).forward.__module__.startswith("torch.") and not isinstance(
+            module, nn.Sequential
+        )
+        is_layer = isinstance(module, torch.jit.ScriptModule) or is_layer
+        vars(module)[CALL_OVERRIDE] = None if is_layer else Block(module)
+
+
+def _detach(module: nn.Module) -> None:
+    if isinstance(vars(module).get(CALL_OVERRIDE), Block | None):
+        vars(module)[CALL_OVERRIDE] = None  # which `fuse_every_model` respects too
+
+
+@functools.cache
+def _install() -> None:
+    activation.start()
+    guards.install()
+    replicate = getattr(nn.Module, torch_api.REPLICATE)
+
+    @functools.wraps(replicate)
+    def replicate_unfused(self: nn.Module) -> nn.Module:
+        """A replica of `nn.DataParallel` lives for one call, on another device."""
+        _detach(replica := replicate(self))
+        return replica  # type: ignore[no-any-return]
+
+    setattr(nn.Module, torch_api.REPLICATE, replicate_unfused)

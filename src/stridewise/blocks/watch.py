@@ -1,0 +1,199 @@
+"""Watches the Python code that a recording runs, as a profiler would.
+
+It tells the state which names that code has, and stops the recording before any call whose effect
+could be neither undone nor repeated: a hook, printing, Python's random numbers, a C extension.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stridewise.blocks.state import State, Unfusable, is_constant, is_library
+from stridewise.core import torch_api
+
+# Modules whose code only leads to a recorded op, or to a switch that the recording checks.
+_PASSED = (
+    *("torch.nn.functional", "torch.functional", "torch._tensor", "torch.overrides", "torch._ops"),
+    *(
+        "torch._VF",
+        "torch._jit_internal",
+        "torch.autograd.grad_mode",
+        "torch.amp",
+        "torch.utils._device",
+    ),
+    *(
+        "torch.utils._contextlib",
+        "torch._C",
+        "stridewise.blocks",
+        "stridewise.core",
+        "stridewise.runtime",
+    ),
+)
+# Those whose code reads no attributes that matter. What it calls is still judged.
+_PURE = {
+    *("torch", "abc", "contextlib", "enum", "functools", "inspect", "numbers", "operator", "types"),
+    *("typing", "keyword", "copyreg"),
+}
+_COPYING = {"copy", "dataclasses"}  # they read every attribute of what they are given
+_FOLLOWED = (
+    "torch.nn.modules",
+    "torch.nn.utils",
+    "torch.nn.parameter",
+    "collections",
+    "_collections_abc",
+)
+_IMPORTING = {"_handle_fromlist", "parent"}  # what `import` runs for a module that is loaded
+
+_PURE_BUILTINS = {
+    "builtins",
+    "math",
+    "_operator",
+    "itertools",
+    "_functools",
+    "_abc",
+    "_collections",
+}
+_IMPURE = {"print", "open", "input", "exec", "eval", "id", "globals", "breakpoint"}
+_CONTAINERS = (
+    list,
+    tuple,
+    dict,
+    set,
+    types.MappingProxyType,
+    type({}.items()),
+    type({}.keys()),
+    type,
+)
+_SWITCHES = ("set_autocast", "autocast_", "clear_autocast", "_set_grad_enabled", "_log_api_usage")
+
+
+class Hooked(Unfusable):
+    """It holds only for as long as a module `is_intercepted`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(f"a {type(module).__name__} in it has a hook, or a forward of its own")
+        self.module = weakref.ref(module)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """PyTorch's own hooks that compute a weight, and ours that follows them, can be recorded."""
+    own = ("torch.nn.utils.weight_norm", "stridewise.eager.conversion")
+    hooks = torch_api.call_hooks(module)
+    return "forward" in vars(module) or any(
+        getattr(hook, "__module__", "") not in own for hook in hooks
+    )
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The attributes and globals that it may use, and the modules that it imports."""
+    texts = [text for text in code.co_consts if isinstance(text, str)]
+    words = [word for text in texts for word in text.split(".") if word.isidentifier()]
+    imports = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
+    return [*code.co_names, code.co_name, *words], imports
+
+
+def _imported(names: list[str], importer: str) -> list[dict[str, object]]:
+    parts = importer.split(".")
+    full = [
+        ".".join([*parts[:i], name]).strip(".") for name in names for i in range(len(parts) + 1)
+    ]
+    return [vars(sys.modules[name]) for name in full if sys.modules.get(name)]
+
+
+class Watch:
+    def __init__(self, state: State) -> None:
+        self._state, self._seen = state, set[types.CodeType]()
+        self.is_paused = False
+        self.failure: Unfusable | None = None
+        # The outermost frame of a call that is taken as a constant.
+        self.unwatched: types.FrameType | None = None
+
+    def __call__(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        if self.is_paused:
+            return
+        if self.unwatched is not None:
+            if event == "return" and frame is self.unwatched:
+                self.unwatched = None
+            return
+        try:
+            if event == "call":
+                self._enter(frame, frame.f_globals.get("__name__", ""))
+            elif event == "c_call":
+                self._call_builtin(frame, argument)
+        except Unfusable as failure:
+            self.failure = failure
+            raise
+
+    def _enter(self, frame: types.FrameType, module: str) -> None:
+        code = frame.f_code
+        if code is torch_api.MODULE_CALL:
+            self._require_recordable(frame.f_locals["self"])
+        if module.startswith(_PASSED) or module in _PURE:
+            return
+        is_query = code.co_name.lstrip("_").startswith("is_") and "distributed" not in module
+        if code in self._state.cached or (is_query and module.startswith("torch.")):
+            self.unwatched = frame
+        elif module.startswith("importlib.") and code.co_name in _IMPORTING:
+            return
+        elif module in _COPYING:
+            self._follow_locals(frame, True)
+        elif module.startswith(_FOLLOWED) or not (
+            is_library(module) or module.startswith(("triton", "stridewise.functional"))
+        ):
+            if code not in self._seen:
+                self._seen.add(code)
+                names, imports = _names_in(code)
+                self._state.add_code(names, [frame.f_globals, *_imported(imports, module)])
+            if "__dict__" in code.co_names and not is_library(module):
+                self._follow_locals(frame, True)
+        else:
+            raise Unfusable(f"it calls {module}.{code.co_name}")
+
+    @staticmethod
+    def _require_recordable(module: nn.Module) -> None:
+        if is_intercepted(module):
+            raise Hooked(module)
+        if isinstance(module, nn.RNNBase | torch.jit.ScriptModule):
+            raise Unfusable(f"it calls a {type(module).__name__}")
+
+    def _follow_locals(self, frame: types.FrameType, wholly: bool) -> None:
+        values = list(frame.f_locals.values())
+        self._state.add_names([value for value in values if isinstance(value, str)])
+        for value in values if wholly else ():
+            self._state.add_every_attribute(value)
+
+    def _call_builtin(self, frame: types.FrameType, function: Any) -> None:
+        caller, name = frame.f_globals.get("__name__", ""), function.__name__
+        if caller.startswith(_PASSED) or (caller != "torch" and caller in _PURE | _COPYING):
+            return
+        owner = function.__self__
+        module = (
+            owner.__name__ if isinstance(owner, types.ModuleType) else function.__module__ or ""
+        )
+        if module == "builtins" and name in ("getattr", "hasattr", "vars", "setattr"):
+            self._follow_locals(frame, not is_library(caller))
+        if "has_torch_function" in name:
+            if caller == "torch":
+                return
+            raise Unfusable("it asks whether it is being traced")
+        if module.startswith("torch"):
+            is_query = name.lstrip("_").startswith(("is_", "get_", "cuda_getDevice"))
+            is_pure = is_query or name.startswith(_SWITCHES) or torch_api.is_op(function)
+        elif module:
+            is_pure = module in _PURE_BUILTINS and name not in _IMPURE
+        else:
+            is_pure = isinstance(owner, (Tensor, *_CONTAINERS)) or (
+                owner is not None and is_constant(owner)
+            )
+            is_pure |= name in ("__setattr__", "__getattribute__", "__reduce_ex__")
+        if not is_pure:
+            raise Unfusable(f"it calls {module or type(owner).__name__}.{name}")

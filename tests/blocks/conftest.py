@@ -1,0 +1,11 @@
+import pytest
+
+import stridewise
+from stridewise.ops.families import NAMES
+
+
+@pytest.fixture(autouse=True)
+def _ours(_fresh_state, unchecked_when_interpreted):
+    """`auto` would leave exact fp32 to the vendor."""
+    for family in NAMES:
+        stridewise.ops.families.selection.prefer(family, "triton")
