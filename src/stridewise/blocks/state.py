@@ -172,6 +172,8 @@ class State:
         name = self.source.constant
         if isinstance(value, _SINGLETONS):
             return self._check(f"{place} is {name(value)}")
+        if type(value) is str:
+            return self._check(f"{place} == {value!r}")
         if is_constant(value):
             return self._check(
                 f"{place} is {name(value)} or {name(_is_same)}({place}, {name(value)})"
