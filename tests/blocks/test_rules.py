@@ -239,3 +239,50 @@ def test_a_block_whose_fused_step_differs_is_left_alone(monkeypatch):
     assert reasons(trace) == [
         "not fused: its fused convolution differs from its own interpolate, conv2d"
     ]
+
+
+def _two_residual_blocks(self, x):
+    for norm, conv in ((self.first_norm, self.first), (self.norm, self.second)):
+        x = self.activation(norm(conv(x)) + x)
+    return x
+
+
+@pytest.mark.parametrize("takes_sums", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.2)], ids=str)
+def test_an_input_gradient_starts_the_backward_pass_of_the_norm_before_it(
+    activation, takes_sums, monkeypatch
+):
+    monkeypatch.setattr("stridewise.fusion.gains.norm_sums_pay", lambda *_: takes_sums)
+    norms = {name: varied(nn.BatchNorm2d(8)) for name in ("first_norm", "norm")}
+    blocks = Calling(
+        _two_residual_blocks,
+        first=conv(bias=False),
+        second=conv(bias=False),
+        activation=activation,
+        **norms,
+    )
+    model = nn.Sequential(blocks, nn.Conv2d(8, 8, 3, 2, bias=False))
+    trace = check(model, image(side=sized(5, 96)), training=True)
+    assert ("2 norm_sums" if takes_sums else "1 accumulation") in fusions(trace)[0]
+    assert not [call for call in trace.calls if call.reason and call.family in ("conv", "norm")]
+
+    def penalty_gradient():
+        (first,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), blocks.second.weight)
+
+    x = image().requires_grad_()
+    fused = penalty_gradient()
+    stridewise.unfuse(model)
+    torch.testing.assert_close(fused, penalty_gradient(), rtol=1e-3, atol=1e-3)
+
+
+def test_a_norm_writes_its_result_beside_the_cached_frames():
+    def forward(self, x, frames):
+        y = F.silu(F.normalize(self.first(x), dim=1) * self.weight)
+        return self.last(torch.cat([frames, y], 2)), y[:, :, -2:].clone()
+
+    weight = nn.Parameter(torch.rand(8, 1, 1, 1))
+    model = Calling(forward, first=nn.Conv3d(8, 8, 1), last=nn.Conv3d(8, 8, 3), weight=weight)
+    trace = check(model, randn(2, 8, 3, 4, 4), randn(2, 8, 2, 4, 4))
+    assert "1 cached_frames" in fusions(trace)[0]
+    assert [op for op in ours(trace) if op in ("cat", "rms_norm")] == ["rms_norm"]

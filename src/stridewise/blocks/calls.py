@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core import torch_api
-from stridewise.core.errors import Unsupported
+from stridewise.core.errors import Unsupported, require
 from stridewise.core.view import dense_strides
 from stridewise.functional._eligibility import dispatched, may_be_ours
 from stridewise.ops.common.kept import scaled_sizes
@@ -154,6 +154,32 @@ def norm(
     if has_one_value or not may_be_ours(x, x, weight, bias, residual, mean, variance):
         return stock()
     return dispatcher.or_else(op, NORM.family.name, ours, stock)
+
+
+@dispatched("norm", results=0)
+def _norm_into(x: Tensor, weight: Optional, into: Tensor, given: Template[NormArgs]) -> Outputs:
+    args = given.args._replace(x=x, weight=weight, into=into)
+
+    def ours() -> Outputs:
+        require(may_be_ours(x, x, weight), "the call is not eager")
+        return dispatcher.attempt(NORM, "rms_norm", args, choice_for("norm"))
+
+    return dispatcher.or_else("rms_norm", "norm", ours, lambda: NORM.fallback(args))
+
+
+def frames_and_norm(
+    frames: Tensor, x: Tensor, weight: Optional, dim: int, given: Template[NormArgs]
+) -> tuple[Tensor, Tensor]:
+    """`cat([frames, norm(x)], dim)`, and the norm's result. That is written where it will lie."""
+    shape, count = list(x.shape), frames.shape[dim]
+    shape[dim] = count
+    if list(frames.shape) != shape:  # for stock's error
+        return torch.cat([frames, y := given.stock(x, weight, None, None)], dim), y
+    shape[dim] += x.shape[dim]
+    joined = x.new_empty_strided(shape, dense_strides(shape, True))
+    joined.narrow(dim, 0, count).copy_(frames)
+    _norm_into(x, weight, y := joined.narrow(dim, count, x.shape[dim]), given)
+    return joined, y
 
 
 @dispatched("gemm")

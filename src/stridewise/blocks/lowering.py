@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from stridewise.blocks import calls
+from stridewise.blocks import calls, merging
 from stridewise.blocks.calls import Template
+from stridewise.blocks.edits import become, handle_of, insert
 from stridewise.core.errors import refusal
-from stridewise.fusion import fakes, filters, gains, layouts, rules, steps
+from stridewise.fusion import fakes, gains, layouts, rules, steps
 from stridewise.fusion.nodes import (
     called,
     is_callers,
@@ -37,7 +38,6 @@ from stridewise.ops.norm.signature import Norm, NormArgs
 from stridewise.ops.pointwise.fused import GatedArgs
 from stridewise.ops.pool.operator import PoolArgs, Window
 from stridewise.ops.resample.operator import InterpolateArgs
-from stridewise.runtime.handle import Handle, handle_for
 
 # The tables of a graph's frozen norms are made together, in about this many launches.
 _TABLE_LAUNCHES = 12
@@ -50,25 +50,8 @@ def rules_that_lose(graph: Graph) -> list[rules.Rule]:
     return [rules.batch_norm] * (len(frozen) < _TABLE_LAUNCHES)
 
 
-def _insert(
-    before: Node, function: Callable[..., Any], *args: Any, like: Any = None, **kwargs: Any
-) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.create_node("call_function", function, args, kwargs, "call")
-    node.meta.update(example_value=value(like), is_inserted=True)
-    return node
-
-
-def _become(node: Node, function: Callable[..., Any], *args: Any) -> None:
-    node.op, node.target, node.args, node.kwargs = "call_function", function, args, {}
-
-
-def _handle(node: Node) -> Handle:
-    return handle_for(value(node).get_device())
-
-
 def _is_large(node: Node) -> bool:
-    return not refusal(require_large, value(node).numel(), _handle(node).arch)
+    return not refusal(require_large, value(node).numel(), handle_of(node).arch)
 
 
 def _template(step: Node, args: Any, dtype: torch.dtype, *roles: str) -> Template[Any]:
@@ -101,7 +84,7 @@ def _split_off_activation(step: Node) -> None:
         fuses_in_training(*epilogue.values()) and _is_large(step)
     )
     if not fuses or (saved and is_written_after(saved, step)):
-        plain = _insert(step, step.target, like=step, **given)  # type: ignore[arg-type]
+        plain = insert(step, step.target, like=step, **given)  # type: ignore[arg-type]
         step.target, step.args, step.kwargs = finish, (plain,), epilogue
         step.meta["is_inserted"] = True
 
@@ -120,7 +103,7 @@ def _leaves_contiguous(step: Node) -> bool:
 def _last(step: Node, role: str) -> Any:
     operand: Any = step.kwargs.get(role)
     is_known = operand is None or operand.target in (steps.convolution, steps.norm)
-    return operand if is_known else _insert(step, calls.channels_last, operand, like=operand)
+    return operand if is_known else insert(step, calls.channels_last, operand, like=operand)
 
 
 class _Lowering:
@@ -143,11 +126,11 @@ class _Lowering:
     def convolution(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
         args, x = self._conv_args(step), given["x"]
-        if not gains.is_ours(CONVOLUTION, args, _handle(step)):
+        if not gains.is_ours(CONVOLUTION, args, handle_of(step)):
             step.update_kwarg("x", _last(step, "x"))
             return
         if given.get("folded") and value(x).dtype == given["dtype"] and _is_exposed(x, step):
-            x = _insert(step, torch.clone, x, like=x)
+            x = insert(step, torch.clone, x, like=x)
         norm, args = (
             self._moments.get(step),
             args._replace(x=_NONE, w=_NONE, bias=None, residual=None),
@@ -156,10 +139,10 @@ class _Lowering:
             args = args._replace(moments=True, norm_groups=norm.args[-1].args.norm.groups)  # type: ignore[union-attr]
         template = _template(step, args, given["dtype"], "x", "weight", "bias", "residual")
         tensors = (x, given["weight"], given["bias"], _last(step, "residual"))
-        results = _insert(step, calls.convolution, *tensors, template)
+        results = insert(step, calls.convolution, *tensors, template)
         for index in (1, 2) if norm else ():
-            norm.update_arg(5 + index, _insert(step, operator.getitem, results, index))  # type: ignore[union-attr]
-        _become(step, operator.getitem, results, 0)
+            norm.update_arg(5 + index, insert(step, operator.getitem, results, index))  # type: ignore[union-attr]
+        become(step, operator.getitem, results, 0)
 
     def _takes_moments(self, step: Node) -> bool:
         conv: Any = step.kwargs["x"]
@@ -172,7 +155,7 @@ class _Lowering:
         if value(conv).dtype != step.kwargs["dtype"] or is_written_after(conv, conv):
             return False
         args = self._conv_args(conv)._replace(moments=True, norm_groups=step.kwargs["groups"])  # type: ignore[arg-type]
-        return gains.moments_pay(args, _handle(conv))
+        return gains.moments_pay(args, handle_of(conv))
 
     def norm(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
@@ -218,7 +201,7 @@ class _Lowering:
         template = _template(step, args, dtype, *roles)
         mean, variance = given.get("running") or (None, None)
         tensors = (x, given["weight"], given.get("bias"), residual, mean, variance, None, None)
-        _become(step, calls.norm, *tensors, template)
+        become(step, calls.norm, *tensors, template)
 
     def linear(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
@@ -229,13 +212,13 @@ class _Lowering:
             **epilogue
         )
         if not epilogue:
-            _become(step, torch.nn.functional.linear, *tensors[:3])
+            become(step, torch.nn.functional.linear, *tensors[:3])
         elif (
             value(given["weight"]).dim() == 2
             and (_is_large(step) or not value(step).requires_grad)
-            and gains.is_ours(LINEAR, args, _handle(step))
+            and gains.is_ours(LINEAR, args, handle_of(step))
         ):
-            _become(
+            become(
                 step,
                 calls.linear,
                 *tensors,
@@ -248,7 +231,7 @@ class _Lowering:
             template = _template(
                 step, GatedArgs(_NONE, _NONE, "", 0), value(step).dtype, "x", "gate"
             )
-            _become(step, calls.gated, given["x"], given["gate"], template)
+            become(step, calls.gated, given["x"], given["gate"], template)
 
     def pool(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
@@ -256,13 +239,13 @@ class _Lowering:
         args = PoolArgs(
             _NONE, rank, given["maximum"], Window(*given["window"]), given["output_size"]
         )
-        _become(step, calls.pool, given["x"], _template(step, args, value(step).dtype, "x"))
+        become(step, calls.pool, given["x"], _template(step, args, value(step).dtype, "x"))
 
     def interpolate(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
         sizes, scales = _sizes_and_scales(step, given["scale_factor"])
         args = InterpolateArgs(_NONE, given["mode"], sizes, given["align_corners"], scales)
-        _become(step, calls.interpolate, given["x"], _template(step, args, given["dtype"], "x"))
+        become(step, calls.interpolate, given["x"], _template(step, args, given["dtype"], "x"))
 
     def _restore(self, node: Node) -> None:
         """A `clone` just before it is the same copy. The stride of a dimension of size 1 may
@@ -272,9 +255,9 @@ class _Lowering:
         source, strides = x.args[0] if is_clone else x, calls.strides_in_order(stock.shape, order)
         sizes = zip(stock.shape, strides, stock.stride(), strict=True)
         if strides != stock.stride() and all(n == 1 or ours == theirs for n, ours, theirs in sizes):
-            _become(node, calls.with_strides, source, stock.stride(), is_clone)
+            become(node, calls.with_strides, source, stock.stride(), is_clone)
         else:
-            _become(node, calls.in_order, source, tuple(order), is_clone)
+            become(node, calls.in_order, source, tuple(order), is_clone)
         if is_clone:
             node.graph.erase_node(x)
 
@@ -293,11 +276,11 @@ class _Lowering:
             return
         elif name == "cat" and (given := read_as(lambda tensors, dim=0: (tensors, dim), node)):
             if all(value(t).dim() == value(node).dim() for t in given[0]):
-                _become(node, calls.cat, *given)
+                become(node, calls.cat, *given)
         elif isinstance(x, Node) and (found := read_as(_REMAPS.get(name, lambda: None), node)):
             stock = functools.partial(_with_input, node.target, rest, dict(node.kwargs))
             function, args = found(node)
-            _become(node, function, x, Template(args, value(node).dtype, stock))
+            become(node, function, x, Template(args, value(node).dtype, stock))
 
 
 def _with_input(function: Any, args: Sequence[Any], kwargs: dict[str, Any], x: Tensor) -> Tensor:
@@ -331,49 +314,6 @@ def _nearest(
 _REMAPS: dict[str, Callable[..., Any]] = {"pad": _pad, "interpolate": _nearest}
 
 
-def _tables(eps: float, *columns: list[Tensor] | None) -> Sequence[Tensor]:
-    bias, mean, variance, weight, shift = (column and torch.cat(column) for column in columns)
-    return filters.shift_and_scale(bias, mean, variance, weight, shift, eps).split(
-        [len(t) for t in columns[1] or ()]
-    )  # type: ignore[arg-type]
-
-
-def _share_tables(graph: Graph) -> None:
-    """Alone, the table of each frozen norm would take more launches than the norm did."""
-    alike = defaultdict(list)
-    for node in graph.find_nodes(op="call_function", target=filters.shift_and_scale):
-        operands = node.all_input_nodes
-        if all(n.op == "placeholder" and only_user(n) is node for n in operands):
-            kinds = [n and (value(n).dtype, value(n).device) for n in node.args[:-1]]
-            alike[node.args[-1], *kinds].append(node)
-    for (eps, *kinds), nodes in alike.items():
-        columns = [kind and [node.args[i] for node in nodes] for i, kind in enumerate(kinds)]
-        tables = _insert(nodes[0], _tables, eps, *columns)
-        for index, node in enumerate(nodes):
-            _become(node, operator.getitem, tables, index)
-
-
-def _share_counting(graph: Graph) -> None:
-    """Every batch norm counts its batches, which one launch can do."""
-    nodes = [
-        n
-        for n in graph.find_nodes(op="call_method", target="add_")
-        if n.args[1:] == (1,) and not n.kwargs
-    ]
-    nodes = [
-        n
-        for n in nodes
-        if n.args[0].op == "placeholder"
-        and only_user(n.args[0])
-        and not n.users
-        and value(n).dim() == 0
-    ]
-    if len(nodes) > 1:
-        _insert(nodes[0], torch._foreach_add_, [node.args[0] for node in nodes], 1)
-        for node in nodes:
-            graph.erase_node(node)
-
-
 def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
     """In place. Says how often each rule fired that needs a step's plan."""
     for node in list(graph.nodes):
@@ -394,6 +334,4 @@ def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
         )
         if not node._erased:
             getattr(lowering, name)(node)
-    _share_tables(graph)
-    _share_counting(graph)
-    return lowering.fired
+    return lowering.fired + merging.merge(graph)

@@ -12,12 +12,12 @@ import contextlib
 import enum
 import functools
 import numbers
+import operator
 import re
 import sys
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
-import operator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import compress
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
@@ -22,6 +22,7 @@ from stridewise.compiler.nodes import insert_late
 from stridewise.core.view import dense_strides
 from stridewise.fusion import fakes
 from stridewise.fusion.nodes import value
+from stridewise.ops.conv.into_norm import IntoNormArgs
 from stridewise.runtime.dispatch.operator import A
 
 _STOCK_BACKWARD = torch.ops.aten.convolution_backward.default
@@ -88,6 +89,42 @@ def _alike(addend: Any, total: Any) -> bool:
 def _first_result_of(item: Node) -> Node | None:
     is_first = item.target is operator.getitem and item.args[1] == 0
     return item.all_input_nodes[0] if is_first else None
+
+
+def norm_sums(norm: Node) -> bool:
+    """The input gradient of the convolution after a batch norm, a residual and a ReLU applies the
+    mask and takes the norm's sums. What it stores is then the residual's gradient too."""
+    given = _args_of(norm, [operators.batch_norm_backward])
+    if not (given and given.from_output and given.wanted[0] and given.alpha == 1):
+        return False
+    backward = _first_result_of(given.grad)
+    conv = _args_of(backward, [operators.convolution_backward])
+    if not (backward and conv and conv.wanted[0] and len(given.grad.users) == 1):
+        return False
+    slope = given.slope if given.activation == "leaky_relu" else 0.0
+    args = IntoNormArgs(
+        conv.grad,
+        given.residual,
+        conv.w,
+        conv.geometry,
+        conv.addend,
+        given.x,
+        given.mean,
+        given.var_or_rstd,
+        slope,
+    )
+    if sum(map(bool, map(_first_result_of, backward.users))) > 1 or not policy.norm_sums_pay(args):
+        return False
+    grad, sums = _call(norm, operators.convolution_backward_into_norm, args)
+    plain = {"bias": None, "residual": None, "activation": None, "from_output": False}
+    rest = given._replace(grad=grad, wanted=[*given.wanted[:3], False], known_sums=sums, **plain)
+    results = [*_call(norm, operators.batch_norm_backward, rest), grad]
+    for item in list(norm.users):
+        item.replace_all_uses_with(results[cast(int, item.args[1])])
+        norm.graph.erase_node(item)
+    norm.graph.erase_node(norm)
+    _drop(backward, conv.wanted, 0)
+    return True
 
 
 def cancelled_bias(backward: Node) -> bool:
@@ -164,7 +201,13 @@ def _drop(backward: Any, wanted: Sequence[bool], which: int) -> None:
     inductor.set_arguments(backward, wanted=[w and i != which for i, w in enumerate(wanted)])
 
 
-RULES: list[Callable[[Node], bool]] = [statistics, accumulation, cancelled_bias, stocks_gradients]
+RULES: list[Callable[[Node], bool]] = [
+    statistics,
+    accumulation,
+    norm_sums,
+    cancelled_bias,
+    stocks_gradients,
+]
 
 
 def fuse(module: GraphModule) -> Counter[str]:

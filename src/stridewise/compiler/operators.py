@@ -14,6 +14,7 @@ from stridewise.core.view import dense_strides
 from stridewise.ops.attention.operator import ATTENTION, ATTENTION_BACKWARD, like_operand
 from stridewise.ops.attention.signature import OP, AttentionArgs, AttentionGradArgs
 from stridewise.ops.conv.geometry import output_shape
+from stridewise.ops.conv.into_norm import INTO_NORM
 from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
 from stridewise.ops.families import choice_for
 from stridewise.ops.gather.calls import result_like
@@ -113,6 +114,13 @@ convolution_with_moments: CustomOp[ConvArgs] = _conv(
 )
 convolution_backward = CustomOp(
     "convolution_backward", CONVOLUTION_BACKWARD, "convolution_backward", _convolution_backward
+)
+
+convolution_backward_into_norm = CustomOp(
+    "convolution_backward_into_norm",
+    INTO_NORM,
+    "convolution_backward",
+    lambda args: (_last(args.x), Output((2, args.x.shape[1]), torch.float32)),
 )
 
 group_norm = CustomOp("group_norm", NORM, "group_norm", _norm, _THREE)

@@ -22,6 +22,7 @@ from stridewise.ops.common.activations import fuses_in_training
 from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN
 from stridewise.ops.common.layouts import CHANNELS_LAST
 from stridewise.ops.conv.geometry import Geometry
+from stridewise.ops.conv.into_norm import IntoNormArgs
 from stridewise.ops.conv.operator import ConvArgs, ConvGradArgs
 from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import planner, planning
@@ -66,6 +67,14 @@ def addend_pays(args: ConvGradArgs) -> bool:
         return gains.is_faster_fused(
             op.operator, *_as_planned(op, args), 3, lambda p: p._replace(epilogue=PLAIN)
         )
+    except _NOT_OURS:
+        return False
+
+
+@fakes.on_real_tensors()
+def norm_sums_pay(args: IntoNormArgs) -> bool:
+    try:
+        return gains.norm_sums_pay(*_as_planned(operators.convolution_backward_into_norm, args))
     except _NOT_OURS:
         return False
 

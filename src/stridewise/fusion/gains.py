@@ -8,6 +8,7 @@ from typing import cast
 from stridewise.core.errors import Unsupported
 from stridewise.core.family import Candidate
 from stridewise.ops.conv.common.moments import reading_time
+from stridewise.ops.conv.into_norm import INTO_NORM, IntoNormArgs
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
 from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.families import choice_for
@@ -50,3 +51,8 @@ def is_faster_fused(
 
 def moments_pay(args: ConvArgs, handle: Handle) -> bool:
     return is_faster_fused(CONVOLUTION, args, handle, 1, lambda p: p._replace(moments=None))
+
+
+def norm_sums_pay(args: IntoNormArgs, handle: Handle) -> bool:
+    """The norm's first pass would read three tensors like the result, and write one."""
+    return is_faster_fused(INTO_NORM, args, handle, 4, lambda p: p._replace(norm=None))

@@ -11,8 +11,8 @@ from stridewise.ops.common.epilogue import PLAIN, Epilogue
 from stridewise.ops.common.walks import merge_dimensions
 
 # The slots of the operands, then those of the workspace.
-X, W, Y, BIAS, RESIDUAL, MEAN, VARIANCE = range(7)
-PACKED_X, PACKED_W, PACKED_Y, PARTIALS, FLAG, WELFORD_PARTIALS = range(7, 13)
+X, W, Y, BIAS, RESIDUAL, MEAN, VARIANCE, NORM_INPUT, NORM_OUTPUT, NORM_SUMS = range(10)
+PACKED_X, PACKED_W, PACKED_Y, PARTIALS, FLAG, TILE_SUMS, WELFORD_PARTIALS = range(10, 17)
 
 FORWARD, INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = "forward", "input_grad", "weight_grad", "bias_grad"
 
@@ -22,6 +22,16 @@ class Moments(NamedTuple):
 
     samples: int  # the batch's size, or 1 for all of it together
     groups: int  # of the result's channels
+
+
+class NormBefore(NamedTuple):
+    """The batch norm and the ReLU that made a dgrad's x. See `common/norm_sums.py`."""
+
+    input: View  # this and the output have the result's shape and strides
+    output: View
+    mean: View
+    rstd: View  # in the slot VARIANCE
+    slope: float
 
 
 class ConvProblem(NamedTuple):
@@ -44,6 +54,7 @@ class ConvProblem(NamedTuple):
     tf32: bool = False
     force_fixup: bool = False  # for spot checks: run the NaN fix-up even without a NaN
     moments: Moments | None = None
+    norm: NormBefore | None = None
 
     @property
     def result(self) -> View:
@@ -129,7 +140,7 @@ def _as_one_tap(problem: ConvProblem) -> ConvProblem:
     x, w, padding, epilogue = problem.x, problem.w, problem.padding, problem.epilogue
     if x.shape[1:] != w.shape[1:] or x.strides[1:] != w.strides[1:]:
         return problem
-    if prod(problem.y.shape[2:]) > 1 or problem.moments:
+    if prod(problem.y.shape[2:]) > 1 or problem.moments or problem.norm:
         return problem
     inner_first = sorted(zip(w.strides[1:], w.shape[1:], strict=True))
     merged = merge_dimensions(*zip(*[pair[::-1] for pair in inner_first[::-1]], strict=True))
@@ -205,5 +216,5 @@ def describe(problem: ConvProblem) -> str:
     if problem.groups > 1:
         words.append(f"groups={problem.groups}")
     words += [f"+{name}" for name in ("bias", "residual") if getattr(problem.epilogue, name)]
-    words += ["+moments"] * bool(problem.moments)
+    words += ["+moments"] * bool(problem.moments) + ["+norm"] * bool(problem.norm)
     return " ".join([*words, problem.epilogue.activation or ""]).rstrip()

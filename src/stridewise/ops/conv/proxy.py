@@ -171,7 +171,13 @@ def _with_shapes(
     epilogue = problem.epilogue._replace(
         bias=bias, residual=residual and resized(residual, shape), alpha=0.75, slope=0.2
     )
-    return small._replace(epilogue=epilogue, moments=_moments(problem, shape))
+    norm = problem.norm and problem.norm._replace(
+        input=small.result._replace(slot=problem.norm.input.slot),
+        output=small.result._replace(slot=problem.norm.output.slot),
+        mean=resized(problem.norm.mean, shape[1:2]),
+        rstd=resized(problem.norm.rstd, shape[1:2]),
+    )
+    return small._replace(epilogue=epilogue, moments=_moments(problem, shape), norm=norm)
 
 
 def _moments(problem: ConvProblem, shape: Sequence[int]) -> Moments | None:

@@ -10,7 +10,7 @@ from stridewise.core.recipe import Recipe
 from stridewise.core.solver import Search
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Work, predict, split_k_options
-from stridewise.ops.conv.common import moments, routes
+from stridewise.ops.conv.common import moments, norm_sums, routes
 from stridewise.ops.conv.configs import Tile, min_times
 from stridewise.ops.conv.problem import BIAS_GRAD, PARTIALS, ConvProblem, flattened
 from stridewise.ops.conv.solvers import patch
@@ -48,8 +48,11 @@ class Tiled(NamedTuple):
         require(problem.direction != BIAS_GRAD, "it computes no bias gradient")
         if self.is_specialist:
             few = problem.groups > 1 or min(problem.w.shape[:2]) <= _ORDINARY
-            if problem.moments or not few:  # most problems end here, so this path is kept short
+            # Most problems end here, so this path is kept short.
+            if problem.moments or problem.norm or not few:
                 raise Unsupported("it takes groups or few channels, with no fused statistics")
+        if problem.norm:
+            norm_sums.require_supported(problem, self.algorithm.NAME)
         problem = flattened(problem)
         self.algorithm.require_class(problem, arch)
         return self._on_each_route(problem, arch, search)
@@ -85,6 +88,8 @@ class Tiled(NamedTuple):
         for tile, cost, work in choices:
             if inner.moments:
                 cost, work = moments.with_welford_cost(self.algorithm.NAME, tile, cost, work)
+            if inner.norm:
+                cost, work = norm_sums.with_sums_cost(inner, tile, cost, work)
             slots = arch.num_sms * max(1, tile.blocks_per_sm // 4)
             for splits, penalty in split_k_options(work, tile.block_k, slots):
                 time = repack_us + penalty + predict(cost, tile.blocks_per_sm, work, splits, arch)

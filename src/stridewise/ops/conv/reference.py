@@ -14,7 +14,7 @@ from stridewise.core.tensors import DTYPES, random_tensor
 from stridewise.ops.common.activations import finish
 from stridewise.ops.conv import problem as slots
 from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, INPUT_GRAD, WEIGHT_GRAD, ConvProblem
-from stridewise.ops.conv.stock import add_bias
+from stridewise.ops.conv.stock import add_bias, masked_with_sums
 
 
 def reference(
@@ -95,4 +95,25 @@ def make_trial(problem: ConvProblem, device: torch.device, on_host: bool = False
         variance, mean = torch.var_mean(grouped, (1, 3), correction=0)
         operands += [torch.empty(samples, groups, dtype=torch.float32, device=device) for _ in "mv"]
         answers += [Answer(slots.MEAN, mean, 1.0), Answer(slots.VARIANCE, variance, 1.0)]
+    if norm := problem.norm:
+        mean, rstd, given, output = (
+            random_tensor(v, generator) for v in (norm.mean, norm.rstd, *norm[:2])
+        )
+        sums = torch.empty(2, len(mean), dtype=torch.float32, device=device)
+        operands += [mean, rstd, given, output, sums]
+        wide = [t.to(exact.device, dtype) for t in (output, given, mean, rstd)]
+        grad, totals = masked_with_sums(exact, *wide, norm.slope)  # type: ignore[call-arg, arg-type]
+        # Each term of a sum is rounded twice, and the errors add up as a random walk.
+        walk = (exact.numel() / len(mean)) ** 0.5
+        slack = (
+            4
+            * walk
+            * max(torch.finfo(given.dtype).eps, 2**-10 * problem.tf32)
+            * (1 + wide[2].abs())
+            * (1 + wide[3].abs())
+        )
+        answers = [
+            Answer(problem.result.slot, grad, 1.0),
+            Answer(slots.NORM_SUMS, totals, walk, slack),
+        ]
     return Trial(operands, answers, problem.tf32)

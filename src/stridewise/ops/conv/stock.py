@@ -31,8 +31,21 @@ def add_bias(y: Tensor, bias: Tensor) -> Tensor:
     return torch.addcmul(bias[:, 0].view(shape), y, bias[:, 1].view(shape)).to(y.dtype)
 
 
+def masked_with_sums(
+    grad: Tensor, output: Tensor, norm_input: Tensor, mean: Tensor, rstd: Tensor, slope: float
+) -> tuple[Tensor, Tensor]:
+    """What the epilogue of `common/norm_sums.py` makes of an input gradient."""
+    grad, shape = (
+        torch.where(output <= 0, grad * slope if slope else 0, grad),
+        (-1, *[1] * (grad.dim() - 2)),
+    )
+    wide, dims = grad.to(mean.dtype), (0, *range(2, grad.dim()))
+    normed = (norm_input - mean.view(shape)) * rstd.view(shape)
+    return grad, torch.stack([(wide * normed).sum(dims), wide.sum(dims)])
+
+
 def vendor_call(problem: ConvProblem, trial: Trial) -> Callable[[], object] | None:
-    if problem.direction == BIAS_GRAD or problem.moments:
+    if problem.direction == BIAS_GRAD or problem.moments or problem.norm:
         return None
     last = 1 in (problem.x.strides[1], problem.y.strides[1])
     x, w, y = (as_allocated(t, last) for t in trial.operands[:BIAS] if t is not None)

@@ -14,7 +14,8 @@ X, WEIGHT, BIAS, RESIDUAL, MEAN, VAR_OR_RSTD, GRAD = range(7)
 Y, SAVED_MEAN, SAVED_RSTD, NEW_MEAN, NEW_VARIANCE, X_COPY = range(7, 13)
 DX, D_RESIDUAL, D_WEIGHT, D_BIAS = range(7, 11)
 SLOTS = 13
-# Further inputs, if a convolution has fused the statistics: the mean and variance of X.
+# Further inputs, if a convolution has fused the statistics: the mean and variance of X. In a
+# backward pass they are the sums that give the gradients of the weight and of the bias.
 KNOWN_MEAN, KNOWN_VARIANCE = 13, 14
 
 FORWARD, BACKWARD = "norm", "norm_backward"

@@ -69,8 +69,10 @@ def forward(args: NormArgs) -> Outputs:
     y = finish(_before_activation(args, values), activation=args.activation, slope=args.slope)
     if norm.sizes is None and not norm.frozen:
         mean, rstd = mean.squeeze(dims), rstd.squeeze(dims)
+    if args.into is not None:
+        args.into.copy_(y)
     return (
-        y.to(x.dtype),
+        y.to(x.dtype) if args.into is None else None,
         mean if args.saves_stats and norm.centred else None,
         rstd if args.saves_stats else None,
         x.clone() if args.saves_copy else None,

@@ -29,6 +29,7 @@ _BACKWARD = {"sums": 2, "reads": 7, "carried": 2}
 _WEIGHTED = formula("sum", "weighted_terms", "means", "gradients", **_BACKWARD)
 _ONE_WEIGHT = formula("sum", "parameter_terms", "means_and_sums", "gradients", **_BACKWARD)
 _PARAMETERS = formula("sum", "parameter_terms", None, None, sums=2, reads=7)
+_KNOWN_SUMS = formula(None, None, "means_and_sums", "gradients")
 _FROZEN_BACKWARD = formula(None, None, None, "gradients")
 _WEIGHTED_PARTIALS = formula("sum", "weighted_partials", "means", None, sums=2, reads=3)
 _ONLY_LOOPED = "the statistics are known, so only the looped output pass runs"
@@ -82,7 +83,7 @@ def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> Non
     outputs = tuple([view for view in (operands[slots.Y], operands[slots.X_COPY]) if view])
     stage = stage._replace(stats=operands[slots.SAVED_MEAN : slots.X_COPY], outputs=outputs)
     if known := operands[slots.KNOWN_MEAN :]:
-        _with_known_moments(program, problem, stage, form, known)
+        _with_known_state(program, problem, stage._replace(formula=_KNOWN), form, known)
         return
     if options.frozen:
         output_pass_only(program, stage._replace(formula=_FROZEN, stats=stage.stats[:2]), form)
@@ -91,7 +92,7 @@ def _forward(program: Program, problem: Problem, stage: Stage, form: str) -> Non
     program.add(stage, form, _deferred(problem, _varying(problem, slots.WEIGHT, slots.BIAS)))
 
 
-def _with_known_moments(
+def _with_known_state(
     program: Program, problem: Problem, stage: Stage, form: str, known: Sequence[View | None]
 ) -> None:
     """Only the output pass runs. Each channel of a group computes and stores the same stats."""
@@ -99,9 +100,7 @@ def _with_known_moments(
     deferred = _deferred(problem, _varying(problem, slots.WEIGHT, slots.BIAS))
     reduced = program.reduced_first(stage, form, deferred)
     inputs = (*stage.inputs, *map(Input, known))
-    program.launch(
-        stage._replace(reduced=reduced, formula=_KNOWN, inputs=inputs, state_inputs=2), LOOPED
-    )
+    program.launch(stage._replace(reduced=reduced, inputs=inputs, state_inputs=2), LOOPED)
 
 
 def output_pass_only(program: Program, stage: Stage, form: str) -> None:
@@ -119,7 +118,10 @@ def _backward(program: Program, problem: Problem, stage: Stage, form: str) -> No
     others = tuple([not varies for varies in channels])
     parameters = stage._replace(reduced=others, formula=_PARAMETERS, stats=sums)
     stage = stage._replace(formula=_WEIGHTED, outputs=outputs)
-    if not any(outputs):
+    if known := operands[slots.KNOWN_MEAN :]:
+        stage = stage._replace(stats=(None, None, *sums))
+        _with_known_state(program, problem, stage._replace(formula=_KNOWN_SUMS), form, known)
+    elif not any(outputs):
         program.add(parameters, form)
     elif options.frozen and not any(sums):
         output_pass_only(program, stage._replace(formula=_FROZEN_BACKWARD), form)

@@ -16,7 +16,7 @@ from stridewise.ops.norm import fallback
 from stridewise.ops.norm.arguments import BACKWARD, FORWARD, Options
 from stridewise.ops.norm.family import family
 from stridewise.ops.norm.operands import NormOperands
-from stridewise.ops.norm.signature import NormArgs, NormGradArgs
+from stridewise.ops.norm.signature import Norm, NormArgs, NormGradArgs
 from stridewise.runtime.dispatch import autograd
 from stridewise.runtime.dispatch.autograd import Differentiable, Run
 from stridewise.runtime.dispatch.operator import Call, Explicit, as_number
@@ -64,8 +64,9 @@ class Normalisation(Differentiable[NormArgs, NormGradArgs]):
             operands.statistic(slots.NEW_MEAN, mean)
             operands.statistic(slots.NEW_VARIANCE, variance)
             options = options._replace(momentum=as_number(args.momentum))
+        operands.activation(slots.Y, args.into)
         outputs = [
-            operands.new_activation(slots.Y),
+            operands.new_activation(slots.Y) if args.into is None else None,
             operands.new_statistic(slots.SAVED_MEAN) if args.saves_stats and norm.centred else None,
             operands.new_statistic(slots.SAVED_RSTD) if args.saves_stats else None,
             operands.new_activation(slots.X_COPY) if args.saves_copy else None,
@@ -127,7 +128,16 @@ class NormBackward(Explicit[NormGradArgs]):
         ]
         scaled = of_residual or args.residual is not None
         options = _options(args, scaled)._replace(from_output=args.from_output)
-        return Call(outputs, [operands.task(BACKWARD, options)])
+        shifts = {}
+        if (sums := args.known_sums) is not None:
+            is_batch_norm = (
+                args.norm[1:] == Norm(args.norm.layout)[1:] and of_x and not args.activation
+            )
+            require(is_batch_norm and sums.is_contiguous(), "known sums serve a batch norm's input")
+            for slot, row in zip((slots.KNOWN_MEAN, slots.KNOWN_VARIANCE), sums, strict=True):
+                operands.statistic(slot, row)
+                operands.tensors[slot], shifts[slot] = sums, row.data_ptr() - sums.data_ptr()
+        return Call(outputs, [operands.task(BACKWARD, options)._replace(shifts=shifts)])
 
 
 NORM, NORM_BACKWARD = Normalisation(NormArgs), NormBackward(NormGradArgs)

@@ -69,6 +69,9 @@ def _backward(problem: Problem, values: _Values, grad: Tensor) -> dict[int, tupl
         mean = total(weighted, reduced) * options.centred + normed * total(
             weighted * normed, reduced
         )
+        if slots.KNOWN_MEAN in values:
+            mean = values[slots.KNOWN_VARIANCE] + normed * values[slots.KNOWN_MEAN]
+            mean = mean if weight is None else mean * weight
         dx = weighted - mean / problem.count
         if options.centred and problem.count == 1:  # a real mean equals x; a test's is random
             dx = torch.zeros_like(dx)
@@ -76,6 +79,8 @@ def _backward(problem: Problem, values: _Values, grad: Tensor) -> dict[int, tupl
     for slot, terms in ((slots.D_WEIGHT, g * normed), (slots.D_BIAS, g)):
         if view := problem.operands[slot]:
             sums = total(terms, [stride == 0 for stride in view.strides])
+            if slots.KNOWN_MEAN in values:
+                sums = stored(values[slots.KNOWN_MEAN + slot - slots.D_WEIGHT])
             expected[slot] = sums, (prod(view.shape) / sums.numel()) ** 0.5
     return expected
 
@@ -99,6 +104,9 @@ def make_trial(problem: Problem, device: torch.device, on_host: bool = False) ->
     for var_or_rstd in (operands[slots.VAR_OR_RSTD], *operands[slots.KNOWN_VARIANCE :]):
         if var_or_rstd is not None:
             stored(var_or_rstd).abs_().clamp_(0.5, 2)
+    if problem.op != FORWARD:  # as large as real sums, so that a kernel that misreads one fails
+        for known in operands[slots.KNOWN_MEAN :]:
+            stored(cast(Tensor, known)).mul_(problem.count)
     read = [None if slots.Y <= slot < slots.SLOTS else t for slot, t in enumerate(operands)]
     values = {slot: t for slot, t in enumerate(widened(read, on_host)) if t is not None}
     grad = operands[slots.GRAD]

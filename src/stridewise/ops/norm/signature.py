@@ -53,6 +53,7 @@ class NormArgs(NamedTuple):
     # Whether the backward pass reads the result in place of the residual, as stock's ReLU does. The
     # activation must be one that `shows_its_slope`.
     saves_output: bool = False
+    into: Tensor | None = None  # in inference, a part of a larger tensor that takes the result
 
 
 class NormGradArgs(NamedTuple):
@@ -71,6 +72,8 @@ class NormGradArgs(NamedTuple):
     activation: str | None = None
     slope: float = LEAKY_SLOPE
     from_output: bool = False  # whether `residual` holds the forward pass's result
+    # Of a batch norm, if a convolution has fused them: the weight's and the bias's gradients.
+    known_sums: Tensor | None = None
 
     @property
     def parameter_dtype(self) -> torch.dtype:

@@ -12,7 +12,7 @@ from stridewise.ops.common import walks
 from stridewise.ops.common.costs import Work, lower_bound
 from stridewise.ops.common.options import block_sizes
 from stridewise.ops.common.walks import Addressing, divisor, vector_width_of
-from stridewise.ops.conv.common import moments
+from stridewise.ops.conv.common import moments, norm_sums
 from stridewise.ops.conv.common.geometry import Axis, Im2col, im2col_of
 from stridewise.ops.conv.configs import tiles_for
 from stridewise.ops.conv.problem import ConvProblem
@@ -124,6 +124,9 @@ def _add_fprop_dgrad(launcher: Launcher, p_result: View, split_stride: Int) -> N
     if problem.moments:
         each = order[2] * pixel_tiles // problem.moments.samples
         partials = moments.reserve_partials(launcher.recipe, problem, each, each)
+    tile_sums = problem.norm and norm_sums.reserve(
+        launcher.recipe, problem, problem.norm, order[2] * pixel_tiles
+    )
     launcher.fprop_dgrad(
         "stridewise.ops.conv.solvers.pointer.fprop_dgrad_kernel:stridewise_conv_implicit_gemm_fprop_dgrad",
         prod(order) * num_splits,
@@ -138,6 +141,7 @@ def _add_fprop_dgrad(launcher: Launcher, p_result: View, split_stride: Int) -> N
         residual=epilogue.residual and _target(epilogue.residual, im2col, groups),
         fused=epilogue.fused,
         partials=partials,
+        tile_sums=tile_sums,
         split_steps=cdiv(cdiv(max_taps * channels, tile.block_k), num_splits),
         split_stride=split_stride,
         **block_sizes(tile),
@@ -148,6 +152,8 @@ def _add_fprop_dgrad(launcher: Launcher, p_result: View, split_stride: Int) -> N
     )
     if partials:
         moments.add_welford_merge(launcher.recipe, problem, launcher.arch, partials)
+    if tile_sums:
+        norm_sums.add_total(launcher.recipe, launcher.arch, tile_sums)
 
 
 def _add_wgrad(launcher: Launcher, p_w: View, split_stride: Int) -> None:
