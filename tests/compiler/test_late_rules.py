@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 import stridewise
 from stridewise.compiler import policy
 from stridewise.core.errors import require
+from stridewise.fusion import gains
 from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD
 from stridewise.runtime.dispatch import planner
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
 @pytest.fixture(autouse=True)
 def _ours_at_any_size(monkeypatch):
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
-    monkeypatch.setattr(policy, "reading_time", lambda problem, arch: 1e6)
+    monkeypatch.setattr(gains, "reading_time", lambda problem, arch: 1e6)
 
 
 def fired_in(function, training=True):
@@ -66,6 +67,16 @@ def overwritten_between(x, w, b):
 )
 def test_statistics(function, count):
     assert fired_in(function).get("statistics", 0) == count
+
+
+@pytest.mark.parametrize("activation", [F.relu, F.leaky_relu])
+@pytest.mark.parametrize("has_other_users", [False, True])
+def test_norm_sums(activation, has_other_users):
+    def function(x, w, b):
+        y = activation(F.batch_norm(conv(x, w), None, None, b, b * 2, True) + x)
+        return (conv(y, w) + y if has_other_users else conv(y, w)).sin()
+
+    assert fired_in(function)["norm_sums"] == 1
 
 
 def residual_block(x, w, b, **settings):
@@ -154,7 +165,7 @@ def test_the_kernels_compiled_ahead_are_those_that_run(new_process):
 
 
 def test_neither_fires_where_it_would_not_pay(monkeypatch):
-    monkeypatch.setattr(policy, "reading_time", lambda problem, arch: -1e6)
+    monkeypatch.setattr(gains, "reading_time", lambda problem, arch: -1e6)
     assert fired_in(residual_block) == fired_in(with_running_statistics) == {}
 
 
