@@ -261,7 +261,7 @@ def test_an_input_gradient_starts_the_backward_pass_of_the_norm_before_it(
         activation=activation,
         **norms,
     )
-    model = nn.Sequential(blocks, nn.Conv2d(8, 8, 3, 2, bias=False))
+    model = nn.Sequential(blocks, nn.Conv2d(8, 8, 3, bias=False))
     trace = check(model, image(side=sized(5, 96)), training=True)
     assert ("2 norm_sums" if takes_sums else "1 accumulation") in fusions(trace)[0]
     assert not [call for call in trace.calls if call.reason and call.family in ("conv", "norm")]

@@ -114,7 +114,7 @@ def test_batch_norm_is_folded_in_inference_alone(convolve):
     fired, calls = check(function, operands(), training=False)
     assert fired == {"batch_norm": 1, "activation": 1}
     assert [(call.op, call.backend) for call in calls] == [("convolution", "triton")]
-    assert check(function, operands())[0] == {}
+    assert check(function, operands())[0] == {"activation": 1}
 
 
 @pytest.mark.parametrize("backend", ["triton", "auto"])
@@ -352,7 +352,7 @@ def test_torch_func_is_left_to_inductor():
 
 def test_training_saves_none_of_the_callers_tensors_that_stock_does_not():
     def function(x, w, b, z):
-        return F.leaky_relu(conv(F.pad(x, (1, 1)), w)), (F.group_norm(x, 2) + z).relu()
+        return F.leaky_relu(conv(F.pad(x, (1, 1)), w)), F.silu(F.group_norm(x, 2) + z)
 
     assert check(function, operands())[0] == {"residual": 1}
 

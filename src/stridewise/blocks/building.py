@@ -117,7 +117,6 @@ def _build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     original = comparison.remember(graph)
     reading.find_steps(graph, is_compiled=False)
     fired = rules.fuse(graph, lowering.rules_that_lose(graph))
-    fired.pop("no_op", None)
     if not (fired or any(node.target is steps.convolution for node in graph.nodes)):
         raise Unfusable("nothing in it can be fused")
     comparison.require_same(graph, original)

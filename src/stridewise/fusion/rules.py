@@ -267,4 +267,5 @@ def fuse(graph: Graph, without: Collection[Rule] = ()) -> Counter[str]:
         for node in [] if rule in without else list(graph.nodes):
             if not node._erased and (targets is None or node.target in targets):
                 fired[rule.__name__] += rule(node)
+    del fired[written_out.no_op.__name__]  # it only clears the way
     return +fired

@@ -15,23 +15,23 @@ from stridewise.runtime.settings import Choice
 
 
 @pytest.mark.parametrize(
-    ("dtype", "taps", "stride", "slope"),
-    [(torch.float32, 3, 2, 0.0), (torch.float32, 1, 1, 0.25), (torch.float16, 1, 1, 0.0)],
+    ("dtype", "taps", "slope"),
+    [(torch.float32, 3, 0.0), (torch.float32, 1, 0.25), (torch.float16, 1, 0.0)],
 )
-def test_both_passes_give_autograds_gradients(dtype, taps, stride, slope):
+def test_both_passes_give_autograds_gradients(dtype, taps, slope):
     """`dispatcher.attempt` raises unless our kernels run, and pass their spot checks."""
     shape = sized((2, 16, 5, 7), (9, 136, 27, 29))
     x, residual, addend = (randn(*shape, dtype=dtype, layout="last") for _ in range(3))
     w, weight = randn(8, shape[1], taps, taps, dtype=dtype, layout="last") / 4, randn(shape[1])
     leaves = [exact(t).requires_grad_() for t in (x, weight, weight * 0, residual)]
     y = F.leaky_relu(F.batch_norm(leaves[0], None, None, *leaves[1:3], True) + leaves[3], slope)
-    result = F.conv2d(y, exact(w), None, stride)
+    result = F.conv2d(y, exact(w))
     grad = randn(*result.shape, dtype=dtype, layout="last")
     answers = torch.autograd.grad([result, y], leaves, [exact(grad), exact(addend)])
 
     variance, mean = torch.var_mean(x.float(), (0, 2, 3), correction=0)
     rstd, output = (variance + 1e-5).rsqrt(), torch.empty_like(x).copy_(y.detach())
-    geometry = Geometry((stride,) * 2, (0, 0), (1, 1), False, (0, 0), 1)
+    geometry = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
     args = IntoNormArgs(grad, output, w, geometry, addend, x, mean, rstd, slope)
     with poisoned():
         masked, sums = dispatcher.attempt(INTO_NORM, "", args, Choice("triton"))

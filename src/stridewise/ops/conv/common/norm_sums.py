@@ -6,10 +6,11 @@ each tile. A second launch adds up the tiles' sums, which lie as [tile, 2, chann
 
 from __future__ import annotations
 
+from math import prod
 from typing import NamedTuple
 
 from stridewise.core.errors import require
-from stridewise.core.recipe import Recipe
+from stridewise.core.recipe import Int, Recipe
 from stridewise.core.view import View, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work
@@ -28,6 +29,7 @@ class TileSums(NamedTuple):
     p_mean: View
     p_rstd: View
     p_sums: View
+    pixels: Int
     slope: float
 
 
@@ -40,6 +42,7 @@ def require_supported(problem: ConvProblem, solver: str) -> None:
         and result.shape[1] % result.vector_width == 0
     )
     require(whole, "a norm's sums need one group, and channels in whole vectors")
+    require(max(problem.stride) == 1, "a norm's sums need a stride of 1")
 
 
 def with_sums_cost(problem: ConvProblem, tile: Tile, cost: Cost, work: Work) -> tuple[Cost, Work]:
@@ -52,7 +55,8 @@ def with_sums_cost(problem: ConvProblem, tile: Tile, cost: Cost, work: Work) -> 
 def reserve(recipe: Recipe, problem: ConvProblem, norm: NormBefore, tiles: int) -> TileSums:
     row = 2 * problem.result.shape[1]
     recipe.reserve(sums := make_view(TILE_SUMS, "fp32", (1, row, tiles), (0, 1, row)))
-    return TileSums(norm.input, norm.output, norm.mean, norm.rstd, sums, norm.slope)
+    pixels = Int(prod(problem.result.shape) // problem.result.shape[1], "i64", 1)
+    return TileSums(norm.input, norm.output, norm.mean, norm.rstd, sums, pixels, norm.slope)
 
 
 def add_total(recipe: Recipe, arch: Arch, tile_sums: TileSums) -> None:

@@ -23,6 +23,7 @@ from stridewise.ops.common.indexing_kernel import (
     walk,
 )
 from stridewise.ops.conv.common.moments_kernel import store_welford, welford_of
+from stridewise.ops.conv.common.norm_sums_kernel import mask_and_sum
 from stridewise.ops.conv.common.phases_kernel import resolve_phase
 from stridewise.ops.conv.solvers.pointer.source_tile_kernel import load_source, locate_pixels
 
@@ -65,31 +66,6 @@ def _locate(
         for i in tl.static_range(len(phases)):
             o_out = o_out + phases[i] * target.phase_strides[i]
     return o_pixel + o_out, m_pixel & m_out
-
-
-@triton.jit
-def _masked_with_sums(
-    b_grad: tl.tensor,
-    o_result: tl.tensor,
-    m_result: tl.tensor,
-    tile_sums: "TileSums",
-    i_tile: tl.tensor,
-    o_outs: tl.tensor,
-    outs: tl.tensor,
-) -> tl.tensor:
-    """See `common/norm_sums.py`. The sums are of the rounded gradient, which the norm then reads."""
-    b_output = tl.load(tile_sums.p_output + o_result, m_result, 0.0).to(tl.float32)
-    b_input = tl.load(tile_sums.p_input + o_result, m_result, 0.0).to(tl.float32)
-    b_mean = tl.load(tile_sums.p_mean + o_outs, o_outs < outs, 0.0)
-    b_rstd = tl.load(tile_sums.p_rstd + o_outs, o_outs < outs, 0.0)
-    b_leaked = tl.where(tile_sums.slope == 0, 0.0, b_grad.to(tl.float32) * tile_sums.slope)
-    b_grad = tl.where(b_output <= 0, b_leaked, b_grad.to(tl.float32)).to(b_grad.dtype)
-    b_terms = tl.where(m_result, b_grad.to(tl.float32), 0.0)
-    p_sums = tile_sums.p_sums + i_tile.to(tl.int64) * 2 * outs + o_outs
-    b_products = tl.sum(b_terms * (b_input - b_mean), 0, keep_dims=True) * b_rstd
-    tl.store(p_sums, b_products, o_outs < outs)
-    tl.store(p_sums + outs, tl.sum(b_terms, 0, keep_dims=True), o_outs < outs)
-    return b_grad
 
 
 @triton.jit
@@ -196,11 +172,6 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
             m_other = m_result
         b_sum = add_residual(b_sum, tl.load(p_residual + o_other, m_other), fused.alpha)
     b_result = activate(b_sum, fused.ACTIVATION, fused.slope).to(p_result.dtype.element_ty)
-    if tile_sums is not None:
-        b_result = _masked_with_sums(
-            b_result, o_result, m_result, tile_sums, i_pixels * order[2].value + i_phase,
-            i_outs * BLOCK_N + o_outs, weights.outs.runs * weights.outs.VEC,
-        )  # fmt: skip
     SCALAR: tl.constexpr = result.pixels.VEC * result.outs.VEC == 1
     o_result = along_rows(o_result + i_split * split_stride, SCALAR)
     tl.store(p_result + o_result, along_rows(b_result, SCALAR), along_rows(m_result, SCALAR))
@@ -208,3 +179,6 @@ def stridewise_conv_implicit_gemm_fprop_dgrad(
         i_sample, i_own = divide(i_pixels * order[2].value + i_phase, partials.tiles)
         welford, outs = welford_of(b_result, m_pixels), weights.outs.runs * weights.outs.VEC
         store_welford(partials, welford, i_sample, i_own, i_outs * BLOCK_N + o_outs, outs)
+    if tile_sums is not None:
+        outs = weights.outs.runs * weights.outs.VEC
+        mask_and_sum(p_result, tile_sums, i_pixels, i_outs, outs, BLOCK_M, BLOCK_N)
