@@ -70,8 +70,8 @@ def _conv_gradients(
 
 @dispatched("norm", results=4)
 def _norm_gradients(
-    x: Tensor, grad: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor, y: Optional, sums: Optional,
-    norm: Template[NormArgs],
+    x: Tensor, grad: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor, y: Optional,
+    sums: Optional, norm: Template[NormArgs],
 ) -> Outputs:  # fmt: skip
     """From the sums if they are known, and else through the activation that gave `y`."""
     given, wanted = norm.args, (True, True, True, y is not None)
@@ -90,6 +90,7 @@ class _NormAndConvolution(torch.autograd.Function):
         others: tuple[Any, ...], conv: Template[ConvArgs], takes_sums: bool,
     ) -> tuple[Optional, ...]:  # fmt: skip
         y, mean, rstd = _norm(x, weight, bias, residual, *others)
+        assert y is not None
         result, *moments = calls.convolution(y, w, None, None, conv)
         ctx.save_for_backward(x, weight, mean, rstd, y, w)
         ctx.templates, ctx.takes_sums = (others[-1], conv), takes_sums
@@ -106,7 +107,7 @@ class _NormAndConvolution(torch.autograd.Function):
             takes_sums = ctx.takes_sums and autograd.runs_plainly([grad, of_y])
             wanted = (not takes_sums, ctx.needs_input_grad[4], False)
             if any(wanted):
-                total, dw, _ = _conv_gradients(
+                total, dw, _db = _conv_gradients(
                     grad, y, w, None if takes_sums else of_y, conv, wanted
                 )
             if takes_sums:

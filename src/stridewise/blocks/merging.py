@@ -26,7 +26,7 @@ def _calls_of(graph: Graph, function: Any) -> list[Node]:
 
 def _norm_and_convolution(norm: Node) -> str | None:
     """Says which fusion of `joint_backward.py` fired. The convolution moves up to the norm."""
-    x, weight, bias, residual, *_, template = given = list[Any](norm.args)
+    x, weight, bias, *_, template = given = list[Any](norm.args)
     kind = template.args.norm
     is_batch_norm = not (kind.groups or kind.sizes or kind.frozen) and template.args.saves_output
     if not (
@@ -106,10 +106,11 @@ def _cached_frames(cat: Node) -> str | None:
 
 
 def _tables(eps: float, *columns: list[Tensor] | None) -> Sequence[Tensor]:
-    bias, mean, variance, weight, shift = (column and torch.cat(column) for column in columns)
-    return filters.shift_and_scale(bias, mean, variance, weight, shift, eps).split(
-        [len(t) for t in columns[1] or ()]
-    )  # type: ignore[arg-type]
+    """Each column has one of `shift_and_scale`'s operands for all the norms."""
+    joined: list[Any] = [column and torch.cat(column) for column in columns]
+    bias, mean, variance, weight, shift = joined
+    table = filters.shift_and_scale(bias, mean, variance, weight, shift, eps)
+    return torch.split(table, [len(each) for each in columns[1] or ()])
 
 
 def _share_tables(graph: Graph) -> None:

@@ -17,6 +17,7 @@ from stridewise.blocks.state import MISSING, Change, State, Unfusable, is_consta
 from stridewise.core import torch_api
 from stridewise.core.tensors import looks_channels_last
 
+_BASES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -77,29 +78,20 @@ class Ending:
     def _build(self, value: Any) -> None:
         """A new object, without running its class's code again."""
         kind, variable = type(value), self._state.source.variable()
-        base = next(b for b in (OrderedDict, dict, list, tuple, object) if isinstance(value, b))
-        is_foreign = is_library(kind.__module__) and not kind.__module__.startswith(
-            "torch.distributions"
-        )
-        if (
-            kind is not base
-            and (is_foreign or not (kind.__dictoffset__ or base is tuple))
-            and kind is not types.SimpleNamespace
-        ):
+        base: Any = next(each for each in _BASES if isinstance(value, each))
+        is_own = not is_library(kind.__module__) or kind.__module__.startswith("torch.distrib")
+        if kind is not base and not (is_own and (kind.__dictoffset__ or base is tuple)):
             raise Unfusable(f"it returns a {kind.__name__}")
-        new = f"{self._name(kind.__new__ if base is object and is_foreign else base.__new__)}({self._name(kind)}"
+        given = self._name(kind)
         if base is tuple:
-            self.lines.append(f"{variable} = {new}, [{', '.join(map(self._expression, value))}])")
-        else:
-            self.lines.append(f"{variable} = {new})")
+            given += f", [{', '.join(map(self._expression, value))}]"
+        self.lines.append(f"{variable} = {self._name(base.__new__)}({given})")
         self._built[id(value)] = variable
-        if base is list:
-            self.lines.append(
-                f"list.extend({variable}, [{', '.join(map(self._expression, value))}])"
-            )
-        for key, item in base.items(value) if isinstance(value, dict) else ():  # type: ignore[union-attr]
-            item = f"{self._expression(key)}, {self._expression(item)}"
-            self.lines.append(f"{self._name(base.__setitem__)}({variable}, {item})")  # type: ignore[union-attr]
+        for item in value if base is list else ():
+            self.lines.append(f"list.append({variable}, {self._expression(item)})")
+        for key, item in base.items(value) if isinstance(value, dict) else ():
+            pair = f"{self._expression(key)}, {self._expression(item)}"
+            self.lines.append(f"{self._name(base.__setitem__)}({variable}, {pair})")
         for key, item in getattr(value, "__dict__", {}).items():
             self.lines.append(f"{variable}.__dict__[{key!r}] = {self._expression(item)}")
 
@@ -134,10 +126,8 @@ def _tensor_guards(state: State, recorder: Recorder, arguments: bool) -> list[st
         # The quick check also fails under another dispatch mode.
         check, traits = torch_api.check_for([*exact.values()]), _traits(*exact.values())
         lines.append(f"tensors = {', '.join(exact)},")
-        lines.append(
-            f"if not {name(check)}(*tensors) and {name(_traits)}(*tensors) != {name(traits)}: return None"
-        )
-
+        differ = f"{name(_traits)}(*tensors) != {name(traits)}"
+        lines.append(f"if not {name(check)}(*tensors) and {differ}: return None")
     return lines
 
 

@@ -1,7 +1,7 @@
 """Records the ops of a `forward` as an FX graph, without computing any.
 
 The program's code meets ordinary tensors: its own, and an empty one for each result. Every question
-about them is answered from a fake tensor. So it takes the branches that it would take in a real call.
+about them is answered from a fake tensor. So it takes the branches that a real call would.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _QUESTIONS = {
 _OF_SIZES = {"shape", "size", "numel", "nelement", "__len__", "stride", "is_contiguous"}
 _TENSOR_ATTRIBUTES = {"T", "mT", "data"}
 _OF_AUTOGRAD = {"requires_grad_", "detach_", "backward", "retain_grad", "register_hook", "__set__"}
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "__getitem__": operator.getitem,
     "__setitem__": operator.setitem,
     "__pow__": operator.pow,
@@ -130,7 +130,9 @@ class Recorder(TorchFunctionMode):
         if name in _OF_AUTOGRAD or name in ("item", "__bool__", "tolist", "data_ptr", "numpy"):
             raise Unfusable(f"it calls Tensor.{name}")
         tensors: list[Tensor] = []
-        map_aggregate((args, kwargs), lambda t: isinstance(t, Tensor) and tensors.append(t))
+        map_aggregate(
+            (args, kwargs), lambda t: tensors.append(t) if isinstance(t, Tensor) else None
+        )
         operands, named = map_aggregate((tuple(args), kwargs), self._operand)
         varies = any(self.node_of(tensor) in self._varying for tensor in tensors)
         self.needs_its_sizes |= varies and (self._has_squeezed or name in _OF_SIZES)
@@ -198,7 +200,7 @@ def _name_of(func: Callable[..., Any]) -> str:
     """Of a function, a method or an attribute."""
     name = getattr(func, "__name__", repr(func))
     if name == "__get__" and isinstance(func, types.MethodWrapperType):
-        getter = func.__self__
+        getter: Any = func.__self__
         return str(getattr(getter, "fget", getter).__name__)
     return name
 

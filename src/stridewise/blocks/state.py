@@ -304,9 +304,8 @@ class State:
                 lines.append(f"if len({held}) != {count}: return None")
             else:
                 present = len(self._names & holder.before.keys())
-                lines.append(
-                    f"if len({held}) != {count} and len({names} & {held}.keys()) != {present}: return None"
-                )
+                differ = f"len({names} & {held}.keys()) != {present}"
+                lines.append(f"if len({held}) != {count} and {differ}: return None")
         return lines
 
     def roll_back(self) -> list[Change]:

@@ -62,7 +62,7 @@ _PURE_BUILTINS = {
     "_collections",
 }
 _IMPURE = {"print", "open", "input", "exec", "eval", "id", "globals", "breakpoint"}
-_CONTAINERS = (
+_CONTAINERS: tuple[type, ...] = (
     list,
     tuple,
     dict,

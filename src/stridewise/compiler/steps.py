@@ -1,5 +1,6 @@
-"""The steps as a compiled graph calls them. These are traced, so all that they do in PyTorch's own ops is
-Inductor's to fuse. Each takes any strides, and a convolution or norm gives channels-last.
+"""The steps as a compiled graph calls them. These are traced, so all that they do in PyTorch's
+own ops is Inductor's to fuse. Each takes any strides, and a convolution or norm gives
+channels-last.
 
 Inference takes no view of an operand: PyTorch 2.11 cannot trace that under `inference_mode`.
 """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,7 @@ def scaled_dot_product_attention(
     given = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not may_enter_core():
         return _attention(*given)
-    return sites.call(_attention, choice_for("attention"), given, {})
+    return cast(Tensor, sites.call(_attention, choice_for("attention"), given, {}))
 
 
 def _attention(

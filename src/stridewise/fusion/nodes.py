@@ -198,10 +198,10 @@ def replace(old: Node, function: Callable[..., Any], arguments: dict[str, Any]) 
 
 
 def erase_unused(*nodes: Node) -> None:
-    """Erases the calls that have lost their users and write nothing, and so on up their operands."""
+    """Erases the calls that have lost their users and write nothing, and then their operands."""
     for node in nodes:
-        if node.op.startswith("call") and not (node.users or node._erased or may_write(node)):
-            if node.target is not steps.norm:  # it may update running statistics
-                operands = node.all_input_nodes
-                node.graph.erase_node(node)
-                erase_unused(*operands)
+        writes = node.target is steps.norm or may_write(node)  # the first, to running statistics
+        if node.op.startswith("call") and not (node.users or node._erased or writes):
+            operands = node.all_input_nodes
+            node.graph.erase_node(node)
+            erase_unused(*operands)

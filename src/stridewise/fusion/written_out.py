@@ -106,8 +106,8 @@ def widened_upsampling(node: Node) -> bool:
     """Nearest upsampling only moves values, so it needs no casts to fp32 and back."""
     if called(node) != "interpolate" or node.kwargs.get("mode") not in ("nearest", "nearest-exact"):
         return False
-    wide, back = next(iter(node.args), None), only_user(node)
-    x = _before_widening(wide)
+    wide: Any = next(iter(node.args), None)
+    x, back = _before_widening(wide), only_user(node)
     if x is wide or back is None or _cast_from(back) is not node or only_user(wide) is not node:
         return False
     if value(back).dtype != value(x).dtype or not is_undisturbed(wide, back):

@@ -73,7 +73,7 @@ class Join(Differentiable[JoinArgs, _Cut]):
         return _Cut(args.dim, (args.first.shape[args.dim], args.second.shape[args.dim]))
 
     def backward(self, saved: _Cut, grad: Tensor, wanted: Sequence[bool], run: Run) -> Outputs:
-        return grad.split(saved.sizes, saved.dim)
+        return torch.split(grad, list(saved.sizes), saved.dim)
 
 
 GATED, JOIN = Gated(GatedArgs), Join(JoinArgs)

@@ -43,4 +43,5 @@ def coalesced(problem: Problem) -> Problem:
 
 def describe(problem: Problem) -> str:
     dtypes = " ".join(view.dtype for view in problem.views)
-    return f"{'gated ' * problem.gated}{problem.op} {'x'.join(map(str, problem.result.shape))} {dtypes}"
+    op = "gated " * problem.gated + problem.op
+    return f"{op} {'x'.join(map(str, problem.result.shape))} {dtypes}"

@@ -20,7 +20,7 @@ def mask_and_sum(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Reads back the dense tile that this block has just stored, a few rows at a time. It is still
-    in the cache. Triton would hold three whole tiles in the accumulator's layout, and spill them."""
+    in the cache. Triton would put whole tiles in the accumulator's layout, and spill them."""
     ROWS: tl.constexpr = 32
     tl.debug_barrier()
     o_outs = i_outs * BLOCK_N + tl.arange(0, BLOCK_N)

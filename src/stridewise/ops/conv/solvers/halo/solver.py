@@ -24,7 +24,7 @@ def require_class(problem: ConvProblem, arch: Arch) -> None:
 
 
 def choices(problem: ConvProblem, arch: Arch, may_win: MayWin) -> Choices:
-    return (wgrad if problem.is_wgrad else fprop_dgrad).choices(problem, arch, may_win)
+    return (wgrad.choices if problem.is_wgrad else fprop_dgrad.choices)(problem, arch, may_win)
 
 
 def build(launcher: Launcher) -> None:
