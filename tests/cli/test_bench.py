@@ -90,8 +90,9 @@ def test_every_name_means_one_thing():
 
 
 def test_a_zoo_model_has_one_setup():
-    assert setups_of("swin_t", compiled=False) == [("first", "eager")]
-    assert setups_of("swin_t", compiled=True) == [("first", "default")]
+    assert setups_of("swin_t", "eager") == [("first", "eager")]
+    assert setups_of("resnet50", "fused") == [("first", "fused")]
+    assert setups_of("swin_t", "compiled") == [("first", "default")]
 
 
 def test_kernel_time_counts_only_the_gpus_own_work():
@@ -128,7 +129,7 @@ def test_a_chart_of_models_with_different_setups(tmp_path):
 
 
 def test_a_wrong_or_failing_model_costs_the_others_nothing(monkeypatch):
-    def measure(names, compiled):
+    def measure(names, level):
         if names == ["segresnet"]:
             raise torch.OutOfMemoryError
         return runs_of(names[0], 0.5 if names == ["swin_t"] else 0.01, [PLAIN])
@@ -175,7 +176,7 @@ torch.cuda.memory_stats = lambda: {"requested_bytes.all.peak": 1e6}
 timing._DEVICE, timing._MIN_SECONDS, timing._profiled_ms = "cpu", 0, lambda step: 1.0
 timing.EVERY["tiny"] = Workload(torch.nn.GELU, random_input(64), False, as_used=True)
 if __name__ == "__main__":
-    print(json.dumps([dataclasses.asdict(run) for run in timing.measure(["tiny"], False)]))
+    print(json.dumps([dataclasses.asdict(run) for run in timing.measure(["tiny"], "eager")]))
 """
 
 

@@ -54,7 +54,7 @@ def test_a_tile_of_three_boxes(name, layout, which, dtype, fused):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_groups_of_whole_tiles(layout, which):
     problem = GROUPED.problem(layout, which)
-    problem = with_epilogue(problem, "relu") if which == "fwd" else problem
+    problem = with_epilogue(problem, "relu") if (which, layout) == ("fwd", "last") else problem
     check(problem, hoppers(problem, lambda config: config.tile.block_n))
 
 

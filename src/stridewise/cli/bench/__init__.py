@@ -46,6 +46,7 @@ def bench(
         bool,
         typer.Option("--compiled", help="Time models, reductions and norms under torch.compile."),
     ] = False,
+    fused: Annotated[bool, typer.Option("--fused", help="Time models after `fuse`.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
     plot: Annotated[
         Path | None, typer.Option(help="Draw the models' times into this file.")
@@ -55,10 +56,13 @@ def bench(
     """Time stock PyTorch and Stridewise on this GPU, and check every result."""
     from stridewise.cli.bench.models import NAMES, bench_models
 
-    if plot or set(NAMES).intersection(names or ()):
+    if fused and compiled:
+        fail("choose one of --fused and --compiled", 2)
+    if plot or fused or set(NAMES).intersection(names or ()):
         if layout or passes or dtype or solver or backend != "auto":
             fail("--layout, --pass, --dtype, --solver and --backend are for operators alone", 2)
-        bench_models(names or [], compiled, jobs, as_json, plot)
+        level = "fused" if fused else "compiled" if compiled else "eager"
+        bench_models(names or [], level, jobs, as_json, plot)
     else:
         checked("backend", [backend], BACKENDS)
         ours = Settings(backend="triton" if solver else backend, solver=solver)

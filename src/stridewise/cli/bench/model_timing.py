@@ -59,7 +59,11 @@ class Run:
     gradient_error: float  # of all parameters together
 
 
-def setups_of(name: str, compiled: bool) -> Sequence[Setup]:
+def setups_of(name: str, level: str) -> Sequence[Setup]:
+    """The level is "eager", "fused" or "compiled"."""
+    if level == "fused":
+        return [Setup("first", "fused")]
+    compiled = level == "compiled"
     if EVERY[name].as_used:
         return [Setup("first", "default") if compiled else PLAIN]
     return COMPILED if compiled else EAGER
@@ -85,7 +89,7 @@ class _Side:
         self._name, self._ours, self._setup = name, ours, setup
         self._answers = folder / f"{name}.pt"
         self._seconds: list[float] = []
-        if setup.mode != "eager":  # its first step is to show the time of compiling
+        if setup.is_compiled:  # its first step is to show the time of compiling
             os.environ.update({cache: str(folder / f"{name}.{ours}.{cache}") for cache in _CACHES})
 
     def save_answers(self) -> None:
@@ -98,12 +102,14 @@ class _Side:
         layout, mode = self._setup
         torch.backends.cudnn.benchmark = True
         self._step = Step(EVERY[self._name], _DEVICE, layout)
-        if mode != "eager":
+        if self._setup.is_compiled:
             from stridewise.compiler.backend import compile_graph
 
             self._step.compile(compile_graph if self._ours else "inductor", mode)
         elif self._ours:
             stridewise.enable(keep_channels_last=layout == "last")
+            if mode == "fused":
+                stridewise.fuse(self._step.model)
         torch.cuda.empty_cache()
 
     def first_step(self) -> None:
@@ -148,7 +154,7 @@ def _contend(names: Sequence[str], setup: Setup, folder: Path) -> list[Run]:
         _together(sides, _Side.build)
         # cuDNN times its algorithms in the first step, so stock has the GPU to itself then, unless
         # that would mean compiling one model at a time.
-        alone = stock if setup.mode == "eager" else []
+        alone = [] if setup.is_compiled else stock
         for side in alone:
             side.call(_Side.first_step)
         _together([side for side in sides if side not in alone], _Side.first_step)
@@ -157,12 +163,12 @@ def _contend(names: Sequence[str], setup: Setup, folder: Path) -> list[Run]:
         return [side.call(_Side.finish) for side in sides]
 
 
-def measure(names: Sequence[str], compiled: bool) -> list[Run]:
+def measure(names: Sequence[str], level: str) -> list[Run]:
     """One round, of models that compile side by side."""
     runs = []
     with tempfile.TemporaryDirectory(prefix="stridewise-", ignore_cleanup_errors=True) as folder:
-        for setup in dict.fromkeys(s for name in names for s in setups_of(name, compiled)):
-            taking_part = [name for name in names if setup in setups_of(name, compiled)]
+        for setup in dict.fromkeys(s for name in names for s in setups_of(name, level)):
+            taking_part = [name for name in names if setup in setups_of(name, level)]
             runs += _contend(taking_part, setup, Path(folder))
     void_wrong_times(runs)
     return sorted(runs, key=lambda run: (names.index(run.model), run.ours))

@@ -26,7 +26,7 @@ def _require(package: str, purpose: str) -> None:
 
 
 def bench_models(
-    names: Sequence[str], compiled: bool, jobs: int, as_json: bool, plot: Path | None
+    names: Sequence[str], level: str, jobs: int, as_json: bool, plot: Path | None
 ) -> None:
     checked("model", names, NAMES)
     models = [model for name in names or ["models"] for model in FAMILIES.get(name, [name])]
@@ -38,7 +38,7 @@ def bench_models(
         if plot.suffix not in (".svg", ".png", ".pdf") or not plot.parent.is_dir():
             fail(f"--plot takes an .svg, .png or .pdf file in a folder that exists, not {plot}", 2)
     gpu_handle("the benchmark")
-    runs, failures = _measure(names, compiled, jobs)
+    runs, failures = _measure(names, level, jobs)
     summary = model_timing.summarise(runs)
     report: dict[str, object] = versions()
     report |= {"runs": list(map(dataclasses.asdict, runs)), "summary": summary}
@@ -55,12 +55,12 @@ def bench_models(
         draw(str(report["device"]), runs, plot)
 
 
-def _measure(names: Sequence[str], compiled: bool, jobs: int) -> tuple[list[Run], list[str]]:
+def _measure(names: Sequence[str], level: str, jobs: int) -> tuple[list[Run], list[str]]:
     """A round that fails is described, and costs no other round its figures."""
     runs, failures = [], []
     for models in timing_progress([names[i : i + jobs] for i in range(0, len(names), jobs)]):
         try:
-            runs += model_timing.measure(models, compiled)
+            runs += model_timing.measure(models, level)
         except RuntimeError as error:
             why = _NO_MEMORY if isinstance(error, torch.OutOfMemoryError) else error
             failures.append(f"{' or '.join(models)} failed: {why}")

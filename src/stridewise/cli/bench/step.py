@@ -46,7 +46,11 @@ class Workload(NamedTuple):
 
 class Setup(NamedTuple):
     layout: str
-    mode: str  # "eager", or one of `torch.compile`'s
+    mode: str  # "eager", "fused" (on our side), or one of `torch.compile`'s
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.mode not in ("eager", "fused")
 
 
 PLAIN = Setup("first", "eager")
