@@ -120,9 +120,9 @@ def _share_tables(graph: Graph) -> None:
         operands = node.all_input_nodes
         if all(n.op == "placeholder" and only_user(n) is node for n in operands):
             kinds = [n and (value(n).dtype, value(n).device) for n in node.args[:-1]]
-            alike[node.args[-1], *kinds].append(node)
-    for (eps, *kinds), nodes in alike.items():
-        columns = [kind and [node.args[i] for node in nodes] for i, kind in enumerate(kinds)]
+            alike[node.args[-1], tuple(kinds)].append(node)
+    for (eps, present), nodes in alike.items():
+        columns = [kind and [node.args[i] for node in nodes] for i, kind in enumerate(present)]
         tables = insert(nodes[0], _tables, eps, *columns)
         for index, node in enumerate(nodes):
             become(node, operator.getitem, tables, index)
