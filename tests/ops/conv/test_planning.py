@@ -21,7 +21,9 @@ from stridewise.ops.common.case import LAYOUTS
 from stridewise.ops.conv.cases import PASSES, load_cases
 from stridewise.ops.conv.configs import tiles_for
 from stridewise.ops.conv.family import family
+from stridewise.ops.conv.operator import CONVOLUTION_BACKWARD, ConvGradArgs
 from stridewise.runtime import identity
+from stridewise.runtime.settings import Choice
 from stridewise.runtime.tuning import trials, tuner
 from stridewise.runtime.tuning.records import Store
 
@@ -85,6 +87,20 @@ def test_no_split_sums_so_many_pixels_that_the_tensor_cores_lose_accuracy(arch):
         likely = [c for c in family.candidates(problem, arch) if c.microseconds < 1e9]
         assert "narrow" in {candidate.solver for candidate in likely}
         assert max(pixels / candidate.config.num_splits for candidate in likely) < 55_000
+
+
+def test_a_tf32_weight_gradient_reads_the_output_gradient_where_that_is_faster():
+    class Planner:
+        arch, choice = H100, Choice("auto")
+
+        def solve(self, task, choice=None):
+            return task.family.candidates(task.problem, H100, only_best=True)[0]
+
+    torch.backends.cudnn.allow_tf32, case = True, CASES["whisper.1d"]
+    grad, x, w = (torch.empty(s, device="meta") for s in (case.output, case.input, case.weight))
+    args = ConvGradArgs(grad, x, w, case.geometry, (True, True, False), "contiguous")
+    _, dgrad, wgrad = CONVOLUTION_BACKWARD.plan(args, Planner()).tasks
+    assert (dgrad.problem.y.strides[1], wgrad.problem.y.strides[1]) == (1, case.output[2])
 
 
 def test_a_hopper_tile_reuses_its_store_buffers_in_turn():

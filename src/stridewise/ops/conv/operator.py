@@ -144,8 +144,15 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
     family = family
     switches = staticmethod(_switches)
 
-    def describe(self, args: ConvGradArgs, arch: Arch, repacked: Output | None = None) -> Call:
-        """The tasks read the `repacked` copy of the output's gradient, if there is one."""
+    def describe(
+        self,
+        args: ConvGradArgs,
+        arch: Arch,
+        repacked: Output | None = None,
+        for_weight: bool = True,
+    ) -> Call:
+        """The tasks read the `repacked` copy of the output's gradient, if there is one. The weight's
+        does so only `for_weight`."""
         x, w, addend, layout = args.x, args.w, args.addend, args.layout
         geometry, shape = _validated(args.geometry, x, w, args.grad, addend)
         require_valid(args.grad.shape == shape, "the gradient is not shaped as the output")
@@ -173,15 +180,17 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
             operands = _by_slot(geometry, dx, w, grad) | {slots.RESIDUAL: addend}
             tasks.append(Task(family, problem, operands))
         if dw:
-            problem = _problem(arch, slots.WEIGHT_GRAD, view_of(x, X), dw.view(W), dy, geometry)
-            tasks.append(Task(family, problem, _by_slot(geometry, x, dw, grad)))
+            read, view = (grad, dy) if for_weight else (args.grad, view_of(args.grad, Y))
+            problem = _problem(arch, slots.WEIGHT_GRAD, view_of(x, X), dw.view(W), view, geometry)
+            tasks.append(Task(family, problem, _by_slot(geometry, x, dw, read)))
         if db:
             problem = ConvProblem(slots.BIAS_GRAD, dy._replace(slot=X), db.view(W), dy, (), (), ())
             tasks.append(Task(family, problem, {X: grad, W: db, Y: grad}))
         return Call(outputs, tasks)
 
     def plan(self, args: ConvGradArgs, planner: Planner) -> Call:
-        """If the input's gradient would repack the output's, all three read that one copy."""
+        """If the input's gradient would repack the output's, the others read that copy too. But a TF32
+        weight gradient may be faster from the original."""
         call, copying = self.describe(args, planner.arch), []
         if call.tasks and all(args.wanted[:2]) and not planner.choice.no_workspace:
             solved = _solved(call.tasks[0], planner)
@@ -191,7 +200,9 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
                 copy = Output(repack.dst.shape, args.grad.dtype, repack.dst.strides)
                 copying = [Task(repack_family.family, repack, {0: args.grad, 1: copy})]
                 planner.solve(copying[0], Choice("triton"))
-                call = self.describe(args, planner.arch, copy)
+                apart, call = call.tasks[1], self.describe(args, planner.arch, copy)
+                if _is_faster(apart, call.tasks[1], planner.arch):
+                    call = self.describe(args, planner.arch, copy, for_weight=False)
         outcomes = [(task, _solved(task, planner)) for task in call.tasks]
         reasons = [reason for _, reason in outcomes if isinstance(reason, Unsupported)]
         ours = [task for task, outcome in outcomes if isinstance(outcome, Candidate)]
@@ -212,6 +223,13 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
 
 
 CONVOLUTION, CONVOLUTION_BACKWARD = Convolution(ConvArgs), ConvolutionBackward(ConvGradArgs)
+
+
+def _is_faster(task: Task, other: Task, arch: Arch) -> bool:
+    if not cast(ConvProblem, task.problem).tf32:
+        return False
+    first, second = (each.family.candidates(each.problem, arch, True)[0] for each in (task, other))
+    return first.microseconds < second.microseconds
 
 
 def _solved(task: Task, planner: Planner) -> Candidate | Unsupported:

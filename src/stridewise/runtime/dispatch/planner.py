@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from stridewise.core import notices
-from stridewise.core.errors import NotNow, Unsupported, refusal
+from stridewise.core.errors import NotNow, Unsupported, refusal, require
 from stridewise.core.family import Candidate, Family, FamilyOutline, P
 from stridewise.core.recipe import Recipe
 from stridewise.core.torch_api import is_repeatable
@@ -23,6 +23,7 @@ from stridewise.runtime.tuning.records import Record
 from stridewise.runtime.verify.spot_check import NoProxy, find_proxy, require_checked
 
 _ATTEMPTS = 6  # after so many candidates have failed, the fault is not in one config
+_MAX_RUNNER_UP = 4  # times the best plan's predicted time; past that, the vendor is likely faster
 _MAX_PASSED_OVER = 12  # after so many have no proxy problem, the problem itself is the cause
 
 STOCK_TAKES_IT = "PyTorch's own kernel takes the call."
@@ -78,6 +79,11 @@ def solve(handle: Handle, family: Family[P], problem: P, choice: Choice) -> Solu
         short, a slow kernel is better than the vendor's, which may need a workspace too."""
         if auto and candidate is not best and not choice.no_workspace:
             family.require_gain(problem, handle.arch, candidate.microseconds)
+            is_needed = handle.arch.platform != "cuda" or family.vendor_is_faulty(
+                problem, handle.arch
+            )
+            is_close = candidate.microseconds <= _MAX_RUNNER_UP * best.microseconds
+            require(is_close or is_needed, "auto: the kernels that are left are far slower")
 
     ranked = _starting_with(best, handle, family, problem)
     solution = first_solution(handle, family, problem, ranked, choice.no_workspace, require_gain)
