@@ -151,8 +151,8 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         repacked: Output | None = None,
         for_weight: bool = True,
     ) -> Call:
-        """The tasks read the `repacked` copy of the output's gradient, if there is one. The weight's
-        does so only `for_weight`."""
+        """The tasks read the `repacked` copy of the output's gradient, if there is one. The
+        weight's does so only `for_weight`."""
         x, w, addend, layout = args.x, args.w, args.addend, args.layout
         geometry, shape = _validated(args.geometry, x, w, args.grad, addend)
         require_valid(args.grad.shape == shape, "the gradient is not shaped as the output")
@@ -189,8 +189,8 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
         return Call(outputs, tasks)
 
     def plan(self, args: ConvGradArgs, planner: Planner) -> Call:
-        """If the input's gradient would repack the output's, the others read that copy too. But a TF32
-        weight gradient may be faster from the original."""
+        """If the input's gradient would repack the output's, the others read that copy too. But a
+        TF32 weight gradient may be faster from the original."""
         call, copying = self.describe(args, planner.arch), []
         if call.tasks and all(args.wanted[:2]) and not planner.choice.no_workspace:
             solved = _solved(call.tasks[0], planner)
