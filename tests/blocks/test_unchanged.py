@@ -269,11 +269,7 @@ def test_saving_and_copying_leave_stridewise_out(model):
     model(image())
     torch.save(model, saved)
     assert (list(model.state_dict()), b"stridewise" in saved.getvalue()) == (names, False)
-    for twin in (
-        copy.deepcopy(model),
-        model._replicate_for_data_parallel(),
-        stridewise.unfuse(model),
-    ):
+    for twin in (copy.deepcopy(model), stridewise.unfuse(model)):
         assert twin._compiled_call_impl is None
 
 
@@ -349,6 +345,10 @@ from torch import nn
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4), nn.SiLU()).to(device)
 x = torch.randn(1, 4, 5, 5, device=device)
+class Scaled(nn.Identity):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+assert torch.equal(Scaled()(x), 2 * x)
 print(torch.allclose(model(x), model.forward(x), atol=1e-2), model(x).view(-1).shape)
 """
 

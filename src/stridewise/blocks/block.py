@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from typing import Any, NamedTuple
 
@@ -39,9 +40,21 @@ class Block:
         self._refusals: dict[object, _Refusal] = {}
         self._built = self._reused = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is unfused, even if the module's class keeps all its attributes."""
+        return type(None), ()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
+        if not torch.compiler.is_compiling():
+            # A shallow copy, such as a replica of `nn.DataParallel`, holds this block too.
+            caller = sys._getframe(1).f_locals.get("self")
+            if caller is not module and isinstance(caller, nn.Module):
+                return torch_api.call_unfused(caller, *args, **kwargs)
         assert module is not None
+        return self.call(module, args, kwargs)
+
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or not settings.is_users():
             return torch_api.call_unfused(module, *args, **kwargs)
         if torch_api.saved_tensor_hooks(False):  # a recomputation must save the same tensors
@@ -146,4 +159,6 @@ def _obstacle(module: nn.Module, arguments: list[object]) -> _Refusal | None:
         return _Refusal(f"an argument is a {others[0].__name__}")
     if tensors and not any(t.is_cuda or (t.is_cpu and interpreting()) for t in tensors):
         return _Refusal("its arguments are not on a GPU")
+    if tensors and not tensors[0].numel():
+        return _Refusal("its input is empty")
     return None

@@ -22,7 +22,8 @@ from stridewise.blocks.source import Source
 from stridewise.blocks.state import State, Unfusable
 from stridewise.blocks.watch import Watch
 from stridewise.core import torch_api
-from stridewise.fusion import reading, rules, steps
+from stridewise.fusion import filters, reading, rules, steps
+from stridewise.fusion.nodes import value
 from stridewise.runtime import isolation, settings
 
 
@@ -120,6 +121,9 @@ def _build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if not (fired or any(node.target is steps.convolution for node in graph.nodes)):
         raise Unfusable("nothing in it can be fused")
     comparison.require_same(graph, original)
+    # A filter is split where the pieces of a `cat` meet, and only an image's channels are guarded.
+    splits = graph.find_nodes(op="call_function", target=filters.input_channels)
+    recorder.needs_its_sizes |= any(value(node).dim() == 3 for node in splits)
     parameters = {node for node, t in recorder.inputs.items() if isinstance(t, nn.Parameter)}
     fired += lowering.lower(graph, parameters)
     recorder.needs_its_sizes |= any(node.target is calls.with_strides for node in graph.nodes)

@@ -126,11 +126,11 @@ class _Lowering:
     def convolution(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
         args, x = self._conv_args(step), given["x"]
+        if given.get("folded") and value(x).dtype == given["dtype"] and _is_exposed(x, step):
+            step.update_kwarg("x", x := insert(step, torch.clone, x, like=x))
         if not gains.is_ours(CONVOLUTION, args, handle_of(step)):
             step.update_kwarg("x", _last(step, "x"))
             return
-        if given.get("folded") and value(x).dtype == given["dtype"] and _is_exposed(x, step):
-            x = insert(step, torch.clone, x, like=x)
         norm, args = (
             self._moments.get(step),
             args._replace(x=_NONE, w=_NONE, bias=None, residual=None),
@@ -274,6 +274,8 @@ class _Lowering:
             or not 3 <= value(node).dim() <= 5
         ):
             return
+        elif _is_mean_of_maps(node) and value(node).requires_grad and x in self._loose:
+            become(node, calls.mean_of_maps, x)
         elif name == "cat" and (given := read_as(lambda tensors, dim=0: (tensors, dim), node)):
             if all(value(t).dim() == value(node).dim() for t in given[0]):
                 become(node, calls.cat, *given)
@@ -281,6 +283,22 @@ class _Lowering:
             stock = functools.partial(_with_input, node.target, rest, dict(node.kwargs))
             function, args = found(node)
             become(node, function, x, Template(args, value(node).dtype, stock))
+
+
+def _is_mean_of_maps(node: Node) -> bool:
+    """As squeeze-and-excitation takes it."""
+    name, rank = called(node), value(node).dim()
+
+    def pools(input: Node, output_size: Any) -> bool:
+        return output_size in (1, (1,) * (rank - 2), [1] * (rank - 2))
+
+    def averages(input: Node, dim: Any, keepdim: bool = False) -> bool:
+        dims = dim if isinstance(dim, tuple | list) else [dim]
+        return keepdim and None not in dims and sorted(d % rank for d in dims) == [*range(2, rank)]
+
+    reader: Any = {"mean": averages, f"adaptive_avg_pool{rank - 2}d": pools}.get(name)
+    is_found = reader and node.args and read_as(reader, node)
+    return bool(is_found) and value(node).dtype == value(node.args[0]).dtype
 
 
 def _with_input(function: Any, args: Sequence[Any], kwargs: dict[str, Any], x: Tensor) -> Tensor:
@@ -323,7 +341,10 @@ def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
         is_input = node.op == "placeholder" and node not in parameters and value(node).requires_grad
         if is_input or not watched.isdisjoint(node.all_input_nodes):
             watched.add(node)
-    lowering = _Lowering(layouts.restore_strides(graph, watched.__contains__))
+    output = graph.output_node()
+    lowering = _Lowering(
+        layouts.restore_strides(graph, lambda node: node in watched or output in node.users)
+    )
     for node in list(graph.nodes)[::-1]:
         name = (
             "norm"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from stridewise.blocks import calls, joint_backward
+from stridewise.blocks import calls, casts, joint_backward
 from stridewise.blocks.edits import become, handle_of, insert
 from stridewise.fusion import filters, gains
 from stridewise.fusion.nodes import is_undisturbed, is_written_after, only_user, stand_in, value
@@ -155,4 +155,5 @@ def merge(graph: Graph) -> Counter[str]:
     _share_counting(graph)
     fired = [*map(_norm_and_convolution, _calls_of(graph, calls.norm))]
     fired += map(_cached_frames, _calls_of(graph, calls.cat))
+    casts.share_casts(graph)
     return Counter(filter(None, fired))

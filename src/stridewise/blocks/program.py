@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +38,8 @@ class Ending:
         self._built: dict[int, str] = {}
         self.outputs: list[Node] = []
         self.borrowed: dict[str, None] = {}  # the guards' variables that the lines use
-        self.before: list[str] = []
+        # Of each item whose tensor is replaced: its place, the old one's variable, the new output.
+        self.replaced: list[tuple[str, str, int]] = []
         self.lines: list[str] = []
         for change in changes:
             self._assign(change)
@@ -58,8 +59,8 @@ class Ending:
             raise Unfusable(f"it {what}")
         self.borrowed[holder.variable] = None
         place = f"{holder.variable}[{self._name(key)}]"
-        if is_item and isinstance(old, Tensor):
-            self.before.append(f"{place} = None")  # or it would outlive its last use
+        if is_item and isinstance(old, Tensor) and isinstance(new, Tensor):
+            self.replaced.append((place, self._state.variables[id(old)], len(self.outputs)))
         self.lines.append(f"{place} = {self._expression(new)}")
 
     def _expression(self, value: Any) -> str:
@@ -143,8 +144,8 @@ def guard_lines(state: State, recorder: Recorder, of_arguments: int) -> list[str
     return [*ordered, *others, *state.closing_lines()]
 
 
-def _call_lines(graph: Graph, source: Source) -> list[str]:
-    """Each value is freed after its last use."""
+def _call_lines(graph: Graph, source: Source, ending: Ending) -> list[str]:
+    """Each value is freed after its last use. So a cached frame is replaced early."""
     names = {
         node: str(node.target) if node.op == "placeholder" else source.variable()
         for node in graph.nodes
@@ -163,7 +164,12 @@ def _call_lines(graph: Graph, source: Source) -> list[str]:
     last_users = {
         operand: node for node in graph.nodes for operand in (node, *node.all_input_nodes)
     }
-    lines = []
+    last_uses = {names[node]: user for node, user in last_users.items()}
+    outputs: Any = graph.output_node().args[0]
+    lines, stores = [], defaultdict(list)
+    for place, old, index in ending.replaced:
+        new = outputs[index]
+        stores[max(new, last_uses.get(old, new))].append(f"{place} = {names[new]}")
     for node in graph.nodes:
         given = [
             *map(text, node.args),
@@ -175,6 +181,7 @@ def _call_lines(graph: Graph, source: Source) -> list[str]:
             lines.append(f"{names[node]} = {given[0]}.{node.target}({', '.join(given[1:])})")
         elif node.op == "call_function":
             lines.append(f"{names[node]} = {source.constant(node.target)}({', '.join(given)})")
+        lines += stores[node]
         done = [names[each] for each in (node, *node.all_input_nodes) if last_users[each] is node]
         if done and node.op != "output":
             lines.append(f"del {', '.join(done)}")
@@ -187,6 +194,6 @@ def written(
     tensors = [str(node.target) for node in graph.find_nodes(op="placeholder")]
     given = f"[{', '.join([*tensors, *ending.borrowed])}]"
     match = source.function("module, args, kwargs", [*guards, f"return {given}"])
-    opening = [f"{given} = given", "given.clear()", *ending.before]
-    run = source.function("given", [*opening, *_call_lines(graph, source), *ending.lines])
+    opening = [f"{given} = given", "given.clear()"]
+    run = source.function("given", [*opening, *_call_lines(graph, source, ending), *ending.lines])
     return Program(match, run, summary)

@@ -19,10 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from stridewise.blocks.state import State, Unfusable, is_constant
 from stridewise.blocks.strides import with_stocks_strides
-from stridewise.blocks.watch import Watch
+from stridewise.blocks.watch import Watch, is_under_except
 from stridewise.core import torch_api
 from stridewise.fusion import fakes
-from stridewise.fusion.nodes import changes_shapes, value
+from stridewise.fusion.nodes import called, changes_shapes, value
 
 _MAX_NODES = 30_000
 _QUESTIONS = {
@@ -162,6 +162,8 @@ class Recorder(TorchFunctionMode):
             raise Unfusable("it makes a tensor in a function whose results are cached")
         if ambient_state() != self._ambient:
             raise Unfusable("it switches autocast or gradients")
+        if is_under_except():
+            raise Unfusable("it would catch an op's error")
         if changes_shapes(node):
             raise Unfusable("it reshapes a tensor in place")
         if len(self.graph.nodes) > _MAX_NODES:
@@ -211,6 +213,8 @@ def _depends_on_sizes(node: Node, name: str) -> bool:
     result = value(node)
     if not isinstance(result, Tensor) or node.kwargs.get("size") is not None:
         return result is not None
+    if name == "instance_norm" and len(node.all_input_nodes) == 1:  # its groups are its channels
+        return not called(node.all_input_nodes[0]).startswith("conv")
 
     def ones(tensor: Tensor) -> int:
         return tensor.shape[2:].count(1) + tensor.shape[:1].count(1)

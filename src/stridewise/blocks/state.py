@@ -16,14 +16,16 @@ import operator
 import re
 import sys
 import types
+import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from stridewise.blocks.bytecode import ANYTHING, IN_PLACE
 from stridewise.blocks.source import Source
 from stridewise.core.torch_api import CALL_OVERRIDE
 
@@ -41,6 +43,7 @@ _SINGLETONS = (
     torch.memory_format,
 )
 _VALUES = (numbers.Number, str, bytes, range, frozenset, slice, torch.device, re.Pattern)
+_PURE = ("torch", "math", "_operator")
 _RECORDS = {"SimpleNamespace", "Namespace", "_local", "UserDict", "UserList", "ChainMap"}
 
 
@@ -90,6 +93,7 @@ class State:
         self.variables: dict[int, str] = {}  # by the id of a value that is no constant
         self.tensors: dict[int, tuple[Tensor, bool]] = {}  # and whether each is among the arguments
         self.cached: set[types.CodeType] = set()  # of functions whose results are remembered
+        self.stores: set[str] = set()  # what the code may assign, as `stores_in` gives it
         self._kept: list[object] = []  # so that no id is used again
         self._holders: list[_Holder] = []
         self._objects: dict[int, _Holder] = {}
@@ -141,8 +145,22 @@ class State:
                 for holder in self._waiting.pop(name, ()):
                     self._visit_attribute(holder, name)
 
-    def add_every_attribute(self, owner: object) -> None:
-        """For code that computes the names that it reads."""
+    def add_every_attribute(self, owners: Iterable[object], names: Collection[str]) -> None:
+        """For code that computes the names that it reads: of these objects, and of all that the
+        code's own names and any subscripts lead to from them."""
+        pending, seen = list(owners), set[int]()
+        while pending:
+            if id(owner := pending.pop()) in seen or id(owner) not in self.variables:
+                continue
+            seen.add(id(owner))
+            self._add_wholly(owner)
+            if isinstance(owner, list | tuple | dict):
+                pending += dict.values(owner) if isinstance(owner, dict) else owner
+            if holder := self._objects.get(id(owner)):
+                children = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
+                pending += [v for k, v in (children | holder.before).items() if k in names]
+
+    def _add_wholly(self, owner: object) -> None:
         if (holder := self._objects.get(id(owner))) and id(owner) not in self._whole:
             self._whole.add(id(owner))
             self._is_strict = False  # most of them are never read
@@ -191,6 +209,9 @@ class State:
             self._check(f"type({variable}) is {name(type(value))}")
         if isinstance(value, Tensor):
             self.tensors[id(value)] = value, is_argument
+            self._add_attributes(value, vars(value), f"{variable}.__dict__", is_argument)
+        elif isinstance(value, weakref.ref):
+            self._visit(value(), f"{variable}()", False)
         elif not self._visit_function(value, variable):
             self._visit_object(value, variable, is_argument)
         return None
@@ -211,6 +232,7 @@ class State:
             self._check(f"{variable}.__code__ is {self.source.constant(value.__code__)}")
             if not is_library(value.__globals__.get("__name__")) or value.__closure__:
                 parts = ("__defaults__", "__kwdefaults__")
+                self._add_attributes(value, vars(value), f"{variable}.__dict__", False)
                 for i, cell in enumerate(value.__closure__ or ()):
                     self._visit_cell(cell, f"{variable}.__closure__[{i}].cell_contents")
         elif isinstance(value, types.MethodType):
@@ -221,6 +243,13 @@ class State:
             parts = ("fget",)
         elif isinstance(value, functools.partial):
             parts = ("func", "args", "keywords")
+            is_unseen = isinstance(value.func, types.BuiltinFunctionType)  # by the watch
+            if (
+                self._is_strict
+                and is_unseen
+                and not (value.func.__module__ or "").startswith(_PURE)
+            ):
+                raise Unfusable(f"it can call {value.func.__name__} through a partial")
         elif isinstance(value, types.BuiltinMethodType) and isinstance(
             value.__self__, list | dict | set
         ):
@@ -253,11 +282,8 @@ class State:
             self._add_attributes(value, attributes, self._bind(f"{variable}.__dict__"), is_argument)
         elif not is_container:  # the watch refuses to run its methods, unless they are pure
             is_known = isinstance(value, torch.Generator) or hasattr(kind, "__get__")
-            if (
-                self._is_strict
-                and attributes is None
-                and not (is_known or callable(value) or kind is object)
-            ):
+            is_known |= kind is object or (callable(value) and kind not in weakref.ProxyTypes)
+            if self._is_strict and attributes is None and not is_known:
                 raise Unfusable(f"it can read a {kind.__name__}, whose state cannot be guarded")
             self._check(f"{variable} is {self.source.constant(value)}")
 
@@ -292,16 +318,25 @@ class State:
                 self._waiting[name].append(holder)
 
     def closing_lines(self) -> list[str]:
-        """The checks of plain attributes, and that none has appeared which the code would find."""
-        names, lines = self.source.constant(frozenset(self._names)), []
+        """The checks that no two tensors have become one, of plain attributes, and that none has
+        appeared which the code would find."""
+        names = self.source.constant(frozenset(self._names))
+        tensors = ", ".join([self.variables[key] for key in self.tensors])
+        lines = [f"if len({{*map(id, [{tensors}])}}) != {len(self.tensors)}: return None"]
         for key, holder in self._objects.items():
             held, count = holder.variable, len(holder.before)
             if holder.plain:
                 getter = operator.itemgetter(*holder.plain)
                 read, plain = map(self.source.constant, (getter, getter(holder.plain)))
                 lines.append(f"if {read}({held}) != {plain}: return None")
+            for name, plain_ in holder.plain.items():
+                if type(plain_) in (int, float):  # a tensor may equal it
+                    kind = type(plain_).__name__
+                    lines.append(f"if type({held}[{name!r}]) is not {kind}: return None")
             if key in self._whole:
                 lines.append(f"if len({held}) != {count}: return None")
+            elif not count:
+                lines.append(f"if {held} and {names} & {held}.keys(): return None")
             else:
                 present = len(self._names & holder.before.keys())
                 differ = f"len({names} & {held}.keys()) != {present}"
@@ -309,11 +344,13 @@ class State:
         return lines
 
     def roll_back(self) -> list[Change]:
-        """Undoes what `forward` has changed, and lists that."""
-        changes = [change for holder in self._holders for change in _rolled_back(holder)]
+        """Undoes what `forward` has changed, and lists that. What its code cannot have changed is
+        another thread's work, and stays."""
+        changes = [change for each in self._holders for change in _rolled_back(each, self.stores)]
         for (_, name), (namespace, old) in self._globals.items():
             new = namespace.get(name, MISSING)
-            if new is not old and not isinstance(new, types.ModuleType):
+            is_ours = name in self.stores or ANYTHING in self.stores
+            if is_ours and new is not old and not isinstance(new, types.ModuleType):
                 changes.append(Change(_Holder(namespace, None, "", False), name, old, new))
                 _put(namespace, name, old)
         return changes
@@ -324,12 +361,14 @@ def _put(held: Any, key: object, value: object) -> None:
     base.__delitem__(held, key) if value is MISSING else base.__setitem__(held, key, value)
 
 
-def _rolled_back(holder: _Holder) -> list[Change]:
+def _rolled_back(holder: _Holder, stores: set[str]) -> list[Change]:
     """A change that is no mere assignment has the key `MISSING`."""
     held, before = holder.held, holder.before
     if isinstance(held, types.CellType):
         now, held.cell_contents = held.cell_contents, before
         return [Change(holder, MISSING, before, now)] * (now is not before)
+    if isinstance(held, set | list) and stores.isdisjoint((ANYTHING, IN_PLACE)):
+        return []
     if isinstance(held, set):
         is_changed = held != set(before)
         held.intersection_update(before)
@@ -345,6 +384,8 @@ def _rolled_back(holder: _Holder) -> list[Change]:
     now = dict.copy(held) if isinstance(held, dict) else dict(held)
     pairs_ = [(key, before.get(key, MISSING), now.get(key, MISSING)) for key in before | now]
     changes = [Change(holder, *each) for each in pairs_ if each[1] is not each[2]]
+    if ANYTHING not in stores:
+        changes = [change for change in changes if change.key in stores]
     for _, key, old, _ in changes:
         if not isinstance(holder.owner, type):
             _put(held, key, old)

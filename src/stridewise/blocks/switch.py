@@ -51,17 +51,21 @@ def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or not settings.is_users():
         return torch_api.call_unfused(module, *args, **kwargs)
     _attach(module)
-    return module(*args, **kwargs)
+    if isinstance(block := vars(module)[CALL_OVERRIDE], Block):
+        return block.call(module, args, kwargs)
+    return torch_api.call_unfused(module, *args, **kwargs)
 
 
 def _attach(module: nn.Module) -> None:
     """A module that has been compiled stays so. PyTorch's own layers are one call each."""
     if isinstance(vars(module).get(CALL_OVERRIDE), Block | None):
-        is_layer = type(module).forward.__module__.startswith("torch.") and not isinstance(
-            module, nn.Sequential
-        )
-        is_layer = isinstance(module, torch.jit.ScriptModule) or is_layer
-        vars(module)[CALL_OVERRIDE] = None if is_layer else Block(module)
+        vars(module)[CALL_OVERRIDE] = None if _is_layer(module) else Block(module)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule | nn.Sequential):
+        return isinstance(module, torch.jit.ScriptModule)
+    return (getattr(type(module).forward, "__module__", None) or "").startswith("torch.")
 
 
 def _detach(module: nn.Module) -> None:
@@ -73,12 +77,3 @@ def _detach(module: nn.Module) -> None:
 def _install() -> None:
     activation.start()
     guards.install()
-    replicate = getattr(nn.Module, torch_api.REPLICATE)
-
-    @functools.wraps(replicate)
-    def replicate_unfused(self: nn.Module) -> nn.Module:
-        """A replica of `nn.DataParallel` lives for one call, on another device."""
-        _detach(replica := replicate(self))
-        return replica  # type: ignore[no-any-return]
-
-    setattr(nn.Module, torch_api.REPLICATE, replicate_unfused)

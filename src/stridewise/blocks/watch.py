@@ -6,8 +6,6 @@ could be neither undone nor repeated: a hook, printing, Python's random numbers,
 
 from __future__ import annotations
 
-import dis
-import functools
 import sys
 import types
 import weakref
@@ -16,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stridewise.blocks import bytecode
 from stridewise.blocks.state import State, Unfusable, is_constant, is_library
 from stridewise.core import torch_api
 
@@ -92,13 +91,16 @@ def is_intercepted(module: nn.Module) -> bool:
     )
 
 
-@functools.lru_cache(4096)
-def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The attributes and globals that it may use, and the modules that it imports."""
-    texts = [text for text in code.co_consts if isinstance(text, str)]
-    words = [word for text in texts for word in text.split(".") if word.isidentifier()]
-    imports = [each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"]
-    return [*code.co_names, code.co_name, *words], imports
+def is_under_except() -> bool:
+    """Whether the program's own code would catch an error here, such as a lack of memory."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        is_programs = not (is_library(module) or module.startswith("stridewise."))
+        if is_programs and bytecode.catches(frame.f_code, frame.f_lasti):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _imported(names: list[str], importer: str) -> list[dict[str, object]]:
@@ -137,7 +139,11 @@ class Watch:
         code = frame.f_code
         if code is torch_api.MODULE_CALL:
             self._require_recordable(frame.f_locals["self"])
-        if module.startswith(_PASSED) or module in _PURE:
+        if module.startswith(_PASSED):
+            return
+        if code is not torch_api.MODULE_CALL:  # without hooks it assigns nothing
+            self._state.stores |= bytecode.stores_in(code)
+        if module in _PURE:
             return
         is_query = code.co_name.lstrip("_").startswith("is_") and "distributed" not in module
         if code in self._state.cached or (is_query and module.startswith("torch.")):
@@ -151,7 +157,7 @@ class Watch:
         ):
             if code not in self._seen:
                 self._seen.add(code)
-                names, imports = _names_in(code)
+                names, imports = bytecode.names_in(code)
                 self._state.add_code(names, [frame.f_globals, *_imported(imports, module)])
             if "__dict__" in code.co_names and not is_library(module):
                 self._follow_locals(frame, True)
@@ -168,8 +174,10 @@ class Watch:
     def _follow_locals(self, frame: types.FrameType, wholly: bool) -> None:
         values = list(frame.f_locals.values())
         self._state.add_names([value for value in values if isinstance(value, str)])
-        for value in values if wholly else ():
-            self._state.add_every_attribute(value)
+        if wholly:
+            names = frame.f_code.co_names
+            values += [frame.f_globals[name] for name in names if name in frame.f_globals]
+            self._state.add_every_attribute(values, names)
 
     def _call_builtin(self, frame: types.FrameType, function: Any) -> None:
         caller, name = frame.f_globals.get("__name__", ""), function.__name__
@@ -179,7 +187,10 @@ class Watch:
         module = (
             owner.__name__ if isinstance(owner, types.ModuleType) else function.__module__ or ""
         )
-        if module == "builtins" and name in ("getattr", "hasattr", "vars", "setattr"):
+        if name in bytecode.MUTATORS and not isinstance(owner, Tensor):
+            self._state.stores.add(bytecode.ANYTHING)
+        reflects = module == "builtins" and name in ("getattr", "hasattr", "vars", "setattr")
+        if reflects and not bytecode.names_a_literal(frame.f_code, frame.f_lasti):
             self._follow_locals(frame, not is_library(caller))
         if "has_torch_function" in name:
             if caller == "torch":

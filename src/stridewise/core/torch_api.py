@@ -414,7 +414,6 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 # The attribute that a module's `__call__` prefers to its own `_call_impl`. A copy or a pickle of
 # the module leaves it out.
 CALL_OVERRIDE = "_compiled_call_impl"
-REPLICATE = "_replicate_for_data_parallel"  # this copy does not
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 _MODULES: Any = torch.nn.modules.module
 

@@ -16,7 +16,14 @@ from torch.fx import Graph, Node
 
 from stridewise.core.view import dense_strides
 from stridewise.fusion import fakes, steps
-from stridewise.fusion.nodes import called, is_written_after, may_write, overwritten, value
+from stridewise.fusion.nodes import (
+    called,
+    is_callers,
+    is_written_after,
+    may_write,
+    overwritten,
+    value,
+)
 from stridewise.ops.common.activations import ACTIVATIONS, finish
 
 _STEPS = (steps.convolution, steps.norm, steps.rms_norm, steps.attention, steps.pool)
@@ -70,7 +77,13 @@ def _leaves_channels_last(node: Node) -> bool:
         return False
     x, (source,) = value(node.args[0]), node.all_input_nodes
     is_last = x.dim() in (4, 5) and _order(x) == [0, *range(2, x.dim()), 1]
-    return is_last and not is_written_after(source, node)
+    if not is_last or is_written_after(source, node):
+        return False
+    return not (is_callers(source) and any(map(_requires_grad, node.graph.nodes)))
+
+
+def _requires_grad(node: Node) -> bool:
+    return node.op.startswith("call") and getattr(value(node), "requires_grad", False)
 
 
 def _order(stock: Tensor) -> list[int]:

@@ -20,9 +20,12 @@ from stridewise.fusion.nodes import (
     called,
     erase_unused,
     insert,
+    is_callers,
     is_undisturbed,
+    is_written_after,
     may_write,
     only_user,
+    overwritten,
     read_as,
     replace,
     value,
@@ -71,6 +74,13 @@ def _is_fresh(node: Node) -> bool:
     )
 
 
+def _is_whole(node: Node) -> bool:
+    """Whether it is no slice or transposition, which may be contiguous at some sizes alone."""
+    is_reshaped = called(node) in ("view", "reshape", "flatten")
+    source = node.all_input_nodes[0] if is_reshaped else overwritten(node)
+    return _is_whole(source) if source else node.op == "placeholder" or _is_fresh(node)
+
+
 def _drops_nothing(input: Node, p: object = 0.5, training: object = True) -> bool:
     return training is False or (not isinstance(p, Node) and p == 0)
 
@@ -87,8 +97,11 @@ def no_op(node: Node) -> bool:
         is_alike = value(node).dtype == value(x).dtype
         is_alike &= value(node).requires_grad == value(x).requires_grad
         is_same = is_neutral and is_alike and only_user(x) is node and _is_fresh(x)
+        if is_same and value(x).requires_grad:  # the copy may protect what a backward pass needs
+            is_same = not (is_callers(node) or is_written_after(node, node))
     else:
-        is_same = name in (*_CASTS, "contiguous") and value(node) is value(x)
+        is_same = value(node) is value(x)
+        is_same = is_same and (name in _CASTS or (name == "contiguous" and _is_whole(x)))
     if is_same:
         node.replace_all_uses_with(x)
         node.graph.erase_node(node)

@@ -74,10 +74,17 @@ def _needs_transposed_tf32(problem: ConvProblem) -> bool:
     return problem.tf32 and problem.is_wgrad and problem.taps == 1 and is_last
 
 
+def _is_widely_strided_tf32(problem: ConvProblem) -> bool:
+    """The transposed copy of its input is read once or twice, at a wide stride."""
+    is_wide = max(problem.stride) > 2 and not _has_channels_last_rows(problem)
+    return problem.tf32 and problem.is_wgrad and is_wide
+
+
 _VENDORS_CLASSES = {
     "fp32 without TF32": _is_exact,
     "channels-last groups of 64 channels": _has_cudnns_groups,
     "the TF32 weight gradient of a channels-last 1x1 layer": _needs_transposed_tf32,
+    "the TF32 weight gradient of a layer with a stride over 2": _is_widely_strided_tf32,
 }
 
 

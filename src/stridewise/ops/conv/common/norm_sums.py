@@ -10,7 +10,7 @@ from math import prod
 from typing import NamedTuple
 
 from stridewise.core.errors import require
-from stridewise.core.recipe import Int, Recipe
+from stridewise.core.recipe import Const, Int, Recipe
 from stridewise.core.view import View, make_view
 from stridewise.device.arch import Arch
 from stridewise.ops.common.costs import Cost, Work
@@ -19,6 +19,7 @@ from stridewise.ops.conv.problem import NORM_SUMS, PARTIALS, TILE_SUMS, ConvProb
 from stridewise.ops.reduce.channel_sum import add_channel_sum, best_num_splits
 
 _SUMS_US, _LAUNCH_US = 5e-5, 2.0  # on an H100: for each element of a tile, and for a small launch
+_SLICE_BYTES, _STAGES = 4096, 4  # of the loop that reads a tile back
 
 
 class TileSums(NamedTuple):
@@ -31,6 +32,8 @@ class TileSums(NamedTuple):
     p_sums: View
     pixels: Int
     slope: float
+    ROWS: Const  # of a slice
+    STAGES: Const
 
 
 def require_supported(problem: ConvProblem, solver: str) -> None:
@@ -52,11 +55,15 @@ def with_sums_cost(problem: ConvProblem, tile: Tile, cost: Cost, work: Work) -> 
     return cost, work._replace(split_bytes=0, nbytes=work.nbytes + 2 * problem.result.nbytes)
 
 
-def reserve(recipe: Recipe, problem: ConvProblem, norm: NormBefore, tiles: int) -> TileSums:
+def reserve(
+    recipe: Recipe, problem: ConvProblem, norm: NormBefore, tile: Tile, tiles: int
+) -> TileSums:
     row = 2 * problem.result.shape[1]
     recipe.reserve(sums := make_view(TILE_SUMS, "fp32", (1, row, tiles), (0, 1, row)))
     pixels = Int(prod(problem.result.shape) // problem.result.shape[1], "i64", 1)
-    return TileSums(norm.input, norm.output, norm.mean, norm.rstd, sums, pixels, norm.slope)
+    rows = min(max(_SLICE_BYTES // (tile.block_n * problem.result.item_bytes), 1), tile.block_m)
+    operands = (norm.input, norm.output, norm.mean, norm.rstd)
+    return TileSums(*operands, sums, pixels, norm.slope, Const(rows), Const(_STAGES))
 
 
 def add_total(recipe: Recipe, arch: Arch, tile_sums: TileSums) -> None:

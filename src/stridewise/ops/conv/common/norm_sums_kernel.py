@@ -21,7 +21,7 @@ def mask_and_sum(
 ) -> None:
     """Reads back the dense tile that this block has just stored, a few rows at a time. It is still
     in the cache. Triton would put whole tiles in the accumulator's layout, and spill them."""
-    ROWS: tl.constexpr = 32
+    ROWS: tl.constexpr = tile_sums.ROWS
     tl.debug_barrier()
     o_outs = i_outs * BLOCK_N + tl.arange(0, BLOCK_N)
     m_outs = o_outs < outs
@@ -30,7 +30,7 @@ def mask_and_sum(
         tl.zeros((ROWS, BLOCK_N), tl.float32),
         tl.zeros((ROWS, BLOCK_N), tl.float32),
     )
-    for i_row in tl.range(0, BLOCK_M, ROWS, num_stages=1):
+    for i_row in tl.range(0, BLOCK_M, ROWS, num_stages=tile_sums.STAGES):
         o_pixels = i_pixels.to(tl.int64) * BLOCK_M + i_row + tl.arange(0, ROWS)
         o_rows = o_pixels[:, None] * outs + o_outs[None, :]
         m_rows = (o_pixels < tile_sums.pixels)[:, None] & m_outs[None, :]

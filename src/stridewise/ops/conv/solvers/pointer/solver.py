@@ -125,7 +125,7 @@ def _add_fprop_dgrad(launcher: Launcher, p_result: View, split_stride: Int) -> N
         each = order[2] * pixel_tiles // problem.moments.samples
         partials = moments.reserve_partials(launcher.recipe, problem, each, each)
     tile_sums = problem.norm and norm_sums.reserve(
-        launcher.recipe, problem, problem.norm, pixel_tiles
+        launcher.recipe, problem, problem.norm, tile, pixel_tiles
     )
     launcher.fprop_dgrad(
         "stridewise.ops.conv.solvers.pointer.fprop_dgrad_kernel:stridewise_conv_implicit_gemm_fprop_dgrad",
