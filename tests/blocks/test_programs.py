@@ -4,6 +4,8 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
+import operator
 import pickle
 import sys
 import threading
@@ -95,6 +97,65 @@ def computed_names(fuse):
     results.append(model(x))
     slopes.negative_slope = 0.9
     return [*results, model(x)]
+
+
+@program
+def other_ways_to_read_a_setting(fuse):
+    def matched(self):
+        match self.settings:
+            case types.SimpleNamespace(gain=gain):
+                return gain
+
+    settings, results, x = types.SimpleNamespace(gain=2.0), [], image()
+    cached, getter = functools.cache(lambda: settings.gain), operator.attrgetter("settings.gain")
+    counter = itertools.count(1).__next__
+    for read in (
+        matched,
+        lambda self: cached(),
+        lambda self: getter(self),
+        lambda self: getattr(self, "gain", 2.0),
+        lambda self: counter(),
+        lambda self: 1 + torch.are_deterministic_algorithms_enabled(),
+    ):
+        settings.gain = 2.0
+        cached.cache_clear()
+        model = net(lambda self, x: self.conv(x) * self.read(self), read=read, settings=settings)
+        model.spare = None
+        fuse(model)(x)
+        del model.spare
+        settings.gain = model.gain = 4.0
+        cached.cache_clear()
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            results.append(model(x))
+        finally:
+            torch.use_deterministic_algorithms(False)
+    return results
+
+
+@program
+def an_error_is_suppressed(fuse):
+    def forward(self, x, skip):
+        y = self.conv(x)
+        with contextlib.suppress(RuntimeError):
+            y = y + skip
+        return y
+
+    model = fuse(net(forward))
+    return model(image(), image()), model(image(), image(5))
+
+
+@program
+def an_unused_heads_hook_is_not_called(fuse):
+    def forward(self, x):
+        y = (self.norm(self.conv(x)) + x).relu()
+        return y.sin(), self.head(y)
+
+    model = fuse(net(forward, norm=nn.BatchNorm2d(8), head=nn.Conv2d(8, 8, 1, bias=False)))
+    model.head.weight.register_hook(lambda grad: grad.clamp(-1, 1))
+    with mock.patch("stridewise.fusion.gains.norm_sums_pay", return_value=True):
+        model(image())[0].sum().backward()
+    return model.norm.weight.grad
 
 
 @program

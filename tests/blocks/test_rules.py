@@ -296,28 +296,3 @@ def test_squeeze_and_excitation(mean):
 
     model = Calling(forward, first=conv(), gate=nn.Conv2d(8, 8, 1), last=conv(), mean=mean)
     assert fusions(check(model, image(), training=True))
-
-
-def test_autocast_copies_parameters_together_and_an_unused_head_gets_no_gradient():
-    def forward(self, x):
-        return self.head(y := self.body(x)), self.aside(y)
-
-    def gradients(model):
-        with torch.autocast(DEVICE, torch.float16):
-            y = model(x)[0]
-        y.float().sin().sum().backward()
-        return y.grad_fn, [p.grad for p in model.parameters()]
-
-    def names(node):
-        return {node.name()}.union(*[names(n) for n, _ in node.next_functions if n])
-
-    body = nn.Sequential(conv(), nn.ReLU(), conv())
-    model, x = Calling(forward, body=body, head=conv(), aside=conv()), image()
-    _, expected = gradients(model)
-    model.zero_grad()
-    model.aside.weight.register_hook(lambda grad: grad.clamp(-1, 1))
-    node, found = gradients(stridewise.fuse(model))
-    assert "_CastsBackward" in names(node)
-    assert found[-2:] == [None, None]
-    for ours_, theirs in zip(found[:-2], expected, strict=False):
-        assert (ours_ - theirs).norm() < 2e-2 * theirs.norm()

@@ -33,6 +33,12 @@ def names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
 
 
 @functools.lru_cache(4096)
+def reads_any_attribute(code: types.CodeType) -> bool:
+    matches = any(each.opname == "MATCH_CLASS" for each in _instructions(code))
+    return matches or "__dict__" in code.co_names
+
+
+@functools.lru_cache(4096)
 def stores_in(code: types.CodeType) -> set[str]:
     """The names of the attributes and globals that it may assign."""
     stores = {ANYTHING for name in code.co_names if name.strip("_") in MUTATORS}

@@ -11,20 +11,40 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from stridewise.blocks import calls, casts, joint_backward
+from stridewise.blocks import calls, joint_backward
 from stridewise.blocks.edits import become, handle_of, insert
 from stridewise.fusion import filters, gains
-from stridewise.fusion.nodes import is_undisturbed, is_written_after, only_user, stand_in, value
+from stridewise.fusion.nodes import (
+    called,
+    is_undisturbed,
+    is_written_after,
+    only_user,
+    stand_in,
+    value,
+)
 from stridewise.ops.common.epilogue import PLAIN
 from stridewise.ops.conv.into_norm import IntoNormArgs
 from stridewise.ops.conv.operator import CONVOLUTION_BACKWARD
+
+_LIKE_ANOTHER = ("expand_as", "view_as", "reshape_as", "type_as", "to")
 
 
 def _calls_of(graph: Graph, function: Any) -> list[Node]:
     return [node for node in graph.nodes if node.target is function]
 
 
-def _norm_and_convolution(norm: Node) -> str | None:
+def _outputs_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
+    """The outputs whose gradients reach each node."""
+    reached = dict[Node, frozenset[Node]]()
+    for node in reversed(graph.nodes):
+        users = [u for u in node.users if u.args[:1] == (node,) or called(u) not in _LIKE_ANOTHER]
+        found = [reached[user] if user.op != "output" else {node} for user in users]
+        has_gradient = getattr(value(node), "requires_grad", True)
+        reached[node] = frozenset().union(*found) if has_gradient else frozenset()
+    return reached
+
+
+def _norm_and_convolution(norm: Node, reached: dict[Node, frozenset[Node]]) -> str | None:
     """Says which fusion of `joint_backward.py` fired. The convolution moves up to the norm."""
     x, weight, bias, *_, template = given = list[Any](norm.args)
     kind = template.args.norm
@@ -38,6 +58,8 @@ def _norm_and_convolution(norm: Node) -> str | None:
         default=None,
     )
     if conv is None or conv.target is not calls.convolution or conv.args[0] is not norm:
+        return None
+    if reached[norm] != reached[conv]:  # the weight's hooks could be called without a gradient
         return None
     _, w, *rest, settings = list[Any](conv.args)
     is_plain = not any(rest) and not settings.args.activation and w.op == "placeholder"
@@ -153,7 +175,7 @@ def merge(graph: Graph) -> Counter[str]:
     """In place. Says how often each fusion fired."""
     _share_tables(graph)
     _share_counting(graph)
-    fired = [*map(_norm_and_convolution, _calls_of(graph, calls.norm))]
+    reached = _outputs_reached(graph)
+    fired = [_norm_and_convolution(norm, reached) for norm in _calls_of(graph, calls.norm)]
     fired += map(_cached_frames, _calls_of(graph, calls.cat))
-    casts.share_casts(graph)
     return Counter(filter(None, fired))

@@ -55,7 +55,11 @@ class Ending:
         )
         is_item = holder.is_argument and holder.owner is None and type(holder.held) in (list, dict)
         if key is MISSING or new is MISSING or not (is_weight or is_item):
-            what = f"sets {key!r}" if isinstance(key, str) else "changes a container"
+            what = (
+                f"sets {key!r}"
+                if isinstance(key, str)
+                else "changes a container or an outer variable"
+            )
             raise Unfusable(f"it {what}")
         self.borrowed[holder.variable] = None
         place = f"{holder.variable}[{self._name(key)}]"

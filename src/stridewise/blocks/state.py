@@ -18,7 +18,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -94,6 +94,8 @@ class State:
         self.tensors: dict[int, tuple[Tensor, bool]] = {}  # and whether each is among the arguments
         self.cached: set[types.CodeType] = set()  # of functions whose results are remembered
         self.stores: set[str] = set()  # what the code may assign, as `stores_in` gives it
+        self._queries: set[Callable[[], object]] = set()
+        self._caches: list[Any] = []
         self._kept: list[object] = []  # so that no id is used again
         self._holders: list[_Holder] = []
         self._objects: dict[int, _Holder] = {}
@@ -144,6 +146,14 @@ class State:
                 self._names.add(name)
                 for holder in self._waiting.pop(name, ()):
                     self._visit_attribute(holder, name)
+
+    def add_query(self, query: Callable[[], object]) -> None:
+        """A getter of one of PyTorch's settings. One that takes arguments is no such thing."""
+        if query not in self._queries:
+            self._queries.add(query)
+            with contextlib.suppress(TypeError, RuntimeError):
+                if is_constant(answer := query()):
+                    self._visit(answer, f"{self.source.constant(query)}()", False)
 
     def add_every_attribute(self, owners: Iterable[object], names: Collection[str]) -> None:
         """For code that computes the names that it reads: of these objects, and of all that the
@@ -250,12 +260,14 @@ class State:
                 and not (value.func.__module__ or "").startswith(_PURE)
             ):
                 raise Unfusable(f"it can call {value.func.__name__} through a partial")
-        elif isinstance(value, types.BuiltinMethodType) and isinstance(
-            value.__self__, list | dict | set
+        elif isinstance(value, types.MethodWrapperType) or (
+            isinstance(value, types.BuiltinMethodType)
+            and isinstance(value.__self__, list | dict | set)
         ):
             parts = ("__self__", "__name__")
         elif hasattr(type(value), "cache_info"):
             self.cached.add(getattr(value.__wrapped__, "__code__", None))  # type: ignore[arg-type]
+            self._caches.append(value)
             self._check(f"{variable} is {self.source.constant(value)}")
         else:
             return False
@@ -270,6 +282,10 @@ class State:
 
     def _visit_object(self, value: Any, variable: str, is_argument: bool) -> None:
         kind, is_container = type(value), isinstance(value, list | tuple | dict | set)
+        if isinstance(value, defaultdict):  # reading it may add an item
+            self.stores.add(ANYTHING)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self.add_names(re.findall(r"\w+", repr(value)))
         if is_container:
             self._visit_items(value, variable, is_argument)
         is_record = kind.__name__ in _RECORDS or kind.__module__.startswith("torch.nn")
@@ -323,6 +339,10 @@ class State:
         names = self.source.constant(frozenset(self._names))
         tensors = ", ".join([self.variables[key] for key in self.tensors])
         lines = [f"if len({{*map(id, [{tensors}])}}) != {len(self.tensors)}: return None"]
+        for cache in self._caches:
+            if misses := cache.cache_info().misses:  # clearing a cache resets them
+                now = f"{self.source.constant(cache)}.cache_info().misses"
+                lines.append(f"if {now} < {misses}: return None")
         for key, holder in self._objects.items():
             held, count = holder.variable, len(holder.before)
             if holder.plain:
@@ -340,7 +360,9 @@ class State:
             else:
                 present = len(self._names & holder.before.keys())
                 differ = f"len({names} & {held}.keys()) != {present}"
-                lines.append(f"if len({held}) != {count} and {differ}: return None")
+                last = self.source.constant(next(reversed([*holder.before])))
+                has_changed = f"len({held}) != {count} or next(reversed({held})) != {last}"
+                lines.append(f"if ({has_changed}) and {differ}: return None")
         return lines
 
     def roll_back(self) -> list[Change]:

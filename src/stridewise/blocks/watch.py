@@ -6,6 +6,7 @@ could be neither undone nor repeated: a hook, printing, Python's random numbers,
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 import weakref
@@ -114,7 +115,7 @@ def _imported(names: list[str], importer: str) -> list[dict[str, object]]:
 class Watch:
     def __init__(self, state: State) -> None:
         self._state, self._seen = state, set[types.CodeType]()
-        self.is_paused = False
+        self.is_paused, self.suppressing = False, 0
         self.failure: Unfusable | None = None
         # The outermost frame of a call that is taken as a constant.
         self.unwatched: types.FrameType | None = None
@@ -143,6 +144,8 @@ class Watch:
             return
         if code is not torch_api.MODULE_CALL:  # without hooks it assigns nothing
             self._state.stores |= bytecode.stores_in(code)
+        if module == "contextlib" and isinstance(frame.f_locals.get("self"), contextlib.suppress):
+            self.suppressing += {"__enter__": 1, "__exit__": -1}.get(code.co_name, 0)
         if module in _PURE:
             return
         is_query = code.co_name.lstrip("_").startswith("is_") and "distributed" not in module
@@ -159,7 +162,7 @@ class Watch:
                 self._seen.add(code)
                 names, imports = bytecode.names_in(code)
                 self._state.add_code(names, [frame.f_globals, *_imported(imports, module)])
-            if "__dict__" in code.co_names and not is_library(module):
+            if bytecode.reads_any_attribute(code) and not is_library(module):
                 self._follow_locals(frame, True)
         else:
             raise Unfusable(f"it calls {module}.{code.co_name}")
@@ -198,6 +201,8 @@ class Watch:
             raise Unfusable("it asks whether it is being traced")
         if module.startswith("torch"):
             is_query = name.lstrip("_").startswith(("is_", "get_", "cuda_getDevice"))
+            if name.lstrip("_").startswith("get_") and "autocast" not in name:
+                self._state.add_query(function)
             is_pure = is_query or name.startswith(_SWITCHES) or torch_api.is_op(function)
         elif module:
             is_pure = module in _PURE_BUILTINS and name not in _IMPURE

@@ -80,7 +80,8 @@ class Trace:
     def _summary(self) -> str:
         if not self.calls:
             return (
-                "No calls were recorded. Is stridewise.enable() on, and are the tensors on a GPU?"
+                "No calls were recorded. Is stridewise.enable() on or the model fused, and are "
+                "the tensors on a GPU?"
             )
         counts: Counter[tuple[str, ...]] = Counter()
         copies: Counter[tuple[str, ...]] = Counter()
