@@ -17,7 +17,7 @@ from torch._inductor import lowering
 from torch._inductor.utils import run_and_get_code
 
 import stridewise
-from stridewise.compiler import backend, inductor, late_fusions, policy
+from stridewise.compiler import backend, inductor, late_fusions
 from stridewise.compiler.backend import compile_graph
 from stridewise.compiler.custom_ops import CUSTOM_OPS
 
@@ -59,7 +59,7 @@ def step(model, run, x):
 )
 def test_a_model_trains_as_stock(options, monkeypatch):
     monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
-    monkeypatch.setattr(policy, "reading_time", lambda problem, arch: 1e6)
+    monkeypatch.setattr("stridewise.fusion.gains.reading_time", lambda problem, arch: 1e6)
     fired, fuse = Counter(), late_fusions.fuse
     monkeypatch.setattr(late_fusions, "fuse", lambda module: fired.update(fuse(module)))
     model = Net(8).to(DEVICE)
