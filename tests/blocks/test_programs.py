@@ -23,6 +23,7 @@ from torch import nn
 
 import stridewise
 from stridewise.blocks import bytecode
+from stridewise.ops.conv.operator import CONVOLUTION
 
 LAST = torch.channels_last
 PROGRAMS = []
@@ -335,3 +336,28 @@ def test_only_an_except_clause_catches():
     except (KeyError, torch.OutOfMemoryError):
         raise
     assert found == [False, False, False, True]
+
+
+def test_a_small_norm_alone_is_left_and_then_costs_no_guards(monkeypatch):
+    def forward(self, x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+    monkeypatch.setattr("stridewise.blocks.lowering._is_large", lambda node: False)
+    stridewise.ops.families.selection.prefer("norm", "auto")
+    model, x = stridewise.fuse(Calling(forward)), randn(2, 8)
+    with stridewise.trace() as trace:
+        model(x), model(x)
+    assert set(reasons(trace)) == {"not fused: fusing it would save less time than its guards take"}
+    monkeypatch.delattr("stridewise.blocks.block.Block._find")
+    assert torch.equal(model(x), forward(None, x))
+
+
+def test_a_convolution_whose_gradient_is_the_vendors_stays_pytorchs_op(monkeypatch):
+    monkeypatch.setattr(
+        "stridewise.fusion.gains.is_ours", lambda operator, *rest: operator is CONVOLUTION
+    )
+    model = stridewise.fuse(net(lambda self, x: self.conv(x)).to(memory_format=LAST))
+    with stridewise.trace() as trace:
+        y = model(image())
+    assert (fusions(trace), len(trace.calls)) == (["layouts alone"], 1)
+    assert y.requires_grad

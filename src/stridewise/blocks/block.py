@@ -39,6 +39,7 @@ class Block:
         self._programs: dict[object, list[Program]] = {}  # by the switches; the last used is first
         self._refusals: dict[object, _Refusal] = {}
         self._built = self._reused = 0
+        self._refused_in: object = None  # the mode of the last call, if nothing can serve it
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is unfused, even if the module's class keeps all its attributes."""
@@ -65,6 +66,8 @@ class Block:
                 settings.snapshot(),
                 lambda: self._serve(module, args, kwargs),
             )
+        elif self._refused_in == _mode_of(module) and not tracing.open_traces:
+            return torch_api.call_unfused(module, *args, **kwargs)
         else:
             served = self._serve(module, args, kwargs)
         if served is not None:
@@ -108,6 +111,7 @@ class Block:
                     self._programs[key] = [program, *[p for p in programs if p is not program]]
                 return program, given
         if (refusal := self._refusals.get(key)) and refusal.holds():
+            self._refused_in = None if self._programs or refusal.hooked else _mode_of(module)
             return refusal
         if refusal := _obstacle(module, [*args, *kwargs.values()]):
             return refusal
@@ -120,7 +124,7 @@ class Block:
                 str(reason), reason.module if isinstance(reason, Hooked) else None
             )
             return self._refusals[key]
-        self._programs[key] = [program, *programs]
+        self._programs[key], self._refused_in = [program, *programs], None
         return program, given
 
     def _build(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
@@ -136,6 +140,10 @@ class Block:
             ) from None
         self._built += 1
         return program
+
+
+def _mode_of(module: nn.Module) -> tuple[bool, bool]:
+    return module.training, torch.is_grad_enabled()
 
 
 def _matched(

@@ -126,6 +126,8 @@ def _build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     recorder.needs_its_sizes |= any(value(node).dim() == 3 for node in splits)
     parameters = {node for node, t in recorder.inputs.items() if isinstance(t, nn.Parameter)}
     fired += lowering.lower(graph, parameters)
+    if not lowering.gains_time(graph):
+        raise Unfusable("fusing it would save less time than its guards take")
     recorder.needs_its_sizes |= any(node.target is calls.with_strides for node in graph.nodes)
     summary = ", ".join([f"{count} {rule}" for rule, count in fired.items()]) or "layouts alone"
     return written(graph, source, guard_lines(state, recorder, of_arguments), ending, summary)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from stridewise.blocks import calls, merging
+from stridewise.blocks import calls, joint_backward, merging
 from stridewise.blocks.calls import Template
 from stridewise.blocks.edits import become, handle_of, insert
 from stridewise.core.errors import refusal
@@ -31,7 +31,8 @@ from stridewise.ops.common.costs import require_large
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.ops.common.layouts import CHANNELS_LAST, CONTIGUOUS, KEPT, MAPS_LAST
 from stridewise.ops.conv.geometry import Geometry
-from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
+from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
+from stridewise.ops.families import choice_for
 from stridewise.ops.gemm.operator import LINEAR, LinearArgs
 from stridewise.ops.layout.operator import PADDINGS, PadArgs, UpsampleArgs
 from stridewise.ops.norm.signature import Norm, NormArgs
@@ -41,6 +42,7 @@ from stridewise.ops.resample.operator import InterpolateArgs
 
 # The tables of a graph's frozen norms are made together, in about this many launches.
 _TABLE_LAUNCHES = 12
+_MIN_SMALL_CALLS = 4  # that repay a program's guards
 _EPILOGUE = ("alpha", "activation", "slope")
 _NONE: Any = None  # in a template's place for a tensor
 
@@ -106,6 +108,19 @@ def _last(step: Node, role: str) -> Any:
     return operand if is_known else insert(step, calls.channels_last, operand, like=operand)
 
 
+def _is_wholly_ours(conv: Node, args: ConvArgs) -> bool:
+    """The core cannot serve a backward pass of ours that leaves one gradient to the vendor. Python
+    would take longer over it than the fusion saves."""
+    handle, args = handle_of(conv), args._replace(moments=False)
+    wanted = [value(conv.kwargs[role]).requires_grad for role in ("x", "weight")]
+    grad = stand_in(conv, args.x.dtype, True, "meta")
+    backward = ConvGradArgs(grad, args.x, args.w, args.geometry, (*wanted, False), args.layout)
+    return gains.is_ours(CONVOLUTION, args, handle) and (
+        not (value(conv).requires_grad and any(wanted))
+        or gains.is_ours(CONVOLUTION_BACKWARD, backward, handle)
+    )
+
+
 class _Lowering:
     """It goes from the last node to the first, so a step's operands are still steps."""
 
@@ -128,7 +143,7 @@ class _Lowering:
         args, x = self._conv_args(step), given["x"]
         if given.get("folded") and value(x).dtype == given["dtype"] and _is_exposed(x, step):
             step.update_kwarg("x", x := insert(step, torch.clone, x, like=x))
-        if not gains.is_ours(CONVOLUTION, args, handle_of(step)):
+        if not _is_wholly_ours(step, args):
             step.update_kwarg("x", _last(step, "x"))
             return
         norm, args = (
@@ -155,7 +170,7 @@ class _Lowering:
         if value(conv).dtype != step.kwargs["dtype"] or is_written_after(conv, conv):
             return False
         args = self._conv_args(conv)._replace(moments=True, norm_groups=step.kwargs["groups"])  # type: ignore[arg-type]
-        return gains.moments_pay(args, handle_of(conv))
+        return gains.moments_pay(args, handle_of(conv)) and _is_wholly_ours(conv, args)
 
     def norm(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
@@ -356,3 +371,13 @@ def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
         if not node._erased:
             getattr(lowering, name)(node)
     return lowering.fired + merging.merge(graph)
+
+
+def gains_time(graph: Graph) -> bool:
+    """Of a lowered graph. One that leaves its steps to stock, or has a few small ones, does not."""
+    convolutions = (steps.convolution, calls.convolution, joint_backward.norm_and_convolution)
+    if any(node.target in convolutions for node in graph.nodes):
+        return True
+    ours = [node for node in graph.nodes if node.target in (calls.norm, calls.linear, calls.gated)]
+    is_forced = choice_for("norm").backend == "triton"
+    return is_forced or len(ours) >= _MIN_SMALL_CALLS or any(map(_is_large, ours))

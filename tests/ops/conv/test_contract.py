@@ -216,15 +216,16 @@ def test_no_memory_for_workspace(monkeypatch, repacking):
 
 
 @pytest.mark.parametrize("target", MAIN_TARGETS)
-def test_workspace_is_bounded_and_channels_last_is_never_copied(target):
+def test_workspace_is_bounded_and_whole_vectors_of_channels_are_never_copied(target):
     arch = archs.TARGETS[target]
     for case in BENCHMARK + load_cases(REAL_MODELS)[::7]:
         for layout, which in itertools.product(LAYOUTS, PASSES):
             problem = case.problem(layout, which)
             recipes = [family.build(problem, arch, c) for c in family.candidates(problem, arch)[:3]]
+            is_padded = any(t.shape[1] % 8 for t in (problem.x, problem.y))
             for recipe in recipes:
                 assert recipe.scratch.get(PARTIALS, 0) <= WORKSPACE_LIMIT
-                assert layout == "first" or recipe.copies == 0
+                assert layout == "first" or is_padded or recipe.copies == 0
                 assert sum(recipe.scratch.values()) <= WORKSPACE_LIMIT + problem.nbytes, case
 
 

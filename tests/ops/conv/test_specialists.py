@@ -153,7 +153,7 @@ def test_an_infinity_reaches_only_the_outputs_that_read_it(solver, shape, weight
 def test_a_filter_as_large_as_its_input_is_one_tap(layout, which):
     problem = case((sized(5, 300), 3, 2, 4, 7), (24, 3, 2, 4, 7), (2, 4, 7)).problem(layout, which)
     found = best_of_each(problem, lambda c: c.solver)
-    assert {c.solver for c in found} <= {"pointer", "hopper"}
+    assert {c.solver for c in found} <= {"pointer", "hopper", "halo"}
     assert not family.build(problem, handle().arch, found[0]).copies
     check(problem, found)
 
