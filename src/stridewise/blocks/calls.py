@@ -287,7 +287,7 @@ class _MeanOfMaps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return (grad / ctx.shape[2:].numel()).expand(ctx.shape)
+        return torch.div(grad, ctx.shape[2:].numel()).expand(ctx.shape)
 
 
 # Stock's gradient of a global average is written out in full, and channels-first.

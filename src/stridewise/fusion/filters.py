@@ -3,21 +3,25 @@ they follow the parameters and pass gradients back to them."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
 def over_copies(weight: Tensor, factors: Sequence[int], groups: int) -> Tensor:
     """The transposed filter that does on an image what `weight` does on its nearest upsampling."""
-    weight = weight.float().flip(list(range(2, weight.dim())))
-    for later, factor in enumerate(reversed(factors)):
-        if factor == 2:  # neighbouring taps meet the two copies of one pixel
-            untouched = [0, 0] * later
-            weight = F.pad(weight, [*untouched, 1, 0]) + F.pad(weight, [*untouched, 0, 1])
-    return torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    taps = weight.shape[2:]
+    flipped = weight.flip(list(range(2, weight.dim())))
+    if flipped.requires_grad:  # its gradients are summed too
+        flipped = flipped.float()
+    longer = [n + factor - 1 for n, factor in zip(taps, factors, strict=True)]
+    total = weight.new_zeros([*weight.shape[:2], *longer], dtype=torch.float32)
+    # Neighbouring taps meet the two copies of one pixel. In place, the sum needs no temporaries.
+    for starts in itertools.product(*map(range, factors)):
+        total[(..., *[slice(i, i + n) for i, n in zip(starts, taps, strict=True)])].add_(flipped)
+    return torch.unflatten(total, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def shift_and_scale(
