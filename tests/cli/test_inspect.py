@@ -74,7 +74,7 @@ def test_every_solver_suits_every_card(target, tmp_path):
     arch, plans = TARGETS[target], inspect(target, log, *SAMPLE, "--pass", "fwd")
     wanted = {*SOLVERS, *FORMS, *ATTENTION} - (set() if target == "sm_90" else {"hopper"})
     if not arch.matrix:
-        assert {plan["solver"] for plan in plans} >= wanted - {"band", "narrow", "head"}
+        assert {plan["solver"] for plan in plans} >= wanted - {"band", "narrow", "head", "halo"}
         return
     assert {plan["solver"] for plan in plans} == wanted
     assert not [fault for plan in plans for fault in faults(plan, arch)]

@@ -24,7 +24,7 @@ def test_kernels_compile_and_use_the_matrix_units(target, pytestconfig):
             assert not kernel["serialised"], kernel
             assert kernel["spills"] == 0, kernel
         if (
-            re.search("band|narrow|head|attention_(for|back)ward", name)
+            re.search("band|narrow|head|halo|attention_(for|back)ward", name)
             and "pack_filter" not in name
         ):
             assert kernel["matrix_units"], kernel
@@ -33,6 +33,6 @@ def test_kernels_compile_and_use_the_matrix_units(target, pytestconfig):
             assert kernel["propagates_nan"] or not kernel["maximum"], kernel
             assert ("waves_per_eu" in kernel["options"]) == (target != "sm_90")
         assert not (".pointwise" in name and kernel["flushes"]), "subnormals must survive"
-        assert kernel["tma"] == (".hopper" in kernel["kernel"])
+        assert kernel["tma"] == (".hopper" in name) or (".halo" in name and target == "sm_90")
         if kernel["past_2_gib"] and "repack" in kernel["kernel"]:
             assert not kernel["buffer_loads"], "their offsets have 32 bits"

@@ -20,7 +20,10 @@ def over_copies(weight: Tensor, factors: Sequence[int], groups: int) -> Tensor:
     total = weight.new_zeros([*weight.shape[:2], *longer], dtype=torch.float32)
     # Neighbouring taps meet the two copies of one pixel. In place, the sum needs no temporaries.
     for starts in itertools.product(*map(range, factors)):
-        total[(..., *[slice(i, i + n) for i, n in zip(starts, taps, strict=True)])].add_(flipped)
+        window = total
+        for dim, (start, count) in enumerate(zip(starts, taps, strict=True), 2):
+            window = window.narrow(dim, start, count)
+        window.add_(flipped)
     return torch.unflatten(total, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
