@@ -72,9 +72,9 @@ def test_every_solver_suits_every_card(target, tmp_path):
         assert f"has dropped {target}" in done.stderr
         return
     arch, plans = TARGETS[target], inspect(target, log, *SAMPLE, "--pass", "fwd")
-    wanted = {*SOLVERS, *FORMS, *ATTENTION} - (set() if target == "sm_90" else {"hopper"})
+    wanted = {*SOLVERS, *FORMS, *ATTENTION} - (set() if target == "sm_90" else {"hopper", "halo"})
     if not arch.matrix:
-        assert {plan["solver"] for plan in plans} >= wanted - {"band", "narrow", "head", "halo"}
+        assert {plan["solver"] for plan in plans} >= wanted - {"band", "narrow", "head"}
         return
     assert {plan["solver"] for plan in plans} == wanted
     assert not [fault for plan in plans for fault in faults(plan, arch)]

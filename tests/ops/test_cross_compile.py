@@ -15,7 +15,7 @@ def test_kernels_compile_and_use_the_matrix_units(target, pytestconfig):
     kernels = json.loads(done.stdout)
     sources = [path.read_text() for path in (ROOT / "src").rglob("*_kernel.py")]
     defined = set(re.findall(r"def (stridewise_\w+)", "".join(sources)))
-    expected = {name for name in defined if target == "sm_90" or "hopper" not in name}
+    expected = {name for name in defined if target == "sm_90" or not re.search("hopper|halo", name)}
     assert {kernel["kernel"].partition(":")[2] for kernel in kernels} == expected
     for kernel in kernels:
         name = kernel["kernel"]
@@ -33,6 +33,6 @@ def test_kernels_compile_and_use_the_matrix_units(target, pytestconfig):
             assert kernel["propagates_nan"] or not kernel["maximum"], kernel
             assert ("waves_per_eu" in kernel["options"]) == (target != "sm_90")
         assert not (".pointwise" in name and kernel["flushes"]), "subnormals must survive"
-        assert kernel["tma"] == (".hopper" in name) or (".halo" in name and target == "sm_90")
+        assert kernel["tma"] == (".hopper" in name) or ".halo" in name
         if kernel["past_2_gib"] and "repack" in kernel["kernel"]:
             assert not kernel["buffer_loads"], "their offsets have 32 bits"

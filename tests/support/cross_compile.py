@@ -60,7 +60,6 @@ def specialists(arch):
         ("resnext.g32.56", "first", "narrow", ("fwd", "wgrad")),
         ("resnet.stem", "last", "narrow", ("fwd",)),
         ("vae.out", "last", "head", ("fwd",)),
-        ("unet3d.32", "last", "halo", ("fwd", "wgrad")),
         ("vit.patch", "last", "patch", ("fwd",)),
     ):
         for problem in (CASES[name].problem(layout, which) for which in passes):
