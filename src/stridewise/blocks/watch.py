@@ -195,6 +195,8 @@ class Watch:
         reflects = module == "builtins" and name in ("getattr", "hasattr", "vars", "setattr")
         if reflects and not bytecode.names_a_literal(frame.f_code, frame.f_lasti):
             self._follow_locals(frame, not is_library(caller))
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            raise Unfusable(f"it calls torch.autograd.function.{name}")
         if "has_torch_function" in name:
             if caller == "torch":
                 return
