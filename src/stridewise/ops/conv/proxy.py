@@ -82,6 +82,9 @@ def proxies(
         if depthwise:
             x, y = _gapped(small.x, problem.x), _gapped(small.y, problem.y)
             forms.append(small._replace(x=x, y=y))
+        if small.moments and not rule.grows:  # one channel of one tile leaves nothing to merge
+            each = small.moments._replace(groups=small.result.shape[1])
+            forms.append(small._replace(moments=each))
         yield from ((f, adapted) for f in dict.fromkeys(forms) if solver.work_of(f, arch, config))
 
 
