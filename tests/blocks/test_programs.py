@@ -75,7 +75,7 @@ def copies_run_their_own_weights(fuse):
 @program
 def graphs_and_scripts(fuse):
     traced = torch.fx.symbolic_trace(nn.Sequential(conv(), nn.ReLU()))
-    return fuse(nn.Sequential(traced, torch.jit.script(nn.ReLU())))(image())
+    return fuse(nn.Sequential(traced, torch.jit._script.script(nn.ReLU())))(image())
 
 
 @program

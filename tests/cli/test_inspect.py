@@ -14,8 +14,8 @@ from stridewise.ops.conv.ranking import SOLVERS
 from stridewise.ops.reduce.engine.program import FORMS
 from stridewise.runtime.jit.triton_api import require_target
 
-# The benchmarks' vae.128, mobilenet.dw3, resnext.g32.14, vae.out, vit.patch and replk.dw31, and a
-# batch norm of small planes.
+# The benchmarks' vae.128, mobilenet.dw3, resnext.g32.14, vae.out, vit.patch, replk.dw31 and
+# resnet.3x3.7, and a batch norm of small planes.
 LOG = """
 convbfp16 -n 1 -c 128 -H 1024 -W 1024 -k 128 -y 3 -x 3 -p 1 -q 1 -F 1 {last}
 convfp16 -n 128 -c 144 -H 56 -W 56 -k 144 -y 3 -x 3 -p 1 -q 1 -g 144 -F 1 {last}
@@ -23,6 +23,7 @@ convbfp16 -n 128 -c 512 -H 14 -W 14 -k 512 -y 3 -x 3 -p 1 -q 1 -g 32 -F 1 {last}
 convfp16 -n 1 -c 128 -H 1024 -W 1024 -k 3 -y 3 -x 3 -p 1 -q 1 -F 1 {last}
 convbfp16 -n 128 -c 3 -H 224 -W 224 -k 768 -y 16 -x 16 -u 16 -v 16 -F 1 {last}
 convbfp16 -n 32 -c 128 -H 56 -W 56 -k 128 -y 31 -x 31 -p 15 -q 15 -g 128 -F 1
+convbfp16 -n 128 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1 -F 1 {last}
 bnormfp16 -n 8192 -c 128 -H 3 -W 3 -m 1 -F 1
 """.format(last="--in_layout NHWC --fil_layout NHWC --out_layout NHWC")
 SAMPLE = ["llm.decode", "vit", "decode", "sum.32768x4096.dim1", "sum.2097152x64.dim0"]
