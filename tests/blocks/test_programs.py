@@ -134,16 +134,33 @@ def other_ways_to_read_a_setting(fuse):
     return results
 
 
+class Ignoring:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        return True
+
+
+@contextlib.contextmanager
+def ignoring():
+    try:
+        yield
+    except RuntimeError:
+        return
+
+
 @program
 def an_error_is_suppressed(fuse):
     def forward(self, x, skip):
         y = self.conv(x)
-        with contextlib.suppress(RuntimeError):
+        with self.context():
             y = y + skip
         return y
 
-    model = fuse(net(forward))
-    return model(image(), image()), model(image(), image(5))
+    contexts = (lambda: contextlib.suppress(RuntimeError), Ignoring, ignoring)
+    models = [fuse(net(forward, context=context)) for context in contexts]
+    return [model(image(), image(side)) for model in models for side in (4, 5)]
 
 
 @program

@@ -162,7 +162,7 @@ class Recorder(TorchFunctionMode):
             raise Unfusable("it makes a tensor in a function whose results are cached")
         if ambient_state() != self._ambient:
             raise Unfusable("it switches autocast or gradients")
-        if self._watch.suppressing or is_under_except():
+        if self._watch.catching or is_under_except():
             raise Unfusable("it would catch an op's error")
         if changes_shapes(node):
             raise Unfusable("it reshapes a tensor in place")

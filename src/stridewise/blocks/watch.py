@@ -7,6 +7,7 @@ could be neither undone nor repeated: a hook, printing, Python's random numbers,
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import types
 import weakref
@@ -92,13 +93,16 @@ def is_intercepted(module: nn.Module) -> bool:
     )
 
 
+def _is_programs(frame: types.FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return not (is_library(module) or module.startswith("stridewise."))
+
+
 def is_under_except() -> bool:
     """Whether the program's own code would catch an error here, such as a lack of memory."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        is_programs = not (is_library(module) or module.startswith("stridewise."))
-        if is_programs and bytecode.catches(frame.f_code, frame.f_lasti):
+        if _is_programs(frame) and bytecode.catches(frame.f_code, frame.f_lasti):
             return True
         frame = frame.f_back
     return False
@@ -115,7 +119,8 @@ def _imported(names: list[str], importer: str) -> list[dict[str, object]]:
 class Watch:
     def __init__(self, state: State) -> None:
         self._state, self._seen = state, set[types.CodeType]()
-        self.is_paused, self.suppressing = False, 0
+        self.is_paused = False
+        self.catching: set[int] = set()  # the ids of open contexts that may swallow an error
         self.failure: Unfusable | None = None
         # The outermost frame of a call that is taken as a constant.
         self.unwatched: types.FrameType | None = None
@@ -127,6 +132,8 @@ class Watch:
             if event == "return" and frame is self.unwatched:
                 self.unwatched = None
             return
+        if event in ("call", "return"):
+            self._follow_contexts(frame, event)
         try:
             if event == "call":
                 self._enter(frame, frame.f_globals.get("__name__", ""))
@@ -136,6 +143,20 @@ class Watch:
             self.failure = failure
             raise
 
+    def _follow_contexts(self, frame: types.FrameType, event: str) -> None:
+        """`suppress`, the program's own classes, and its generators that yield inside a `try`."""
+        code = frame.f_code
+        if code.co_flags & inspect.CO_GENERATOR and _is_programs(frame):
+            self.catching.discard(id(frame))
+            if event == "return" and bytecode.catches(code, frame.f_lasti):
+                self.catching.add(id(frame))
+        elif event == "call" and code.co_name in ("__enter__", "__exit__") and code.co_argcount:
+            context = frame.f_locals[code.co_varnames[0]]
+            if code.co_name == "__exit__":
+                self.catching.discard(id(context))
+            elif _is_programs(frame) or isinstance(context, contextlib.suppress):
+                self.catching.add(id(context))
+
     def _enter(self, frame: types.FrameType, module: str) -> None:
         code = frame.f_code
         if code is torch_api.MODULE_CALL:
@@ -144,8 +165,6 @@ class Watch:
             return
         if code is not torch_api.MODULE_CALL:  # without hooks it assigns nothing
             self._state.stores |= bytecode.stores_in(code)
-        if module == "contextlib" and isinstance(frame.f_locals.get("self"), contextlib.suppress):
-            self.suppressing += {"__enter__": 1, "__exit__": -1}.get(code.co_name, 0)
         if module in _PURE:
             return
         is_query = code.co_name.lstrip("_").startswith("is_") and "distributed" not in module
