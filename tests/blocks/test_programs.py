@@ -155,7 +155,7 @@ def an_error_is_suppressed(fuse):
     def forward(self, x, skip):
         y = self.conv(x)
         with self.context():
-            y = y + skip
+            return y + skip
         return y
 
     contexts = (lambda: contextlib.suppress(RuntimeError), Ignoring, ignoring)
