@@ -103,15 +103,10 @@ class _Evaluation:
                 if argument in results:
                     return results[argument]
                 operand = self._operand(argument, call, results)
-                return (
-                    operand.clone()
-                    if operand.numel() < _RANDOM
-                    or (
-                        call.kwargs.get("weight") is not argument
-                        and called(call)[:4] not in ("conv", "line")
-                    )
-                    else operand
-                )
+                # A call may write to an operand that both sides share, but not to a large filter.
+                is_product = called(call).startswith(("conv", "linear"))
+                is_read = is_product or call.kwargs.get("weight") is argument
+                return operand if is_read and operand.numel() >= _RANDOM else operand.clone()
 
             is_cast = called(call) in _CASTS
             args, kwargs = map_aggregate(

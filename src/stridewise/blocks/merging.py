@@ -22,9 +22,7 @@ from stridewise.fusion.nodes import (
     stand_in,
     value,
 )
-from stridewise.ops.common.epilogue import PLAIN
 from stridewise.ops.conv.into_norm import IntoNormArgs
-from stridewise.ops.conv.operator import CONVOLUTION_BACKWARD
 
 _LIKE_ANOTHER = ("expand_as", "view_as", "reshape_as", "type_as", "to")
 
@@ -84,9 +82,7 @@ def _norm_and_convolution(norm: Node, reached: dict[Node, frozenset[Node]]) -> s
         0.0,
     )
     takes_sums = gains.norm_sums_pay(args, handle_of(norm))
-    adds = addend is not None and gains.is_faster_fused(
-        CONVOLUTION_BACKWARD, args.plain, handle_of(norm), 3, lambda p: p._replace(epilogue=PLAIN)
-    )
+    adds = addend is not None and gains.addend_pays(args.plain, handle_of(norm))
     if not (takes_sums or adds):
         return None
     both = insert(norm, joint_backward.norm_and_convolution, given, w, settings, takes_sums)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from stridewise.fusion.nodes import stand_in, value
 from stridewise.ops.attention.policy import is_launch_bound
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.activations import fuses_in_training
-from stridewise.ops.common.epilogue import LEAKY_SLOPE, PLAIN
+from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.ops.common.layouts import CHANNELS_LAST
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.into_norm import IntoNormArgs
@@ -53,30 +54,23 @@ def _chosen(op: CustomOp[A], handle: Handle, task: Task) -> Candidate:
 
 
 @fakes.on_real_tensors()
+def _pays(judge: Callable[[A, Handle], bool], op: CustomOp[A], args: A) -> bool:
+    try:
+        return judge(*_as_planned(op, args))
+    except _NOT_OURS:
+        return False
+
+
 def moments_pay(args: ConvArgs) -> bool:
-    try:
-        return gains.moments_pay(*_as_planned(operators.convolution_with_moments, args))
-    except _NOT_OURS:
-        return False
+    return _pays(gains.moments_pay, operators.convolution_with_moments, args)
 
 
-@fakes.on_real_tensors()
 def addend_pays(args: ConvGradArgs) -> bool:
-    op = operators.convolution_backward
-    try:
-        return gains.is_faster_fused(
-            op.operator, *_as_planned(op, args), 3, lambda p: p._replace(epilogue=PLAIN)
-        )
-    except _NOT_OURS:
-        return False
+    return _pays(gains.addend_pays, operators.convolution_backward, args)
 
 
-@fakes.on_real_tensors()
 def norm_sums_pay(args: IntoNormArgs) -> bool:
-    try:
-        return gains.norm_sums_pay(*_as_planned(operators.convolution_backward_into_norm, args))
-    except _NOT_OURS:
-        return False
+    return _pays(gains.norm_sums_pay, operators.convolution_backward_into_norm, args)
 
 
 @fakes.on_real_tensors()

@@ -7,9 +7,10 @@ from typing import cast
 
 from stridewise.core.errors import Unsupported
 from stridewise.core.family import Candidate
+from stridewise.ops.common.epilogue import PLAIN
 from stridewise.ops.conv.common.moments import reading_time
 from stridewise.ops.conv.into_norm import INTO_NORM, IntoNormArgs
-from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
+from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
 from stridewise.ops.conv.problem import ConvProblem
 from stridewise.ops.families import choice_for
 from stridewise.runtime.dispatch import planner
@@ -51,6 +52,13 @@ def is_faster_fused(
 
 def moments_pay(args: ConvArgs, handle: Handle) -> bool:
     return is_faster_fused(CONVOLUTION, args, handle, 1, lambda p: p._replace(moments=None))
+
+
+def addend_pays(args: ConvGradArgs, handle: Handle) -> bool:
+    """A separate addition would read two tensors like the result, and write one."""
+    return is_faster_fused(
+        CONVOLUTION_BACKWARD, args, handle, 3, lambda p: p._replace(epilogue=PLAIN)
+    )
 
 
 def norm_sums_pay(args: IntoNormArgs, handle: Handle) -> bool:

@@ -218,7 +218,7 @@ class ConvolutionBackward(Explicit[ConvGradArgs]):
     def fallback(self, args: ConvGradArgs) -> Outputs:
         dx, dw, db = stock_backward(args.grad, args.x, args.w, args.geometry, args.wanted)
         if dw is not None and args.layout == MAPS_LAST and args.w.is_contiguous():
-            dw = dw.contiguous()
+            dw = dw.contiguous()  # the vendor follows the layout of the maps, not the weight's
         return dx if dx is None or args.addend is None else dx + args.addend, dw, db
 
 
