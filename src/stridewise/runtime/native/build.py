@@ -45,7 +45,9 @@ def flags() -> list[str]:
     """Those that a linter needs too."""
     headers = Path(torch.__file__).with_name("include")
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch_api.uses_cxx11_abi())}"
-    return ["-std=c++20", abi, "-isystem", str(headers)]
+    # With these, PyTorch's headers include only the ops that they call. Not every build has them.
+    lean = ["-DAT_PER_OPERATOR_HEADERS"] * (headers / "ATen" / "ops" / "empty.h").exists()
+    return ["-std=c++20", abi, *lean, "-isystem", str(headers)]
 
 
 def _command() -> list[str]:

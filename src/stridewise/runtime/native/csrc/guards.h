@@ -3,7 +3,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/SavedTensorHooks.h>
-#include <ATen/autocast_mode.h>
 #include <ATen/core/ivalue.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -12,6 +11,11 @@
 #include <cmath>
 #include <cstdlib>
 #include <string>
+
+// `ATen/autocast_mode.h` declares this, but includes the header of every op: 7,000 more files.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);
+}
 
 namespace stridewise {
 
