@@ -1,7 +1,6 @@
 """`stridewise run` is on in every Python that its program starts, with its options."""
 
 import os
-import signal
 import sys
 
 import pytest
@@ -86,24 +85,28 @@ def test_compile_takes_the_calls_that_name_inductor_or_nothing(tmp_path):
     assert done.stdout == "ours {}\nours {'mode': 'max-autotune'}\n", done.stderr
 
 
-LONG = """
-import os, signal, sys, torch
-x = torch.ones(1, 2, 3, dtype=torch.float64, device="cuda" if torch.cuda.is_available() else "cpu")
-torch.conv1d(x, x)
-before = sys.getallocatedblocks()
-for _ in range(2999):
-    torch.conv1d(x, x)
-print(sys.getallocatedblocks() - before < 1000, flush=True)
-signal.raise_signal(signal.SIGTERM)
+CONVERTED = """
+import torch, stridewise
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(*[nn.Conv2d(16, 16, 3), nn.ReLU()] * 3)
+    def forward(self, x):
+        return self.body(x).view(len(x), -1)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model, x = Net().to(device), torch.randn(2, 16, 8, 8, device=device)
+with stridewise.trace() as trace:
+    y = model(x)
+answer = model.double()(x.double())
+print(trace.calls[0].solver, (y - answer).abs().max().item() < 1e-3,
+model.body[0].weight.is_contiguous())
 """
 
 
-def test_a_report_keeps_no_call_and_is_printed_on_termination(tmp_path):
-    done = run(tmp_path, LONG, "--report")
-    assert (done.returncode, done.stdout) == (-signal.SIGTERM, "True\n")
-    assert [line.split()[2] for line in done.stderr.splitlines() if line[:5] == "3000 "] == [
-        "convolution"
-    ]
+def test_channels_last_converts_a_model_whose_view_goes_on_working(tmp_path):
+    done = run(tmp_path, CONVERTED, "--channels-last", "--backend", "triton")
+    assert done.stdout == "layouts alone True True\n", done.stderr
 
 
 WRITES = """

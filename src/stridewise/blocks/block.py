@@ -39,7 +39,8 @@ class _Refusal(NamedTuple):
 
 
 class Block:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, fuses: bool = True) -> None:
+        self._fuses = fuses  # otherwise its programs only keep their activations channels-last
         self._module = weakref.ref(module)  # so that a model is freed without the garbage collector
         self._programs: dict[object, list[Program]] = {}  # by the switches; the last used is first
         self._refusals: dict[object, _Refusal] = {}
@@ -175,7 +176,7 @@ class Block:
         if self._built >= min(_FREE_PROGRAMS + self._reused // 2, _MAX_PROGRAMS):
             raise Unfusable("its sizes or its state change too often")
         try:
-            program = build(module, args, kwargs)
+            program = build(module, args, kwargs, self._fuses)
         except Exception as error:
             raise Unfusable(
                 str(notices.warn_of(error, "fusing", "The module runs as it was."))

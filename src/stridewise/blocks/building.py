@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -25,6 +26,7 @@ from stridewise.core import torch_api
 from stridewise.fusion import filters, reading, rules, steps
 from stridewise.fusion.nodes import value
 from stridewise.runtime import isolation, settings
+from stridewise.runtime.dispatch.tracing import LAYOUTS_ALONE
 
 
 @functools.cache
@@ -34,7 +36,7 @@ def _worker(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "stridewise-fuse")
 
 
-def build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+def build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], fuses: bool) -> Program:
     """Raises `Unfusable`. It works on a thread of its own, which has none of this one's modes,
     hooks and profilers."""
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
@@ -43,7 +45,7 @@ def build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> P
     def work() -> Program | Unfusable:
         try:
             with _as_in(*ambient), settings.passing_on(), isolation.relaxed_capture():
-                return _build(module, args, kwargs)
+                return _build(module, args, kwargs, fuses)
         except Unfusable as reason:
             return reason.with_traceback(None)  # which would keep the arguments alive
 
@@ -105,7 +107,9 @@ def _require_none_kept(recorder: Recorder) -> None:
         raise Unfusable("it keeps a tensor somewhere")
 
 
-def _build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+def _build(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], fuses: bool
+) -> Program:
     state = State(source := Source())
     state.add_root(args, "args", True)
     state.add_root(kwargs, "kwargs", True)
@@ -117,7 +121,7 @@ def _build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     graph.output(tuple(ending.outputs))
     original = comparison.remember(graph)
     reading.find_steps(graph, is_compiled=False)
-    fired = rules.fuse(graph, lowering.rules_that_lose(graph))
+    fired = rules.fuse(graph, lowering.rules_that_lose(graph)) if fuses else Counter[str]()
     if not (fired or any(node.target is steps.convolution for node in graph.nodes)):
         raise Unfusable("nothing in it can be fused")
     comparison.require_same(graph, original)
@@ -129,5 +133,5 @@ def _build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if not lowering.gains_time(graph):
         raise Unfusable("fusing it would save less time than its guards take")
     recorder.needs_its_sizes |= any(node.target is calls.with_strides for node in graph.nodes)
-    summary = ", ".join([f"{count} {rule}" for rule, count in fired.items()]) or "layouts alone"
+    summary = ", ".join([f"{count} {rule}" for rule, count in fired.items()]) or LAYOUTS_ALONE
     return written(graph, source, guard_lines(state, recorder, of_arguments), ending, summary)

@@ -39,17 +39,22 @@ def unfuse(model: Model) -> Model:
     return model
 
 
-def fuse_every_model() -> None:
-    """From now on, each module is fused when it is first called."""
+def fuse_every_model(fuses: bool = True) -> None:
+    """From now on, each module is fused when it is first called. Unless it `fuses`, only the
+    activations are converted to channels-last.
+
+    That converts a model that knows nothing of it. With converted weights, its `view` calls could
+    raise, and a write through `weight.flatten()` would be lost.
+    """
     if versions.is_supported():
         _install()
-        first_calls.add(_attach)
+        first_calls.add(functools.partial(_attach, fuses=fuses))
 
 
-def _attach(module: nn.Module) -> None:
+def _attach(module: nn.Module, fuses: bool = True) -> None:
     """A module that has been compiled stays so. PyTorch's own layers are one call each."""
     if isinstance(vars(module).get(CALL_OVERRIDE), Block | None):
-        vars(module)[CALL_OVERRIDE] = None if _is_layer(module) else Block(module)
+        vars(module)[CALL_OVERRIDE] = None if _is_layer(module) else Block(module, fuses)
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -42,7 +42,7 @@ def demo() -> None:
         raise typer.Exit(1)
 
 
-app.command(context_settings=run.PASS_ON)(run.run)
+app.command(cls=run.Command, context_settings=run.PASS_ON)(run.run)
 app.command(context_settings=run.PASS_ON)(warm.warm)
 app.command()(bench.bench)
 app.command(context_settings=run.PASS_ON)(tune.tune)

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import functools
 import json
 import os
-import signal
-import sys
 from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple
 
 import stridewise
@@ -28,6 +23,7 @@ class Options(NamedTuple):
     compile: bool = False
     wait: bool = False
     report: bool = False
+    report_file: str | None = None
     budget: float | None = None  # of tuning
     is_first: bool = True  # whether no ancestor of this process has imported PyTorch
 
@@ -50,14 +46,16 @@ def switch_on() -> None:
         _enable(options)
         if options.is_first:
             _tell_if_idle()
-        if options.fuse:
+        if options.fuse or options.channels_last:
             from stridewise.blocks.switch import fuse_every_model
 
-            fuse_every_model()
+            fuse_every_model(options.fuse)
         if options.compile:
             _compile_with_our_backend()
         if options.report:
-            _report_at_the_end(always=options.is_first)
+            from stridewise.cli.report import report_at_the_end
+
+            report_at_the_end(options.report_file, options.is_first)
 
 
 def _enable(options: Options) -> None:
@@ -96,36 +94,3 @@ def _compile_with_our_backend() -> None:
         return original(*args, backend=backend, **kwargs)
 
     torch.compile = compile
-
-
-def _report_at_the_end(always: bool) -> None:
-    """A child that has made no call, such as a data loader's worker, prints nothing."""
-    from stridewise.runtime.dispatch.tracing import counting
-
-    stack, process = contextlib.ExitStack(), os.getpid()
-    trace = stack.enter_context(counting())
-
-    @functools.cache
-    def report() -> None:
-        if os.getpid() == process and (always or trace.counts):
-            print(trace, file=sys.stderr, flush=True)
-
-    def on_termination(number: int, frame: FrameType | None) -> None:
-        try:
-            report()
-        finally:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    def after_fork() -> None:
-        """A handler in Python would put off a worker's end until its present call returns."""
-        if signal.getsignal(signal.SIGTERM) is on_termination:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=after_fork)
-    atexit.register(stack.close)
-    atexit.register(report)
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        with contextlib.suppress(ValueError):  # only the main thread can set a handler
-            signal.signal(signal.SIGTERM, on_termination)

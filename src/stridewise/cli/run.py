@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from stridewise.cli import program
 from stridewise.cli.bootstrap.stridewise_import_hook import after_import
@@ -34,7 +37,7 @@ AsModule = Annotated[bool, typer.Option("-m", help="Run a module, as `python -m`
 
 ChannelsLast = Annotated[
     bool,
-    typer.Option("--channels-last", help="Keep channels-last tensors so, through every op."),
+    typer.Option("--channels-last", help="Run its models in channels-last, and keep that layout."),
 ]
 Fuse = Annotated[bool, typer.Option("--fuse", help="Fuse every model that it calls.")]
 Compile = Annotated[
@@ -47,6 +50,27 @@ class Handover(BaseException):
 
     def __init__(self, program: Callable[[], None]) -> None:
         self.program = program
+
+
+class Command(TyperCommand):
+    """Gives `--report` an optional value. A word after it may be the script, so it is the report's
+    file only if it ends in `.json`. Any name can follow `--report=`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours, rest = [], list(args)
+        while rest and rest[0].startswith("-") and rest[0] != "--":
+            word = rest.pop(0)
+            if (
+                word == "--report"
+                and rest[1:]
+                and rest[0].lower().endswith(".json")
+                and "-m" not in ours
+            ):
+                word += f"={rest.pop(0)}"
+            ours.append(re.sub("^--report=", "--report-file=", word))
+            if word == "--backend" and rest:
+                ours.append(rest.pop(0))
+        return super().parse_args(ctx, ours + rest)
 
 
 def run(
@@ -62,11 +86,24 @@ def run(
     ] = False,
     report: Annotated[
         bool,
-        typer.Option("--report", help="At the end, list who took the calls, and layout copies."),
+        typer.Option(
+            "--report",
+            help="At the end, rank the calls by GPU time, and say what to do next. "
+            "`--report FILE.json` also writes that there.",
+        ),
     ] = False,
+    report_file: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a program with Stridewise enabled, also in every Python that it starts."""
     options = Options(check(target, module, backend), channels_last, fuse, compile, wait, report)
+    if report_file is not None:
+        if report_file.is_dir() or not os.access(report_file.absolute().parent, os.W_OK):
+            fail(
+                f"cannot write the report to {str(report_file)!r}: "
+                "it must be a file in a folder that exists and is writable",
+                2,
+            )
+        options = options._replace(report=True, report_file=str(report_file.absolute()))
     raise Handover(lambda: start(options, target, arguments or [], module))
 
 

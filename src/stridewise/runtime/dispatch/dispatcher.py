@@ -25,6 +25,7 @@ from stridewise.runtime.launch.plan import (
     guards_of,
 )
 from stridewise.runtime.native import memos
+from stridewise.runtime.report import spans
 from stridewise.runtime.settings import Choice
 
 _T = TypeVar("_T")
@@ -42,6 +43,7 @@ def attempt(operator: Explicit[A], op: str, args: A, choice: Choice) -> Outputs:
     return run(operator.direct, op, args, choice, lambda *a: operator.fallback(kind(*a)))
 
 
+@spans.spanned
 def or_else(
     op: str,
     family: str,
@@ -75,6 +77,7 @@ def or_else(
             tracing.record(op, family, None, reason)
 
 
+@spans.spanned
 def run(
     entry: Entry[A],
     op: str,
@@ -86,6 +89,7 @@ def run(
 
     `stock` takes raw arguments, and computes any outputs that the plan leaves to it.
     """
+    spans.note_shapes(arguments)
     if not entry.aten and (script := deferral.script_here()):
         with script.next_call():
             plan, outputs = _executed(entry, arguments, choice)
@@ -98,13 +102,21 @@ def run(
     again = functools.partial(executor.execute, plan)
     if partial_fallback is not None:
         assert stock is not None
-        tracing.record(op, family, None, partial_fallback.reason)
-        outputs = _completed(partial_fallback, stock, outputs, arguments)
+        outputs = _traced_rest(op, family, partial_fallback, stock, outputs, arguments)
         again = functools.partial(_repeated, again, partial_fallback, stock)
     memos.note_step(memos.Step(again, arguments, outputs), partial_fallback is not None)
     if any(output.fill for output in plan.outputs):  # a checkpoint has to note each random call
         memos.abandon()
     return outputs
+
+
+@spans.spanned
+def _traced_rest(
+    op: str, family: str, left: Fallback, stock: Stock, outputs: Outputs, arguments: Arguments
+) -> Outputs:
+    tracing.record(op, family, None, left.reason)
+    spans.note_shapes(arguments)
+    return _completed(left, stock, outputs, arguments)
 
 
 def _completed(left: Fallback, stock: Stock, outputs: Outputs, arguments: Arguments) -> Outputs:

@@ -7,8 +7,8 @@ import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import FrameType
 
@@ -16,9 +16,13 @@ import torch
 
 from stridewise.runtime.dispatch.copies import watching
 from stridewise.runtime.native import core
+from stridewise.runtime.report import advice, spans, text
+from stridewise.runtime.report.timings import Timing, Timings
+from stridewise.runtime.report.window import Window
 
 _Kind = tuple[str, str, str]  # an op, its backend, and the solver or the reason
 
+LAYOUTS_ALONE = "layouts alone"  # the solver of a module with no fusions
 _LISTED = 20  # copies in a printed trace
 _MAX_SHAPES = 4096  # past these, a line's copies of further shapes are added together
 _LIBRARY_FOLDERS = (
@@ -56,6 +60,40 @@ class Trace:
         self._lists_calls = lists_calls
         self._copied: dict[tuple[tuple[int, ...], str], tuple[int, int]] = {}
         self._thread = threading.get_ident()
+        self._timings: Timings | None = None
+        self._advice: list[str] = []
+        self._is_fused = False
+
+    @property
+    def timings(self) -> list[Timing]:
+        """The calls by GPU time, the longest first. Like the next two, it needs `timed=True` and
+        is there once the block has ended."""
+        return self._timings.ranked() if self._timings else []
+
+    @property
+    def waits_for_host(self) -> bool | None:
+        """None if no GPU was timed."""
+        return advice.waits_for_host(self._timings) if self._timings else None
+
+    @property
+    def advice(self) -> list[str]:
+        """The one or two steps that would help most."""
+        return self._advice
+
+    def add_timings(self, timings: Timings) -> None:
+        self._timings, self._advice = timings, advice.next_steps(timings, self._is_fused)
+
+    def as_json(self) -> dict[str, object]:
+        names = ("op", "backend", "detail", "count", "copies")
+        counts = [(*kind, n, self._own_copies[kind]) for kind, n in self.counts.most_common()]
+        return {
+            "counts": [dict(zip(names, row, strict=True)) for row in counts],
+            "copies": [asdict(copy) for copy in self.copies],
+            "timings": [asdict(timing) for timing in self.timings],
+            "gpu_busy_share": self._timings and self._timings.busy_share,
+            "waits_for_host": self.waits_for_host,
+            "advice": self.advice,
+        }
 
     @property
     def copies(self) -> list[Copy]:
@@ -78,12 +116,13 @@ class Trace:
         totals = self.copies
         rows = [("bytes", "copies", "shape", "source")]
         rows += [
-            (f"{c.bytes:,}", str(c.count), "x".join(map(str, c.shape)), c.source)
+            (f"{c.bytes:,}", str(c.count), text.shape_text(c.shape), c.source)
             for c in totals[:_LISTED]
         ]
         more = f"\nand {len(totals) - _LISTED} smaller ones" * (len(totals) > _LISTED)
-        listed = f"\n\nLayout copies by PyTorch or the program:\n{_table(rows)}{more}"
-        return self._summary() + listed * bool(totals)
+        listed = f"\n\nLayout copies by PyTorch or the program:\n{text.table(rows)}{more}"
+        timed = f"\n\n{text.timed(self._timings, self.advice)}" if self._timings else ""
+        return self._summary() + listed * bool(totals) + timed
 
     def _summary(self) -> str:
         if not self.counts:
@@ -93,12 +132,7 @@ class Trace:
             )
         rows = [("calls", "copies", "op", "backend", "solver or reason")]
         rows += [(str(n), str(self._own_copies[key]), *key) for key, n in self.counts.most_common()]
-        return _table(rows)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return text.table(rows)
 
 
 open_traces: list[Trace] = []
@@ -106,14 +140,17 @@ _counts = threading.local()
 
 
 @contextlib.contextmanager
-def trace(copies: bool = False) -> Iterator[Trace]:
+def trace(copies: bool = False, timed: bool = False) -> Iterator[Trace]:
     """Record the calls of every thread, backward passes included, in the result's `calls`.
 
     Args:
         copies: also list, in the result's `copies`, the layout copies that PyTorch or the program
             makes on this thread and in its backward passes.
+        timed: also rank that work by GPU time, in the result's `timings`, and give `advice`.
     """
-    with _open(Trace(), copies) as opened:
+    with _open(Trace(), copies) as opened, contextlib.ExitStack() as stack:
+        if timed:
+            stack.callback(Window(opened.add_timings).close)
         yield opened
 
 
@@ -145,7 +182,11 @@ def record(
         opened._own_copies[kind] += copies
         if opened._lists_calls:
             opened.calls.append(Call(op, family, backend, solver, reason, copies, opened._source()))
+        opened._is_fused |= family == "fuse" and solver not in (None, LAYOUTS_ALONE)
         setattr(_counts, family, recorded_here(family) + 1)
+    if (span := spans.innermost()) and family != "fuse" and op != "copy":
+        span.op, span.family, span.solver, span.reason = op, family, solver, reason
+        span.source = next((opened._source() for opened in open_traces[-1:]), "")
 
 
 def recorded_here(family: str) -> int:

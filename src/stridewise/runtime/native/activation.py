@@ -128,6 +128,14 @@ def register(op: str, key: str, make: Callable[[], Hook], needs_core: bool = Fal
             _later[op, key] = (hook, torch_api.origin_of_kernel(op, _device_of(key)))
 
 
+def hooked_ops() -> dict[str, bool]:
+    """The ops whose calls may not reach Python, each with whether its hook is installed."""
+    with _lock:
+        gated = {op: True for (op, _), hook in _hooks.items() if hook.is_gated}
+        waiting = {op: False for op, key in _later if (op, key) not in _hooks}
+    return {op.partition(".")[0]: is_installed for op, is_installed in (waiting | gated).items()}
+
+
 def start() -> None:
     """Takes the core into use, or else starts its build. Only the first call acts."""
     if _reason is None:
