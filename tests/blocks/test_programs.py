@@ -23,7 +23,7 @@ from torch import nn
 
 import stridewise
 from stridewise.blocks import bytecode
-from stridewise.core.torch_api import CALL_OVERRIDE
+from stridewise.core.torch_modules import CALL_OVERRIDE
 from stridewise.ops.conv.operator import CONVOLUTION
 
 LAST = torch.channels_last

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_switches
 from stridewise.core.tensors import looks_channels_last
 
 
@@ -99,15 +99,15 @@ def test_plain_keys():
 def test_tf32_follows_both_of_pytorchs_switches():
     for allowed in (True, False):
         torch.backends.cudnn.allow_tf32 = allowed
-        assert torch_api.conv_may_use_tf32(False) == allowed
+        assert torch_switches.conv_may_use_tf32(False) == allowed
     for precision in ("tf32", "ieee"):
         torch.backends.cudnn.conv.fp32_precision = precision
-        assert torch_api.conv_may_use_tf32(False) == (precision == "tf32")
+        assert torch_switches.conv_may_use_tf32(False) == (precision == "tf32")
 
 
 def test_tf32_follows_matmul_when_cudnn_is_off():
     with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
-        assert not torch_api.conv_may_use_tf32(False)
+        assert not torch_switches.conv_may_use_tf32(False)
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a build for the CPU alone")

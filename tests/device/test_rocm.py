@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from helpers import ON_GPU, assert_right, described, exact, randn, with_gradients
 
 import stridewise
-from stridewise.core import torch_api
+from stridewise.core import torch_switches
 from stridewise.core.tensors import looks_channels_last
 from stridewise.device.arch import TARGETS
 from stridewise.ops.attention import policy as stock_attention
@@ -106,7 +106,7 @@ def test_a_convolutions_layout_follows_the_mode_as_it_changes(card, monkeypatch)
         suggested = os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == "1"
         return torch.backends.cudnn.enabled and suggested and looks_channels_last(x)
 
-    monkeypatch.setattr(torch_api, "stock_conv_is_channels_last", miopens_rule)
+    monkeypatch.setattr(torch_switches, "stock_conv_is_channels_last", miopens_rule)
     tensors, grad = [randn(1, 8, 3, 3, layout="last"), randn(8, 8, 1, 1)], randn(1, 8, 3, 3)
     for miopen, keep in itertools.product((True, False), (False, True, False)):
         with torch.backends.cudnn.flags(miopen), stridewise.enabled(keep_channels_last=keep):

@@ -1,16 +1,29 @@
 """NVIDIA's compute-sanitizer finds nothing in any solver."""
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 from helpers import ROOT, handle
 
-from stridewise.ops.attention.solver import SOLVERS as ATTENTION
-from stridewise.ops.conv.ranking import SOLVERS
-from stridewise.ops.reduce.engine.program import FORMS
+from stridewise.cli.doctor import self_test
+from stridewise.core.family import Family
+from stridewise.device.arch import named
+from stridewise.runtime.handle import Handle
+
+
+def solvers():
+    families = [each for each in gc.get_objects() if issubclass(type(each), Family)]
+    return {name for family in families for name in family.solvers}
+
+
+def test_the_self_test_has_every_solver():
+    jobs = list(self_test._jobs(Handle(torch.device("cpu"), named("sm_90"))))
+    assert {job.best.solver for job in jobs} >= solvers() >= {"halo", "nll", "repack"}
 
 
 @pytest.mark.gpu
@@ -27,5 +40,4 @@ def test_every_solver_stays_within_its_tensors(tmp_path):
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
     ran = {line.split()[1] for line in done.stdout.splitlines() if line.endswith(": ok")}
-    absent = {"hopper"} if handle().arch.generation != "hopper" else set()
-    assert ran >= {*SOLVERS, *ATTENTION, *FORMS} - absent
+    assert ran == {job.best.solver for job in self_test._jobs(handle())}

@@ -15,8 +15,8 @@ from stridewise.blocks.program import Program
 from stridewise.blocks.recording import ambient_state
 from stridewise.blocks.state import Unfusable
 from stridewise.blocks.watch import Hooked, is_intercepted
-from stridewise.core import notices, torch_api
-from stridewise.core.torch_api import CALL_OVERRIDE
+from stridewise.core import notices, torch_api, torch_modules
+from stridewise.core.torch_modules import CALL_OVERRIDE
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import deferral, recomputation, tracing
 from stridewise.runtime.handle import interpreting
@@ -62,7 +62,7 @@ class Block:
             ):
                 if self._sleepers is None and caller is module:
                     self._rest_descendants(caller)
-                return torch_api.call_unfused(caller, *args, **kwargs)
+                return torch_modules.call_unfused(caller, *args, **kwargs)
         assert module is not None
         return self.call(module, args, kwargs)
 
@@ -99,7 +99,7 @@ class Block:
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or not settings.is_users():
-            return torch_api.call_unfused(module, *args, **kwargs)
+            return torch_modules.call_unfused(module, *args, **kwargs)
         self._wake_descendants()
         serve = functools.partial(self._serve, module, args, kwargs)
         is_hooked = torch_api.saved_tensor_hooks(False)
@@ -114,7 +114,7 @@ class Block:
         if served is not None:
             return served[0]
         try:
-            return torch_api.call_unfused(module, *args, **kwargs)
+            return torch_modules.call_unfused(module, *args, **kwargs)
         except Exception:  # the call was at fault, and not the module
             self._refusals = {
                 k: r
@@ -128,7 +128,7 @@ class Block:
     ) -> tuple[Any] | None:
         found = (
             self._find(module, args, kwargs)
-            if torch_api.is_calling_plainly()
+            if torch_modules.is_calling_plainly()
             else _Refusal("it is being compiled, traced or transformed")
         )
         if isinstance(found, _Refusal):
@@ -143,7 +143,7 @@ class Block:
     def _find(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Program, list[object]] | _Refusal:
-        key = (module.training, ambient_state(), torch_api.default_device())
+        key = (module.training, ambient_state(), torch_modules.default_device())
         programs = self._programs.get(key, [])
         for program in programs:
             if (given := _matched(program, module, args, kwargs)) is not None:
@@ -199,7 +199,7 @@ def _matched(
 
 def _obstacle(module: nn.Module, arguments: list[object]) -> _Refusal | None:
     """What may be gone by the next call."""
-    if is_intercepted(module) or torch_api.has_global_hooks():
+    if is_intercepted(module) or torch_modules.has_global_hooks():
         return _Refusal("it has a hook, or a forward of its own")
     tensors = [each for each in arguments if isinstance(each, Tensor)]
     if others := [

@@ -22,7 +22,7 @@ from stridewise.blocks.recording import Recorder, ambient_state
 from stridewise.blocks.source import Source
 from stridewise.blocks.state import State, Unfusable
 from stridewise.blocks.watch import Watch
-from stridewise.core import torch_api
+from stridewise.core import torch_modules
 from stridewise.fusion import filters, reading, rules, steps
 from stridewise.fusion.nodes import value
 from stridewise.runtime import isolation, settings
@@ -40,7 +40,7 @@ def build(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], fuse
     """Raises `Unfusable`. It works on a thread of its own, which has none of this one's modes,
     hooks and profilers."""
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    ambient = (ambient_state(), torch_api.default_device(), device)
+    ambient = (ambient_state(), torch_modules.default_device(), device)
 
     def work() -> Program | Unfusable:
         try:
@@ -84,7 +84,7 @@ def _recorded(
         with recorder:
             sys.setprofile(watch)
             try:
-                result = torch_api.call_unfused(module, *args, **kwargs)
+                result = torch_modules.call_unfused(module, *args, **kwargs)
             finally:
                 sys.setprofile(None)
     except Exception as error:

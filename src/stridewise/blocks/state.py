@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from stridewise.blocks.bytecode import ANYTHING, IN_PLACE
 from stridewise.blocks.source import Source
-from stridewise.core.torch_api import CALL_OVERRIDE
+from stridewise.core.torch_modules import CALL_OVERRIDE
 
 MISSING = object()
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from stridewise.blocks.block import Block, resting
 from stridewise.core import versions
-from stridewise.core.torch_api import CALL_OVERRIDE
+from stridewise.core.torch_modules import CALL_OVERRIDE
 from stridewise.eager import first_calls, guards
 from stridewise.eager.models import as_module
 from stridewise.runtime.native import activation

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from stridewise.blocks import bytecode
 from stridewise.blocks.state import State, Unfusable, is_constant, is_library
-from stridewise.core import torch_api
+from stridewise.core import torch_modules
 
 # Modules whose code only leads to a recorded op, or to a switch that the recording checks.
 _PASSED = (
@@ -87,7 +87,7 @@ class Hooked(Unfusable):
 def is_intercepted(module: nn.Module) -> bool:
     """PyTorch's own hooks that compute a weight, and ours that follows them, can be recorded."""
     own = ("torch.nn.utils.weight_norm", "stridewise.eager.conversion")
-    hooks = torch_api.call_hooks(module)
+    hooks = torch_modules.call_hooks(module)
     return "forward" in vars(module) or any(
         getattr(hook, "__module__", "") not in own for hook in hooks
     )
@@ -159,11 +159,11 @@ class Watch:
 
     def _enter(self, frame: types.FrameType, module: str) -> None:
         code = frame.f_code
-        if code is torch_api.MODULE_CALL:
+        if code is torch_modules.MODULE_CALL:
             self._require_recordable(frame.f_locals["self"])
         if module.startswith(_PASSED):
             return
-        if code is not torch_api.MODULE_CALL:  # without hooks it assigns nothing
+        if code is not torch_modules.MODULE_CALL:  # without hooks it assigns nothing
             self._state.stores |= bytecode.stores_in(code)
         if module in _PURE:
             return
@@ -224,7 +224,7 @@ class Watch:
             is_query = name.lstrip("_").startswith(("is_", "get_", "cuda_getDevice"))
             if name.lstrip("_").startswith("get_") and "autocast" not in name:
                 self._state.add_query(function)
-            is_pure = is_query or name.startswith(_SWITCHES) or torch_api.is_op(function)
+            is_pure = is_query or name.startswith(_SWITCHES) or torch_modules.is_op(function)
         elif module:
             is_pure = module in _PURE_BUILTINS and name not in _IMPURE
         else:

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from stridewise.compiler import inductor, operators
 from stridewise.compiler.custom_ops import CUSTOM_OPS, CustomOp, flattened
-from stridewise.core import torch_api
+from stridewise.core import torch_switches
 from stridewise.core.errors import Unsupported, require
 from stridewise.core.family import Candidate
 from stridewise.fusion import fakes, gains, steps
@@ -109,7 +109,9 @@ def _require_convolution(step: Node) -> None:
 
 
 def _require_attention(step: Node) -> None:
-    restricted = torch_api.attention_is_restricted() or inductor.mentions(step.graph, "sdpa_kernel")
+    restricted = torch_switches.attention_is_restricted() or inductor.mentions(
+        step.graph, "sdpa_kernel"
+    )
     require(not restricted, "the program chose PyTorch's attention backends")
     given: dict[str, Any] = dict(step.kwargs)
     q, k, v, mask = (stand_in(given[key], given["dtype"]) for key in ("q", "k", "v", "mask"))

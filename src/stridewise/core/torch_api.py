@@ -1,14 +1,14 @@
-"""PyTorch's private names, all in one place. `tests/core/test_private_names.py` pins them."""
+"""PyTorch's dispatcher and autograd, through its private names. `tests/core/test_private_names.py`
+pins those of this module and of its `torch_` neighbours."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import inspect
-import os
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
 from stridewise.core import versions
-from stridewise.core.tensors import looks_channels_last
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey
@@ -32,7 +31,6 @@ outside_dynamo = torch._disable_dynamo  # type: ignore[attr-defined]
 without_dispatch_modes = _python_dispatch._disable_current_modes
 # Called with False, this gives the thread's (pack, unpack) hooks or None. Old PyTorch lacks it.
 saved_tensor_hooks: Any = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
-cudnn_enabled = _C._get_cudnn_enabled
 # A CPU-only build lacks these two functions, and never calls them.
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
@@ -45,7 +43,6 @@ _has_names: Any = getattr(Tensor, "has_names", None)  # recent PyTorch has no na
 math_attention = torch._scaled_dot_product_attention_math
 # A `view` without autograd's limits on views, for a new tensor that nothing else holds.
 reshaped_result = torch.ops.aten._unsafe_view.default
-SUGGEST_NHWC = "PYTORCH_MIOPEN_SUGGEST_NHWC"  # ROCm reads this variable on every convolution
 SPARE_KEY = "TESTING_ONLY_GenericMode"  # PyTorch registers nothing under it
 BACKEND_KEYS = {name: _C.DispatchKeySet(getattr(_KEY, name)) for name in ("CUDA", "CPU")}
 
@@ -263,124 +260,6 @@ def check_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
 
 
-def switches() -> Hashable:
-    """The settings that may decide a hooked call, as `native/csrc/guards.h` has them."""
-    return (
-        _C.is_grad_enabled(),
-        _C.is_inference_mode_enabled(),
-        _C._is_any_autocast_enabled(),
-        _C._get_deterministic_algorithms(),
-        conv_switches(),
-        attention_is_restricted(),
-        _C._get_overrideable_sdp_enabled(),
-        _C._get_fp32_precision_getter("cuda", "conv"),
-        _C._get_fp32_precision_getter("cuda", "matmul"),
-    )
-
-
-def is_repeatable() -> bool:
-    """Whether the program has asked for the same bits in every run."""
-    return bool(_C._get_deterministic_algorithms() or _C._get_cudnn_deterministic())
-
-
-def set_cudnn_benchmark(searches: bool) -> bool:
-    """Gives the earlier value. PyTorch's public switch raises once a test has frozen it."""
-    earlier = bool(_C._get_cudnn_benchmark())
-    if earlier != searches:
-        _C._set_cudnn_benchmark(searches)
-    return earlier
-
-
-def stock_conv_is_channels_last(x: Tensor, w: Tensor, settings: Sequence[Any]) -> bool:
-    """The layout that stock gives a 2-D or 3-D convolution's output and gradients.
-
-    `settings` are the arguments of `aten::convolution` after the bias.
-    """
-    if not x.is_cuda:  # the interpreter stands in for a GPU with cuDNN
-        return bool(cudnn_enabled()) and (looks_channels_last(x) or looks_channels_last(w))
-    backend = _C._select_conv_backend(x, w, None, *settings, None)
-    return bool(_C._conv_determine_backend_memory_format(x, w, backend) != torch.contiguous_format)
-
-
-def conv_switches() -> object:
-    """The settings on which that layout, and the choice of a library, depend."""
-    if torch.version.hip:
-        return cudnn_enabled(), os.environ.get(SUGGEST_NHWC)
-    return cudnn_enabled()
-
-
-def _allows_tf32(op: str) -> bool:
-    """The most specific of PyTorch's settings that is not "none" decides."""
-    for scope in (("cuda", op), ("cuda", "all"), ("generic", "all")):
-        precision = _C._get_fp32_precision_getter(*scope)
-        if precision != "none":
-            return bool(precision == "tf32")
-    return False
-
-
-def conv_may_use_tf32(on_rocm: bool) -> bool:
-    """With the vendor's library off, stock's convolutions are GEMMs and follow matmul's setting.
-    The setting for convolutions is on by default on ROCm too, but never reaches MIOpen."""
-    if not cudnn_enabled():
-        return _allows_tf32("matmul")
-    return not on_rocm and _allows_tf32("conv")
-
-
-def rnn_may_use_tf32(on_rocm: bool) -> bool:
-    """As `conv_may_use_tf32`."""
-    if not cudnn_enabled():
-        return _allows_tf32("matmul")
-    return not on_rocm and _allows_tf32("rnn")
-
-
-def matmul_may_use_tf32() -> bool:
-    return _allows_tf32("matmul")
-
-
-def attention_is_restricted() -> bool:
-    """Whether any of the platform's attention backends is switched off."""
-    return not (
-        (_C._get_cudnn_sdp_enabled() or torch.version.hip)
-        and _C._get_flash_sdp_enabled()
-        and _C._get_mem_efficient_sdp_enabled()
-        and _C._get_math_sdp_enabled()
-    )
-
-
-def attention_order() -> tuple[int, ...] | None:
-    """The order in which stock tries its backends, inside an `sdpa_kernel` block. Such a block is
-    known by the "overrideable" backend, which it switches off."""
-    return None if _C._get_overrideable_sdp_enabled() else tuple(_C._get_sdp_priority_order())
-
-
-def attention_backend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    grouped: bool,
-) -> str:
-    """The backend that stock would pick: "MATH", "FLASH", "EFFICIENT" or "CUDNN"."""
-    try:
-        chosen = torch._fused_sdp_choice(
-            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped
-        )
-    except RuntimeError:  # since the forward pass, the program has switched every backend off
-        return "MATH"
-    return str(_C._SDPBackend(chosen).name).removesuffix("_ATTENTION")
-
-
-def autocasts_to_fp32(op: str, device_type: str) -> bool:
-    """Whether autocast widens this op to fp32. Some PyTorch versions leave it alone."""
-    if not torch.is_autocast_enabled(device_type):
-        return False
-    key = f"Autocast{device_type.upper()}"
-    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key))
-
-
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply` without its provisions for `torch.func`, which plain calls never need."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -437,69 +316,3 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-# The attribute that a module's `__call__` prefers to its own `_call_impl`. A copy or a pickle of
-# the module leaves it out.
-CALL_OVERRIDE = "_compiled_call_impl"
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-_MODULES: Any = torch.nn.modules.module
-
-
-def call_unfused(module: torch.nn.Module, /, *args: object, **kwargs: object) -> Any:
-    """The module's hooks and its `forward`."""
-    return module._call_impl(*args, **kwargs)
-
-
-def module_calls() -> list[dict[str, Any]]:
-    """The `self`, `args` and `kwargs` of the innermost and the outermost module that this thread is
-    calling; or nothing."""
-    code, stack = torch.nn.Module._call_impl.__code__, traceback.walk_stack(sys._getframe())
-    frames = [frame for frame, _ in stack if frame.f_code is code]
-    return [frame.f_locals for frame in frames[:1] + frames[-1:]]
-
-
-def call_hooks(module: torch.nn.Module) -> list[object]:
-    tables = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return [hook for table in tables if table for hook in table.values()]
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        _MODULES._global_forward_hooks
-        or _MODULES._global_forward_pre_hooks
-        or _MODULES._global_backward_hooks
-        or _MODULES._global_backward_pre_hooks
-    )
-
-
-def is_op(function: Any) -> bool:
-    """Whether a function mode sees the calls of this builtin."""
-    homes = (_C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special)
-    return any(getattr(home, function.__name__, None) is function for home in homes)
-
-
-def default_device() -> torch.device | None:
-    """That of `torch.set_default_device` or of a `with torch.device`, if there is one."""
-    modes = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
-    return next(
-        (mode.device for mode in modes[::-1] if type(mode).__name__ == "DeviceContext"), None
-    )
-
-
-def is_calling_plainly() -> bool:
-    """Whether no compiler, tracer, transform or function mode but the default device's is watching
-    the program's calls."""
-    modes = range(_C._len_torch_function_stack())
-    return not (
-        _C._dynamo.eval_frame.get_eval_frame_callback()
-        or forward_ad._current_level >= 0
-        or _C._are_functorch_transforms_active()
-        or is_jit_tracing()
-        or any(type(_C._get_function_stack_at(i)).__name__ != "DeviceContext" for i in modes)
-    )

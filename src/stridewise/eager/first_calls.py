@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from stridewise.core import notices, torch_api
-from stridewise.core.torch_api import CALL_OVERRIDE
+from stridewise.core import notices, torch_modules
+from stridewise.core.torch_modules import CALL_OVERRIDE
 from stridewise.runtime import settings
 
 _actions: list[Callable[[nn.Module], None]] = []
@@ -23,9 +23,9 @@ def add(action: Callable[[nn.Module], None]) -> None:
 
 def _first_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or not settings.is_users():
-        return torch_api.call_unfused(module, *args, **kwargs)
+        return torch_modules.call_unfused(module, *args, **kwargs)
     for action in _actions:
         with notices.dispensable("preparing a module"):
             action(module)
     own = vars(module).setdefault(CALL_OVERRIDE, None)
-    return own(*args, **kwargs) if own else torch_api.call_unfused(module, *args, **kwargs)
+    return own(*args, **kwargs) if own else torch_modules.call_unfused(module, *args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 from stridewise.core import versions
 from stridewise.core.errors import refusal
 from stridewise.core.notices import warn_once
-from stridewise.core.torch_api import SUGGEST_NHWC
+from stridewise.core.torch_switches import SUGGEST_NHWC
 from stridewise.eager import conversion, lookahead
 from stridewise.ops import families
 from stridewise.ops.conv.operator import CONVOLUTION

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_switches
 from stridewise.core.tensors import looks_channels_last
 from stridewise.functional._eligibility import dispatched, is_eager
 from stridewise.functional._epilogue import Activation, EpilogueArgs, epilogue_of
@@ -184,7 +184,7 @@ def _run(
     numbers = isinstance(args.momentum, int | float) and isinstance(eps, int | float) and eps > 0
     if not (served and numbers and valid):
         return epilogue.after(stock())
-    if x.dtype != torch.float64 and torch_api.autocasts_to_fp32(op, x.device.type):
+    if x.dtype != torch.float64 and torch_switches.autocasts_to_fp32(op, x.device.type):
         weight, bias = (t if t is None else _in_fp32(t) for t in (weight, bias))
         args = args._replace(x=_in_fp32(x), weight=weight, bias=bias)
     run = operator.instance_norm if op == "instance_norm" else operator.normalise

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_modules
 
 _STEADY_SIZES = 3  # such as those of training, of its last batch, and of validation
 _MAX_SIZES = 1 << 14  # that are remembered of one model
@@ -49,7 +49,7 @@ _latest: _History | None = None
 
 
 def caller() -> Caller | None:
-    if not (calls := torch_api.module_calls()):
+    if not (calls := torch_modules.module_calls()):
         return None
     inner, outer = calls
     given = [*outer["args"], *outer["kwargs"].values()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_switches
 from stridewise.core.errors import require
 from stridewise.core.tensors import compact_copy
 from stridewise.ops.attention.fallback import by_math
@@ -22,10 +22,10 @@ def attention(args: AttentionArgs, choice: Choice) -> Tensor:
     """Raises `Unsupported` if the call is not ours."""
     forced, replaying = choice._replace(backend="triton"), settings.is_replaying()
     require(
-        replaying or not torch_api.attention_is_restricted(),
+        replaying or not torch_switches.attention_is_restricted(),
         "the program chose PyTorch's attention backends, as `sdpa_kernel` does",
     )
-    if torch_api.attention_order():  # it decides the output's strides, and no memo guards it
+    if torch_switches.attention_order():  # it decides the output's strides, and no memo guards it
         memos.abandon()
     args = args._replace(training=ATTENTION.is_recording(args))
 

@@ -13,7 +13,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_switches
 from stridewise.ops.attention.reference import dropout_factors
 from stridewise.ops.attention.signature import AttentionArgs, AttentionGradArgs, Options
 from stridewise.runtime import settings
@@ -97,7 +97,7 @@ def by_autograd(args: AttentionGradArgs) -> Outputs:
     seed, options, operands = args.seed, args.options, (args.q, args.k, args.v, args.mask)
     compiling = torch.compiler.is_dynamo_compiling()
     needs_math = torch.is_grad_enabled() or seed is not None
-    needs_math = needs_math or (not compiling and torch_api.attention_is_restricted())
+    needs_math = needs_math or (not compiling and torch_switches.attention_is_restricted())
 
     def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         if needs_math:

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_switches
 from stridewise.core.errors import Unsupported, require, require_valid
 from stridewise.core.tensors import Output, expanded_view, require_alike, view_of
 from stridewise.core.view import View, dense_strides
@@ -30,7 +30,11 @@ from stridewise.runtime.settings import Choice
 
 
 def _switches() -> Hashable:
-    return torch_api.matmul_may_use_tf32(), torch.is_grad_enabled(), torch_api.attention_order()
+    return (
+        torch_switches.matmul_may_use_tf32(),
+        torch.is_grad_enabled(),
+        torch_switches.attention_order(),
+    )
 
 
 class Attention(Differentiable[AttentionArgs, AttentionGradArgs]):
@@ -135,7 +139,7 @@ def _forward(args: Args, arch: Arch) -> tuple[AttentionProblem, Output, Output]:
     out = like_operand(q, v.shape[-1]) if options.like_operands else _like(shape, order, q.dtype)
     stats = Output((2, prod(rows)), torch.float32)
     # Only the math backend follows PyTorch's setting. The fused ones keep fp32's accuracy.
-    tf32 = q.dtype == torch.float32 and library == "MATH" and torch_api.matmul_may_use_tf32()
+    tf32 = q.dtype == torch.float32 and library == "MATH" and torch_switches.matmul_may_use_tf32()
     problem = AttentionProblem(
         view(q, slots.Q, *leading, *q.shape[-2:]),
         view(k, slots.K, *key_leading, *k.shape[-2:]),
@@ -177,7 +181,7 @@ def _backward(args: Args, problem: AttentionProblem, of_mask: bool, saved: Opera
 
 def stocks_library(args: Args) -> str:
     dropout, causal, scale, grouped, _ = args.options
-    return torch_api.attention_backend(
+    return torch_switches.attention_backend(
         args.q, args.k, args.v, args.mask, dropout, causal, scale, grouped
     )
 

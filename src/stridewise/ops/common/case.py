@@ -69,6 +69,12 @@ class Job(NamedTuple):
         return self.case.tasks(self.layout, self.which, self.dtype, arch)
 
 
+class Probe(NamedTuple):
+    """A call for the self-test alone, of a solver that no benchmark case reaches."""
+
+    tasks: Callable[[Arch], Sequence[Task]]
+
+
 def jobs_of(cases: Iterable[Case], *wanted: Sequence[str]) -> list[Job]:
     """Of the `wanted` layouts, passes and dtypes, those that each case has."""
     return [

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_switches
 from stridewise.core.errors import Unsupported
 from stridewise.core.tensors import is_channels_last
 from stridewise.runtime.dispatch import autograd
@@ -49,7 +49,7 @@ def run_kept(
     if choice is None or choice.backend == "vendor":
         return None
     is_half = x.dtype in (torch.float16, torch.bfloat16)
-    if is_half and torch_api.autocasts_to_fp32(backend_op, x.device.type):
+    if is_half and torch_switches.autocasts_to_fp32(backend_op, x.device.type):
         args = args._replace(x=memos.copy_of(x, torch.float32))
     choice = choice._replace(backend="triton")  # however small the tensor: stock loses its layout
     with contextlib.suppress(Unsupported):  # the backend op traces the call

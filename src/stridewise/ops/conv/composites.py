@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from stridewise.core.tensors import is_channels_last
-from stridewise.core.torch_api import backward_node_name, cudnn_enabled, reshaped_result
+from stridewise.core.torch_api import backward_node_name, reshaped_result
+from stridewise.core.torch_switches import cudnn_enabled
 from stridewise.ops.common.layouts import AS_VENDOR, STOCK, plainly_last
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import hooks

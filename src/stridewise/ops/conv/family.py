@@ -1,7 +1,7 @@
 """The convolution family."""
 
 from stridewise.core.family import Family, is_not_miopens
-from stridewise.core.torch_api import cudnn_enabled
+from stridewise.core.torch_switches import cudnn_enabled
 from stridewise.ops.conv import policy, problem, proxy, ranking, reference, stock
 
 family = Family(

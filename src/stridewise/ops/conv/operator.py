@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_switches
 from stridewise.core.errors import NotNow, Unsupported, require, require_valid
 from stridewise.core.family import Candidate
 from stridewise.core.recipe import Number
@@ -81,7 +81,7 @@ class ConvGradArgs(NamedTuple):
 
 
 def _switches() -> Hashable:
-    return torch_api.conv_switches(), torch_api.conv_may_use_tf32(bool(torch.version.hip))
+    return torch_switches.conv_switches(), torch_switches.conv_may_use_tf32(bool(torch.version.hip))
 
 
 class Convolution(WithEpilogue[ConvArgs]):
@@ -299,7 +299,7 @@ def _problem(
     stride, padding, dilation = map(tuple, (geometry.stride, geometry.padding, geometry.dilation))
     problem = ConvProblem(direction, x, w, y, stride, padding, dilation, geometry.groups, epilogue)
     allowed = x.dtype == "fp32" and tf32_is_on(arch)
-    allowed = allowed and torch_api.conv_may_use_tf32(on_rocm=arch.platform == "hip")
+    allowed = allowed and torch_switches.conv_may_use_tf32(on_rocm=arch.platform == "hip")
     return with_tf32_allowed(problem) if allowed else problem
 
 
@@ -334,6 +334,6 @@ def _is_channels_last(x: Tensor, w: Tensor, geometry: Geometry, layout: str) -> 
     if geometry.padding_after is not None:  # stock would be given a padded copy, laid out as x
         return looks_channels_last(x) or looks_channels_last(w)
     try:
-        return torch_api.stock_conv_is_channels_last(x, w, geometry.for_aten())
+        return torch_switches.stock_conv_is_channels_last(x, w, geometry.for_aten())
     except RuntimeError as error:
         raise Unsupported(f"invalid arguments: {error}") from None

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_switches
 from stridewise.core.errors import Unsupported, require, require_valid
 from stridewise.core.recipe import Number
 from stridewise.core.tensors import Output, expanded_view, require_alike, view_of
@@ -53,7 +53,7 @@ class LinearArgs(NamedTuple):
 
 class Gemm(Explicit[GemmArgs]):
     family = family
-    switches = staticmethod(torch_api.matmul_may_use_tf32)
+    switches = staticmethod(torch_switches.matmul_may_use_tf32)
     # A factor of 0 hides an operand's NaNs, and only a summand that is not scaled can be a bias.
     scalars: ClassVar = {"alpha": (0,), "beta": (0, 1)}
 
@@ -78,7 +78,7 @@ class Gemm(Explicit[GemmArgs]):
 
 class Linear(WithEpilogue[LinearArgs]):
     family = family
-    switches = staticmethod(torch_api.matmul_may_use_tf32)
+    switches = staticmethod(torch_switches.matmul_may_use_tf32)
 
     def describe(self, args: LinearArgs, arch: Arch) -> Call:
         x, w, residual = args.x, args.w, args.residual
@@ -131,7 +131,7 @@ def _problem(args: GemmArgs, arch: Arch) -> GemmProblem:
             1.0 if residual is None else beta,
         ),
         alpha,
-        tf32 and torch_api.matmul_may_use_tf32() and tf32_is_on(arch),
+        tf32 and torch_switches.matmul_may_use_tf32() and tf32_is_on(arch),
     )
 
 

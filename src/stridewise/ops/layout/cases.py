@@ -9,8 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stridewise.core.tensors import view_of
 from stridewise.device.arch import INTERPRETER, Arch
-from stridewise.ops.common.case import LAYOUTS, Device, Job, TimedPass, backward_step, operand
+from stridewise.ops.common.case import (
+    LAYOUTS,
+    Device,
+    Job,
+    Probe,
+    TimedPass,
+    backward_step,
+    operand,
+)
+from stridewise.ops.layout import repack_family
 from stridewise.ops.layout.operator import PAD, UPSAMPLE, PadArgs, UpsampleArgs
 from stridewise.runtime.dispatch.operator import Task
 from stridewise.runtime.handle import Handle
@@ -63,6 +73,13 @@ class LayoutCase(NamedTuple):
         )
 
 
+def _repack_tasks(arch: Arch) -> Sequence[Task]:
+    problem = repack_family.RepackProblem(
+        view_of(operand((2, 12, 9, 7), "first", "bf16", "meta"), 0)
+    )
+    return [Task(repack_family.family, problem, {})]
+
+
 BENCHMARK = [
     LayoutCase("nearest.vae", "nearest", (1, 256, 512, 512), (2.0, 2.0)),
     LayoutCase("nearest.fpn", "nearest", (64, 256, 28, 28), (2.0, 2.0)),
@@ -75,4 +92,7 @@ BENCHMARK = [
     LayoutCase("replicate.3d", "replicate", (1, 128, 9, 256, 256), (1, 1, 1, 1, 2, 0)),
 ]
 _REFLECTION = LayoutCase("", "reflect", (2, 8, 20, 24), (1, 2, 2, 1))
-SELF_TEST = [Job(_REFLECTION, "first", which) for which in _REFLECTION.passes]
+SELF_TEST = [
+    *[Job(_REFLECTION, "first", which) for which in _REFLECTION.passes],
+    Probe(_repack_tasks),
+]

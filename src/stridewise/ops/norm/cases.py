@@ -16,6 +16,7 @@ from stridewise.ops.common.case import (
     Device,
     Forward,
     Job,
+    Probe,
     Step,
     TimedPass,
     backward_step,
@@ -24,6 +25,8 @@ from stridewise.ops.common.case import (
 from stridewise.ops.common.layouts import KEPT
 from stridewise.ops.norm.operator import NORM, NORM_BACKWARD
 from stridewise.ops.norm.signature import Norm, NormArgs
+from stridewise.ops.norm.sync.formulas import STATS
+from stridewise.ops.norm.sync.operator import SYNC_PASS, SyncArgs
 from stridewise.runtime.dispatch.operator import Task
 from stridewise.runtime.handle import Handle
 
@@ -123,6 +126,11 @@ class NormCase(NamedTuple):
         )
 
 
+def _sync_tasks(arch: Arch) -> Sequence[Task]:
+    x = operand((64, 16, 7, 7), "first", "bf16", "meta")
+    return SYNC_PASS.describe(SyncArgs(x, STATS, 1e-5), arch).tasks
+
+
 BENCHMARK = [
     NormCase("layer_norm.4096", "layer_norm", (32768, 4096), 0),
     NormCase("layer_norm.96", "layer_norm", (401408, 96), 0),
@@ -137,4 +145,5 @@ SELF_TEST = [
     Job(NormCase("", "layer_norm", (200, 96), 0), "first", "train"),
     Job(NormCase("", "group_norm", (2, 32, 40, 40), 4), "last", "train"),
     Job(NormCase("", "batch_norm", (64, 16, 7, 7), 0), "first", "train"),
+    Probe(_sync_tasks),
 ]

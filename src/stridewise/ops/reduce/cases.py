@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from stridewise.device.arch import INTERPRETER, Arch
-from stridewise.ops.common.case import Job, Step, TimedPass, backward_step, operand
+from stridewise.ops.common.case import Job, Probe, Step, TimedPass, backward_step, operand
+from stridewise.ops.reduce.nll.operator import NLL_LOSS, NllArgs
 from stridewise.ops.reduce.operator import REDUCTION, SOFTMAX, ReductionArgs, SoftmaxArgs
 from stridewise.runtime.dispatch.operator import Task
 from stridewise.runtime.handle import Handle
@@ -63,6 +64,13 @@ class ReductionCase(NamedTuple):
         )
 
 
+def _loss_tasks(arch: Arch) -> Sequence[Task]:
+    x, total = operand((2, 5, 20, 24), "first", "fp32", "meta"), torch.empty((), device="meta")
+    forward = NllArgs(x, torch.empty(2, 20, 24, dtype=torch.int64, device="meta"))
+    backward = forward._replace(x=total, input_shape=x.shape, total_weight=total)
+    return [task for args in (forward, backward) for task in NLL_LOSS.describe(args, arch).tasks]
+
+
 BENCHMARK = [
     ReductionCase("sum.32768x4096.dim1", "sum", (32768, 4096), 1),
     ReductionCase("var_mean.32768x4096.dim1", "var_mean", (32768, 4096), 1),
@@ -83,4 +91,5 @@ BENCHMARK = [
 SELF_TEST = [
     Job(ReductionCase("", "argmax", (24, 9000), 1), "first", "fwd"),
     Job(ReductionCase("", "softmax", (24, 200), 1), "first", "fwd"),
+    Probe(_loss_tasks),
 ]

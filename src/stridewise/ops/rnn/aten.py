@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_switches
 from stridewise.core.errors import require, require_valid
 from stridewise.ops.rnn import layers, policy
 from stridewise.ops.rnn.family import family
@@ -35,7 +35,7 @@ def _cudnns_autocast(dtype: torch.dtype, given: torch.dtype, device: torch.devic
 
 def _autocast_dtype(x: Tensor, state: Sequence[Tensor]) -> torch.dtype:
     dtype = torch.get_autocast_dtype(x.device.type)
-    if dtype == torch.float16 or not (x.is_cuda and torch_api.cudnn_enabled()):
+    if dtype == torch.float16 or not (x.is_cuda and torch_switches.cudnn_enabled()):
         return dtype
     if not torch.version.hip:
         return _cudnns_autocast(dtype, x.dtype, x.device)
@@ -44,7 +44,7 @@ def _autocast_dtype(x: Tensor, state: Sequence[Tensor]) -> torch.dtype:
 
 
 def _competes_with_cudnn(x: Tensor, choice: Choice) -> bool:
-    has_cudnn = x.is_cuda and not torch.version.hip and torch_api.cudnn_enabled()
+    has_cudnn = x.is_cuda and not torch.version.hip and torch_switches.cudnn_enabled()
     is_auto = has_cudnn and choice.backend == "auto"
     return is_auto and not planner.is_tuned(handle_for(x.get_device()), family, choice)
 

@@ -1,7 +1,7 @@
 """The family of recurrences."""
 
 from stridewise.core.family import Family, is_not_miopens
-from stridewise.core.torch_api import cudnn_enabled
+from stridewise.core.torch_switches import cudnn_enabled
 from stridewise.ops.rnn import persistent, policy, problem, reference, stepwise
 
 family = Family(

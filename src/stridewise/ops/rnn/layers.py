@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_switches
 from stridewise.core.errors import require, require_valid
 from stridewise.core.tensors import require_alike
 from stridewise.core.view import VECTOR_BYTES
@@ -124,7 +124,7 @@ def _layer(
         inputs += [w_ih, *[t.contiguous() for t in others], *[None] * (3 - len(others))]
     inputs += [None] * (_INPUTS - len(inputs))
     if torch_api.is_recording(*inputs):
-        if not (x.is_cuda and torch_api.cudnn_enabled()):
+        if not (x.is_cuda and torch_switches.cudnn_enabled()):
             inputs = _as_stock_saves(inputs)
         return _apply(stack, offsets, *inputs)
     args = LayerArgs(*inputs, offsets, stack.cell, len(stack.sizes))  # type: ignore[arg-type, call-arg]

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_switches
 from stridewise.core.errors import require
 from stridewise.core.tensors import DTYPE_NAMES, DTYPES, Output, view_of
 from stridewise.core.view import VECTOR_BYTES, View, make_view
@@ -94,7 +94,7 @@ def _product(a: _Matrix, b: _Matrix, result: _Matrix, tf32: bool, adds: bool = F
 
 
 def _may_use_tf32() -> bool:
-    return torch_api.rnn_may_use_tf32(bool(torch.version.hip))
+    return torch_switches.rnn_may_use_tf32(bool(torch.version.hip))
 
 
 def _uses_tf32(args: LayerArgs, arch: Arch) -> bool:
@@ -149,7 +149,7 @@ def _recurrence(
 
 class _Pass(Operator[LayerArgs]):
     family = family
-    switches = staticmethod(lambda: (torch_api.cudnn_enabled(), _may_use_tf32()))
+    switches = staticmethod(lambda: (torch_switches.cudnn_enabled(), _may_use_tf32()))
 
     def plan(self, args: LayerArgs, planner: Planner) -> Call:
         """The GEMMs are ours whenever the recurrence is."""

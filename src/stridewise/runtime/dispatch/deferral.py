@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 
 import torch
 
-from stridewise.core import notices, torch_api
+from stridewise.core import notices, torch_api, torch_switches
 from stridewise.core.errors import NotNow, Unsupported
 from stridewise.core.family import Candidate, Family, P, SomeFamily, Trial
 from stridewise.device.arch import Arch
@@ -125,13 +125,13 @@ def standing_in() -> Iterator[None]:
     """The block in which stock serves a deferred call. Its own ops ask for no kernels, which would
     soon be of no use, and cuDNN's search would not be repaid either."""
     outer, _here.stands_in = _here.stands_in, True
-    searched = torch_api.set_cudnn_benchmark(False)
+    searched = torch_switches.set_cudnn_benchmark(False)
     try:
         yield
     finally:
         _here.stands_in = outer
         if searched:
-            torch_api.set_cudnn_benchmark(True)
+            torch_switches.set_cudnn_benchmark(True)
 
 
 def is_standing_in() -> bool:
@@ -153,7 +153,7 @@ def script_here() -> Script | None:
 
 def must_wait(is_backend_op: bool) -> bool:
     """Whether this thread's call has to wait, even though the program has not asked to."""
-    if _here.waits or torch_api.is_repeatable() or settings.is_replaying():
+    if _here.waits or torch_switches.is_repeatable() or settings.is_replaying():
         return True
     is_hooked = bool(torch_api.saved_tensor_hooks(False))
     if settings.keeping_here():  # the sides' layouts differ, and so would a dropout's masks

@@ -12,7 +12,7 @@ from stridewise.core import notices
 from stridewise.core.errors import NotNow, Unsupported, refusal, require
 from stridewise.core.family import Candidate, Family, FamilyOutline, P
 from stridewise.core.recipe import Recipe
-from stridewise.core.torch_api import is_repeatable
+from stridewise.core.torch_switches import is_repeatable
 from stridewise.runtime import callers, identity
 from stridewise.runtime.dispatch import reuse
 from stridewise.runtime.dispatch.deferral import Need, Pending, stock_can_serve

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from stridewise.core import torch_api
+from stridewise.core import torch_api, torch_switches
 from stridewise.core.torch_api import CheckpointFrame
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import deferral
@@ -109,7 +109,7 @@ def _key(op: str, arguments: Sequence[object], random: bool) -> Hashable:
         return op, tensors[0].shape, tensors[0].device, torch_api.generator_state(tensors[0].device)
     traits = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
     options = repr([argument for argument in arguments if not isinstance(argument, Tensor)])
-    return op, *traits, options, torch.is_grad_enabled(), torch_api.attention_is_restricted()
+    return op, *traits, options, torch.is_grad_enabled(), torch_switches.attention_is_restricted()
 
 
 def _layout_keys(op: str, x: Tensor) -> list[Hashable]:

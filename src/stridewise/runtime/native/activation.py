@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stridewise.core import notices, torch_api, versions
+from stridewise.core import notices, torch_api, torch_switches, versions
 from stridewise.core.errors import Unsupported, require
 from stridewise.runtime import handle, settings
 from stridewise.runtime.native import core, memos, python_memos
@@ -41,7 +41,7 @@ class Hook:
     serve: Callable[..., Any]  # a composite's gets the dispatch keys first
     run_time: Mapping[str, int] = field(default_factory=dict)  # see `memos.note_plan`
     plain_only: bool = False  # whether a memo may be filed only for a plain eager call
-    switches: Callable[[], Hashable] = torch_api.switches  # that guard a memo in Python
+    switches: Callable[[], Hashable] = torch_switches.switches  # that guard a memo in Python
     _registration: torch.library.Library | None = None
     _replaced: object = None  # the first Python kernel, which may be the one that is running
     _handle: int | None = None  # the core's
@@ -139,7 +139,7 @@ def hooked_ops() -> dict[str, bool]:
 def start() -> None:
     """Takes the core into use, or else starts its build. Only the first call acts."""
     if _reason is None:
-        _advance(os.environ.get(VARIABLE, "").strip() == "1" or torch_api.is_repeatable())
+        _advance(os.environ.get(VARIABLE, "").strip() == "1" or torch_switches.is_repeatable())
 
 
 def poll() -> None:
@@ -147,7 +147,7 @@ def poll() -> None:
     if _awaited is None or torch_api.is_in_backward():
         return
     _callers.add(threading.current_thread())
-    if (wait := torch_api.is_repeatable()) or time.monotonic() > _next_poll:
+    if (wait := torch_switches.is_repeatable()) or time.monotonic() > _next_poll:
         _advance(wait)
 
 
@@ -195,7 +195,7 @@ def _is_quiet() -> bool:
 
 def _opened(build: Build, retry: bool) -> ctypes.CDLL:
     """A library may not load because another machine's compiler has built it."""
-    watched = torch_api.SUGGEST_NHWC if torch.version.hip else ""
+    watched = torch_switches.SUGGEST_NHWC if torch.version.hip else ""
     if retry:
         with contextlib.suppress(OSError):
             return core.opened(build.library, watched)

@@ -6,7 +6,7 @@ here. Tensors are followed by identity, so a call in which an operand or a resul
 anywhere else files no memo, and stays in Python.
 
 Two things cannot be seen that way. Code that decides by anything outside `csrc/guards.h` and
-`torch_api.switches`, or that changes a tensor in place outside its plan, must call `abandon`.
+`torch_switches.switches`, or that changes a tensor in place outside its plan, must call `abandon`.
 """
 
 from __future__ import annotations

@@ -28,7 +28,8 @@ class Window:
         if current is not None or torch_profiler.is_running():
             raise RuntimeError("a timed trace cannot start while a profiler is running")
         watch_for_others()
-        self._receive, self.is_sample = receive, is_sample
+        self._receive = receive
+        self.is_sample: bool = is_sample
         self._thread, self._on_gpu = threading.get_ident(), torch.cuda.is_available()
         self._synchronize()
         torch_profiler.start(self._on_gpu)
