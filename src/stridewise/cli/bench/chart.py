@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from stridewise.cli.bench.model_timing import Run, paired
 
+_LEVELS = {"eager": "enable()", "fused": "enable() and fuse"}
 _STOCK, _OURS = "#a8adb5", "#1f6fd0"
 
 
@@ -27,7 +28,8 @@ def draw(device: str, runs: Sequence[Run], path: Path) -> None:
         bars = panel.barh([i + 0.2 for i in rows], ours, 0.4, color=_OURS, label="Stridewise")
         gains = [f"{a / b:.2f}\N{MULTIPLICATION SIGN}" for a, b in zip(stock, ours, strict=True)]
         panel.bar_label(bars, gains, padding=3, fontsize=8)
-        panel.set_title(f"Channels-{layout}, {mode}", fontsize=10)
+        title = _LEVELS.get(mode, f"Compiled, {mode}") + ", channels-last" * (layout == "last")
+        panel.set_title(title, fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(models)), models)
     panels[0].invert_yaxis()

@@ -14,7 +14,7 @@ from stridewise.runtime.native import core
 from stridewise.runtime.report.timings import NOT_COVERED, Kind, Timings
 
 _MOST, _LEAST_GAIN = 2, 0.03
-_BUSY = 0.8  # with a smaller share of the time, the GPU waits for the host
+_BUSY = 0.7  # with a smaller share of the time, the GPU waits for the host
 _TUNED = ("conv", "gemm", "attention")
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 from stridewise.runtime.report import advice
 from stridewise.runtime.report.timings import GROUPS, Timings
 
-_LISTED = 10  # rows of each group
+_LISTED, _NAMED = 10, 4  # rows of each group, and ops in its title
+_INSTALLED = re.compile(r"\S*(site|dist)-packages.")
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -31,8 +34,12 @@ def timed(timings: Timings, steps: Sequence[str]) -> str:
         for each in own[:_LISTED]:
             amounts = f"{each.ms / total:.1%}", f"{each.ms:.2f}", str(each.count)
             shapes = ", ".join([shape_text(shape) for shape in each.shapes if shape])
-            rows.append((*amounts, each.op, shapes, each.source, each.detail))
-        title = f"{group.capitalize()}: {sum([each.ms for each in own]) / total:.0%}"
+            rows.append((*amounts, each.op, shapes, _INSTALLED.sub("", each.source), each.detail))
+        by_op: Counter[str] = Counter()
+        for each in own:
+            by_op[each.op] += round(each.ms * 1e6)
+        most = ", ".join([f"{op} {ns / timings.total:.0%}" for op, ns in by_op.most_common(_NAMED)])
+        title = f"{group.capitalize()}: {by_op.total() / timings.total:.0%} ({most})"
         more = f"\nand {len(own) - _LISTED} shorter ones" * (len(own) > _LISTED)
         parts.append(f"{title}\n{table(rows)}{more}")
     if timings.busy_share is not None:

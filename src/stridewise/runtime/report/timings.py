@@ -17,7 +17,7 @@ NEEDS_CORE = "it is hooked only with the native core"
 _GATED = "its operands are small, or dense and laid out alike"
 _REPACKS = ("stridewise_repack", "nchwToNhwc", "nhwcToNchw")  # in the names of kernels
 _MAX_SHAPES, _MAX_NAME = 3, 60
-_OP_NS = 2_000  # about what the profiler takes to record an op
+_EVENT_NS = 3_000  # about what the profiler takes to record an op, or a launch
 
 
 class Kind(NamedTuple):
@@ -101,8 +101,8 @@ def attributed(
             timings.repacks += time
     timings.counts.update([kind for _, kind in counted])
     timings.busy = _union([(k.start, k.end) for k in kernels])
-    overhead = sum([each.own if each.is_tracing else _OP_NS for each in placed.values()])
-    timings.elapsed = max(timings.busy, elapsed - overhead)
+    overhead = sum([each.own if each.is_tracing else _EVENT_NS for each in placed.values()])
+    timings.elapsed = max(timings.busy, elapsed - overhead - _EVENT_NS * len(kernels))
     return timings
 
 
