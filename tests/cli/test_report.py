@@ -89,3 +89,72 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(tmp_path, optio
     done = run(tmp_path, "print(1)", option)
     assert (done.returncode, done.stdout) == (2, "")
     assert "cannot write the report" in done.stderr
+
+
+ELSEWHERE = """
+import threading, torch.autograd.profiler_legacy
+def profiled(*_, profiler=torch.profiler.profile):
+    with profiler() as profile:
+        x.flip(0)
+    events = profile.function_events if hasattr(profile, "function_events") else profile.events()
+    print("aten::flip" in [event.name for event in events])
+def on_a_thread():
+    thread = threading.Thread(target=profiled)
+    thread.start(), thread.join()
+def in_a_backward_pass():
+    y = x.clone().requires_grad_()
+    y.register_hook(profiled)
+    y.sum().backward()
+def of_the_old_kind():
+    profiled(profiler=torch.autograd.profiler_legacy.profile)
+while not torch.autograd._profiler_enabled():
+    time.sleep(0.01)
+{}()
+deadline = time.time() + 20
+while torch.autograd._profiler_enabled() and time.time() < deadline:
+    time.sleep(0.01)
+print(time.time() < deadline)
+profiled()
+"""
+
+
+@pytest.mark.parametrize("how", ["on_a_thread", "in_a_backward_pass", "of_the_old_kind"])
+def test_the_programs_profiler_can_start_anywhere(tmp_path, how):
+    done = run(tmp_path, ELSEWHERE.format(how), "--report")
+    assert (done.returncode, done.stdout) == (0, "True\n" * 3), done.stderr
+
+
+SERVER = """
+import threading
+from stridewise.runtime.report import spans
+def serve():
+    deadline, most = time.time() + 6, 0
+    while time.time() < deadline:
+        torch.conv1d(x, x), torch.conv1d(x, x[..., :2]), x.flip(0)
+        most = max(most, len(getattr(spans.log, "spans", ())))
+    print(0 < most < 10_000)
+threading.Thread(target=serve).start()
+"""
+
+
+def test_a_worker_thread_is_timed_once_the_main_one_is_idle(tmp_path):
+    done = run(tmp_path, SERVER, "--report", "out.json")
+    assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
+    rows = {row["op"]: row for row in report(tmp_path / "out.json")["timings"]}
+    assert rows["convolution"]["shapes"][0] == rows["flip"]["shapes"][0] == [1, 2, 3]
+
+
+ONE_REGION = """
+@torch.compiler.disable
+def stays_closed():
+    deadline = time.time() + 20
+    while torch.autograd._profiler_enabled() and time.time() < deadline:
+        time.sleep(0.01)
+    return not any(time.sleep(0.01) or torch.autograd._profiler_enabled() for _ in range(150))
+print(torch.compile(lambda y: (y + 1, stays_closed()), backend="eager")(x)[1])
+"""
+
+
+def test_no_window_opens_within_a_range_that_began_in_the_last(tmp_path):
+    done = run(tmp_path, ONE_REGION, "--report")
+    assert done.stdout == "True\n", done.stderr

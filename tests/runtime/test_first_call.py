@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import signal
 import sys
 import threading
 import warnings
@@ -158,6 +159,19 @@ def test_no_memory_for_any_plans_workspace_is_left_to_stock(monkeypatch):
     assert convolve(5) == ["triton"]
     with no_memory_for_workspace():
         assert convolve(5) == ["vendor"]
+    assert convolve(5) == ["triton"]
+
+
+@pytest.mark.parametrize("handler", [lambda number, frame: 1 / 0, lambda *arguments: 1 / 0])
+def test_what_a_signal_handler_raises_is_the_programs(monkeypatch, handler):
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(family, "build", lambda *_: signal.raise_signal(signal.SIGINT))
+            with pytest.raises(ZeroDivisionError):
+                convolve(5)
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert convolve(5) == ["triton"]
 
 

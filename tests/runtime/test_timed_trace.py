@@ -78,9 +78,9 @@ def profile(elapsed_ms):
         Op(1, 0, 4 * MS, "aten::convolution", 1, []),
         Op(1, MS, 3 * MS, f"{PREFIX}7", 2, []),
         Op(1, 2 * MS, 2 * MS + 10, "aten::fill_", 3, []),
-        Op(2, 2 * MS, 2 * MS + 10, "aten::roll", 4, [[2, 3], []]),
+        Op(2, 2 * MS, 2 * MS + 10, "aten::cumsum", 4, [[2, 3], []]),
     ]
-    names = ("stridewise_repack", 2), ("fill", 3), ("roll", 4), ("stridewise_norm", 0)
+    names = ("stridewise_repack", 2), ("fill", 3), ("cumsum", 4), ("stridewise_norm", 0)
     kernels = [Kernel(i * MS, (i + 2) * MS, *named) for i, named in enumerate(names)]
     spans = {7: Span("convolution", "conv", "halo", None, "a.py:1", ((1, 2),))}
     return attributed(ops, kernels, spans, elapsed_ms * MS, on_gpu=True)
@@ -90,7 +90,7 @@ def test_kernels_go_to_the_call_that_holds_their_op_on_its_own_thread():
     timings = profile(9)
     assert [(t.ms, t.count, t.group, t.op, t.source) for t in timings.ranked()] == [
         (4, 1, "taken", "convolution", "a.py:1"),
-        (2, 1, "not covered", "roll", "after a.py:1"),
+        (2, 1, "not covered", "cumsum", "after a.py:1"),
         (2, 1, "taken", "stridewise_norm", ""),
     ]
     assert (timings.repacks, timings.busy) == (2 * MS, 5 * MS)

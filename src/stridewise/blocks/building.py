@@ -22,7 +22,7 @@ from stridewise.blocks.recording import Recorder, ambient_state
 from stridewise.blocks.source import Source
 from stridewise.blocks.state import State, Unfusable
 from stridewise.blocks.watch import Watch
-from stridewise.core import torch_modules
+from stridewise.core import notices, torch_modules
 from stridewise.fusion import filters, reading, rules, steps
 from stridewise.fusion.nodes import value
 from stridewise.runtime import isolation, settings
@@ -88,6 +88,7 @@ def _recorded(
             finally:
                 sys.setprofile(None)
     except Exception as error:
+        notices.raise_if_interruption(error)
         raise watch.failure or Unfusable(f"it raises {type(error).__name__}") from None
     finally:
         changes = state.roll_back()

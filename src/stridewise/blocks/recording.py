@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from stridewise.blocks.state import State, Unfusable, is_constant
 from stridewise.blocks.strides import with_stocks_strides
 from stridewise.blocks.watch import Watch, is_under_except
-from stridewise.core import torch_api
+from stridewise.core import notices, torch_api
 from stridewise.fusion import fakes
 from stridewise.fusion.nodes import called, changes_shapes, value
 
@@ -107,6 +107,7 @@ class Recorder(TorchFunctionMode):
                 raise watch.failure
             return self._call(func, args, kwargs or {})
         except Exception as error:
+            notices.raise_if_interruption(error)
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             watch.failure = Unfusable(f"{_name_of(func)} cannot be recorded ({cause})")
             raise watch.failure from None

@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch.fx import GraphModule
 
 from stridewise.compiler import inductor
+from stridewise.core import notices
 from stridewise.core.notices import warn_once
 
 _T = TypeVar("_T")
@@ -28,6 +29,7 @@ def or_none(part: str, work: Callable[[], _T]) -> _T | None:
     except inductor.SIGNALS:
         raise
     except Exception as error:
+        notices.raise_if_interruption(error)
         _warn(part, _describe(error))
         return None
 
@@ -41,6 +43,7 @@ def or_plain(part: str, module: GraphModule, ours: Callable[[], _T], plain: Call
     except inductor.SIGNALS:
         raise
     except Exception as error:
+        notices.raise_if_interruption(error)
         cause = _describe(error)
     module.graph = original
     result = plain()

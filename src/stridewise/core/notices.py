@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 
@@ -34,8 +36,19 @@ def print_escalated(message: str) -> None:
     tell(message)
 
 
+def raise_if_interruption(error: Exception) -> None:
+    """What the program's signal handler raises in the middle of our work, such as a timeout, is
+    no failure of that work. A handler is known by its argument, the frame that it interrupts."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for outer, inner in itertools.pairwise(frames):
+        for value in inner.f_locals.values():
+            if any(each is outer for each in (value if type(value) is tuple else [value])):
+                raise error
+
+
 def warn_of(error: Exception, work: str, outcome: str) -> Unsupported:
     """Warns once for each type of unexpected error in `work`, and returns it as a fallback."""
+    raise_if_interruption(error)
     failure = f"{work} failed with {type(error).__name__}: {error}"
     warn_once(f"{failure}. {outcome}", (work, type(error)))
     return Unsupported(failure)

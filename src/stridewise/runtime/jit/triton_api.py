@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from stridewise.core import notices
 from stridewise.core.errors import Unsupported
 from stridewise.core.notices import warn_once
 from stridewise.device.arch import Arch
@@ -42,6 +43,7 @@ def compile_variant(variant: Variant, arch: Arch) -> Any:
         except _CACHE_ERRORS as error:
             compiled = _compile_privately(variant, arch, error)
     except Exception as error:
+        notices.raise_if_interruption(error)
         cause: BaseException = error
         while cause.__cause__:  # Triton wraps an error once for each device function that it is in
             cause = cause.__cause__

@@ -1,13 +1,15 @@
 """Times a whole run in short windows, since a profile grows for as long as it lasts.
 
-A profiler belongs to one thread, and no call of ours may come when a window is due to end. So a
-timer asks Python to interrupt the main thread, as a signal would.
+A profiler belongs to one thread, so we follow the thread that makes our calls, and open and close
+windows before them. On the main thread, where a compiled program may make none, a timer also asks
+Python for an interruption, as a signal would.
 """
 
 from __future__ import annotations
 
 import _thread
 import ctypes
+import math
 import os
 import platform
 import sys
@@ -15,8 +17,7 @@ import threading
 import time
 import traceback
 from collections import deque
-
-import torch
+from types import FrameType
 
 from stridewise.core import notices, torch_api, torch_profiler
 from stridewise.runtime.dispatch.deferral import REASON
@@ -27,14 +28,18 @@ from stridewise.runtime.report.window import Window
 _KEPT = 4  # windows
 _MAX_SPANS, _MAX_SECONDS = 8000, 1.0  # of a window; the time in our calls does not count
 _FIRST_GAP, _LAST_GAP, _RETRY = 0.25, 60.0, 0.05  # seconds
-# Under these modules' frames an op may be running, whose record belongs to the last window.
-_WITHIN_OPS: tuple[str, ...] = (
+_IDLE = 2.0  # seconds with no call, after which we follow another thread
+# Under these modules' frames an op, or a range that counts as one, may be running.
+_WITHIN_OPS = (
     "torch._ops",
+    "torch._dynamo",
     "torch._inductor",
     "torch._functorch",
     "torch.autograd.function",
+    "stridewise.eager",
+    "stridewise.runtime",
 )
-_WITHIN_OPS += ("stridewise.runtime", "stridewise.blocks")
+_Place = tuple[int, int]  # a frame's identity, and its instruction
 
 
 class Sampler:
@@ -44,6 +49,8 @@ class Sampler:
         self._window: Window | None = None
         self._process, self._gap = os.getpid(), _FIRST_GAP
         self._due, self._is_posted, self._is_over = 0.0, False, False
+        self._followed, self._last_call = 0, -math.inf
+        self._unfinished: _Place | None = None  # the caller of an op that the last window holds
         window.watch_for_others()
         torch_api.hide_from_dynamo(Sampler.__bool__)
         spans.before_call = self._before_call
@@ -57,20 +64,27 @@ class Sampler:
         return sum(self._steady or self._early, Timings())
 
     def _before_call(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            return
-        if not self._due:
+        now = time.monotonic()
+        if threading.get_ident() != self._followed:
+            if now - self._last_call < _IDLE or not _is_calm():
+                window.drop_leftover()
+                return
+            if not self._followed:
+                # `threading` does not count this thread, and a late core looks at that count.
+                _thread.start_new_thread(self._keep_time, ())
+            self._followed, self._due = threading.get_ident(), now
+            if (idle := self._window) is not None:
+                idle.close()
+        opened = self._window
+        if now >= self._due or (opened is not None and len(opened.log.spans) >= _MAX_SPANS):
             self._act()
-            # `threading` does not count this thread, and a late core looks at that count.
-            _thread.start_new_thread(self._keep_time, ())
-        elif self._window is not None and len(self._window.log.spans) >= _MAX_SPANS:
-            self._act()
+        self._last_call = time.monotonic()
 
     def _keep_time(self) -> None:
         post, test = ctypes.pythonapi.Py_AddPendingCall, ctypes.pythonapi.PyObject_IsTrue
-        while not self._is_over:
+        while spans.before_call is not None:
             time.sleep(min(max(self._due - time.monotonic(), _RETRY), _MAX_SECONDS))
-            if not self._is_posted and time.monotonic() >= self._due:
+            if not self._is_posted:
                 self._is_posted = True
                 if post(test, ctypes.py_object(self)):
                     self._is_posted = False
@@ -79,32 +93,37 @@ class Sampler:
         """The interruption. Through a ctypes callback, a Ctrl-C that came during it would be
         lost."""
         try:
-            if time.monotonic() >= self._due:
+            window.drop_leftover()
+            if threading.get_ident() == self._followed and time.monotonic() >= self._due:
                 self._act()
         finally:
             self._is_posted = False
         return False
 
     def _act(self) -> None:
-        is_first, self._due = not self._due, time.monotonic() + _RETRY
         self._is_over |= window.program_profiles or os.getpid() != self._process
+        self._due = time.monotonic() + (_LAST_GAP if self._is_over else _RETRY)
         if self._is_over or not _is_calm():
             return
         try:
-            if self._window is None:
-                if is_first or not _is_within_op():
-                    self._open()
-            elif self._is_full(self._window):
-                self._window.close()
+            if (opened := self._window) is None:
+                self._open()
+            elif self._is_full(opened):
+                opened.close()
                 _return_freed_memory()
         except Exception as error:
-            self._is_over = True
             notices.warn_of(error, "timing the program", "The report has the times so far.")
+            self._is_over = True
 
     def _open(self) -> None:
-        if window.current is None and not torch_profiler.is_running():
-            self._window = Window(self._receive, is_sample=True)
-            self._due = time.monotonic() + _MAX_SECONDS
+        """An op that began in one window and ended in the next would write to freed memory."""
+        if self._unfinished in map(_place, _stack()):
+            return
+        with window.lock:
+            window.drop_leftover()
+            if window.is_free():
+                self._window = Window(self._receive, is_sample=True)
+                self._due = time.monotonic() + _MAX_SECONDS
 
     @staticmethod
     def _is_full(opened: Window) -> bool:
@@ -113,6 +132,10 @@ class Sampler:
         return is_full and spans.innermost() is None
 
     def _receive(self, timings: Timings) -> None:
+        self._unfinished = _caller_of_op()
+        is_worker = threading.get_ident() != threading.main_thread().ident
+        if is_worker and time.monotonic() - self._last_call > _IDLE:
+            timings.busy = timings.elapsed = 0  # a server has waited for its next request
         if timings.total:
             is_early = not self._early or any(kind.detail == REASON for kind in timings.times)
             (self._early if is_early else self._steady).append(timings)
@@ -128,14 +151,22 @@ def _return_freed_memory() -> None:
 
 def _is_calm() -> bool:
     """A backward pass restores the thread's profiler when it ends, and a capture cannot wait."""
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not (is_capturing or torch_api.is_in_backward())
+    return not (torch_profiler.is_capturing() or torch_api.is_in_backward())
 
 
-def _is_within_op() -> bool:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+def _stack() -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+
+
+def _place(frame: FrameType) -> _Place:
+    return id(frame), frame.f_lasti
+
+
+def _caller_of_op() -> _Place | None:
+    """Of the outermost op that may be running on this thread."""
+    for frame in reversed(_stack()):
         module = str(frame.f_globals.get("__name__"))
-        is_kernel = module.startswith(_WITHIN_OPS) and module != __name__
-        if is_kernel or frame.f_code.co_name == "__torch_dispatch__":
-            return True
-    return False
+        is_kernel = module.startswith(_WITHIN_OPS) and module not in (__name__, window.__name__)
+        if frame.f_back and (is_kernel or frame.f_code.co_name == "__torch_dispatch__"):
+            return _place(frame.f_back)
+    return None

@@ -52,7 +52,7 @@ def spanned(function: Callable[_P, _T]) -> Callable[_P, _T]:
             return function(*args, **kwargs)
         if before_call is not None and not _open.spans:
             before_call()
-        if (kept := log) is None:
+        if (kept := log) is None or not torch_profiler.is_running():
             return function(*args, **kwargs)
         span, start = Span(), time.perf_counter()
         kept.spans[id(span)] = span

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stridewise.core import notices
 from stridewise.core.errors import NotNow, Unsupported
 from stridewise.core.family import Candidate, Family, MakeTrial, P, Trial
 from stridewise.core.notices import warn_once
@@ -212,6 +213,7 @@ def _run_trial(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
+        notices.raise_if_interruption(error)
         raise KernelError(f"{launches[-1].variant.kernel} does not launch: {error}") from error
     memories = isolation.to_host(memories)
     results = [_within(*pair) for pair in zip(memories, trial.results, strict=True)]
