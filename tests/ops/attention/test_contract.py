@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_helpers import assert_near, qkv, seeded, some_mask, step
+from contract_helpers import check_stocks_error
 from helpers import (
     DEVICE,
     H200,
@@ -396,8 +397,4 @@ def test_each_replay_of_a_graph_draws_its_own_dropout():
 )
 def test_invalid_arguments_raise_stocks_error(change):
     tensors, errors = qkv(1, 4, 9, 9, 16), (RuntimeError, IndexError)
-    with pytest.raises(errors) as stock:
-        change(*tensors)
-    with stridewise.enabled(backend="triton"), pytest.raises(errors) as ours:
-        change(*tensors)
-    assert str(ours.value) == str(stock.value)
+    check_stocks_error(lambda: change(*tensors), errors, backend="triton")

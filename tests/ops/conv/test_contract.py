@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from contract_helpers import check_stocks_error
 from helpers import (
     DEVICE,
     MAIN_TARGETS,
@@ -162,14 +163,7 @@ INVALID = {
 
 @pytest.mark.parametrize("name", INVALID)
 def test_invalid_arguments_raise_stocks_error(name):
-    with pytest.raises(RuntimeError) as stock:
-        INVALID[name]()
-    with (
-        stridewise.enabled(backend="triton", keep_channels_last=True),
-        pytest.raises(RuntimeError) as ours,
-    ):
-        INVALID[name]()
-    assert str(ours.value) == str(stock.value)
+    check_stocks_error(INVALID[name], backend="triton", keep_channels_last=True)
 
 
 def test_unsupported_dtype_goes_to_stock_with_a_reason():

@@ -6,6 +6,7 @@ from math import inf
 import pytest
 import torch
 import torch.nn.functional as F
+from contract_helpers import check_stocks_error
 from helpers import (
     DEVICE,
     DTYPES,
@@ -255,11 +256,7 @@ def test_tf32_follows_pytorchs_switch(layout):
     ],
 )
 def test_invalid_arguments_raise_stocks_error(call):
-    with pytest.raises(RuntimeError) as stock:
-        call()
-    with stridewise.enabled(backend="triton"), pytest.raises(RuntimeError) as ours:
-        call()
-    assert str(ours.value) == str(stock.value)
+    check_stocks_error(call, backend="triton")
 
 
 def test_what_is_not_ours_goes_to_stock_with_a_reason():

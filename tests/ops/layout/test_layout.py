@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from contract_helpers import check_double_backward, check_stocks_error
 from helpers import (
     DEVICE,
     DTYPES,
@@ -187,26 +188,13 @@ def test_every_fill_and_rank(value):
 )
 def test_invalid_arguments_raise_stocks_error(function, keep):
     x = randn(2, 3, 4, 4, dtype=torch.float16, layout="last")
-    with pytest.raises(RuntimeError) as theirs:
-        function(x)
-    with stridewise.enabled(keep_channels_last=keep), pytest.raises(RuntimeError) as ours:
-        function(x)
-    assert str(ours.value) == str(theirs.value)
+    check_stocks_error(lambda: function(x), keep_channels_last=keep)
 
 
 @pytest.mark.parametrize("name", ["constant 1-D", "reflect 2-D", "nearest 2-D"])
 def test_double_backward_with_the_mode_on(name):
     shape, function = OPS[name]
-
-    def second(x):
-        x = x.detach().requires_grad_()
-        (first,) = torch.autograd.grad(function(x).pow(3).sum(), x, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), x)[0]
-
-    x = randn(*shape, layout="last")
-    with stridewise.enabled(backend="triton", keep_channels_last=True):
-        result = second(x)
-    assert_right(result, second(exact(x)))
+    check_double_backward(function, randn(*shape, layout="last"))
 
 
 def test_a_traced_graph_has_stocks_strides_with_the_mode_on():

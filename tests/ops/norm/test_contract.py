@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from contract_helpers import check_stocks_error
 from helpers import (
     DEVICE,
     ON_GPU,
@@ -137,13 +138,9 @@ INVALID = {
 @pytest.mark.parametrize("name", INVALID)
 def test_invalid_arguments_raise_stocks_error(name):
     x = randn(2, 4, 3, 6, layout="last")
-    with pytest.raises((RuntimeError, ValueError)) as stock:
-        INVALID[name](x)
+    call, errors = lambda: INVALID[name](x), (RuntimeError, ValueError)
     for keep in (False, True):
-        with stridewise.enabled(backend="triton", keep_channels_last=keep):  # noqa: SIM117
-            with pytest.raises(stock.type) as ours:
-                INVALID[name](x)
-        assert str(ours.value) == str(stock.value)
+        check_stocks_error(call, errors, backend="triton", keep_channels_last=keep)
 
 
 def loss(function):

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from contract_helpers import check_stocks_error
 from helpers import (
     DEVICE,
     DTYPES,
@@ -260,8 +261,4 @@ def test_one_frame_keeps_its_layout_and_can_be_differentiated_twice(function):
 )
 def test_invalid_arguments_raise_stocks_error(function):
     x = randn(2, 3, 4, 4)
-    with pytest.raises(RuntimeError) as theirs:
-        function(x)
-    with stridewise.enabled(backend="triton"), pytest.raises(RuntimeError) as ours:
-        function(x)
-    assert str(ours.value) == str(theirs.value)
+    check_stocks_error(lambda: function(x), backend="triton")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from contract_helpers import check_stocks_error
 from helpers import (
     DEVICE,
     DTYPES,
@@ -96,8 +97,4 @@ def test_the_call_that_pytorch_gives_to_cudnn_is_ours():
 @pytest.mark.parametrize("shape", [(1, 2, 2, 2), (2, 2, 2, 3), (2, 2, 2)])
 def test_invalid_arguments_raise_stocks_error(shape):
     x, grid = randn(2, 3, 4, 4, layout="last"), randn(*shape)
-    with pytest.raises(RuntimeError) as theirs:
-        F.grid_sample(x, grid, align_corners=False)
-    with stridewise.enabled(keep_channels_last=True), pytest.raises(RuntimeError) as ours:
-        F.grid_sample(x, grid, align_corners=False)
-    assert str(ours.value) == str(theirs.value)
+    check_stocks_error(lambda: F.grid_sample(x, grid, align_corners=False), keep_channels_last=True)

@@ -3,13 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from contract_helpers import check_double_backward, check_stocks_error
 from helpers import (
     DEVICE,
     DTYPES,
     any_view,
-    assert_right,
     check_training,
-    exact,
     only_ours,
     randn,
     sized,
@@ -113,16 +112,7 @@ def test_a_16_bit_gradient_is_summed_in_fp32_however_small_the_tensor():
 
 def test_double_backward_with_the_mode_on():
     shape, function = OPS["bicubic"]
-
-    def second(x):
-        x = x.detach().requires_grad_()
-        (first,) = torch.autograd.grad(function(x).pow(3).sum(), x, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), x)[0]
-
-    x = randn(*shape, layout="last")
-    with stridewise.enabled(backend="triton", keep_channels_last=True):
-        result = second(x)
-    assert_right(result, second(exact(x)))
+    check_double_backward(function, randn(*shape, layout="last"))
 
 
 @pytest.mark.parametrize("keep", [False, True])
@@ -132,8 +122,4 @@ def test_double_backward_with_the_mode_on():
 )
 def test_invalid_arguments_raise_stocks_error(function, keep):
     x = randn(2, 3, 4, 4, layout="last")
-    with pytest.raises(RuntimeError) as theirs:
-        function(x)
-    with stridewise.enabled(keep_channels_last=keep), pytest.raises(RuntimeError) as ours:
-        function(x)
-    assert str(ours.value) == str(theirs.value)
+    check_stocks_error(lambda: function(x), keep_channels_last=keep)
