@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from conv_helpers import give_every_plan_a_workspace
 from helpers import (
     DEVICE,
     ON_GPU,
@@ -149,12 +150,7 @@ def test_no_memory_for_the_result_is_raised():
 
 
 def test_no_memory_for_any_plans_workspace_is_left_to_stock(monkeypatch):
-    def build(*arguments, build=family.build):
-        recipe = build(*arguments)
-        recipe.scratch[20] = 512
-        return recipe
-
-    monkeypatch.setattr(family, "build", build)
+    give_every_plan_a_workspace(monkeypatch)
     assert convolve(5) == ["triton"]
     with no_memory_for_workspace():
         assert convolve(5) == ["vendor"]

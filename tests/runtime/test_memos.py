@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compile_helpers import Rewriting
+from conv_helpers import decline_weight_gradients
 from helpers import (
     DEVICE,
     ON_GPU,
@@ -20,6 +21,7 @@ from helpers import (
     python,
     randn,
     sized,
+    tf32_allowed,
 )
 from pairings import OPS, SIDES, Program, operands
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -28,10 +30,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import stridewise
 from stridewise import functional
 from stridewise.core import torch_api
-from stridewise.core.errors import Unsupported
-from stridewise.ops.conv.problem import WEIGHT_GRAD
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch import planner
 from stridewise.runtime.native import core, memos
 
 pytestmark = [pytest.mark.executor("native"), pytest.mark.usefixtures("unchecked_when_interpreted")]
@@ -166,12 +165,7 @@ def test_a_call_that_is_passed_on_stays_out_of_python_and_so_does_a_disabled_one
 
 
 def test_stock_gives_the_gradient_that_is_declined(monkeypatch, new_process):
-    def solve(handle, family, problem, choice, ours=planner.solve):
-        if getattr(problem, "direction", None) == WEIGHT_GRAD:
-            raise Unsupported("not this one")
-        return ours(handle, family, problem, choice)
-
-    monkeypatch.setattr(planner, "solve", solve)
+    decline_weight_gradients(monkeypatch)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     tensors = [randn(2, 4, 9), randn(4, 4, 3), randn(4)]
     answers = trained(F.conv1d, list(map(exact, tensors)))()
@@ -207,13 +201,6 @@ def test_a_memo_for_one_tensor_given_twice_does_not_serve_two():
 
 
 @contextlib.contextmanager
-def _tf32(backend):
-    backend.allow_tf32 = True
-    yield
-    backend.allow_tf32 = False
-
-
-@contextlib.contextmanager
 def _excluded():
     settings.exclude_here(1)
     yield
@@ -221,8 +208,8 @@ def _excluded():
 
 
 CHANGES = {
-    "TF32 in products": lambda: _tf32(torch.backends.cuda.matmul),
-    "TF32 in convolutions": lambda: _tf32(torch.backends.cudnn),
+    "TF32 in products": lambda: tf32_allowed(torch.backends.cuda.matmul),
+    "TF32 in convolutions": lambda: tf32_allowed(torch.backends.cudnn),
     "no cuDNN": lambda: torch.backends.cudnn.flags(enabled=False, allow_tf32=False),
     "attention backends": lambda: sdpa_kernel(SDPBackend.MATH),
     "no gradient": torch.no_grad,

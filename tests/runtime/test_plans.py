@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+from conv_helpers import decline_weight_gradients
 from helpers import DEVICE, assert_right, exact, handle, only_ours, randn, with_gradients
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -12,7 +13,7 @@ import stridewise
 from stridewise import functional
 from stridewise.core.errors import Unsupported, require
 from stridewise.device.arch import TARGETS
-from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD, WEIGHT_GRAD
+from stridewise.ops.conv.problem import BIAS_GRAD, FORWARD
 from stridewise.ops.families import family_named
 from stridewise.runtime import identity
 from stridewise.runtime.dispatch import planner, planning
@@ -124,12 +125,7 @@ def test_a_plan_in_use_outlives_any_number_of_others(monkeypatch, planned):
 
 
 def test_stock_computes_only_the_gradient_that_is_declined(monkeypatch):
-    def solve(handle, family, problem, choice, ours=planner.solve):
-        if getattr(problem, "direction", None) == WEIGHT_GRAD:
-            raise Unsupported("not this one")
-        return ours(handle, family, problem, choice)
-
-    monkeypatch.setattr(planner, "solve", solve)
+    decline_weight_gradients(monkeypatch)
     tensors, grad = [randn(2, 4, 9), randn(4, 4, 3), randn(4)], randn(2, 4, 7)
     answers = with_gradients(F.conv1d, map(exact, tensors), grad)
     for function in (F.conv1d, functional.conv1d):

@@ -1,22 +1,26 @@
 """Without the core, a repeated call skips planning's lookups, and still gives the same bits."""
 
-import contextlib
 import gc
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_right, exact, no_memory_for_workspace, poisoned, randn
+from conv_helpers import decline_weight_gradients, give_every_plan_a_workspace
+from helpers import (
+    DEVICE,
+    assert_right,
+    exact,
+    no_memory_for_workspace,
+    poisoned,
+    randn,
+    tf32_allowed,
+)
 from pairings import OPS, SIDES, Program, operands
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stridewise
-from stridewise.core.errors import require
-from stridewise.ops.conv.family import family
-from stridewise.ops.conv.problem import WEIGHT_GRAD
-from stridewise.runtime.dispatch import planner
 from stridewise.runtime.native import core, memos
 
 pytestmark = [pytest.mark.executor("python"), pytest.mark.usefixtures("unchecked_when_interpreted")]
@@ -50,11 +54,7 @@ def test_a_memo_serves_other_tensors_of_the_same_kind(op):
 
 
 def test_stock_gives_the_gradient_that_is_declined(monkeypatch, new_process):
-    def solve(handle, family, problem, choice, ours=planner.solve):
-        require(getattr(problem, "direction", None) != WEIGHT_GRAD, "not this one")
-        return ours(handle, family, problem, choice)
-
-    monkeypatch.setattr(planner, "solve", solve)
+    decline_weight_gradients(monkeypatch)
     for repeats in range(2):
         tensors = [randn(2, 4, 9), randn(4, 4, 3), randn(4)]
         with SIDES["on"]():
@@ -91,18 +91,11 @@ def test_nor_is_a_zeros_sign_or_an_operands_alignment():
             assert (y[..., :8].signbit() == torch.tensor(value).signbit().item()).all()
 
 
-@contextlib.contextmanager
-def _tf32(library):
-    library.allow_tf32 = True
-    yield
-    library.allow_tf32 = False
-
-
 @pytest.mark.parametrize(
     "change",
     [
-        lambda: _tf32(torch.backends.cuda.matmul),
-        lambda: _tf32(torch.backends.cudnn),
+        lambda: tf32_allowed(torch.backends.cuda.matmul),
+        lambda: tf32_allowed(torch.backends.cudnn),
         lambda: torch.backends.cudnn.flags(enabled=False, allow_tf32=False),
         lambda: sdpa_kernel(SDPBackend.MATH),
         lambda: torch.autocast(DEVICE, torch.bfloat16),
@@ -127,12 +120,7 @@ def test_whatever_python_reads_is_guarded(change):
 
 
 def test_a_memo_that_finds_no_memory_has_the_call_served_in_full(monkeypatch, new_process):
-    def build(*arguments, build=family.build):
-        recipe = build(*arguments)
-        recipe.scratch[20] = 512
-        return recipe
-
-    monkeypatch.setattr(family, "build", build)
+    give_every_plan_a_workspace(monkeypatch)
     x, w = randn(2, 4, 9), randn(4, 4, 3)
     with SIDES["on"]():
         F.conv1d(x, w)

@@ -1,13 +1,15 @@
-"""Runs chosen candidates of a convolution, between guard bands."""
+"""Runs chosen candidates of a convolution between guard bands, and steers its planning."""
 
 from helpers import assert_right, handle
 
+from stridewise.core.errors import require
 from stridewise.core.view import make_view
 from stridewise.ops.common.epilogue import Epilogue
 from stridewise.ops.conv.cases import ConvCase
 from stridewise.ops.conv.family import family
-from stridewise.ops.conv.problem import BIAS, RESIDUAL
+from stridewise.ops.conv.problem import BIAS, RESIDUAL, WEIGHT_GRAD
 from stridewise.ops.conv.reference import make_trial
+from stridewise.runtime.dispatch import planner
 
 GUARD = 4096
 
@@ -53,3 +55,22 @@ def best_of_each(problem, key, arch=None):
     for candidate in family.candidates(problem, arch or handle().arch):
         best.setdefault(key(candidate), candidate)
     return list(best.values())
+
+
+def decline_weight_gradients(monkeypatch):
+    """Leaves them to stock, with the reason "not this one"."""
+
+    def solve(handle, family, problem, choice, ours=planner.solve):
+        require(getattr(problem, "direction", None) != WEIGHT_GRAD, "not this one")
+        return ours(handle, family, problem, choice)
+
+    monkeypatch.setattr(planner, "solve", solve)
+
+
+def give_every_plan_a_workspace(monkeypatch):
+    def build(*arguments, build=family.build):
+        recipe = build(*arguments)
+        recipe.scratch[20] = 512
+        return recipe
+
+    monkeypatch.setattr(family, "build", build)

@@ -132,6 +132,13 @@ def no_memory_for_workspace():
 
 
 @contextlib.contextmanager
+def tf32_allowed(library):
+    library.allow_tf32 = True
+    yield
+    library.allow_tf32 = False
+
+
+@contextlib.contextmanager
 def only_ours(**settings):
     """Enables our kernels, and asserts that they took every call."""
     with stridewise.enabled(backend="triton", **settings), stridewise.trace() as trace:
