@@ -23,10 +23,10 @@ def _ours_at_any_size(monkeypatch):
     monkeypatch.setattr(gains, "reading_time", lambda problem, arch: 1e6)
 
 
-def fired_in(function, training=True):
+def fired_in(function):
     backend = Rewriting()
     tensors = [randn(1, 8, 6, 5), randn(8, 8, 3, 3) / 8, randn(8)]
-    _, calls = check(lambda x, w, b: function(x * 2, w, b), tensors, training, backend)
+    _, calls = check(lambda x, w, b: function(x * 2, w, b), tensors, True, backend)
     assert {(call.backend, call.copies) for call in calls} == {("triton", 0)}
     assert "var_mean" not in {call.op for call in calls}
     return dict(backend.fired_late)

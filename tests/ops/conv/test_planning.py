@@ -31,8 +31,8 @@ CASES = {case.name: case for case in load_cases()}
 H100, A100 = archs.TARGETS["sm_90"], archs.nvidia(80, 108, 163 << 10)
 
 
-def auto_takes(name, layout, which, arch, dtype="bf16"):
-    problem = CASES[name].problem(layout, which, dtype)
+def auto_takes(name, layout, which, arch):
+    problem = CASES[name].problem(layout, which, "bf16")
     best = family.candidates(problem, arch, only_best=True)[0]
     return family.gains(problem, arch, best.microseconds)
 
@@ -51,9 +51,9 @@ def test_auto_on_a_timed_card_takes_the_whole_benchmark():
         assert auto_takes(name, layout, which, H100), (name, layout, which)
 
 
-def reason_for(case, layout, which, dtype="bf16", arch=H100):
+def reason_for(case, layout, which, dtype="bf16"):
     torch.backends.cudnn.allow_tf32 = True
-    reason = refusal(family.require_gain, case.problem_on(arch, layout, which, dtype), arch, 1e9)
+    reason = refusal(family.require_gain, case.problem_on(H100, layout, which, dtype), H100, 1e9)
     return reason and str(reason).removeprefix("auto: the vendor is faster on ")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stridewise.core.recipe import Number
 from stridewise.core.view import View
 
-RESULT, FIRST, SECOND = range(3)
+RESULT, FIRST = range(2)  # slots; a second input follows the first
 
 
 class Problem(NamedTuple):
