@@ -1,4 +1,4 @@
-"""Pins what `core/torch_api.py` takes from PyTorch's internals. Triton's are pinned by the
+"""Pins what `core/torch_*.py` take from PyTorch's internals. Triton's are pinned by the
 cross-compilation and by every interpreted kernel."""
 
 import itertools

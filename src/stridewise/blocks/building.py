@@ -32,7 +32,8 @@ from stridewise.runtime.dispatch.tracing import LAYOUTS_ALONE
 @functools.cache
 def _worker(process: int) -> ThreadPoolExecutor:
     """One thread, since a recording changes state for a moment. It must also last: where there is
-    no GPU, fake tensors leave PyTorch a pointer into the thread that first made them."""
+    no GPU, fake tensors leave PyTorch a pointer into the thread that first made them.
+    `process` only keys the cache, so that a forked child gets a thread of its own."""
     return ThreadPoolExecutor(1, "stridewise-fuse")
 
 

@@ -23,20 +23,9 @@ from stridewise.core import torch_modules
 # Modules whose code only leads to a recorded op, or to a switch that the recording checks.
 _PASSED = (
     *("torch.nn.functional", "torch.functional", "torch._tensor", "torch.overrides", "torch._ops"),
-    *(
-        "torch._VF",
-        "torch._jit_internal",
-        "torch.autograd.grad_mode",
-        "torch.amp",
-        "torch.utils._device",
-    ),
-    *(
-        "torch.utils._contextlib",
-        "torch._C",
-        "stridewise.blocks",
-        "stridewise.core",
-        "stridewise.runtime",
-    ),
+    *("torch._VF", "torch._jit_internal", "torch.autograd.grad_mode", "torch.amp", "torch._C"),
+    *("torch.utils._device", "torch.utils._contextlib"),
+    *("stridewise.blocks", "stridewise.core", "stridewise.runtime"),
 )
 # Those whose code reads no attributes that matter. What it calls is still judged.
 _PURE = {

@@ -69,6 +69,7 @@ def tuned_families() -> frozenset[str]:
 
 @functools.lru_cache(1)
 def _families_in(folder: Path, names: frozenset[str]) -> frozenset[str]:
+    """`names` only keys the cache, so that the folder is read again when its files change."""
     return frozenset(Store(folder).families)
 
 
