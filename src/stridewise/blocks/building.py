@@ -120,12 +120,12 @@ def _build(
     _require_none_kept(recorder)
     graph = recorder.graph
     graph.output(tuple(ending.outputs))
-    original = comparison.remember(graph)
+    comparison.remember(graph)
     reading.find_steps(graph, is_compiled=False)
     fired = rules.fuse(graph, lowering.rules_that_lose(graph)) if fuses else Counter[str]()
     if not (fired or any(node.target is steps.convolution for node in graph.nodes)):
         raise Unfusable("nothing in it can be fused")
-    comparison.require_same(graph, original)
+    comparison.require_same(graph)
     # A filter is split where the pieces of a `cat` meet, and only an image's channels are guarded.
     splits = graph.find_nodes(op="call_function", target=filters.input_channels)
     recorder.needs_its_sizes |= any(value(node).dim() == 3 for node in splits)

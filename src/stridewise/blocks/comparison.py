@@ -17,24 +17,22 @@ from torch.fx.node import map_aggregate
 
 from stridewise.blocks.state import Unfusable
 from stridewise.fusion import steps
-from stridewise.fusion.nodes import called, value
+from stridewise.fusion.nodes import CASTS, called, value
 from stridewise.runtime import isolation
 
 _ORIGINAL = "original"  # in a node's `meta`: the node that has its value in the recorded graph
 _SIDES = (5, 16, 64, 1 << 30)  # of a small input, until the calls take it
 _TOLERANCE = 1e-4
 _RANDOM = 100_003  # values, which a larger tensor repeats
-_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 _passed: set[str] = set()
 
 
-def remember(graph: Graph) -> Graph:
-    """Gives a copy, to which the rewritten nodes will point."""
-    original, copies = Graph(), dict[Node, Node]()
-    original.graph_copy(graph, copies)
+def remember(graph: Graph) -> None:
+    """Points each node to its twin in a copy of the graph, which no rule rewrites."""
+    copies: dict[Node, Node] = {}
+    Graph().graph_copy(graph, copies)
     for node, copy in copies.items():
         node.meta[_ORIGINAL] = copy
-    return original
 
 
 def _ancestors(last: Node, ends: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
@@ -108,7 +106,7 @@ class _Evaluation:
                 is_read = is_product or call.kwargs.get("weight") is argument
                 return operand if is_read and operand.numel() >= _RANDOM else operand.clone()
 
-            is_cast = called(call) in _CASTS
+            is_cast = called(call) in CASTS
             args, kwargs = map_aggregate(
                 (call.args[: 1 if is_cast else None], {} if is_cast else call.kwargs), given
             )
@@ -147,7 +145,8 @@ def _agree(ours: list[Node], theirs: list[Node], kept: dict[Node, int]) -> bool:
     return False
 
 
-def require_same(graph: Graph, original: Graph) -> None:
+def require_same(graph: Graph) -> None:
+    """Of a graph that was rewritten after `remember`. Raises `Unfusable`."""
     for step in graph.nodes:
         if step.target not in steps.ALL or _ORIGINAL not in step.meta:
             continue

@@ -15,10 +15,9 @@ from stridewise.blocks.recording import Recorder
 from stridewise.blocks.source import Source
 from stridewise.blocks.state import MISSING, Change, State, Unfusable, is_constant, is_library
 from stridewise.core import torch_api
-from stridewise.core.tensors import looks_channels_last
+from stridewise.core.tensors import CHANNELS_LAST_BY_RANK, looks_channels_last
 
 _BASES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Program(NamedTuple):
@@ -103,7 +102,7 @@ class Ending:
 
 def _kind_of(x: Tensor) -> tuple[object, ...] | None:
     """All that a graph which serves any sizes knows of a tensor. None if it is not dense."""
-    shape, last = x.shape, _FORMATS.get(x.dim(), torch.contiguous_format)
+    shape, last = x.shape, CHANNELS_LAST_BY_RANK.get(x.dim(), torch.contiguous_format)
     layout = (
         x.is_contiguous(),
         x.is_contiguous(memory_format=last),

@@ -15,6 +15,7 @@ from stridewise.core.view import FLOATS, VECTOR_BYTES, View, dense_strides, make
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, t.torch_name) for name, t in TABLE.items()}
 DTYPE_NAMES = {DTYPES[name]: name for name in FLOATS}
 _ALL_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+CHANNELS_LAST_BY_RANK = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def require_float(tensor: Tensor) -> None:

@@ -26,8 +26,8 @@ def call_unfused(module: torch.nn.Module, /, *args: object, **kwargs: object) ->
 def module_calls() -> list[dict[str, Any]]:
     """The `self`, `args` and `kwargs` of the innermost and the outermost module that this thread is
     calling; or nothing."""
-    code, stack = torch.nn.Module._call_impl.__code__, traceback.walk_stack(sys._getframe())
-    frames = [frame for frame, _ in stack if frame.f_code is code]
+    stack = traceback.walk_stack(sys._getframe())
+    frames = [frame for frame, _ in stack if frame.f_code is MODULE_CALL]
     return [frame.f_locals for frame in frames[:1] + frames[-1:]]
 
 

@@ -16,6 +16,7 @@ from stridewise.ops.common.activations import ACTIVATIONS
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
 from stridewise.runtime.dispatch.operator import fits_fp32
 
+CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 _IN_PLACE = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv"}
 _RESHAPING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "set_"}
 _RESHAPING |= {"as_strided_", "resize_", "resize_as_"}

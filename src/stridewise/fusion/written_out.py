@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from stridewise.fusion import fakes, filters, steps
 from stridewise.fusion.nodes import (
+    CASTS,
     activation_of,
     called,
     erase_unused,
@@ -32,7 +33,6 @@ from stridewise.fusion.nodes import (
 )
 from stridewise.fusion.reading import may_be_ours
 
-_CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "truediv": 1}
 # `normalize` clamps a norm, where an RMS norm adds to a square. Up to its default, that tells only
@@ -54,7 +54,7 @@ def _other(node: object, name: str, operand: Node) -> Any:
 
 def _cast_from(node: Any) -> Any:
     """The operand of a call that changes nothing but the floating-point dtype, or else None."""
-    if called(node) not in _CASTS or node.kwargs.keys() - {"dtype"}:
+    if called(node) not in CASTS or node.kwargs.keys() - {"dtype"}:
         return None
     new, old = value(node), value(node.args[0])
     floats = fakes.is_plain(new) and new.is_floating_point() and old.is_floating_point()
@@ -101,7 +101,7 @@ def no_op(node: Node) -> bool:
             is_same = not (is_callers(node) or is_written_after(node, node))
     else:
         is_same = value(node) is value(x)
-        is_same = is_same and (name in _CASTS or (name == "contiguous" and _is_whole(x)))
+        is_same = is_same and (name in CASTS or (name == "contiguous" and _is_whole(x)))
     if is_same:
         node.replace_all_uses_with(x)
         node.graph.erase_node(node)

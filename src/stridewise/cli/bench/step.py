@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import stridewise
+from stridewise.core.tensors import CHANNELS_LAST_BY_RANK
 
 # A mean over millions of pixels has gradients that fp16 rounds to zero, which would leave little
 # to compare. This scale lifts them, and lets a gradient of up to 255 stay finite.
@@ -62,7 +63,7 @@ def random_input(*shape: int) -> Inputs:
 
 def to_channels_last(model: nn.Module, x: Tensor) -> Tensor:
     """By PyTorch's own means, where they serve. Gives the input to use."""
-    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    layout = CHANNELS_LAST_BY_RANK.get(x.dim())
     if layout and {p.dim() for p in model.parameters() if p.dim() > 3} == {x.dim()}:
         model.to(memory_format=layout)  # type: ignore[call-overload]
     else:

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stridewise.core.tensors import looks_channels_last
+from stridewise.core.tensors import CHANNELS_LAST_BY_RANK, looks_channels_last
 from stridewise.runtime import isolation
 from stridewise.runtime.native import memos
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class _GroupNorm(NamedTuple):
@@ -33,8 +31,10 @@ def _group_norm_on(device: torch.device) -> _GroupNorm:
 
 def suggested_format(x: Tensor) -> torch.memory_format:
     """As `Tensor::suggest_memory_format`."""
-    last = x.dim() in _CHANNELS_LAST and x.stride(1) <= x.stride(-1) and looks_channels_last(x)
-    return _CHANNELS_LAST[x.dim()] if last else torch.contiguous_format
+    last = (
+        x.dim() in CHANNELS_LAST_BY_RANK and x.stride(1) <= x.stride(-1) and looks_channels_last(x)
+    )
+    return CHANNELS_LAST_BY_RANK[x.dim()] if last else torch.contiguous_format
 
 
 def group_norm_format(x: Tensor) -> torch.memory_format:
