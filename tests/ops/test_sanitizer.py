@@ -22,7 +22,7 @@ def solvers():
 
 
 def test_the_self_test_has_every_solver():
-    jobs = list(self_test._jobs(Handle(torch.device("cpu"), named("sm_90"))))
+    jobs = list(self_test.jobs_for(Handle(torch.device("cpu"), named("sm_90"))))
     assert {job.best.solver for job in jobs} >= solvers() >= {"halo", "nll", "repack"}
 
 
@@ -40,4 +40,4 @@ def test_every_solver_stays_within_its_tensors(tmp_path):
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
     ran = {line.split()[1] for line in done.stdout.splitlines() if line.endswith(": ok")}
-    assert ran == {job.best.solver for job in self_test._jobs(handle())}
+    assert ran == {job.best.solver for job in self_test.jobs_for(handle())}

@@ -71,7 +71,7 @@ def best(family, problem, solver=None):
 def from_self_test():
     """Each solver once for each operation, and the Hopper solver every time."""
     kinds = {}
-    for family, problem, candidate in self_test._jobs(Handle(torch.device("cpu"), H100)):
+    for family, problem, candidate in self_test.jobs_for(Handle(torch.device("cpu"), H100)):
         job, words = Job(family.name, problem, candidate), family.describe(problem).split()
         kind = (candidate.solver, *words[:2], frozenset(v.kernel for v in job.variants))
         kinds.setdefault(job if candidate.solver == "hopper" else kind, job)

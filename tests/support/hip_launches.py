@@ -52,7 +52,7 @@ def problems(arch):
         (repack_family.family, repack_family.RepackProblem(source)),
     ):
         yield from ((family, each, candidate) for candidate in family.candidates(each, arch))
-    yield from self_test._jobs(Handle(HOST, arch))
+    yield from self_test.jobs_for(Handle(HOST, arch))
 
 
 def leaves(items):

@@ -114,7 +114,7 @@ def _build(
     state = State(source := Source())
     state.add_root(args, "args", True)
     state.add_root(kwargs, "kwargs", True)
-    of_arguments = len(state.lines)
+    argument_lines = len(state.lines)
     state.add_root(module, "module", False)
     recorder, ending = _recorded(module, args, kwargs, state)
     _require_none_kept(recorder)
@@ -135,4 +135,4 @@ def _build(
         raise Unfusable("fusing it would save less time than its guards take")
     recorder.needs_its_sizes |= any(node.target is calls.with_strides for node in graph.nodes)
     summary = ", ".join([f"{count} {rule}" for rule, count in fired.items()]) or LAYOUTS_ALONE
-    return written(graph, source, guard_lines(state, recorder, of_arguments), ending, summary)
+    return written(graph, source, guard_lines(state, recorder, argument_lines), ending, summary)

@@ -146,10 +146,8 @@ class _Lowering:
         if not _is_wholly_ours(step, args):
             step.update_kwarg("x", _last(step, "x"))
             return
-        norm, args = (
-            self._moments.get(step),
-            args._replace(x=_NONE, w=_NONE, bias=None, residual=None),
-        )
+        norm = self._moments.get(step)
+        args = args._replace(x=_NONE, w=_NONE, bias=None, residual=None)
         if norm is not None:
             args = args._replace(moments=True, norm_groups=norm.args[-1].args.norm.groups)  # type: ignore[union-attr]
         template = _template(step, args, given["dtype"], "x", "weight", "bias", "residual")
@@ -174,11 +172,8 @@ class _Lowering:
 
     def norm(self, step: Node) -> None:
         given: dict[str, Any] = dict(step.kwargs)
-        x, dtype, residual = (
-            given["x"],
-            given.get("dtype", value(step).dtype),
-            given.get("residual"),
-        )
+        x, residual = given["x"], given.get("residual")
+        dtype = given.get("dtype", value(step).dtype)
         if step.target is steps.rms_norm:
             dim = given["dim"]
             kind = Norm(
@@ -208,11 +203,7 @@ class _Lowering:
             self.fired["statistics"] += 1
         if kind.layout == CHANNELS_LAST:
             x, residual = _last(step, "x"), _last(step, "residual")
-        roles = (
-            ("x", "weight", "bias", "residual")
-            if not kind.sizes
-            else ("x", "weight", "", "residual")
-        )
+        roles = ("x", "weight", "" if kind.sizes else "bias", "residual")  # RMS has no bias
         template = _template(step, args, dtype, *roles)
         mean, variance = given.get("running") or (None, None)
         tensors = (x, given["weight"], given.get("bias"), residual, mean, variance, None, None)
@@ -361,15 +352,14 @@ def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
         layouts.restore_strides(graph, lambda node: node in watched or output in node.users)
     )
     for node in list(graph.nodes)[::-1]:
-        name = (
-            "norm"
-            if node.target in steps.NORMS
-            else node.target.__name__
-            if node.target in steps.ALL
-            else "other"
-        )
-        if not node._erased:
-            getattr(lowering, name)(node)
+        if node._erased:
+            continue
+        if node.target in steps.NORMS:
+            lowering.norm(node)
+        elif node.target in steps.ALL:
+            getattr(lowering, node.target.__name__)(node)
+        else:
+            lowering.other(node)
     return lowering.fired + merging.merge(graph)
 
 

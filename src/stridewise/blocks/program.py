@@ -135,10 +135,10 @@ def _tensor_guards(state: State, recorder: Recorder, arguments: bool) -> list[st
     return lines
 
 
-def guard_lines(state: State, recorder: Recorder, of_arguments: int) -> list[str]:
-    """The arguments come first, since they are the likeliest to differ. So many of the state's
-    lines are theirs."""
-    first, rest = state.lines[:of_arguments], state.lines[of_arguments:]
+def guard_lines(state: State, recorder: Recorder, argument_lines: int) -> list[str]:
+    """The arguments' guards come first, since they are the likeliest to fail. They are the state's
+    first `argument_lines` lines."""
+    first, rest = state.lines[:argument_lines], state.lines[argument_lines:]
     arguments, others = (_tensor_guards(state, recorder, which) for which in (True, False))
     is_bound = {line.partition(" = ")[0] for line in first}.issuperset(
         state.variables[key] for key, (_, is_argument) in state.tensors.items() if is_argument

@@ -40,11 +40,11 @@ def unfuse(model: Model) -> Model:
 
 
 def fuse_every_model(fuses: bool = True) -> None:
-    """From now on, each module is fused when it is first called. Unless it `fuses`, only the
-    activations are converted to channels-last.
+    """From now on, each module is fused when it is first called. If `fuses` is false, no rule is
+    applied, and the module only keeps its activations in channels-last.
 
-    That converts a model that knows nothing of it. With converted weights, its `view` calls could
-    raise, and a write through `weight.flatten()` would be lost.
+    The weights are never converted. In a program that does not expect that, a `view` could raise,
+    and a write through `weight.flatten()` would be lost.
     """
     if versions.is_supported():
         _install()

@@ -13,7 +13,7 @@ import sys
 import types
 import zipfile
 
-_earlier_mains: list[types.ModuleType] = []  # ours is still running
+_earlier_mains: list[types.ModuleType] = []  # kept alive, since our own `__main__` still runs
 
 
 def command_for(target: str) -> str | None:
@@ -34,10 +34,8 @@ def launch(target: str, arguments: list[str], is_module: bool) -> None:
     elif sys.platform == "win32":  # there, `exec` does not keep the process
         sys.exit(subprocess.call([command, *arguments]))
     else:
-        for number in (
-            signal.SIGPIPE,
-            signal.SIGXFSZ,
-        ):  # Python ignores these, and a shell does not
+        # Python ignores these signals, and a shell does not.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         try:
             os.execv(command, [target, *arguments])

@@ -24,7 +24,7 @@ class Options(NamedTuple):
     wait: bool = False
     report: bool = False
     report_file: str | None = None
-    budget: float | None = None  # of tuning
+    budget: float | None = None  # seconds of tuning for each problem; None does not tune
     is_first: bool = True  # whether no ancestor of this process has imported PyTorch
 
 
@@ -35,9 +35,9 @@ def pass_on(options: Options) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_BOOTSTRAP, *paths]))
 
 
-@functools.cache  # `run` may itself be the child of another
+@functools.cache  # it is called twice under `warm`, and when one `run` starts another
 def switch_on() -> None:
-    """PyTorch has been imported. A failure here must not fail that import."""
+    """Applies the options as PyTorch's import ends. A failure here must not fail that import."""
     if not os.environ.get(RUN_VARIABLE):
         return
     with notices.dispensable("switching on"):
@@ -71,7 +71,7 @@ def _enable(options: Options) -> None:
 
 
 def _tell_if_idle() -> None:
-    """Whatever is wrong with a GPU that is there is told at its first call."""
+    """Says so if there is no GPU. One that we cannot use is reported at its first call."""
     import torch
 
     from stridewise.runtime.handle import interpreting

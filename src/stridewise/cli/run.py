@@ -34,7 +34,6 @@ Backend = Annotated[
     str | None, typer.Option(help="auto, triton, vendor or a library, such as cudnn.")
 ]
 AsModule = Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")]
-
 ChannelsLast = Annotated[
     bool,
     typer.Option("--channels-last", help="Run its models in channels-last, and keep that layout."),
@@ -114,7 +113,7 @@ def start(options: Options, target: str, arguments: list[str], module: bool) -> 
 
 
 def check(target: str, module: bool, backend: str | None) -> str | None:
-    """Returns the backend's plain name."""
+    """Fails on a missing target or an unknown backend. Returns the backend in lower case."""
     if not module and not os.path.exists(target) and not command_for(target):
         fail(f"cannot open {target!r}: no such file, and no such command on the PATH", 2)
     return backend and checked("backend", [backend.strip().lower()], (*BACKENDS, *LIBRARIES))[0]

@@ -30,8 +30,8 @@ def lines(stream: BinaryIO) -> Iterator[Line]:
     rest, feeds, returns = "", 0, 0
     for chunk in chunks:
         # Files that were joined keep their byte-order marks.
-        *num_splits, rest = _LINE_END.split(rest + chunk.replace("\ufeff", ""))
-        for text, end in zip(num_splits[::2], num_splits[1::2], strict=True):
+        *pieces, rest = _LINE_END.split(rest + chunk.replace("\ufeff", ""))
+        for text, end in zip(pieces[::2], pieces[1::2], strict=True):
             yield Line((feeds or returns) + 1, text.rstrip("\r"))
             feeds, returns = feeds + (end == "\n"), returns + (end == "\r")
         if len(rest) > 2 * LONGEST_LINE:

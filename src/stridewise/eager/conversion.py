@@ -1,6 +1,6 @@
 """Puts a model's convolution weights into channels-last, and back.
 
-Models that are already stored name `_after_loading` and `_before_forward`, so both stay here.
+A model that version 0.1.0 pickled names `_after_loading` and `_before_forward`, so both stay here.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ Model = TypeVar("Model")
 Exclusion = nn.Module | type[nn.Module] | str
 
 _MARK = "_keeps_channels_last"  # on a converted module, and all that a pickle of it has of ours
-_STORED_MARK = "_stridewise_channels_last"  # the same, in a pickle that names the hooks too
+_STORED_MARK = "_stridewise_channels_last"  # the mark in a pickle of version 0.1.0
 _PATCH_CHANNELS = 16  # a patch embedding has no more
 
 

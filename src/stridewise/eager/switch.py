@@ -23,7 +23,7 @@ from stridewise.runtime.native import activation
 from stridewise.runtime.settings import Settings
 
 _HOOKS = {name: families.module_of(name, "aten") for name in families.NAMES}
-_earlier: dict[str, str | None] = {}  # its own value, while it is ours
+_earlier: dict[str, str | None] = {}  # the program's value of `SUGGEST_NHWC`, while we set it
 foresight.predictors[CONVOLUTION] = lookahead.calls_after
 
 

@@ -16,7 +16,7 @@ def _switch_on() -> None:
 
 
 def _start() -> None:
-    """It then gives way to the `sitecustomize` that it has shadowed."""
+    """Installs the import hook, and then gives way to the `sitecustomize` that this one shadows."""
     after_import = __import__("stridewise_import_hook").after_import
     after_import("torch", _switch_on)
     here, this = os.path.dirname(os.path.abspath(__file__)), sys.modules.pop(__name__)

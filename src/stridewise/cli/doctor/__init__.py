@@ -28,11 +28,11 @@ def doctor(
     if self_test and not torch.cuda.device_count():
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, which fixes its mode
 
-    from stridewise.cli.doctor import installation as tool
+    from stridewise.cli.doctor.installation import describe_installation
     from stridewise.core import versions
 
     lines = []
-    for line in tool.describe_installation():  # each shows at once, in case a launch is fatal
+    for line in describe_installation():  # each shows at once, in case a launch is fatal
         typer.echo(line)
         lines.append(line)
     if not self_test:

@@ -41,9 +41,8 @@ def describe_installation() -> Iterator[str]:
     ):
         yield title
         yield from (f"  {line}" for line in section())
-        if why := refusal(
-            versions.require_supported
-        ):  # then the other sections have nothing to add
+        # On an unsupported PyTorch, the other sections have nothing to add.
+        if why := refusal(versions.require_supported):
             yield f"{why}. PyTorch's own kernels are used."
             return
 

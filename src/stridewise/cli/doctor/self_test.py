@@ -27,7 +27,7 @@ def run_self_test() -> Iterator[tuple[str, bool]]:
             yield f"  device {index}: {reason}", False
 
 
-def _jobs(handle: Handle) -> Iterator[Planned]:
+def jobs_for(handle: Handle) -> Iterator[Planned]:
     """Each problem with the best candidate of each solver that applies, in TF32 and without."""
     jobs = [job for name in families.NAMES for job in families.module_of(name, "cases").SELF_TEST]
     for family, described, *_ in [task for job in jobs for task in job.tasks(handle.arch)]:
@@ -40,7 +40,7 @@ def _jobs(handle: Handle) -> Iterator[Planned]:
 
 
 def _test_device(handle: Handle) -> Iterator[tuple[str, bool]]:
-    jobs = list(_jobs(handle))
+    jobs = list(jobs_for(handle))
     handle.load(v for f, problem, c in jobs for v in variants_of(f, problem, handle.arch, [c]))
     for job in jobs:
         what, fault = " ".join(job.family.describe(job.problem).split()[:4]), fault_of(handle, job)

@@ -107,7 +107,9 @@ class _Budget:
 # These workers import PyTorch, so there are few.
 _references = Pool(lambda waiting: max(1, min(4, cores() // 5)), {"OMP_NUM_THREADS": "2"})
 _checks: weakref.WeakKeyDictionary[Handle, dict[Variant, _Check]] = weakref.WeakKeyDictionary()
-_here, _budget, _next_poll, _has_deferred = _Thread(), _Budget(), 0.0, False
+_here, _budget = _Thread(), _Budget()
+_next_poll = 0.0  # on the monotonic clock
+_has_deferred = False  # whether the program has been told that stock stands in
 
 
 @contextlib.contextmanager
@@ -170,9 +172,9 @@ def stock_can_serve(family: Family[P], problem: P, arch: Arch) -> bool:
 
 
 def request(handle: Handle, needs: Sequence[Need]) -> bool:
-    """Starts the work. Gives False if the caller is to do it now: no worker can, or an earlier
-    process has left only the checks. Without that, a call made once in each run would never be
-    ours."""
+    """Starts the work. Gives False if the caller is to do it now, because no worker can, or because
+    the kernels are cached and only their checks are left. If those were deferred too, a call made
+    once in each run would never be ours."""
     global _has_deferred
     if _here.stands_in:
         return True

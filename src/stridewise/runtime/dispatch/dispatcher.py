@@ -1,4 +1,4 @@
-"""Finds a call's plan and runs it. Only this module falls back to stock, or traces a call."""
+"""Finds a call's plan and runs it. Only this module falls back to stock, and traces why."""
 
 from __future__ import annotations
 

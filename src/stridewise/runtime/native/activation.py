@@ -74,10 +74,8 @@ class Hook:
     def _register(self, key: str) -> None:
         space, _, name = self.op.partition("::")
         serve, first = self.serve, int(self.kind == Kind.COMPOSITE)
-        defaults, in_python = (
-            torch_api.defaults_of(self.op),
-            python_memos.kernel_for(serve, bool(first), self.switches),
-        )
+        defaults = torch_api.defaults_of(self.op)
+        in_python = python_memos.kernel_for(serve, bool(first), self.switches)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if (library := core.library) is None:
