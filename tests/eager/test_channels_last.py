@@ -8,18 +8,13 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, assert_right, cli, randn
+from helpers import DEVICE, assert_right, cli, is_last, randn
 from torch import nn
 from torch.nn.utils import parametrizations
 
 import stridewise
-from stridewise.core.view import dense_strides
 
 pytestmark = pytest.mark.usefixtures("unchecked_when_interpreted")
-
-
-def is_last(tensor):
-    return tensor.stride() == dense_strides(tensor.shape, True)
 
 
 def mixed():

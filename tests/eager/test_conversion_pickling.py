@@ -8,21 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import python
+from helpers import is_last, python
 from torch import nn
 from torch.nn.utils import parametrizations
 
 import stridewise
-from stridewise.core.view import dense_strides
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 # Saved by version 0.1.0: weight-normed, spectral-normed, transposed and excluded convolutions.
 STORED = Path(__file__).parents[1] / "stored" / "converted-0.1.0.pt"
-
-
-def is_last(tensor):
-    return tensor.stride() == dense_strides(tensor.shape, True)
 
 
 def network():

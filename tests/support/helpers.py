@@ -60,6 +60,11 @@ def any_view(data, shape, dtype):
     return memory.as_strided(shape, strides, offset).copy_(torch.randn(shape, device=DEVICE))
 
 
+def is_last(tensor):
+    """Whether it is dense and channels-last, in its dimensions of size 1 too."""
+    return tensor.stride() == dense_strides(tensor.shape, True)
+
+
 def exact(tensor):
     """A float64 copy, whose convolutions are never ours."""
     return None if tensor is None else tensor.detach().double().contiguous()
