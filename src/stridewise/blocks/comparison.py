@@ -82,13 +82,12 @@ class _Evaluation:
                 for other in user.all_input_nodes if called(user) == "add" else ():
                     shape = list(results[other].shape) if other in results else shape
             count = prod(shape)
-            values = self._random.roll(7919 * len(self._operands)).repeat(count // _RANDOM + 1)[
-                :count
-            ]
+            rolled = self._random.roll(7919 * len(self._operands))
+            values = rolled.repeat(count // _RANDOM + 1)[:count]
             is_vector = node not in self._kept and count == max(shape, default=1)
-            self._operands[node] = (values.abs() + 0.5 if is_vector else values).view(
-                shape
-            )  # as a variance
+            if is_vector:  # it may be a variance, which must be positive
+                values = values.abs() + 0.5
+            self._operands[node] = values.view(shape)
         return self._operands[node]
 
     def result_of(self, calls: list[Node]) -> Tensor:

@@ -5,13 +5,8 @@ from __future__ import annotations
 from stridewise.cli.replay.commands import Command
 from stridewise.ops.norm.cases import NormCase
 
-_TRAITS = (
-    "family",
-    "name",
-    "layouts",
-    "passes",
-    "own_dtype",
-)  # of the benchmark, and not of the problem
+# These fields of a case describe the benchmark, and not the problem.
+_TRAITS = ("family", "name", "layouts", "passes", "own_dtype")
 _MAX_LISTED = 8  # of the lengths of sequences
 
 

@@ -31,10 +31,9 @@ def _group_norm_on(device: torch.device) -> _GroupNorm:
 
 def suggested_format(x: Tensor) -> torch.memory_format:
     """As `Tensor::suggest_memory_format`."""
-    last = (
-        x.dim() in CHANNELS_LAST_BY_RANK and x.stride(1) <= x.stride(-1) and looks_channels_last(x)
-    )
-    return CHANNELS_LAST_BY_RANK[x.dim()] if last else torch.contiguous_format
+    if x.dim() in CHANNELS_LAST_BY_RANK and x.stride(1) <= x.stride(-1) and looks_channels_last(x):
+        return CHANNELS_LAST_BY_RANK[x.dim()]
+    return torch.contiguous_format
 
 
 def group_norm_format(x: Tensor) -> torch.memory_format:
