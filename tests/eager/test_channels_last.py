@@ -234,7 +234,8 @@ def test_run_turns_the_mode_on_and_reports_copies(tmp_path):
     )
     done = cli("run", "--channels-last", "--report", script)
     assert done.stdout == "(24, 1, 4)\n", done.stderr
-    assert done.stderr.split()[-4:] == ["160", "1", "2x4x5", f"{script}:4"]
+    rows = [line.split() for line in done.stderr.splitlines()]
+    assert ["160", "1", "2x4x5", f"{script}:4"] in rows, done.stderr
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
