@@ -32,7 +32,8 @@ from stridewise.runtime.dispatch.tracing import LAYOUTS_ALONE
 @functools.cache
 def _worker(process: int) -> ThreadPoolExecutor:
     """One thread, since a recording changes state for a moment. It must also last: where there is
-    no GPU, fake tensors leave PyTorch a pointer into the thread that first made them."""
+    no GPU, fake tensors leave PyTorch a pointer into the thread that first made them.
+    `process` only keys the cache, so that a forked child gets a thread of its own."""
     return ThreadPoolExecutor(1, "stridewise-fuse")
 
 
@@ -114,18 +115,18 @@ def _build(
     state = State(source := Source())
     state.add_root(args, "args", True)
     state.add_root(kwargs, "kwargs", True)
-    of_arguments = len(state.lines)
+    argument_lines = len(state.lines)
     state.add_root(module, "module", False)
     recorder, ending = _recorded(module, args, kwargs, state)
     _require_none_kept(recorder)
     graph = recorder.graph
     graph.output(tuple(ending.outputs))
-    original = comparison.remember(graph)
+    comparison.remember(graph)
     reading.find_steps(graph, is_compiled=False)
     fired = rules.fuse(graph, lowering.rules_that_lose(graph)) if fuses else Counter[str]()
     if not (fired or any(node.target is steps.convolution for node in graph.nodes)):
         raise Unfusable("nothing in it can be fused")
-    comparison.require_same(graph, original)
+    comparison.require_same(graph)
     # A filter is split where the pieces of a `cat` meet, and only an image's channels are guarded.
     splits = graph.find_nodes(op="call_function", target=filters.input_channels)
     recorder.needs_its_sizes |= any(value(node).dim() == 3 for node in splits)
@@ -135,4 +136,4 @@ def _build(
         raise Unfusable("fusing it would save less time than its guards take")
     recorder.needs_its_sizes |= any(node.target is calls.with_strides for node in graph.nodes)
     summary = ", ".join([f"{count} {rule}" for rule, count in fired.items()]) or LAYOUTS_ALONE
-    return written(graph, source, guard_lines(state, recorder, of_arguments), ending, summary)
+    return written(graph, source, guard_lines(state, recorder, argument_lines), ending, summary)

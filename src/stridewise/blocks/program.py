@@ -15,10 +15,9 @@ from stridewise.blocks.recording import Recorder
 from stridewise.blocks.source import Source
 from stridewise.blocks.state import MISSING, Change, State, Unfusable, is_constant, is_library
 from stridewise.core import torch_api
-from stridewise.core.tensors import looks_channels_last
+from stridewise.core.tensors import CHANNELS_LAST_BY_RANK, looks_channels_last
 
 _BASES = (OrderedDict, dict, list, tuple, types.SimpleNamespace, object)
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Program(NamedTuple):
@@ -103,7 +102,7 @@ class Ending:
 
 def _kind_of(x: Tensor) -> tuple[object, ...] | None:
     """All that a graph which serves any sizes knows of a tensor. None if it is not dense."""
-    shape, last = x.shape, _FORMATS.get(x.dim(), torch.contiguous_format)
+    shape, last = x.shape, CHANNELS_LAST_BY_RANK.get(x.dim(), torch.contiguous_format)
     layout = (
         x.is_contiguous(),
         x.is_contiguous(memory_format=last),
@@ -136,10 +135,10 @@ def _tensor_guards(state: State, recorder: Recorder, arguments: bool) -> list[st
     return lines
 
 
-def guard_lines(state: State, recorder: Recorder, of_arguments: int) -> list[str]:
-    """The arguments come first, since they are the likeliest to differ. So many of the state's
-    lines are theirs."""
-    first, rest = state.lines[:of_arguments], state.lines[of_arguments:]
+def guard_lines(state: State, recorder: Recorder, argument_lines: int) -> list[str]:
+    """The arguments' guards come first, since they are the likeliest to fail. They are the state's
+    first `argument_lines` lines."""
+    first, rest = state.lines[:argument_lines], state.lines[argument_lines:]
     arguments, others = (_tensor_guards(state, recorder, which) for which in (True, False))
     is_bound = {line.partition(" = ")[0] for line in first}.issuperset(
         state.variables[key] for key, (_, is_argument) in state.tensors.items() if is_argument
