@@ -80,8 +80,10 @@ for options in ({}, {"backend": "inductor", "mode": "max-autotune"}, {"backend":
 """
 
 
-def test_compile_takes_the_calls_that_name_inductor_or_nothing(tmp_path):
-    done = run(tmp_path, COMPILED, "--compile")
+@pytest.mark.parametrize("command", ["run", "tune"])
+def test_compile_takes_the_calls_that_name_inductor_or_nothing(tmp_path, command):
+    (tmp_path / "job.py").write_text(COMPILED)
+    done = cli(command, "--compile", "job.py", cwd=tmp_path)
     assert done.stdout == "ours {}\nours {'mode': 'max-autotune'}\n", done.stderr
 
 

@@ -26,6 +26,7 @@ _PASSED = (
     *("torch._VF", "torch._jit_internal", "torch.autograd.grad_mode", "torch.amp", "torch._C"),
     *("torch.utils._device", "torch.utils._contextlib"),
     *("stridewise.blocks", "stridewise.core", "stridewise.runtime"),
+    "stridewise.eager.first_calls",
 )
 # Those whose code reads no attributes that matter. What it calls is still judged.
 _PURE = {

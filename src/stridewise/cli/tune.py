@@ -22,12 +22,16 @@ def tune(
     module: run.AsModule = False,
     backend: run.Backend = None,
     channels_last: run.ChannelsLast = False,
+    fuse: run.Fuse = False,
+    compile: run.Compile = False,
     budget: Annotated[float, typer.Option(help="Seconds to spend on each problem.")] = 10.0,
 ) -> None:
     """Run a Python program, tuning each new problem. Ctrl-C keeps what was finished."""
     if not budget > 0:
         fail(f"the budget must be a positive number of seconds, not {budget}", 2)
-    options = Options(run.check(target, module, backend), channels_last, budget=budget)
+    options = Options(
+        run.check(target, module, backend), channels_last, fuse, compile, budget=budget
+    )
 
     def program() -> None:
         before = len(list(Store().records()))

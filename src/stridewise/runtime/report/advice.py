@@ -35,17 +35,16 @@ def next_steps(timings: Timings, is_fused: bool) -> list[str]:
     if deferred := share(lambda kind: kind.detail == REASON):
         step = "Run it again, or use `stridewise warm` or `wait=True`"
         gains[f"{step}: {deferred:.0%} of the time is in calls whose kernels were not ready."] = 1
-    repacks, is_compiled = (
-        timings.repacks / timings.total,
-        share(lambda k: k.op.startswith("triton_")),
-    )
+    repacks = timings.repacks / timings.total
+    is_compiled = share(lambda kind: kind.op.startswith("triton_")) > 0
     if share(lambda kind: kind.family == "conv") and not (is_fused or is_compiled):
         between = repacks + share(_could_be_fused)
         step = "Call `stridewise.fuse(model)`, or add `--fuse`"
         text = f"{step}: {between:.0%} of the time is in norms, elementwise ops and layout copies."
         gains[text] = (between + repacks) / 2
         step = "Call `stridewise.channels_last(model)` and `enable(keep_channels_last=True)`"
-        gains[f"{step}: convolutions spend {repacks:.0%} of the time on layout copies."] = repacks
+        text = f"{step}, or add `--channels-last`: {repacks:.0%} of the time is in layout copies."
+        gains[text] = 0 if settings.active and settings.active.keep_channels_last else repacks
     guessed = share(lambda kind: kind.family in _TUNED and kind.detail.startswith("auto:"))
     untimed = share(lambda kind: "no timings" in kind.detail)
     step = "Run `stridewise tune` on the program"
@@ -53,7 +52,7 @@ def next_steps(timings: Timings, is_fused: bool) -> list[str]:
     gains[text] = 0.07 * guessed + 0.25 * untimed
     if busy := timings.busy_share:
         gains = {text: gain * busy for text, gain in gains.items()}
-        gains[_for_the_host(bool(is_compiled))] = (1 - busy) * bool(waits_for_host(timings))
+        gains[_for_the_host(is_compiled)] = (1 - busy) * bool(waits_for_host(timings))
     ranked = sorted(gains, key=lambda text: -gains[text])
     return [text for text in ranked if gains[text] >= _LEAST_GAIN][:_MOST]
 

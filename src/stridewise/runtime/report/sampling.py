@@ -26,7 +26,8 @@ from stridewise.runtime.report.timings import Timings
 from stridewise.runtime.report.window import Window
 
 _KEPT = 4  # windows
-_MAX_SPANS, _MAX_SECONDS = 8000, 1.0  # of a window; the time in our calls does not count
+_MAX_SPANS = 8000  # in a window; a call makes about two
+_MAX_SECONDS = 1.0  # of a window, less the time in our calls
 _FIRST_GAP, _LAST_GAP, _RETRY = 0.25, 60.0, 0.05  # seconds
 _IDLE = 2.0  # seconds with no call, after which we follow another thread
 # Under these modules' frames an op, or a range that counts as one, may be running.
