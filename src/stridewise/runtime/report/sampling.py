@@ -118,7 +118,7 @@ class Sampler:
 
     def _open(self) -> None:
         """An op that began in one window and ended in the next would write to freed memory."""
-        if self._unfinished in map(_place, _stack()):
+        if any(_place(frame) == self._unfinished for frame in _stack()):
             return
         with window.lock:
             window.drop_leftover()
