@@ -130,7 +130,7 @@ from stridewise.runtime.report import spans
 def serve():
     deadline, most = time.time() + 6, 0
     while time.time() < deadline:
-        torch.conv1d(x, x), torch.conv1d(x, x[..., :2]), x.flip(0)
+        torch.conv1d(x, x), torch.conv1d(x, x[..., :2]), x.cumsum(2)
         most = max(most, len(getattr(spans.log, "spans", ())))
     print(0 < most < 10_000)
 threading.Thread(target=serve).start()
@@ -141,7 +141,7 @@ def test_a_worker_thread_is_timed_once_the_main_one_is_idle(tmp_path):
     done = run(tmp_path, SERVER, "--report", "out.json")
     assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
     rows = {row["op"]: row for row in report(tmp_path / "out.json")["timings"]}
-    assert rows["convolution"]["shapes"][0] == rows["flip"]["shapes"][0] == [1, 2, 3]
+    assert rows["convolution"]["shapes"][0] == rows["cumsum"]["shapes"][0] == [1, 2, 3]
 
 
 ONE_REGION = """

@@ -35,7 +35,7 @@ def test_ddp_and_fsdp2_share_one_cache(tmp_path):
         assert ours[rank] == {way: pytest.approx(found, rel=1e-4) for way, found in ways.items()}
     rows = [line.split() for line in report.splitlines() if " convolution_backward " in line]
     assert sum(int(row[0]) for row in rows if row[3] == "triton") == ranks * 2 * 2 * 2
-    verdicts = [json.loads(path.read_text()) for path in tmp_path.rglob("*.json")]
+    verdicts = [json.loads(path.read_text()) for path in tmp_path.glob("verdicts/*.json")]
     assert {verdict["fault"] for verdict in verdicts} == {""}
     assert "StridewiseWarning" not in report
 

@@ -93,7 +93,9 @@ def gathers(arch):
     tasks = [task for name, layout in wanted for task in cases[name].tasks(layout, "train")]
     tasks += benchmark_cases("pointwise")[1].tasks("first", "fwd")
     x, loss = torch.empty(2, 21, 64, 64, device="meta"), torch.empty((), device="meta")
-    args = NllArgs(x, x[:, 0].long())
+    # With a strided weight, a tuple has constants only in the tuple within it, which Triton
+    # mistypes.
+    args = NllArgs(x, x[:, 0].long(), torch.empty(42, device="meta")[::2])
     tasks += [
         described(NLL_LOSS, a) for a in (args, NLL_LOSS.save(args, [loss, loss])._replace(x=loss))
     ]

@@ -28,10 +28,8 @@ from stridewise.ops.common.epilogue import Epilogue
 from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family as conv
 from stridewise.ops.conv.problem import BIAS, RESIDUAL
-from stridewise.ops.families import family_named
 from stridewise.ops.gemm.cases import GemmCase
 from stridewise.ops.layout.cases import LayoutCase
-from stridewise.ops.resample.grid.family import family as grid
 from stridewise.runtime import identity
 from stridewise.runtime.handle import Handle, arch_of
 from stridewise.runtime.jit import triton_api
@@ -45,14 +43,24 @@ PATIENCE = 30  # seconds for one problem, after which its kernel counts as hung
 RESTARTS = 4
 
 
+@functools.cache
+def self_test_jobs():
+    return list(self_test.jobs_for(Handle(torch.device("cpu"), H100)))
+
+
+@functools.cache
+def families():
+    return list(dict.fromkeys(job[0] for job in self_test_jobs()))
+
+
 class Job(NamedTuple):
-    family: str
+    family: int  # its place in `families()`, since several share a name
     problem: Any
     candidate: Any
 
     @property
     def kind(self):
-        return grid if self.candidate.solver == "grid" else family_named(self.family)
+        return families()[self.family]
 
     @property
     def variants(self):
@@ -65,14 +73,17 @@ class Job(NamedTuple):
 
 def best(family, problem, solver=None):
     ranked = family.candidates(problem, H100)
-    return Job(family.name, problem, next(c for c in ranked if solver in (None, c.solver)))
+    return Job(
+        families().index(family), problem, next(c for c in ranked if solver in (None, c.solver))
+    )
 
 
 def from_self_test():
     """Each solver once for each operation, and the Hopper solver every time."""
     kinds = {}
-    for family, problem, candidate in self_test.jobs_for(Handle(torch.device("cpu"), H100)):
-        job, words = Job(family.name, problem, candidate), family.describe(problem).split()
+    for family, problem, candidate in self_test_jobs():
+        job = Job(families().index(family), problem, candidate)
+        words = family.describe(problem).split()
         kind = (candidate.solver, *words[:2], frozenset(v.kernel for v in job.variants))
         kinds.setdefault(job if candidate.solver == "hopper" else kind, job)
     return list(kinds.values())

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from helpers import (
     DEVICE,
     DTYPES,
+    ON_GPU,
     assert_right,
     check_convolution,
     exact,
@@ -77,8 +78,8 @@ def test_mixed_layouts(layout, operand):
     x = randn(N, C, S, S, dtype=torch.bfloat16, layout=layouts["x"])
     w = randn(C, C, 3, 3, dtype=torch.bfloat16, layout=layouts["w"])
     _, trace = check_convolution(x, w, None, SAME, layouts["grad"])
-    if "first" not in layout:
-        assert [call.copies for call in trace.calls] == [0, 0]
+    if "first" not in layout:  # an aligned copy can pay, since the fastest loads need one
+        assert max(call.copies for call in trace.calls) <= (ON_GPU and "unaligned" in layout)
 
 
 @st.composite

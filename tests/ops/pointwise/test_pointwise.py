@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import stridewise
+from stridewise.core.view import make_view
+from stridewise.ops.families import family_named
+from stridewise.ops.pointwise.problem import Problem
 from stridewise.ops.pointwise.strides import result_strides
 from stridewise.runtime.native import core, memos
 
@@ -84,6 +87,12 @@ def test_arithmetic_has_stocks_bits(pair, op):
     target = twin(x)
     assert taken(in_place, target, y) is target
     assert_same_bits(target, expected)
+
+
+def test_the_check_of_a_division_never_divides_zero_by_zero():
+    views = tuple(make_view(slot, "bf16", (1024, 1024), (1024, 1)) for slot in range(3))
+    trial = family_named("pointwise").make_trial(Problem("div", views, "bf16"), torch.device("cpu"))
+    assert trial.answers[0].exact.isfinite().all()
 
 
 @pytest.mark.parametrize("second", DTYPES)

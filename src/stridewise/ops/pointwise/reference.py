@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stridewise.core.family import Answer, Candidate, Trial
-from stridewise.core.tensors import DTYPES, random_tensor
+from stridewise.core.tensors import DTYPES, random_tensor, unexpanded
 from stridewise.core.view import alike, resized
 from stridewise.device.arch import Arch
 from stridewise.ops.common.activations import ACTIVATIONS
@@ -33,6 +33,9 @@ def evaluate(problem: Problem, inputs: Sequence[Tensor]) -> Tensor:
 def make_trial(problem: Problem, device: torch.device, on_host: bool = False) -> Trial:
     generator = torch.Generator(device).manual_seed(0)
     operands = [random_tensor(view, generator) for view in problem.views]
+    if problem.op == "div":  # 16-bit random values hold zeros, and no result can match 0 / 0
+        divisors = unexpanded(operands[2])
+        divisors.masked_fill_(divisors == 0, 1)
     common = DTYPES[problem.common]
     exact = evaluate(problem, [tensor.to(common).double() for tensor in operands[1:]])
     slack = exact.abs() * torch.finfo(common).eps * (problem.common != problem.result.dtype)

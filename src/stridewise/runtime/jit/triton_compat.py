@@ -96,6 +96,26 @@ if _MISTYPES_CONSTANTS:
     code_generator.str_to_ty = _parse_type
 
 
+def _retyped(value: Any) -> Any:
+    if isinstance(value, core.tuple):
+        value.type = core.tuple_type([_retyped(v).type for v in value.values], value.type.fields)
+    return value
+
+
+def _deserialize(self: Any, function: Any) -> Any:
+    arguments = _tritons_deserialize(self, function)
+    for argument in arguments:
+        _retyped(argument)
+    return arguments
+
+
+# Triton 3.5 and 3.6 fill in a nested tuple's constants after they have typed the tuple around it,
+# so that in a loop those constants read as None. Retyping changes nothing where the type is right.
+_tritons_deserialize = code_generator.ASTFunction.deserialize
+if triton.__version__.startswith(("3.5.", "3.6.")):
+    code_generator.ASTFunction.deserialize = _deserialize
+
+
 def with_constant_types(types: Any, constants: dict[Path, object], path: Path = ()) -> Any:
     """The types of a signature, in a form from which every version reads each constant's value."""
     if not _MISTYPES_CONSTANTS:
