@@ -354,7 +354,8 @@ late = Late()
 
 def test_ops_still_run_while_the_program_exits():
     done = python("-c", AT_EXIT)
-    assert (done.returncode, done.stdout.split(), done.stderr) == (0, ["64.0", "32.0", "16.0"], "")
+    errors = [line for line in done.stderr.splitlines() if "compiling kernels" not in line]
+    assert (done.returncode, done.stdout.split(), errors) == (0, ["64.0", "32.0", "16.0"], [])
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "has_names"), reason="this PyTorch has no names")

@@ -141,6 +141,14 @@ def _as_stock_saves(inputs: Sequence[Optional]) -> list[Optional]:
     return [x, _copy(h), _copy(c), *[w if i % 4 < 2 else _copy(w) for i, w in enumerate(weights)]]
 
 
+def _may_be_overwritten_unseen(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    """cuDNN's backward pass reads a copy of weights that are not in one buffer, and under hooks
+    autograd does not notice that the program has overwritten them."""
+    if not (torch_api.has_saved_tensor_hooks() and x.is_cuda and torch_switches.cudnn_enabled()):
+        return False
+    return len({w.untyped_storage().data_ptr() for w in weights}) > 1
+
+
 def _copy(tensor: Optional) -> Optional:
     return None if tensor is None else tensor.clone()
 
@@ -204,6 +212,8 @@ def run(
     stack: Stack, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """From rows to rows, and the last state. Raises `Unsupported`."""
+    if _may_be_overwritten_unseen(x, weights):
+        weights = [w.clone() for w in weights]
     grouped, sizes = _by_direction(stack, x, state, weights), stack.sizes
     offsets = None if sizes[0] == sizes[-1] else uploaded([0, *accumulate(sizes)], x.device)
     layer: Any = _layer if state[0].shape == state[-1].shape else _projected_layer
