@@ -10,6 +10,7 @@ from stridewise.ops.conv.cases import load_cases
 from stridewise.ops.conv.family import family
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import CONVOLUTION, ConvArgs
+from stridewise.ops.conv.problem import BIAS_GRAD
 from stridewise.ops.families import benchmark_cases
 from stridewise.ops.layout import repack_family
 from stridewise.runtime import callers, identity
@@ -57,6 +58,17 @@ def test_a_rival_that_is_compiled_wins_within_the_margin_alone(monkeypatch, size
             assert taken.microseconds <= margin * best.microseconds + 10 * (sizes is Sizes.VARYING)
             outcomes.add(used == own)
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("sizes", Sizes)
+def test_a_large_bias_gradient_is_never_left_to_a_few_blocks(monkeypatch, sizes):
+    monkeypatch.setattr(callers, "sizes", lambda: sizes)
+    problem = load_cases()[0].problem("last", "wgrad")
+    bias = View(problem.w.slot, "bf16", problem.y.shape[1:2], (1,), True)
+    problem = problem._replace(direction=BIAS_GRAD, x=problem.y, w=bias)
+    best, serial = family.candidates(problem, H100)
+    chosen = set(variants_of(family, problem, H100, [serial]))
+    assert reuse.preferred(family, problem, H100, best, chosen)[0].config.num_splits > 1
 
 
 @pytest.mark.parametrize(

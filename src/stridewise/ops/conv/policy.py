@@ -19,7 +19,7 @@ from stridewise.ops.layout.repack import pixels_inner
 _MIN_TF32_CHANNELS, _MIN_TF32_FLOPS = 16, 1 << 25  # the channels are those of each side
 _MIN_STRIDED_TF32_CHANNELS = 128  # of a strided channels-first 1x1 layer's input
 _THIN, _SLIM, _WHOLE_GROUP = 16, 32, 64  # channels
-_SMALL_PLANE, _MAX_TF32_DILATION, _MIN_READS = 64, 8, 4
+_SMALL_PLANE, _MAX_TF32_DILATION, _MIN_READS = 64, 16, 4
 
 
 def vendor_is_faulty(problem: ConvProblem, arch: Arch) -> bool:

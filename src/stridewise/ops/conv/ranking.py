@@ -22,7 +22,7 @@ from stridewise.ops.conv.solvers.hopper import solver as hopper
 from stridewise.ops.conv.solvers.interface import Algorithm, Launcher
 from stridewise.ops.conv.solvers.narrow import solver as narrow
 from stridewise.ops.conv.solvers.pointer import solver as pointer
-from stridewise.ops.reduce.channel_sum import add_channel_sum, best_num_splits
+from stridewise.ops.reduce.channel_sum import add_channel_sum, best_num_splits, channel_sum_us
 
 _ORDINARY = 96  # no specialist takes one group with more channels than this on both sides
 _SCALAR_SLOWDOWN = 2.5  # loading element by element slows a step by at least this
@@ -120,7 +120,7 @@ class ChannelSum:
     def configs(self, problem: ConvProblem, arch: Arch, search: Search) -> Ranked:
         require(problem.direction == BIAS_GRAD, "it computes only the bias gradient")
         for num_splits in dict.fromkeys((best_num_splits(problem.y, arch), 1)):
-            yield problem.y.nbytes / arch.dram_bytes_per_us, Config("", None, num_splits)
+            yield channel_sum_us(problem.y, arch, num_splits), Config("", None, num_splits)
 
     def build(self, recipe: Recipe, problem: ConvProblem, arch: Arch, config: Config) -> None:
         add_channel_sum(recipe, arch, problem.y, problem.w, config.num_splits, PARTIALS)

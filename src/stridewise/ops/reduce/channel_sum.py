@@ -11,6 +11,7 @@ from stridewise.ops.common.walks import Addressing, divisor
 from stridewise.ops.layout.repack import add_repack, partial_sums, pixels_inner, stacked
 
 _BLOCKS_PER_SM = 4
+_STEP_US = 0.9  # of a block that runs alone, on an H200
 _MIN_STEPS = 8  # a shorter sum is not worth a second launch
 
 
@@ -28,6 +29,13 @@ def _tiling(src: View) -> tuple[int, int, int, int]:
 def best_num_splits(src: View, arch: Arch) -> int:
     *_, pixel_tiles, channel_tiles = _tiling(src)
     return max(1, min(_BLOCKS_PER_SM * arch.num_sms // channel_tiles, pixel_tiles // _MIN_STEPS))
+
+
+def channel_sum_us(src: View, arch: Arch, num_splits: int) -> float:
+    """With fewer splits than the best, each block takes more steps, one after another."""
+    *_, pixel_tiles, _ = _tiling(src)
+    more_steps = cdiv(pixel_tiles, num_splits) - cdiv(pixel_tiles, best_num_splits(src, arch))
+    return src.nbytes / arch.dram_bytes_per_us + _STEP_US * max(more_steps, 0)
 
 
 def add_channel_sum(
