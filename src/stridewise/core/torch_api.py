@@ -111,10 +111,6 @@ def is_recording(*tensors: Tensor | None) -> bool:
     return False
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 

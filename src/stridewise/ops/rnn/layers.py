@@ -144,7 +144,7 @@ def _as_stock_saves(inputs: Sequence[Optional]) -> list[Optional]:
 def _may_be_overwritten_unseen(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """cuDNN's backward pass reads a copy of weights that are not in one buffer, and under hooks
     autograd does not notice that the program has overwritten them."""
-    if not (torch_api.has_saved_tensor_hooks() and x.is_cuda and torch_switches.cudnn_enabled()):
+    if not (torch_api.saved_tensor_hooks(False) and x.is_cuda and torch_switches.cudnn_enabled()):
         return False
     return len({w.untyped_storage().data_ptr() for w in weights}) > 1
 
