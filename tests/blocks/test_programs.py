@@ -398,3 +398,15 @@ def test_refused_children_of_a_refused_module_run_without_their_blocks_until_its
     stridewise.unfuse(model.child)
     model.train()(x)
     assert vars(model.child)[CALL_OVERRIDE] is None
+
+
+GONE = weakref.proxy(nn.ReLU())
+
+
+def test_an_error_of_the_recordings_own_watch_never_reaches_the_program():
+    def forward(m, x):
+        return GONE(x) if m.logs else m.conv(x).relu()
+
+    model, x = Calling(forward, conv=nn.Conv2d(4, 4, 1), logs=False), randn(1, 4, 3, 3)
+    expected = model(x)
+    torch.testing.assert_close(stridewise.fuse(model)(x), expected)

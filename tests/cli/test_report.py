@@ -158,3 +158,40 @@ print(torch.compile(lambda y: (y + 1, stays_closed()), backend="eager")(x)[1])
 def test_no_window_opens_within_a_range_that_began_in_the_last(tmp_path):
     done = run(tmp_path, ONE_REGION, "--report")
     assert done.stdout == "True\n", done.stderr
+
+
+SLOW_TO_CLOSE = """
+import stridewise
+from stridewise.core import torch_profiler
+torch_profiler.finish_launches = lambda: [time.sleep(0.01) for _ in range(120)]
+with stridewise.trace(timed=True) as trace:
+    x.cumsum(2)
+print("cumsum" in [each.op for each in trace.timings])
+"""
+
+
+def test_the_timer_leaves_a_window_alone_while_it_waits_for_the_gpu(tmp_path):
+    done = run(tmp_path, SLOW_TO_CLOSE, "--report")
+    assert (done.stdout, "failed" in done.stderr) == ("True\n", False), done.stderr
+
+
+FORK_BESIDE = """
+import threading, stridewise
+from stridewise.core import torch_profiler
+def timed():
+    with stridewise.trace(timed=True):
+        torch_profiler.finish_launches = lambda: (closing.set(), time.sleep(1))
+closing = threading.Event()
+threading.Thread(target=timed).start()
+closing.wait()
+if not (child := os.fork()):
+    os._exit(0)
+signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
+signal.alarm(20)
+print(os.waitpid(child, 0)[1])
+"""
+
+
+def test_a_fork_while_another_thread_closes_its_window(tmp_path):
+    done = run(tmp_path, FORK_BESIDE)
+    assert done.stdout == "0\n", done.stderr

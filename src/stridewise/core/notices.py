@@ -41,6 +41,8 @@ def raise_if_interruption(error: Exception) -> None:
     no failure of that work. A handler is known by its argument, the frame that it interrupts."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for outer, inner in itertools.pairwise(frames):
+        if str(inner.f_globals.get("__name__")).startswith("stridewise."):
+            continue  # a recording's watch is given a frame too
         for value in inner.f_locals.values():
             if any(each is outer for each in (value if type(value) is tuple else [value])):
                 raise error

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,6 +60,8 @@ def end_recording() -> None:
 
 def drop_state() -> None:
     """For a thread whose recording has ended. With no recording at all, PyTorch would crash."""
+    # It would warn of the events that are dropped, and blame whichever op is running.
+    warnings.filterwarnings("ignore", "Failed to recover relationship between all profiler")
     _C._autograd._prepare_profiler(*_setup(on_gpu=False))
     _C._autograd._disable_profiler()
 

@@ -94,6 +94,8 @@ class Sampler:
         """The interruption. Through a ctypes callback, a Ctrl-C that came during it would be
         lost."""
         try:
+            if window.is_changing():
+                return False
             window.drop_leftover()
             if threading.get_ident() == self._followed and time.monotonic() >= self._due:
                 self._act()
@@ -120,7 +122,7 @@ class Sampler:
         """An op that began in one window and ended in the next would write to freed memory."""
         if any(_place(frame) == self._unfinished for frame in _stack()):
             return
-        with window.lock:
+        with window.exclusive():
             window.drop_leftover()
             if window.is_free():
                 self._window = Window(self._receive, is_sample=True)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -23,18 +24,39 @@ class _Claim:
     claim closes the window."""
 
     def __init__(self, window: Window) -> None:
-        weakref.finalize(self, window.close).atexit = False
+        weakref.finalize(self, self._end, window, os.getpid()).atexit = False
+
+    @staticmethod
+    def _end(window: Window, process: int) -> None:
+        if os.getpid() == process:  # a forked child drops the claims of the threads that it lacks
+            window.close()
 
 
 class _Own(threading.local):
     claim: _Claim | None = None
+    depth = 0  # of `exclusive`
 
 
 current: Window | None = None
 program_profiles = False  # whether it has ever started a profiler of its own
-lock = threading.RLock()
+_lock = threading.RLock()
 _program_records = False
 _own = _Own()
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    _own.depth += 1
+    try:
+        with _lock:
+            yield
+    finally:
+        _own.depth -= 1
+
+
+def is_changing() -> bool:
+    """Whether this thread is in the middle of opening or closing a window."""
+    return _own.depth > 0
 
 
 class Window:
@@ -46,7 +68,7 @@ class Window:
         self.is_sample: bool = is_sample
         self._thread, self._on_gpu = threading.get_ident(), torch.cuda.is_available()
         watch_for_others()
-        with lock:
+        with exclusive():
             if current is not None and current.is_sample:
                 current.close()
             drop_leftover()
@@ -64,7 +86,7 @@ class Window:
         """From another thread, or in a backward pass, which restores the thread's state when it
         ends, the timings are lost and the state is left over."""
         global current
-        with lock:
+        with exclusive():
             if current is not self:
                 drop_leftover()
                 return
@@ -98,7 +120,7 @@ def drop_leftover() -> None:
     """Until then, this thread would keep a record of each of its ops."""
     if _own.claim is None or torch_api.is_in_backward():
         return
-    with lock:
+    with exclusive():
         if current is None and not _program_records:
             if torch_profiler.is_running():
                 torch_profiler.drop_state()
@@ -115,7 +137,7 @@ def watch_for_others() -> None:
 
     def make_way() -> None:
         global program_profiles, _program_records
-        with lock:
+        with exclusive():
             close()
             drop_leftover()
             program_profiles = _program_records = True
@@ -124,10 +146,16 @@ def watch_for_others() -> None:
         global _program_records
         _program_records = False
 
+    def before_fork() -> None:
+        _lock.acquire()  # so that no other thread is halfway through a change
+        close()
+
     def renew_lock() -> None:
-        global lock
-        lock = threading.RLock()
+        global _lock
+        _lock = threading.RLock()
 
     torch_profiler.watch_others(make_way, note_end)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=close, after_in_child=renew_lock)
+        os.register_at_fork(
+            before=before_fork, after_in_parent=lambda: _lock.release(), after_in_child=renew_lock
+        )
