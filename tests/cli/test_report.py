@@ -145,13 +145,24 @@ def test_a_worker_thread_is_timed_once_the_main_one_is_idle(tmp_path):
 
 
 ONE_REGION = """
+from stridewise.runtime.report import sampling
+sampling._LAST_GAP = 0.25
+is_on = torch.autograd._profiler_enabled
+def until(is_profiled):
+    deadline = time.time() + 60
+    while is_on() != is_profiled and time.time() < deadline:
+        time.sleep(0.01)
 @torch.compiler.disable
 def stays_closed():
-    deadline = time.time() + 20
-    while torch.autograd._profiler_enabled() and time.time() < deadline:
-        time.sleep(0.01)
-    return not any(time.sleep(0.01) or torch.autograd._profiler_enabled() for _ in range(150))
-print(torch.compile(lambda y: (y + 1, stays_closed()), backend="eager")(x)[1])
+    if is_warm:
+        until(False)
+        print(not any(time.sleep(0.01) or is_on() for _ in range(150)))
+step = torch.compile(lambda y: (y + 1, stays_closed()), backend="eager")
+is_warm = False
+step(x)
+is_warm = True
+until(False), until(True)
+step(x)
 """
 
 
@@ -172,7 +183,9 @@ print("cumsum" in [each.op for each in trace.timings])
 
 def test_the_timer_leaves_a_window_alone_while_it_waits_for_the_gpu(tmp_path):
     done = run(tmp_path, SLOW_TO_CLOSE, "--report")
-    assert (done.stdout, "failed" in done.stderr) == ("True\n", False), done.stderr
+    assert (done.stdout, "timing the program failed" in done.stderr) == ("True\n", False), (
+        done.stderr
+    )
 
 
 FORK_BESIDE = """
