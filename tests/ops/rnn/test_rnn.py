@@ -17,7 +17,7 @@ from stridewise.core.errors import refusal
 from stridewise.core.recipe import COOPERATIVE
 from stridewise.device.arch import TARGETS
 from stridewise.eager import switch
-from stridewise.ops.rnn import policy
+from stridewise.ops.rnn import layers, policy
 from stridewise.ops.rnn.cases import BENCHMARK, RnnCase
 from stridewise.ops.rnn.family import family
 from stridewise.runtime.settings import Choice, Settings, choices
@@ -401,3 +401,14 @@ def test_under_autocast_the_output_has_stocks_dtype_whatever_the_inputs(given):
         expected = layer(x)[0]
         with stridewise.enabled(backend="triton"):
             torch.testing.assert_close(layer(x)[0], expected, atol=2e-2, rtol=2e-2)
+
+
+def test_a_copy_of_the_weights_is_traced_and_keeps_the_gradient_right(monkeypatch):
+    monkeypatch.setattr(layers, "_may_be_overwritten_unseen", lambda *_: True)
+    layer, x = nn.GRU(4, 8).to(DEVICE), randn(3, 2, 4).requires_grad_()
+    (expected,) = torch.autograd.grad(layer(x)[0].sum(), x)
+    with stridewise.enabled(backend="triton"), stridewise.trace() as trace:
+        y = layer(x)[0]
+    layer.weight_hh_l0.data.add_(1)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], expected, atol=1e-4, rtol=1e-4)
+    assert [(call.op, call.copies) for call in trace.calls] == [("copy", 4), ("gru", 0)]

@@ -213,6 +213,7 @@ def run(
 ) -> tuple[Tensor, ...]:
     """From rows to rows, and the last state. Raises `Unsupported`."""
     if _may_be_overwritten_unseen(x, weights):
+        tracing.count_copy("a recurrent layer saves a copy of scattered weights", len(weights))
         weights = [w.clone() for w in weights]
     grouped, sizes = _by_direction(stack, x, state, weights), stack.sizes
     offsets = None if sizes[0] == sizes[-1] else uploaded([0, *accumulate(sizes)], x.device)
