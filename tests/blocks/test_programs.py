@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from fuse_helpers import Calling, fusions, reasons
+from fuse_helpers import Calling, check, fusions, reasons
 from helpers import DEVICE, randn
 from torch import nn
 
@@ -354,6 +354,19 @@ def test_only_an_except_clause_catches():
     except (KeyError, torch.OutOfMemoryError):
         raise
     assert found == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("trains", "is_enabled", "fused"),
+    [(True, True, []), (True, False, ["layouts alone"]), (False, True, ["1 activation"])],
+)
+def test_a_lone_convolution_with_nothing_fused_is_left_to_the_hooks(trains, is_enabled, fused):
+    stridewise.ops.families.selection.prefer("norm", "auto")
+    model = Calling(lambda self, x: F.gelu(self.conv(x)), conv=nn.Conv1d(8, 8, 3))
+    with stridewise.enabled() if is_enabled else contextlib.nullcontext():
+        trace = check(model, randn(2, 8, 12), training=trains)
+    assert fusions(trace) == fused
+    assert [call.op for call in trace.calls if call.family == "conv" and call.solver]
 
 
 def test_a_small_norm_alone_is_left_and_then_costs_no_guards(monkeypatch):

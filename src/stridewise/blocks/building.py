@@ -131,8 +131,9 @@ def _build(
     splits = graph.find_nodes(op="call_function", target=filters.input_channels)
     recorder.needs_its_sizes |= any(value(node).dim() == 3 for node in splits)
     parameters = {node for node, t in recorder.inputs.items() if isinstance(t, nn.Parameter)}
+    is_one_step = sum(node.target in steps.ALL for node in graph.nodes) == 1
     fired += lowering.lower(graph, parameters)
-    if not lowering.gains_time(graph):
+    if not lowering.gains_time(graph, is_one_step and not fired):
         raise Unfusable("fusing it would save less time than its guards take")
     recorder.needs_its_sizes |= any(node.target is calls.with_strides for node in graph.nodes)
     summary = ", ".join([f"{count} {rule}" for rule, count in fired.items()]) or LAYOUTS_ALONE

@@ -39,6 +39,7 @@ from stridewise.ops.norm.signature import Norm, NormArgs
 from stridewise.ops.pointwise.fused import GatedArgs
 from stridewise.ops.pool.operator import PoolArgs, Window
 from stridewise.ops.resample.operator import InterpolateArgs
+from stridewise.runtime import settings
 
 # The tables of a graph's frozen norms are made together, in about this many launches.
 _TABLE_LAUNCHES = 12
@@ -59,27 +60,26 @@ def _is_large(node: Node) -> bool:
 def _template(step: Node, args: Any, dtype: torch.dtype, *roles: str) -> Template[Any]:
     """The call's tensors are the step's arguments of these names."""
     function: Any = step.target
-    settings = {
-        name: given for name, given in step.kwargs.items() if name not in (*roles, "running")
-    }
+    others = {name: given for name, given in step.kwargs.items() if name not in (*roles, "running")}
     has_statistics = "running" in step.kwargs
 
     def stock(*tensors: Any) -> Tensor:
         given = {role: tensor for role, tensor in zip(roles, tensors, strict=False) if role}
         if has_statistics:
             given["running"] = [t for t in tensors[len(roles) :] if t is not None]
-        return function(**given, **settings)  # type: ignore[no-any-return]
+        return function(**given, **others)  # type: ignore[no-any-return]
 
     epilogue = {name: step.kwargs[name] for name in _EPILOGUE if name in step.kwargs}
     return Template(args._replace(**epilogue), dtype, stock)
 
 
-def _split_off_activation(step: Node) -> None:
+def _split_off_activation(step: Node) -> bool:
     """In training, where the backward pass would need what the step loses, or what the graph
-    overwrites. A small product's backward pass is cheaper for the host that way too."""
+    overwrites. A small product's backward pass is cheaper for the host that way too. Says whether
+    it split the step."""
     given: dict[str, Any] = dict(step.kwargs)
     if not (given.get("activation") and value(step).requires_grad) or step.target is steps.gated:
-        return
+        return False
     epilogue = {name: given.pop(name) for name in ("activation", "slope")}
     saved = rules.saved_for_activation(step, *epilogue.values())
     fuses = step.target in steps.NORMS or (
@@ -89,6 +89,7 @@ def _split_off_activation(step: Node) -> None:
         plain = insert(step, step.target, like=step, **given)  # type: ignore[arg-type]
         step.target, step.args, step.kwargs = finish, (plain,), epilogue
         step.meta["is_inserted"] = True
+    return step.target is finish
 
 
 def _is_exposed(operand: Node, step: Node) -> bool:
@@ -339,9 +340,9 @@ _REMAPS: dict[str, Callable[..., Any]] = {"pad": _pad, "interpolate": _nearest}
 
 
 def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
-    """In place. Says how often each rule fired that needs a step's plan."""
-    for node in list(graph.nodes):
-        _split_off_activation(node)
+    """In place. Gives the change in how often each rule has fired: some need a step's plan, and an
+    activation may be split off again."""
+    split = sum(map(_split_off_activation, list(graph.nodes)))
     watched = set[Node]()  # what the caller's own backward pass follows
     for node in graph.nodes:
         is_input = node.op == "placeholder" and node not in parameters and value(node).requires_grad
@@ -360,16 +361,21 @@ def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
             getattr(lowering, node.target.__name__)(node)
         else:
             lowering.other(node)
-    return lowering.fired + merging.merge(graph)
+    fired = lowering.fired + merging.merge(graph)
+    fired[rules.activation.__name__] -= split
+    return fired
 
 
-def gains_time(graph: Graph) -> bool:
+def gains_time(graph: Graph, is_one_plain_step: bool) -> bool:
     """Of a lowered graph. One that leaves its steps to stock, or has a few small ones, does not.
-    Nor does one whose steps are lost among other calls, all of which need guards."""
+    Nor does one whose steps are lost among other calls, all of which need guards. A single step
+    with nothing fused into it is served by a hook too, and with no change of layout."""
     convolutions = (steps.convolution, calls.convolution, joint_backward.norm_and_convolution)
     count = sum(node.target in convolutions for node in graph.nodes)
     ours = [node for node in graph.nodes if node.target in (calls.norm, calls.linear, calls.gated)]
     if choice_for("norm").backend == "triton":
         return True
+    if is_one_plain_step and settings.active is not None:
+        return False
     is_enough = count > 0 or len(ours) >= _MIN_SMALL_CALLS or any(map(_is_large, ours))
     return is_enough and len(graph.nodes) <= _MAX_NODES_A_STEP * (count + len(ours))
