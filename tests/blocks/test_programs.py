@@ -22,7 +22,7 @@ from helpers import DEVICE, randn
 from torch import nn
 
 import stridewise
-from stridewise.blocks import bytecode
+from stridewise.blocks import bytecode, lowering
 from stridewise.core.torch_modules import CALL_OVERRIDE
 from stridewise.ops.conv.operator import CONVOLUTION
 
@@ -423,3 +423,18 @@ def test_an_error_of_the_recordings_own_watch_never_reaches_the_program():
     model, x = Calling(forward, conv=nn.Conv2d(4, 4, 1), logs=False), randn(1, 4, 3, 3)
     expected = model(x)
     torch.testing.assert_close(stridewise.fuse(model)(x), expected)
+
+
+def test_a_stem_that_is_left_to_stock_saves_no_copy_of_the_input(monkeypatch):
+    is_ours = lowering._is_wholly_ours
+    monkeypatch.setattr(
+        "stridewise.blocks.lowering._is_wholly_ours",
+        lambda conv, args: args.x.shape[1] > 3 and is_ours(conv, args),
+    )
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    x, saved = randn(2, 3, 8, 8), []
+    assert fusions(check(model, x, training=True))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model(x)
+    assert [t.data_ptr() for t in saved if t.shape == x.shape] == [x.data_ptr()]
+    assert all(t.is_contiguous(memory_format=LAST) for t in saved if t.shape == (2, 8, 6, 6))

@@ -109,6 +109,16 @@ def _last(step: Node, role: str) -> Any:
     return operand if is_known else insert(step, calls.channels_last, operand, like=operand)
 
 
+def _operand_to_convert(conv: Node) -> str:
+    """Stock gives channels-last if either operand has it. A copy of the caller's input would be
+    saved beside the input itself, so the filter is copied then, if its strides can show a
+    layout."""
+    x, w = (cast(Node, conv.kwargs[role]) for role in ("x", "weight"))
+    is_saved_twice = value(conv).requires_grad and is_callers(x) and value(x).stride(1) != 1
+    _, channels, *taps = value(w).shape
+    return "weight" if is_saved_twice and channels > 1 and max(taps) > 1 else "x"
+
+
 def _is_wholly_ours(conv: Node, args: ConvArgs) -> bool:
     """The core cannot serve a backward pass of ours that leaves one gradient to the vendor. Python
     would take longer over it than the fusion saves."""
@@ -145,7 +155,8 @@ class _Lowering:
         if given.get("folded") and value(x).dtype == given["dtype"] and _is_exposed(x, step):
             step.update_kwarg("x", x := insert(step, torch.clone, x, like=x))
         if not _is_wholly_ours(step, args):
-            step.update_kwarg("x", _last(step, "x"))
+            role = _operand_to_convert(step)
+            step.update_kwarg(role, _last(step, role))
             return
         norm = self._moments.get(step)
         args = args._replace(x=_NONE, w=_NONE, bias=None, residual=None)
