@@ -334,6 +334,13 @@ def test_compilers_and_transforms_see_the_model_as_it_was(model):
     torch.testing.assert_close(results, [expected] * len(results), rtol=1e-4, atol=1e-4)
 
 
+def test_a_forward_that_slices_its_layers_is_fused_after_the_compiler_has_run():
+    torch.compile(torch.sin, backend="eager")(image())
+    model = Calling(lambda self, x: self.blocks[1:](x), blocks=nn.Sequential(Block(), Block()))
+    trace = check(model, image())
+    assert (len(fusions(trace)), reasons(trace)) == (1, [])
+
+
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match="Module or a diffusers pipeline, not list"):
         stridewise.fuse([Block()])

@@ -27,6 +27,7 @@ _PASSED = (
     *("torch.utils._device", "torch.utils._contextlib"),
     *("stridewise.blocks", "stridewise.core", "stridewise.runtime"),
     "stridewise.eager.first_calls",
+    torch_modules.DYNAMOS_MODULE_PATCHES,
 )
 # Those whose code reads no attributes that matter. What it calls is still judged.
 _PURE = {
@@ -158,7 +159,8 @@ class Watch:
         if module in _PURE:
             return
         is_query = code.co_name.lstrip("_").startswith("is_") and "distributed" not in module
-        if code in self._state.cached or (is_query and module.startswith("torch.")):
+        is_harmless = is_query or torch_modules.keeps_dynamos_list_of_modules(frame)
+        if code in self._state.cached or (is_harmless and module.startswith("torch.")):
             self.unwatched = frame
         elif module.startswith("importlib.") and code.co_name in _IMPORTING:
             return

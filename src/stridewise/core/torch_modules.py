@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
+import types
 from typing import Any
 
 import torch
@@ -75,3 +76,12 @@ def is_calling_plainly() -> bool:
         or _C._is_tracing()
         or any(type(_C._get_function_stack_at(i)).__name__ != "DeviceContext" for i in modes)
     )
+
+
+# Once Dynamo has run, it notes each new module, such as a slice of a `ModuleList`, in a weak list.
+DYNAMOS_MODULE_PATCHES = "torch._dynamo.mutation_guard"
+
+
+def keeps_dynamos_list_of_modules(frame: types.FrameType) -> bool:
+    is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.utils"
+    return is_dynamos and type(frame.f_locals.get("self")).__name__ == "ExactWeakKeyDictionary"
