@@ -60,6 +60,8 @@ def reason_for(case, layout, which, dtype="bf16"):
 def test_the_classes_that_a_timed_card_leaves_to_the_vendor():
     assert reason_for(CASES["resnet.stem"], "first", "fwd", "fp32") == "fp32 without TF32"
     assert reason_for(CASES["mobilenet.dw3"], "first", "fwd", "fp32") is None
+    blur = CASES["resnet.3x3.56"]._replace(input=(8, 1, 512, 512), weight=(1, 1, 3, 3))
+    assert [reason_for(blur, "first", which, "fp32") for which in PASSES] == [None] * 3
     pointwise = CASES["resnet.1x1.down"]
     assert "TF32 weight gradient" in reason_for(pointwise, "last", "wgrad", "fp32")
     assert reason_for(pointwise, "first", "wgrad", "fp32") is None

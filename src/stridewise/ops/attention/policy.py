@@ -34,6 +34,8 @@ _MIN_SCORES = 1 << 20
 _ON_NVIDIA = not torch.version.hip  # where every card has some fused kernel
 _MAX_LAUNCH_BOUND = 1 << 21  # elements of the keys
 _MAX_SHORT_HEAD_DIM, _TILE = 128, 128
+# With wider heads and no mask, cuDNN pulls ahead at this fraction of a card's short volume.
+_NARROW_HEAD_DIM, _WIDE_HEAD_SHARE = 64, 1 / 6
 _MIN_LENGTH = 512  # on an H100, a large head_dim gains from 1024 tokens on and loses at 64
 # From this many scores on, `auto` takes every call from the math backend, to save memory.
 _MAX_MATH_SCORES = {"cuda": 1 << 28, "hip": _MIN_SCORES}
@@ -130,7 +132,8 @@ def require_gain(problem: AttentionProblem, arch: Arch, microseconds: float) -> 
     # Training with a mask may save a copy of it, which only Python does.
     is_plain = half and vectors and problem.vendor_is_fused and not (problem.grad and problem.mask)
     shape = (*problem.q.shape[:-1], problem.head_dim)
-    if is_plain and is_short(shape, problem.keys, arch.profile.max_short_attention_volume):
+    share = 1 if problem.mask or problem.head_dim <= _NARROW_HEAD_DIM else _WIDE_HEAD_SHARE
+    if is_plain and is_short(shape, problem.keys, share * arch.profile.max_short_attention_volume):
         return
     require(scores >= _MIN_SCORES, _TOO_SMALL)
     require(half, _VENDORS_OWN)

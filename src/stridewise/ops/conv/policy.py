@@ -45,7 +45,8 @@ def require_gain(problem: ConvProblem, arch: Arch, microseconds: float) -> None:
 
 
 def _is_depthwise(problem: ConvProblem) -> bool:
-    return problem.groups > 1 and problem.w.shape[1] == 1
+    """A filter over one channel counts, as in a blur."""
+    return problem.w.shape[1] == 1 and (problem.groups > 1 or problem.w.shape[0] == 1)
 
 
 def _has_channels_last_rows(problem: ConvProblem) -> bool:
