@@ -44,7 +44,7 @@ def bench(
     solver: Annotated[str | None, typer.Option(help="Time this solver alone.")] = None,
     compiled: Annotated[
         bool,
-        typer.Option("--compiled", help="Time models, reductions and norms under torch.compile."),
+        typer.Option("--compiled", help="Time torch.compile too, where a case has it."),
     ] = False,
     fused: Annotated[bool, typer.Option("--fused", help="Time models after `fuse`.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,

@@ -35,4 +35,5 @@ def timed_pass(forward: Forward, x: Tensor, grad: Tensor, which: str) -> TimedPa
         step_of(forward),
         nbytes=(x.nbytes + grad.nbytes) * (1 + (which == "train")),
         exact=lambda: step_of(forward, x.double(), grad.double())(),
+        compiled=lambda compiler: step_of(compiler(forward)),
     )
