@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 import stridewise
 from stridewise.compiler import policy
+from stridewise.compiler.operators import batch_norm_backward
 from stridewise.core.errors import require
 from stridewise.fusion import gains
 from stridewise.ops.conv.problem import INPUT_GRAD, WEIGHT_GRAD
@@ -77,6 +78,29 @@ def test_norm_sums(activation, has_other_users):
         return (conv(y, w) + y if has_other_users else conv(y, w)).sin()
 
     assert fired_in(function)["norm_sums"] == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "pool", [lambda y: F.adaptive_avg_pool2d(y, 1), lambda y: y.mean((2, 3), keepdim=True)]
+)
+def test_a_last_norm_saves_no_result_and_reads_an_expanded_gradient(pool, dynamic):
+    weight = torch.nn.Parameter(randn(8, 8, 3, 3) / 8)  # whose sizes stay static
+
+    def function(x, b):
+        x = conv(x, w := weight.to(x.dtype))
+        return pool(F.relu(F.batch_norm(conv(x, w), None, None, b, b * 2, True) + x)).flatten(1) * 2
+
+    class Noting(Rewriting):
+        def late(self, module, inputs):
+            found.extend(filter(None, map(batch_norm_backward.args_of, module.graph.nodes)))
+            return super().late(module, inputs)
+
+    found, tensors = [], [randn(2, 8, 6, 5), randn(8)]
+    check(function, tensors, True, Noting(), dynamic=dynamic)
+    (args,) = found
+    assert not args.from_output
+    assert args.grad.meta["val"].stride()[2:] == (0, 0)
 
 
 def residual_block(x, w, b, **settings):

@@ -291,18 +291,3 @@ def interpolate(x: Tensor, given: Template[InterpolateArgs]) -> Tensor:
 def pool(x: Tensor, given: Template[PoolArgs]) -> Tensor:
     gives_indices = given.args.maximum and torch_api.is_recording(x)
     return _kept(POOL, given.args.op, x, given, gives_indices=gives_indices)
-
-
-class _MeanOfMaps(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.shape = x.shape
-        return x.mean(tuple(range(2, x.dim())), keepdim=True)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.div(grad, ctx.shape[2:].numel()).expand(ctx.shape)
-
-
-# Stock's gradient of a global average is written out in full, and channels-first.
-mean_of_maps = torch_api.direct_apply(_MeanOfMaps)

@@ -16,7 +16,7 @@ from stridewise.blocks import calls, joint_backward, merging
 from stridewise.blocks.calls import Template
 from stridewise.blocks.edits import become, handle_of, insert
 from stridewise.core.errors import refusal
-from stridewise.fusion import fakes, gains, layouts, rules, steps
+from stridewise.fusion import averages, fakes, gains, layouts, rules, steps
 from stridewise.fusion.nodes import (
     called,
     is_callers,
@@ -292,8 +292,8 @@ class _Lowering:
             or not 3 <= value(node).dim() <= 5
         ):
             return
-        elif _is_mean_of_maps(node) and value(node).requires_grad and x in self._loose:
-            become(node, calls.mean_of_maps, x)
+        elif averages.is_trained_mean_of_maps(node) and x in self._loose:
+            become(node, averages.mean_of_maps, x)
         elif name == "cat" and (given := read_as(lambda tensors, dim=0: (tensors, dim), node)):
             if all(value(t).dim() == value(node).dim() for t in given[0]):
                 become(node, calls.cat, *given)
@@ -301,22 +301,6 @@ class _Lowering:
             stock = functools.partial(_with_input, node.target, rest, dict(node.kwargs))
             function, args = found(node)
             become(node, function, x, Template(args, value(node).dtype, stock))
-
-
-def _is_mean_of_maps(node: Node) -> bool:
-    """As squeeze-and-excitation takes it."""
-    name, rank = called(node), value(node).dim()
-
-    def pools(input: Node, output_size: Any) -> bool:
-        return output_size in (1, (1,) * (rank - 2), [1] * (rank - 2))
-
-    def averages(input: Node, dim: Any, keepdim: bool = False) -> bool:
-        dims = dim if isinstance(dim, tuple | list) else [dim]
-        return keepdim and None not in dims and sorted(d % rank for d in dims) == [*range(2, rank)]
-
-    reader: Any = {"mean": averages, f"adaptive_avg_pool{rank - 2}d": pools}.get(name)
-    is_found = reader and node.args and read_as(reader, node)
-    return bool(is_found) and value(node).dtype == value(node.args[0]).dtype
 
 
 def _with_input(function: Any, args: Sequence[Any], kwargs: dict[str, Any], x: Tensor) -> Tensor:

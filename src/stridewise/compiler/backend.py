@@ -34,8 +34,7 @@ def rewrite(module: GraphModule) -> Counter[str]:
     reading.find_steps(graph, is_compiled=True)
     fired = rules.fuse(graph)
     policy.ask_planner(graph)
-    layouts.restore_strides(graph)
-    steps.lower(graph)
+    steps.lower(graph, layouts.restore_strides(graph))
     graph.lint()
     module.recompile()
     return fired

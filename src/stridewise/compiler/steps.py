@@ -13,13 +13,14 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from stridewise.compiler import operators
 from stridewise.compiler.custom_ops import SomeCustomOp
 from stridewise.core.tensors import unexpanded
-from stridewise.fusion import steps
+from stridewise.fusion import averages, steps
 from stridewise.fusion.layouts import in_order
+from stridewise.fusion.nodes import only_user
 from stridewise.ops.attention.operator import ATTENTION
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.activations import finish, shows_its_slope
@@ -101,15 +102,17 @@ def norm(
     alpha: float = 1.0,
     activation: str | None = None,
     slope: float = LEAKY_SLOPE,
+    may_save_output: bool = True,
 ) -> Tensor:
     """A group norm, or with no `groups` a batch norm that learns from the batch."""
     if any(t is not None and t.dtype != dtype for t in (weight, bias)):
         weight, bias = (t if t is None else t.float() for t in (weight, bias))
     mean, variance = running or (None, None)
+    saves_output = may_save_output and residual is not None and shows_its_slope(activation, slope)
     args = NormArgs(
         _last(x, dtype), weight, bias, Norm(CHANNELS_LAST, groups), float(eps), mean, variance,
         float(momentum), _last(residual, dtype), alpha, activation, slope, saves_stats=True,
-        saves_output=residual is not None and shows_its_slope(activation, slope),
+        saves_output=saves_output,
     )  # fmt: skip
     if groups:
         mode = _traced(operators.group_norm_backward, ("x", "bias", "residual"), _last)
@@ -180,8 +183,26 @@ def _with_dense_rows(grad: Tensor) -> Tensor:
     return grad if grad.stride(3) == 1 else grad.contiguous()
 
 
-def lower(graph: Graph) -> None:
-    """The other steps keep their meaning in PyTorch's own ops, which Inductor fuses by itself."""
+def _is_convolved(node: Node) -> bool:
+    return any(user.target is steps.convolution and user.kwargs["x"] is node for user in node.users)
+
+
+def _save_memory_at_head(norm: Node, loose: Collection[Node]) -> None:
+    """A network's last norm starts the backward pass, when all the activations are alive. It reads
+    its mask from a residual that is saved anyway, and its gradient from an expanded tensor."""
+    residual, mean = norm.kwargs.get("residual"), only_user(norm)
+    if isinstance(residual, Node) and _is_convolved(residual) and not _is_convolved(norm):
+        norm.update_kwarg("may_save_output", False)
+    if mean and mean in loose and averages.is_trained_mean_of_maps(mean):
+        mean.op, mean.target = "call_function", averages.mean_of_maps
+        mean.args, mean.kwargs = (norm,), {}
+
+
+def lower(graph: Graph, loose: Collection[Node]) -> None:
+    """The other steps keep their meaning in PyTorch's own ops, which Inductor fuses by itself.
+    `loose` has the values whose strides need not be stock's."""
+    for node in graph.find_nodes(op="call_function", target=steps.norm):
+        _save_memory_at_head(node, loose)
     ours = {
         getattr(steps, step.__name__): step
         for step in (convolution, norm, attention, interpolate, pool)
