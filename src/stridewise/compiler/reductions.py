@@ -16,7 +16,6 @@ from stridewise.ops.reduce.formulas import stage_of
 
 _MAX_KEPT = 4096  # Inductor's largest XBLOCK
 _ONE_WARP = 1024  # elements that one warp reduces with no barrier
-_SHORT_ROW = 256
 
 
 class Reduction(NamedTuple):
@@ -72,8 +71,8 @@ def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, d
 
 def _persistent(reduction: Reduction, tile: Tile, arch: Arch) -> tuple[int, int, int]:
     if arch.platform == "cuda" and reduction.inner and tile.reduced <= _ONE_WARP:
-        # Blocks of one warp's short rows end sooner than an H200 can start them.
-        warps = 2 if tile.reduced <= _SHORT_ROW else 1
+        # Blocks of one warp that only reads end sooner than an H200 can start them.
+        warps = 1 if reduction.op == "softmax" else 2
         return warps * _ONE_WARP // tile.reduced, tile.reduced, warps * arch.warp_size
     return tile.kept, tile.reduced, tile.num_warps * arch.warp_size
 

@@ -31,7 +31,7 @@ class PoolCase(NamedTuple):
 
     @property
     def window(self) -> Window:
-        window = Window(self.size, self.stride, self.padding or (0,))
+        window = Window(self.size, self.stride, self.padding or (0,) * len(self.size))
         is_adaptive = "adaptive" in self.op
         return (
             NO_WINDOW if is_adaptive else window._replace(count_include_pad=self.count_include_pad)
