@@ -186,6 +186,20 @@ def test_padded_average_pooling_between_convolutions_has_the_right_gradient(
         assert re.search(rf"{x} = .*\(2, 8, 9, 10\), \(720, 90, 10, 1\)", code)
 
 
+def test_a_residual_that_the_caller_overwrites_is_not_saved(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_BACKEND", "triton")
+
+    def function(x, w, b):
+        y = F.batch_norm(F.conv2d(x := x[:2], w, padding=1), None, None, b, b, True)
+        return F.relu(y + x).mean((2, 3))
+
+    x, w, b = randn(3, 8, 4, 3, layout="last"), randn(8, 8, 3, 3) / 8, randn(8).requires_grad_()
+    expected = torch.autograd.grad(function(exact(x), exact(w), b.double()).sum(), b)
+    y = torch.compile(function, backend=compile_graph)(x, w, b)
+    x.normal_()
+    assert_close(torch.autograd.grad(y.sum(), b), expected)
+
+
 @pytest.mark.skipif(ON_GPU, reason="the stand-in is for machines with no card")
 def test_generated_reductions_suit_gfx950():
     done = python(

@@ -20,7 +20,7 @@ from stridewise.compiler.custom_ops import SomeCustomOp
 from stridewise.core.tensors import unexpanded
 from stridewise.fusion import averages, steps
 from stridewise.fusion.layouts import in_order
-from stridewise.fusion.nodes import only_user
+from stridewise.fusion.nodes import is_callers, only_user
 from stridewise.ops.attention.operator import ATTENTION
 from stridewise.ops.attention.signature import AttentionArgs, Options
 from stridewise.ops.common.activations import finish, shows_its_slope
@@ -187,12 +187,18 @@ def _is_convolved(node: Node) -> bool:
     return any(user.target is steps.convolution and user.kwargs["x"] is node for user in node.users)
 
 
-def _save_memory_at_head(norm: Node, loose: Collection[Node]) -> None:
-    """A network's last norm starts the backward pass, when all the activations are alive. It reads
-    its mask from a residual that is saved anyway, and its gradient from an expanded tensor."""
-    residual, mean = norm.kwargs.get("residual"), only_user(norm)
-    if isinstance(residual, Node) and _is_convolved(residual) and not _is_convolved(norm):
+def _spare_output(norm: Node) -> None:
+    """A result that no convolution saves need not be kept for its mask, if one saves the residual.
+    That is so at the end of a ResNet, where all the activations are alive."""
+    residual = norm.kwargs.get("residual")
+    is_kept = isinstance(residual, Node) and _is_convolved(residual) and not is_callers(residual)
+    if is_kept and not _is_convolved(norm):
         norm.update_kwarg("may_save_output", False)
+
+
+def _expand_gradient(norm: Node, loose: Collection[Node]) -> None:
+    """Inductor would write out the gradient of a global average for our norm to read."""
+    mean = only_user(norm)
     if mean and mean in loose and averages.is_trained_mean_of_maps(mean):
         mean.op, mean.target = "call_function", averages.mean_of_maps
         mean.args, mean.kwargs = (norm,), {}
@@ -202,7 +208,8 @@ def lower(graph: Graph, loose: Collection[Node]) -> None:
     """The other steps keep their meaning in PyTorch's own ops, which Inductor fuses by itself.
     `loose` has the values whose strides need not be stock's."""
     for node in graph.find_nodes(op="call_function", target=steps.norm):
-        _save_memory_at_head(node, loose)
+        _spare_output(node)
+        _expand_gradient(node, loose)
     ours = {
         getattr(steps, step.__name__): step
         for step in (convolution, norm, attention, interpolate, pool)
