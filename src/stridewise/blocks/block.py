@@ -46,6 +46,7 @@ class Block:
         self._refusals: dict[object, _Refusal] = {}
         self._built = self._reused = 0
         self._refused: object = None  # the likeness of a call that nothing can serve
+        self._is_checkpointed = False  # whether it has served a reentrant checkpoint
         self._sleepers: list[Block] | None = None  # of descendants; None until they are sought
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,7 +89,7 @@ class Block:
         """Whether the call is like the last, which nothing could serve. It runs on every call."""
         return (
             self._refused == self._likeness(module, args)
-            and not tracing.open_traces
+            and not (tracing.open_traces or self._is_checkpointed)
             and not torch_api.saved_tensor_hooks(False)
         )
 
@@ -102,17 +103,30 @@ class Block:
             return torch_modules.call_unfused(module, *args, **kwargs)
         self._wake_descendants()
         serve = functools.partial(self._serve, module, args, kwargs)
-        is_hooked = torch_api.saved_tensor_hooks(False)
+        arguments, is_hooked = (*args, *kwargs.values()), torch_api.saved_tensor_hooks(False)
+        is_first_pass = torch_api.is_in_function_forward()
+        key = was_fused = None
         # In a reentrant checkpoint both passes need one layout, since dropout follows memory order.
-        if torch_api.is_in_function_forward() or (torch_api.is_in_backward() and not is_hooked):
+        if is_first_pass or (torch_api.is_in_backward() and not is_hooked):
             serve = deferral.waiting()(serve)
+            key = ("fused", id(self), *[t.shape for t in arguments if type(t) is Tensor])
+            was_fused = None if is_first_pass else recomputation.was_fused(key)
         if is_hooked:  # a recomputation must save the same tensors
-            op, arguments = f"fused {type(module).__name__}", (*args, *kwargs.values())
+            op = f"fused {type(module).__name__}"
             served = recomputation.follow(op, arguments, settings.snapshot(), serve)
         else:
-            served = serve()
+            served = None if was_fused is False else serve()
+        if is_first_pass:
+            recomputation.note_fused(key, served is not None)
+            self._is_checkpointed |= served is not None
         if served is not None:
             return served[0]
+        with settings.passing_on() if was_fused else contextlib.nullcontext():
+            return self._call_unfused(module, args, kwargs)
+
+    def _call_unfused(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         try:
             return torch_modules.call_unfused(module, *args, **kwargs)
         except Exception:  # the call was at fault, and not the module

@@ -62,6 +62,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, dense_strides(x.shape, True)).copy_(x)
 
 
+def with_contiguous_gradient(x: Tensor) -> Tensor:
+    """Of a contiguous tensor. A view's backward pass copies what it cannot reshape."""
+    return x.view(-1).view(x.shape)
+
+
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     strides, reach = [0] * len(order), 1
     for dim in reversed(order):

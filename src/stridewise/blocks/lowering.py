@@ -109,14 +109,17 @@ def _last(step: Node, role: str) -> Any:
     return operand if is_known else insert(step, calls.channels_last, operand, like=operand)
 
 
-def _operand_to_convert(conv: Node) -> str:
+def _give_stock_channels_last(conv: Node) -> None:
     """Stock gives channels-last if either operand has it. A copy of the caller's input would be
-    saved beside the input itself, so the filter is copied then, if its strides can show a
-    layout."""
+    saved beside the input itself, so then the filter is copied, unless it has one channel or
+    tap."""
     x, w = (cast(Node, conv.kwargs[role]) for role in ("x", "weight"))
-    is_saved_twice = value(conv).requires_grad and is_callers(x) and value(x).stride(1) != 1
     _, channels, *taps = value(w).shape
-    return "weight" if is_saved_twice and channels > 1 and max(taps) > 1 else "x"
+    if max(taps) > 1 and value(w).requires_grad and value(w).is_contiguous():
+        conv.update_kwarg("weight", insert(conv, calls.with_contiguous_gradient, w, like=w))
+    is_saved_twice = value(conv).requires_grad and is_callers(x) and value(x).stride(1) != 1
+    role = "weight" if is_saved_twice and channels > 1 and max(taps) > 1 else "x"
+    conv.update_kwarg(role, _last(conv, role))
 
 
 def _is_wholly_ours(conv: Node, args: ConvArgs) -> bool:
@@ -155,8 +158,7 @@ class _Lowering:
         if given.get("folded") and value(x).dtype == given["dtype"] and _is_exposed(x, step):
             step.update_kwarg("x", x := insert(step, torch.clone, x, like=x))
         if not _is_wholly_ours(step, args):
-            role = _operand_to_convert(step)
-            step.update_kwarg(role, _last(step, role))
+            _give_stock_channels_last(step)
             return
         norm = self._moments.get(step)
         args = args._replace(x=_NONE, w=_NONE, bias=None, residual=None)
@@ -336,7 +338,7 @@ _REMAPS: dict[str, Callable[..., Any]] = {"pad": _pad, "interpolate": _nearest}
 
 def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
     """In place. Gives the change in how often each rule has fired: some need a step's plan, and an
-    activation may be split off again."""
+    activation that is split off again counts as minus one."""
     split = sum(map(_split_off_activation, list(graph.nodes)))
     watched = set[Node]()  # what the caller's own backward pass follows
     for node in graph.nodes:

@@ -27,7 +27,7 @@ _PASSED = (
     *("torch.utils._device", "torch.utils._contextlib"),
     *("stridewise.blocks", "stridewise.core", "stridewise.runtime"),
     "stridewise.eager.first_calls",
-    torch_modules.DYNAMOS_MODULE_PATCHES,
+    torch_modules.DYNAMO_MUTATION_GUARD,
 )
 # Those whose code reads no attributes that matter. What it calls is still judged.
 _PURE = {
@@ -159,7 +159,7 @@ class Watch:
         if module in _PURE:
             return
         is_query = code.co_name.lstrip("_").startswith("is_") and "distributed" not in module
-        is_harmless = is_query or torch_modules.keeps_dynamos_list_of_modules(frame)
+        is_harmless = is_query or torch_modules.is_dynamo_bookkeeping(frame)
         if code in self._state.cached or (is_harmless and module.startswith("torch.")):
             self.unwatched = frame
         elif module.startswith("importlib.") and code.co_name in _IMPORTING:

@@ -78,10 +78,10 @@ def is_calling_plainly() -> bool:
     )
 
 
-# Once Dynamo has run, it notes each new module, such as a slice of a `ModuleList`, in a weak list.
-DYNAMOS_MODULE_PATCHES = "torch._dynamo.mutation_guard"
+# Once Dynamo has run, it notes each new module, such as a slice of a `ModuleList`, in a dictionary.
+DYNAMO_MUTATION_GUARD = "torch._dynamo.mutation_guard"
 
 
-def keeps_dynamos_list_of_modules(frame: types.FrameType) -> bool:
-    is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.utils"
-    return is_dynamos and type(frame.f_locals.get("self")).__name__ == "ExactWeakKeyDictionary"
+def is_dynamo_bookkeeping(frame: types.FrameType) -> bool:
+    is_dynamo = frame.f_globals.get("__name__") == "torch._dynamo.utils"
+    return is_dynamo and type(frame.f_locals.get("self")).__name__ == "ExactWeakKeyDictionary"

@@ -133,6 +133,19 @@ def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | N
     return then or (now and now._replace(keeping=False))
 
 
+def note_fused(key: Hashable, is_fused: bool) -> None:
+    """In a reentrant checkpoint's forward pass. A fused block gives stock's layout, and the same
+    block unfused may keep channels-last, so its recomputation has to know which it was."""
+    now = settings.snapshot()
+    if now.keeping or _unframed:
+        _note(key, now if is_fused else None)
+
+
+def was_fused(key: Hashable) -> bool | None:
+    """None if no forward pass can have kept a layout."""
+    return _unframed.get(key) is not None if _unframed else None
+
+
 def _may_be_recomputed(taken: bool) -> bool:
     """A checkpoint runs its forward pass under saved-tensor hooks, or inside an autograd function.
     A call of ours with no gradient is noted as well, for programs that recompute by hand."""
