@@ -9,3 +9,9 @@ def _ours(_fresh_state, unchecked_when_interpreted):
     """`auto` would leave exact fp32 to the vendor."""
     for family in NAMES:
         stridewise.ops.families.selection.prefer(family, "triton")
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """On a GPU, a small convolution's activation is not fused in training."""
+    monkeypatch.setattr("stridewise.blocks.lowering._is_large", lambda node: True)

@@ -171,6 +171,7 @@ def test_a_classifier(build, name, training):
 
 
 @pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.usefixtures("large")
 def test_hifigan(normed):
     library("transformers")
     model = third_party.workloads(small=True)["hifigan"].build()

@@ -328,6 +328,7 @@ def test_another_threads_writes_are_not_undone():
     assert shared["served"] == count[0]
 
 
+@pytest.mark.usefixtures("large")
 def test_an_empty_batch_does_not_end_fusing():
     model = stridewise.fuse(nn.Sequential(conv(), nn.ReLU()))
     with stridewise.trace() as trace:

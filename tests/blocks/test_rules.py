@@ -82,6 +82,7 @@ def test_padding_and_upsampling(training):
 
 
 @BOTH
+@pytest.mark.usefixtures("large")
 def test_a_convolution_reads_a_cat_in_place(training):
     def forward(self, x):
         skip = self.first(x)
