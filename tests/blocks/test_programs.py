@@ -24,6 +24,7 @@ from torch import nn
 import stridewise
 from stridewise.blocks import bytecode, lowering
 from stridewise.core.torch_modules import CALL_OVERRIDE
+from stridewise.fusion.nodes import value
 from stridewise.ops.conv.operator import CONVOLUTION
 
 LAST = torch.channels_last
@@ -368,6 +369,18 @@ def test_a_lone_convolution_with_nothing_fused_is_left_to_the_hooks(trains, is_e
         trace = check(model, randn(2, 8, 12), training=trains)
     assert fusions(trace) == fused
     assert [call.op for call in trace.calls if call.family == "conv" and call.solver]
+
+
+def test_decoding_after_a_fused_prompt_costs_no_guards(monkeypatch):
+    monkeypatch.setattr(lowering, "_is_large", lambda node: value(node).numel() > 8)
+    stridewise.ops.families.selection.prefer("norm", "auto")
+    model = stridewise.fuse(Calling(lambda self, x: F.silu(x + 1) * (x + 2)))
+    with torch.inference_mode():
+        with stridewise.trace() as trace:
+            model(randn(4, 8)), model(x := randn(1, 8)), model(x)
+        assert fusions(trace) == ["1 gate"]
+        monkeypatch.delattr("stridewise.blocks.block.Block._find")
+        assert torch.equal(model(x), F.silu(x + 1) * (x + 2))
 
 
 def test_a_small_norm_alone_is_left_and_then_costs_no_guards(monkeypatch):

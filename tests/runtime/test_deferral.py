@@ -216,6 +216,16 @@ def test_gradients_are_right_whenever_the_kernels_arrive(compiler):
     assert not compiler.awaited
 
 
+@pytest.mark.parametrize("name", ["kept", "fused"])
+def test_inference_mode_is_no_checkpoint_and_does_not_wait(compiler, name):
+    model = MODELS[name]().to(DEVICE).eval()
+    stridewise.enable(keep_channels_last=name == "kept")
+    with torch.inference_mode(), stridewise.trace() as trace:
+        model(randn(2, 4, 4, 4))
+    assert deferral.REASON in {call.reason for call in trace.calls}
+    assert not compiler.awaited
+
+
 def test_under_hooks_that_we_cannot_follow_a_fused_block_waits(compiler):
     model = stridewise.fuse(convolutional().to(DEVICE))
     with saved_tensors_hooks(lambda t: t, lambda t: t), stridewise.trace() as trace:

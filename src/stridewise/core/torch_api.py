@@ -116,16 +116,15 @@ def is_in_backward() -> bool:
 
 
 def is_in_function_forward() -> bool:
-    """An autograd function switches forward-mode differentiation off for its forward pass."""
-    return not _C._is_fwd_grad_enabled()
+    """An autograd function switches forward-mode differentiation off for its forward pass.
+    Inference mode does so too."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def may_be_checkpointed() -> bool:
     """A cheap test of whether a call could be in a checkpoint's forward pass or recomputation."""
     return bool(
-        saved_tensor_hooks(False)
-        or _C._current_graph_task_id() != -1
-        or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        saved_tensor_hooks(False) or _C._current_graph_task_id() != -1 or is_in_function_forward()
     )
 
 
