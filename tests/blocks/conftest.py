@@ -14,4 +14,4 @@ def _ours(_fresh_state, unchecked_when_interpreted):
 @pytest.fixture
 def large(monkeypatch):
     """On a GPU, a small convolution's activation is not fused in training."""
-    monkeypatch.setattr("stridewise.blocks.lowering._is_large", lambda node: True)
+    monkeypatch.setattr("stridewise.blocks.lowering._is_large", lambda node, times=1: True)

@@ -372,7 +372,7 @@ def test_a_lone_convolution_with_nothing_fused_is_left_to_the_hooks(trains, is_e
 
 
 def test_decoding_after_a_fused_prompt_costs_no_guards(monkeypatch):
-    monkeypatch.setattr(lowering, "_is_large", lambda node: value(node).numel() > 8)
+    monkeypatch.setattr(lowering, "_is_large", lambda node, times=1: value(node).numel() > 8)
     stridewise.ops.families.selection.prefer("norm", "auto")
     model = stridewise.fuse(Calling(lambda self, x: F.silu(x + 1) * (x + 2)))
     with torch.inference_mode():
@@ -387,7 +387,7 @@ def test_a_small_norm_alone_is_left_and_then_costs_no_guards(monkeypatch):
     def forward(self, x):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
 
-    monkeypatch.setattr("stridewise.blocks.lowering._is_large", lambda node: False)
+    monkeypatch.setattr("stridewise.blocks.lowering._is_large", lambda node, times=1: False)
     stridewise.ops.families.selection.prefer("norm", "auto")
     model, x = stridewise.fuse(Calling(forward)), randn(2, 8)
     with stridewise.trace() as trace:

@@ -44,6 +44,7 @@ from stridewise.runtime import settings
 # The tables of a graph's frozen norms are made together, in about this many launches.
 _TABLE_LAUNCHES = 12
 _MIN_SMALL_CALLS, _MAX_NODES_A_STEP = 4, 100  # for fusing to repay a program's guards
+_LONE_CALL_FACTOR = 16  # how much larger than our kernels' least size one call must be for that
 _EPILOGUE = ("alpha", "activation", "slope")
 _NONE: Any = None  # in a template's place for a tensor
 
@@ -53,8 +54,8 @@ def rules_that_lose(graph: Graph) -> list[rules.Rule]:
     return [rules.batch_norm] * (len(frozen) < _TABLE_LAUNCHES)
 
 
-def _is_large(node: Node) -> bool:
-    return not refusal(require_large, value(node).numel(), handle_of(node).arch)
+def _is_large(node: Node, times: int = 1) -> bool:
+    return not refusal(require_large, value(node).numel() // times, handle_of(node).arch)
 
 
 def _template(step: Node, args: Any, dtype: torch.dtype, *roles: str) -> Template[Any]:
@@ -374,5 +375,6 @@ def gains_time(graph: Graph, is_one_plain_step: bool) -> bool:
         return True
     if is_one_plain_step and settings.active is not None:
         return False
-    is_enough = count > 0 or len(ours) >= _MIN_SMALL_CALLS or any(map(_is_large, ours))
+    has_large = any(_is_large(node, _LONE_CALL_FACTOR) for node in ours)
+    is_enough = count > 0 or len(ours) >= _MIN_SMALL_CALLS or has_large
     return is_enough and len(graph.nodes) <= _MAX_NODES_A_STEP * (count + len(ours))
