@@ -65,7 +65,7 @@ def config(reduction: Reduction, arch: Arch, may_persist: bool) -> tuple[bool, d
     return not tile.unroll, options
 
 
-# The next two functions adapt the engine's tile to Inductor's code, by sweeps on an H100. Each
+# The next two functions adapt the engine's tile to Inductor's code, by sweeps on sm_90. Each
 # returns a block's kept size, its reduced size and its number of threads.
 
 

@@ -33,7 +33,7 @@ def draw(device: str, runs: Sequence[Run], path: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(models)), models)
     panels[0].invert_yaxis()
-    panels[-1].legend(frameon=False, loc="lower right", fontsize=8)
+    panels[-1].legend(frameon=False, loc="best", fontsize=8)
     figure.supxlabel(f"Milliseconds a step, {device}", fontsize=9)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)
