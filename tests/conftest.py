@@ -88,6 +88,7 @@ def _fresh_state():
     import stridewise
     from stridewise.core import notices
     from stridewise.ops.families import selection
+    from stridewise.runtime.dispatch import recomputation
 
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -96,6 +97,8 @@ def _fresh_state():
     for family in selection.vendors:
         selection.prefer(family, None)
     notices._given.clear()
+    recomputation._unframed.clear()
+    recomputation._has_noted_layouts = False
 
 
 @pytest.fixture(autouse=True)

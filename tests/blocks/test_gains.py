@@ -60,9 +60,10 @@ def test_a_convolution_whose_gradient_is_the_vendors_stays_pytorchs_op(monkeypat
     monkeypatch.setattr(
         "stridewise.fusion.gains.is_ours", lambda operator, *rest: operator is CONVOLUTION
     )
-    model = stridewise.fuse(net(lambda self, x: self.conv(x)).to(memory_format=LAST))
+    model = Calling(lambda self, x: self.conv(x), conv=nn.Conv2d(8, 8, 3, padding=1))
+    stridewise.fuse(model.to(memory_format=LAST))
     with stridewise.trace() as trace:
-        y = model(image())
+        y = model(randn(2, 8, 4, 4))
     assert (fusions(trace), len(trace.calls)) == (["layouts alone"], 1)
     assert y.requires_grad
 

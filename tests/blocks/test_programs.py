@@ -22,7 +22,7 @@ from helpers import DEVICE, randn
 from torch import nn
 
 import stridewise
-from stridewise.blocks import bytecode
+from stridewise.blocks import bytecode, lowering
 from stridewise.core.torch_modules import CALL_OVERRIDE
 
 LAST = torch.channels_last
@@ -59,6 +59,22 @@ class KeepsAll(nn.Sequential):
 
 class Parent:
     gain = 2.0
+
+
+@program
+def a_result_is_sliced_along_its_first_dimension(fuse):
+    model = fuse(net(lambda self, x: ((y := self.conv(x).relu())[:1], y[::2], y[:][-1:])))
+    return model(image())
+
+
+@program
+def one_branch_is_the_others_filter_and_the_vendor_convolves_them(fuse):
+    def forward(self, x, z):
+        return F.conv2d(self.norm(self.conv(x)).relu(), self.norm(self.conv(z)).relu())
+
+    with mock.patch.object(lowering, "_is_wholly_ours", return_value=False):
+        model = fuse(net(forward, norm=nn.GroupNorm(2, 8)))
+        return gradients(model, model(image(6), image(3)) / 8)
 
 
 @program

@@ -297,28 +297,6 @@ def test_checkpointing(reentrant):
     assert len(fusions(check(Block(), image(), training=True, call=call))) == 2
 
 
-@pytest.mark.parametrize("is_fused_with_gradients", [False, True])
-def test_a_reentrant_checkpoint_keeps_its_mask_if_only_one_pass_can_be_fused(
-    is_fused_with_gradients,
-):
-    def forward(self, x):
-        if torch.is_grad_enabled() != is_fused_with_gradients:
-            random.random()  # which cannot be recorded
-        return self.conv(x).relu()
-
-    model, other = Calling(forward, conv=nn.Conv1d(8, 8, 3)), nn.Conv1d(8, 8, 3, device=DEVICE)
-    twin = copy.deepcopy(model)
-    stridewise.fuse(model)
-    for _ in range(3):
-        x = randn(2, 12, 8).mT.requires_grad_()
-        with stridewise.enabled(keep_channels_last=True):
-            checkpoint(other, x, use_reentrant=True)  # it notes a layout for a like input
-            y = checkpoint(lambda x: F.dropout(model(x), 0.5), x, use_reentrant=True)
-            y.sum().backward()
-        (expected,) = torch.autograd.grad((twin(x) * (y != 0) * 2).sum(), x)
-        torch.testing.assert_close(x.grad, expected, rtol=1e-3, atol=1e-4)
-
-
 @pytest.mark.parametrize("layer", [nn.Conv1d, nn.Conv2d])
 def test_a_filter_that_is_left_to_stock_gets_a_gradient_with_its_own_strides(layer, monkeypatch):
     monkeypatch.setattr("stridewise.blocks.lowering._is_wholly_ours", lambda conv, args: False)

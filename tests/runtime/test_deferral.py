@@ -226,6 +226,21 @@ def test_inference_mode_is_no_checkpoint_and_does_not_wait(compiler, name):
     assert not compiler.awaited
 
 
+@pytest.mark.parametrize(
+    ("name", "keeps", "reentrant"),
+    [("fused", True, None), ("fused", False, False), ("instance", False, True)],
+)
+def test_training_does_not_wait_where_both_sides_give_one_layout(compiler, name, keeps, reentrant):
+    model = (MODELS[name]() if name in MODELS else nn.InstanceNorm2d(4, affine=True)).to(DEVICE)
+    x = randn(2, 4, 4, 4).requires_grad_()
+    stridewise.enable(keep_channels_last=keeps)
+    with stridewise.trace() as trace:
+        y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+        y.sum().backward()
+    assert deferral.REASON in {call.reason for call in trace.calls}
+    assert not compiler.awaited
+
+
 def test_under_hooks_that_we_cannot_follow_a_fused_block_waits(compiler):
     model = stridewise.fuse(convolutional().to(DEVICE))
     with saved_tensors_hooks(lambda t: t, lambda t: t), stridewise.trace() as trace:

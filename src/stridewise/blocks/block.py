@@ -46,7 +46,6 @@ class Block:
         self._refusals: dict[object, _Refusal] = {}
         self._built = self._reused = 0
         self._refused: object = None  # the likeness of a call that nothing can serve
-        self._is_checkpointed = False  # whether it has served a reentrant checkpoint
         self._sleepers: list[Block] | None = None  # of descendants; None until they are sought
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,7 +88,7 @@ class Block:
         """Whether the call is like the last, which nothing could serve. It runs on every call."""
         return (
             self._refused == self._likeness(module, args)
-            and not (tracing.open_traces or self._is_checkpointed)
+            and not tracing.open_traces
             and not torch_api.saved_tensor_hooks(False)
         )
 
@@ -103,30 +102,17 @@ class Block:
             return torch_modules.call_unfused(module, *args, **kwargs)
         self._wake_descendants()
         serve = functools.partial(self._serve, module, args, kwargs)
-        arguments, is_hooked = (*args, *kwargs.values()), torch_api.saved_tensor_hooks(False)
-        is_first_pass = torch_api.is_in_function_forward()
-        key = was_fused = None
+        is_hooked = torch_api.saved_tensor_hooks(False)
         # In a reentrant checkpoint both passes need one layout, since dropout follows memory order.
-        if is_first_pass or (torch_api.is_in_backward() and not is_hooked):
+        if torch_api.is_in_function_forward() or (torch_api.is_in_backward() and not is_hooked):
             serve = deferral.waiting()(serve)
-            key = ("fused", id(self), *[t.shape for t in arguments if type(t) is Tensor])
-            was_fused = None if is_first_pass else recomputation.was_fused(key)
         if is_hooked:  # a recomputation must save the same tensors
-            op = f"fused {type(module).__name__}"
+            op, arguments = f"fused {type(module).__name__}", (*args, *kwargs.values())
             served = recomputation.follow(op, arguments, settings.snapshot(), serve)
         else:
-            served = None if was_fused is False else serve()
-        if is_first_pass:
-            recomputation.note_fused(key, served is not None)
-            self._is_checkpointed |= served is not None
+            served = serve()
         if served is not None:
             return served[0]
-        with settings.passing_on() if was_fused else contextlib.nullcontext():
-            return self._call_unfused(module, args, kwargs)
-
-    def _call_unfused(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
         try:
             return torch_modules.call_unfused(module, *args, **kwargs)
         except Exception:  # the call was at fault, and not the module
@@ -140,11 +126,7 @@ class Block:
     def _serve(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any] | None:
-        found = (
-            self._find(module, args, kwargs)
-            if torch_modules.is_calling_plainly()
-            else _Refusal("it is being compiled, traced or transformed")
-        )
+        found = _refusal_here() or self._find(module, args, kwargs)
         if isinstance(found, _Refusal):
             if tracing.open_traces:
                 tracing.record(type(module).__name__, "fuse", None, f"not fused: {found.reason}")
@@ -197,6 +179,17 @@ class Block:
             ) from None
         self._built += 1
         return program
+
+
+def _refusal_here() -> _Refusal | None:
+    """A program gives stock's layout, and the hooks may keep channels-last. A module may be fusable
+    in only one of a reentrant checkpoint's passes, so where those differ it is fused in neither."""
+    if not torch_modules.is_calling_plainly():
+        return _Refusal("it is being compiled, traced or transformed")
+    is_recomputed = torch_api.is_in_backward() and not settings.is_replaying()
+    if (is_recomputed or torch_api.is_in_function_forward()) and recomputation.may_keep_layouts():
+        return _Refusal("it is in a reentrant checkpoint, with keep_channels_last")
+    return None
 
 
 def _is_one_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

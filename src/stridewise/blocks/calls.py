@@ -63,8 +63,8 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def with_contiguous_gradient(x: Tensor) -> Tensor:
-    """Of a contiguous tensor. A view's backward pass copies what it cannot reshape."""
-    return x.view(-1).view(x.shape)
+    """A view's backward pass copies what it cannot reshape."""
+    return x.reshape(-1).view(x.shape)
 
 
 def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:

@@ -158,7 +158,7 @@ def _call_lines(graph: Graph, source: Source, ending: Ending) -> list[str]:
         if isinstance(argument, Node):
             return names[argument]
         if isinstance(argument, slice):
-            return f"slice{text((argument.start, argument.stop, argument.step))}"
+            return f"slice(*{text((argument.start, argument.stop, argument.step))})"
         if not isinstance(argument, list | tuple) or is_constant(argument):
             return source.constant(argument)
         items = "".join([f"{text(item)}, " for item in argument])

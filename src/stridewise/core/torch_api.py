@@ -121,6 +121,14 @@ def is_in_function_forward() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_in_programs_function() -> bool:
+    """In the forward pass of an autograd function that is not ours: those use `direct_apply`."""
+    if not is_in_function_forward():
+        return False
+    apply = inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
+    return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def may_be_checkpointed() -> bool:
     """A cheap test of whether a call could be in a checkpoint's forward pass or recomputation."""
     return bool(

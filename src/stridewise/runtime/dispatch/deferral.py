@@ -155,13 +155,14 @@ def script_here() -> Script | None:
 
 def must_wait(is_backend_op: bool) -> bool:
     """Whether this thread's call has to wait, even though the program has not asked to."""
-    if _here.waits or torch_switches.is_repeatable() or settings.is_replaying():
+    if _here.waits or torch_switches.is_repeatable():
         return True
-    is_hooked = bool(torch_api.saved_tensor_hooks(False))
+    is_hooked, is_replayed = bool(torch_api.saved_tensor_hooks(False)), settings.is_replaying()
     if settings.keeping_here():  # the sides' layouts differ, and so would a dropout's masks
-        is_recomputed = torch_api.is_in_backward() and torch.is_grad_enabled()
-        return is_hooked or is_recomputed or torch_api.is_in_function_forward()
-    return is_hooked and not is_backend_op and _here.script is None
+        records = torch.is_grad_enabled() or torch_api.is_in_function_forward()
+        is_recomputed = is_replayed or (torch_api.is_in_backward() and records)
+        return is_hooked or is_recomputed or torch_api.is_in_programs_function()
+    return not is_backend_op and (is_replayed or (is_hooked and _here.script is None))
 
 
 def stock_can_serve(family: Family[P], problem: P, arch: Arch) -> bool:

@@ -32,6 +32,7 @@ _MAX_NOTES = 1 << 15  # far more calls than wait for their backward passes at on
 # The notes of calls that no frame of `torch.utils.checkpoint` accounts for.
 _unframed: Notes = {}
 _lock = threading.Lock()
+_has_noted_layouts = False
 
 
 def follow(
@@ -73,8 +74,10 @@ def follow(
     try:
         if recomputing:
             result = _replay(now := _unframed.get(key), ours)
-        elif may_keep and in_backward:  # in a reentrant or an outer checkpoint's recomputation
-            result = _replay(now := _with_noted_layout(op, arguments[0], now), ours)
+        elif (
+            may_keep and in_backward and (then := _with_noted_layout(op, arguments[0], now)) != now
+        ):
+            result = _replay(now := then, ours)  # in a reentrant or an outer checkpoint
         elif now is not None:
             result = ours()
     finally:
@@ -121,8 +124,10 @@ def _layout_keys(op: str, x: Tensor) -> list[Hashable]:
 
 
 def _note_layout(op: str, x: Tensor, now: Snapshot | None) -> None:
+    global _has_noted_layouts
     keeping = now if now is not None and now.keeping else None
     if (keeping or _unframed) and _may_be_recomputed(False):
+        _has_noted_layouts |= keeping is not None
         for key in _layout_keys(op, x):
             _note(key, keeping)
 
@@ -133,17 +138,10 @@ def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | N
     return then or (now and now._replace(keeping=False))
 
 
-def note_fused(key: Hashable, is_fused: bool) -> None:
-    """In a reentrant checkpoint's forward pass. A fused block gives stock's layout, and the same
-    block unfused may keep channels-last, so its recomputation has to know which it was."""
-    now = settings.snapshot()
-    if now.keeping or _unframed:
-        _note(key, now if is_fused else None)
-
-
-def was_fused(key: Hashable) -> bool | None:
-    """None if no forward pass can have kept a layout."""
-    return _unframed.get(key) is not None if _unframed else None
+def may_keep_layouts() -> bool:
+    """Whether a pass of a reentrant checkpoint may keep channels-last. A note of a layout outlasts
+    the setting, and so does this."""
+    return _has_noted_layouts or settings.keeping_here()
 
 
 def _may_be_recomputed(taken: bool) -> bool:

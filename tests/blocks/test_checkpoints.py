@@ -1,0 +1,75 @@
+"""A reentrant checkpoint draws the same masks in both passes, whichever of them can be fused."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fuse_helpers import Calling
+from helpers import DEVICE, randn
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import stridewise
+
+
+def convolved(self, x, is_fusable=True):
+    if not is_fusable:
+        random.random()  # which cannot be recorded
+    return self.conv(x).relu()
+
+
+def fusable_without_gradients(self, x):
+    return convolved(self, x, not torch.is_grad_enabled())
+
+
+def fusable_with_gradients(self, x):
+    return convolved(self, x, torch.is_grad_enabled())
+
+
+def attending(self, x):
+    h = fusable_without_gradients(self, x).mT.contiguous()[:, None]
+    return F.scaled_dot_product_attention(h, h, h, dropout_p=0.5)
+
+
+def dropped(model, *arguments):
+    return F.dropout(model(*arguments), 0.5)
+
+
+def nested(reentrant):
+    return lambda model, x: checkpoint(dropped, model, x, use_reentrant=reentrant)
+
+
+def fusable_for_some_arguments(model, x):
+    return torch.cat([dropped(model, x, is_fusable) for is_fusable in (True, False, True)])
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize(
+    ("forward", "call"),
+    [
+        *[
+            (forward, call)
+            for forward in (fusable_without_gradients, fusable_with_gradients)
+            for call in (dropped, nested(False), nested(True))
+        ],
+        (attending, dropped),
+        (convolved, fusable_for_some_arguments),
+    ],
+)
+def test_a_recomputation_repeats_its_forward_pass(forward, call, keeps):
+    model = stridewise.fuse(Calling(forward, conv=nn.Conv1d(16, 16, 3)))
+    other, outputs = nn.Conv1d(16, 16, 3, device=DEVICE), []
+
+    def noted(x):
+        outputs.append(y := call(model, x))
+        return y
+
+    stridewise.enable(keep_channels_last=keeps)
+    for _ in range(3):
+        x = randn(2, 12, 16).mT.requires_grad_()
+        checkpoint(other, x, use_reentrant=True)  # it notes a layout for a like input
+        checkpoint(noted, x, use_reentrant=True).sum().backward()
+        torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+        outputs.clear()
