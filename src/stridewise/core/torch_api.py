@@ -122,11 +122,13 @@ def is_in_function_forward() -> bool:
 
 
 def is_in_programs_function() -> bool:
-    """In the forward pass of an autograd function that is not ours: those use `direct_apply`."""
-    if not is_in_function_forward():
-        return False
-    apply = inspect.unwrap(vars(torch.autograd.Function)["apply"]).__code__
-    return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
+    """In the forward pass of an autograd function that is not ours. Ours run only where gradients
+    are recorded, and so never within a reentrant checkpoint's first pass."""
+    return is_in_function_forward() and not any(
+        (frame.f_code.co_name, frame.f_code.co_varnames[:1]) == ("forward", ("ctx",))
+        and frame.f_globals.get("__name__", "").startswith("stridewise.")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def may_be_checkpointed() -> bool:
