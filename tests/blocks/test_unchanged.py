@@ -308,6 +308,33 @@ def test_a_filter_that_is_left_to_stock_gets_a_gradient_with_its_own_strides(lay
     assert [g.stride() for g in gradients] == [w.stride() for w in weights]
 
 
+@pytest.mark.parametrize("is_ours", [False, True])
+@pytest.mark.parametrize(
+    "filter_of",
+    [
+        lambda w: F.batch_norm(w.view(1, 8, -1), None, None, training=True).reshape_as(w),
+        lambda w: w.transpose(0, 1).flip(2, 3),
+    ],
+    ids=["standardised", "flipped"],
+)
+def test_a_computed_filters_parameter_gets_stocks_gradient(filter_of, is_ours, monkeypatch):
+    monkeypatch.setattr("stridewise.blocks.lowering._is_wholly_ours", lambda conv, args: is_ours)
+
+    def forward(self, x):
+        return F.silu(self.norm(F.conv2d(x, filter_of(self.conv.weight))))
+
+    def gradient():
+        return torch.autograd.grad(model(x).sin().sum(), model.conv.weight)
+
+    model = Calling(forward, conv=nn.Conv2d(8, 8, 3), norm=nn.GroupNorm(2, 8))
+    x = randn(2, 8, 7, 7)
+    expected = gradient()
+    stridewise.fuse(model)
+    with stridewise.trace() as trace:
+        torch.testing.assert_close(gradient(), expected, rtol=1e-3, atol=1e-3, check_stride=True)
+    assert fusions(trace)
+
+
 def test_a_recomputation_follows_a_forward_pass_that_was_not_fused(model):
     x = image().requires_grad_()
     expected = torch.autograd.grad(copy.deepcopy(model)(x).sin().sum(), x)

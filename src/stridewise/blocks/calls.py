@@ -63,7 +63,7 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def with_contiguous_gradient(x: Tensor) -> Tensor:
-    """A view's backward pass copies what it cannot reshape."""
+    """The same values, with a gradient that is contiguous whatever layout it arrives in."""
     return x.reshape(-1).view(x.shape)
 
 

@@ -44,7 +44,7 @@ from stridewise.runtime import settings
 # The tables of a graph's frozen norms are made together, in about this many launches.
 _TABLE_LAUNCHES = 12
 _MIN_SMALL_CALLS, _MAX_NODES_A_STEP = 4, 100  # for fusing to repay a program's guards
-_LONE_CALL_FACTOR = 16  # how much larger than our kernels' least size one call must be for that
+_LONE_CALL_FACTOR = 16  # one call repays them at this multiple of the least size that `auto` takes
 _EPILOGUE = ("alpha", "activation", "slope")
 _NONE: Any = None  # in a template's place for a tensor
 
@@ -116,7 +116,7 @@ def _give_stock_channels_last(conv: Node) -> None:
     tap."""
     x, w = (cast(Node, conv.kwargs[role]) for role in ("x", "weight"))
     _, channels, *taps = value(w).shape
-    if max(taps) > 1 and value(w).requires_grad and value(w).is_contiguous():
+    if max(taps) > 1 and value(w).requires_grad and value(conv).is_contiguous():
         conv.update_kwarg("weight", insert(conv, calls.with_contiguous_gradient, w, like=w))
     is_saved_twice = value(conv).requires_grad and is_callers(x) and value(x).stride(1) != 1
     role = "weight" if is_saved_twice and channels > 1 and max(taps) > 1 else "x"
@@ -337,16 +337,26 @@ def _nearest(
 _REMAPS: dict[str, Callable[..., Any]] = {"pad": _pad, "interpolate": _nearest}
 
 
-def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
-    """In place. Gives the change in how often each rule has fired: some need a step's plan, and an
-    activation that is split off again counts as minus one."""
-    split = sum(map(_split_off_activation, list(graph.nodes)))
-    watched = set[Node]()  # what the caller's own backward pass follows
+def _watched(graph: Graph, parameters: Collection[Node]) -> set[Node]:
+    """The values, beside the outputs, whose gradients the caller can see. A filter's has the right
+    layout already, unlike that of a parameter which is normalised, as in weight standardisation."""
+    watched, of_parameters = set[Node](), set(parameters)
     for node in graph.nodes:
         is_input = node.op == "placeholder" and node not in parameters and value(node).requires_grad
         if is_input or not watched.isdisjoint(node.all_input_nodes):
             watched.add(node)
-    output = graph.output_node()
+        elif node.all_input_nodes and of_parameters.issuperset(node.all_input_nodes):
+            of_parameters.add(node)
+    operands = [step.kwargs.get(role) for step in graph.nodes for role in ("x", "residual")]
+    taken = {node for node in operands if isinstance(node, Node) and node in of_parameters}
+    return watched | taken
+
+
+def lower(graph: Graph, parameters: Collection[Node]) -> Counter[str]:
+    """In place. Gives the change in how often each rule has fired: some need a step's plan, and an
+    activation that is split off again counts as minus one."""
+    split = sum(map(_split_off_activation, list(graph.nodes)))
+    watched, output = _watched(graph, parameters), graph.output_node()
     lowering = _Lowering(
         layouts.restore_strides(graph, lambda node: node in watched or output in node.users)
     )

@@ -32,7 +32,7 @@ _MAX_NOTES = 1 << 15  # far more calls than wait for their backward passes at on
 # The notes of calls that no frame of `torch.utils.checkpoint` accounts for.
 _unframed: Notes = {}
 _lock = threading.Lock()
-_has_noted_layouts = False
+_has_noted_layouts = False  # whether any such note has been made with `keep_channels_last` on
 
 
 def follow(
@@ -139,8 +139,8 @@ def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | N
 
 
 def may_keep_layouts() -> bool:
-    """Whether a pass of a reentrant checkpoint may keep channels-last. A note of a layout outlasts
-    the setting, and so does this."""
+    """Whether a pass of a reentrant checkpoint may keep channels-last. It stays true after the
+    setting is switched off, since a recomputation may still follow an earlier note."""
     return _has_noted_layouts or settings.keeping_here()
 
 
