@@ -98,7 +98,7 @@ def _fresh_state():
         selection.prefer(family, None)
     notices._given.clear()
     recomputation._unframed.clear()
-    recomputation._has_noted_layouts = False
+    recomputation._first_kept_at = None
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """A reentrant checkpoint draws the same masks in both passes, whichever of them can be fused."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -36,6 +37,12 @@ def dropped(model, *arguments):
     return F.dropout(model(*arguments), 0.5)
 
 
+def inferred(model, x):
+    with torch.inference_mode():
+        h = model(x)
+    return F.dropout(h.clone(), 0.5) + x.sum()
+
+
 def nested(reentrant):
     return lambda model, x: checkpoint(dropped, model, x, use_reentrant=reentrant)
 
@@ -52,9 +59,11 @@ def fusable_for_some_arguments(model, x):
         *[
             (forward, call)
             for forward in (fusable_without_gradients, fusable_with_gradients)
-            for call in (dropped, nested(False), nested(True))
+            for call in (dropped, nested(False), nested(True), inferred)
         ],
         (attending, dropped),
+        (attending, inferred),
+        (convolved, inferred),
         (convolved, fusable_for_some_arguments),
     ],
 )
@@ -73,3 +82,60 @@ def test_a_recomputation_repeats_its_forward_pass(forward, call, keeps):
         checkpoint(noted, x, use_reentrant=True).sum().backward()
         torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
         outputs.clear()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("fuses", [False, True])
+def test_layouts_may_first_be_kept_between_the_passes(fuses, reentrant):
+    model, other = (Calling(convolved, conv=nn.Conv1d(16, 16, 3)) for _ in range(2))
+    x, outputs = randn(2, 12, 16).mT.requires_grad_(), []
+
+    def noted(x):
+        outputs.append(y := dropped(model, x))
+        return y
+
+    stridewise.enable()
+    if fuses:
+        stridewise.fuse(model)
+    y = checkpoint(noted, x, use_reentrant=True)
+    with stridewise.enabled(keep_channels_last=True):
+        z = checkpoint(other, x, use_reentrant=reentrant)
+    (y + z).sum().backward()
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+
+
+def test_a_checkpoint_that_seeds_itself_keeps_its_layout():
+    conv, outputs = nn.Conv1d(16, 16, 3, device=DEVICE), []
+
+    def noted(x):
+        h = conv(x)
+        torch.manual_seed(1)
+        outputs.append(y := F.dropout(h, 0.5))
+        return y
+
+    x = randn(2, 12, 16).mT.requires_grad_()
+    with stridewise.enabled(keep_channels_last=True):
+        y = checkpoint(noted, x, use_reentrant=True, preserve_rng_state=False)
+    y.sum().backward()
+    assert outputs[0].stride(1) == 1
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4, check_stride=True)
+
+
+@pytest.mark.parametrize("inside", [None, False, True])
+@pytest.mark.parametrize(("first", "second"), [(True, None), (True, False), (False, True)])
+def test_inference_in_a_checkpoint_outlasts_a_switch(first, second, inside):
+    conv, outputs = nn.Conv1d(16, 16, 3, device=DEVICE), []
+
+    def mode(keeps):
+        return nullcontext() if keeps is None else stridewise.enabled(keep_channels_last=keeps)
+
+    def noted(x):
+        with mode(inside):
+            outputs.append(y := inferred(conv, x))
+        return y
+
+    with mode(first):
+        y = checkpoint(noted, randn(2, 12, 16).mT.requires_grad_(), use_reentrant=True)
+    with mode(second):
+        y.sum().backward()
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4, check_stride=True)

@@ -308,25 +308,41 @@ def test_a_filter_that_is_left_to_stock_gets_a_gradient_with_its_own_strides(lay
     assert [g.stride() for g in gradients] == [w.stride() for w in weights]
 
 
+@pytest.mark.parametrize(("channels", "size"), [(1, 8), (8, 5)])
+def test_so_does_a_channels_last_filter_whose_output_has_both_layouts(channels, size, monkeypatch):
+    monkeypatch.setattr("stridewise.blocks.lowering._is_wholly_ours", lambda conv, args: False)
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, channels, 3))
+    x = randn(2, 8, size, size).to(memory_format=torch.channels_last)
+    assert fusions(check(model.to(memory_format=torch.channels_last), x, training=True))
+    (gradient,) = torch.autograd.grad(model(x).sin().sum(), model[2].weight)
+    assert gradient.is_contiguous(memory_format=torch.channels_last)
+
+
+def standardised(w):
+    return F.batch_norm(w.view(1, 8, -1), None, None, training=True).reshape_as(w)
+
+
 @pytest.mark.parametrize("is_ours", [False, True])
 @pytest.mark.parametrize(
     "filter_of",
     [
-        lambda w: F.batch_norm(w.view(1, 8, -1), None, None, training=True).reshape_as(w),
-        lambda w: w.transpose(0, 1).flip(2, 3),
+        lambda w, mask: standardised(w),
+        lambda w, mask: standardised(w * mask),
+        lambda w, mask: w.transpose(0, 1).flip(2, 3),
     ],
-    ids=["standardised", "flipped"],
+    ids=["standardised", "pruned", "flipped"],
 )
 def test_a_computed_filters_parameter_gets_stocks_gradient(filter_of, is_ours, monkeypatch):
     monkeypatch.setattr("stridewise.blocks.lowering._is_wholly_ours", lambda conv, args: is_ours)
 
     def forward(self, x):
-        return F.silu(self.norm(F.conv2d(x, filter_of(self.conv.weight))))
+        return F.silu(self.norm(F.conv2d(x, filter_of(self.conv.weight, self.mask))))
 
     def gradient():
         return torch.autograd.grad(model(x).sin().sum(), model.conv.weight)
 
     model = Calling(forward, conv=nn.Conv2d(8, 8, 3), norm=nn.GroupNorm(2, 8))
+    model.register_buffer("mask", (randn(8, 8, 3, 3) > -1).float())
     x = randn(2, 8, 7, 7)
     expected = gradient()
     stridewise.fuse(model)

@@ -226,6 +226,24 @@ def test_inference_mode_is_no_checkpoint_and_does_not_wait(compiler, name):
     assert not compiler.awaited
 
 
+def test_kernels_may_arrive_before_a_checkpoint_repeats_its_inference(compiler):
+    norm, outputs = nn.InstanceNorm2d(4, device=DEVICE), []
+
+    def noted(x):
+        with torch.inference_mode():
+            h = norm(x)
+        outputs.append(y := nn.functional.dropout(h.clone(), 0.5))
+        return y * x
+
+    x = randn(2, 4, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
+    stridewise.enable(keep_channels_last=True)
+    y = checkpoint(noted, x, use_reentrant=True)
+    compiler.finish()
+    y.sum().backward()
+    assert outputs[0].stride(1) == 1
+    torch.testing.assert_close(*outputs, check_stride=True)
+
+
 @pytest.mark.parametrize(
     ("name", "keeps", "reentrant"),
     [("fused", True, None), ("fused", False, False), ("instance", False, True)],

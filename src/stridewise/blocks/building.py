@@ -130,7 +130,12 @@ def _build(
     # A filter is split where the pieces of a `cat` meet, and only an image's channels are guarded.
     splits = graph.find_nodes(op="call_function", target=filters.input_channels)
     recorder.needs_its_sizes |= any(value(node).dim() == 3 for node in splits)
-    parameters = {node for node, t in recorder.inputs.items() if isinstance(t, nn.Parameter)}
+    buffers = {id(t) for t in module.buffers() if not t.requires_grad}
+    parameters = {
+        node
+        for node, t in recorder.inputs.items()
+        if isinstance(t, nn.Parameter) or id(t) in buffers
+    }
     is_one_step = sum(node.target in steps.ALL for node in graph.nodes) == 1
     fired += lowering.lower(graph, parameters)
     if not lowering.gains_time(graph, is_one_step and not fired):

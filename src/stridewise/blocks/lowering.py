@@ -6,6 +6,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from math import prod
 from typing import Any, cast
 
 import torch
@@ -29,7 +30,13 @@ from stridewise.fusion.nodes import (
 from stridewise.ops.common.activations import finish, fuses_in_training, shows_its_slope
 from stridewise.ops.common.costs import require_large
 from stridewise.ops.common.epilogue import LEAKY_SLOPE
-from stridewise.ops.common.layouts import CHANNELS_LAST, CONTIGUOUS, KEPT, MAPS_LAST
+from stridewise.ops.common.layouts import (
+    CHANNELS_LAST,
+    CONTIGUOUS,
+    KEPT,
+    MAPS_LAST,
+    suggests_channels_last,
+)
 from stridewise.ops.conv.geometry import Geometry
 from stridewise.ops.conv.operator import CONVOLUTION, CONVOLUTION_BACKWARD, ConvArgs, ConvGradArgs
 from stridewise.ops.families import choice_for
@@ -110,13 +117,20 @@ def _last(step: Node, role: str) -> Any:
     return operand if is_known else insert(step, calls.channels_last, operand, like=operand)
 
 
+def _is_channels_first_on_stock(y: Tensor, x: Tensor, w: Tensor) -> bool:
+    """Of a convolution. An output of one channel or one pixel has both layouts."""
+    has_both = y.dim() > 3 and 1 in (y.shape[1], prod(y.shape[2:]))
+    return y.is_contiguous() and not (has_both and any(map(suggests_channels_last, (x, w))))
+
+
 def _give_stock_channels_last(conv: Node) -> None:
     """Stock gives channels-last if either operand has it. A copy of the caller's input would be
     saved beside the input itself, so then the filter is copied, unless it has one channel or
     tap."""
     x, w = (cast(Node, conv.kwargs[role]) for role in ("x", "weight"))
     _, channels, *taps = value(w).shape
-    if max(taps) > 1 and value(w).requires_grad and value(conv).is_contiguous():
+    is_trained = value(w).requires_grad and value(conv).requires_grad
+    if max(taps) > 1 and is_trained and _is_channels_first_on_stock(*map(value, (conv, x, w))):
         conv.update_kwarg("weight", insert(conv, calls.with_contiguous_gradient, w, like=w))
     is_saved_twice = value(conv).requires_grad and is_callers(x) and value(x).stride(1) != 1
     role = "weight" if is_saved_twice and channels > 1 and max(taps) > 1 else "x"
@@ -339,7 +353,8 @@ _REMAPS: dict[str, Callable[..., Any]] = {"pad": _pad, "interpolate": _nearest}
 
 def _watched(graph: Graph, parameters: Collection[Node]) -> set[Node]:
     """The values, beside the outputs, whose gradients the caller can see. A filter's has the right
-    layout already, unlike that of a parameter which is normalised, as in weight standardisation."""
+    layout already, unlike that of a parameter which is normalised, as in weight standardisation.
+    `parameters` includes the module's buffers, such as a pruning mask."""
     watched, of_parameters = set[Node](), set(parameters)
     for node in graph.nodes:
         is_input = node.op == "placeholder" and node not in parameters and value(node).requires_grad

@@ -17,7 +17,7 @@ from stridewise.ops import families
 from stridewise.ops.conv.operator import CONVOLUTION
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch import foresight
+from stridewise.runtime.dispatch import foresight, recomputation
 from stridewise.runtime.dispatch.selection import normalised
 from stridewise.runtime.native import activation
 from stridewise.runtime.settings import Settings
@@ -97,6 +97,7 @@ def switch_to(wanted: Settings | None) -> None:
         else:
             selection.apply_all()
             install_hooks()
+    recomputation.note_switch()
 
 
 def install_hooks() -> None:

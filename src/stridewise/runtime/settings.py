@@ -71,8 +71,12 @@ def keeping_here() -> bool:
     """Whether this thread's calls keep channels-last."""
     if _replayed and (then := _replayed.get(threading.get_ident())):
         return then.keeping
-    keeps = active is not None and active.keep_channels_last
-    return keeps and not (_excluded and threading.get_ident() in _excluded)
+    return active is not None and active.keep_channels_last and not is_excluded()
+
+
+def is_excluded() -> bool:
+    """Whether this thread is inside a module that `channels_last` has excluded."""
+    return bool(_excluded) and threading.get_ident() in _excluded
 
 
 def any_thread_has_context() -> bool:

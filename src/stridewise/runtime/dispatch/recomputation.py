@@ -11,6 +11,7 @@ be the same. The layout matters because any dropout that follows draws its mask 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -22,7 +23,7 @@ from stridewise.core.torch_api import CheckpointFrame
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import deferral
 from stridewise.runtime.dispatch.deferral import Script
-from stridewise.runtime.settings import Snapshot
+from stridewise.runtime.settings import Settings, Snapshot
 
 Notes = dict[Hashable, Snapshot | None]
 _T = TypeVar("_T")
@@ -32,7 +33,11 @@ _MAX_NOTES = 1 << 15  # far more calls than wait for their backward passes at on
 # The notes of calls that no frame of `torch.utils.checkpoint` accounts for.
 _unframed: Notes = {}
 _lock = threading.Lock()
-_has_noted_layouts = False  # whether any such note has been made with `keep_channels_last` on
+# Autograd's next sequence number when the first such note was made with `keep_channels_last` on.
+_first_kept_at: int | None = None
+# That number at each change of `keep_channels_last`, with the settings if they keep layouts.
+_switches: deque[tuple[int, Snapshot | None]] = deque([(0, None)], _MAX_NOTES)
+_outermost: Settings | None = None  # of the last switch outside any checkpoint
 
 
 def follow(
@@ -65,7 +70,8 @@ def follow(
             return _replay(then, ours)
     if frame is not None:
         ours = deferral.following(script := Script())(ours)
-    hooked, in_backward = torch_api.saved_tensor_hooks(False), torch_api.is_in_backward()
+    hooked = torch_api.saved_tensor_hooks(False)
+    in_backward = torch_api.is_in_backward() if random else torch_api.is_recomputing()
     key = _key(op, arguments, random) if random or (hooked and frame is None) else None
     recomputing = key is not None and in_backward
     if may_keep and not in_backward:
@@ -74,9 +80,7 @@ def follow(
     try:
         if recomputing:
             result = _replay(now := _unframed.get(key), ours)
-        elif (
-            may_keep and in_backward and (then := _with_noted_layout(op, arguments[0], now)) != now
-        ):
+        elif may_keep and (then := _with_first_layout(op, arguments[0], now)) != now:
             result = _replay(now := then, ours)  # in a reentrant or an outer checkpoint
         elif now is not None:
             result = ours()
@@ -124,16 +128,47 @@ def _layout_keys(op: str, x: Tensor) -> list[Hashable]:
 
 
 def _note_layout(op: str, x: Tensor, now: Snapshot | None) -> None:
-    global _has_noted_layouts
+    global _first_kept_at
     keeping = now if now is not None and now.keeping else None
     if (keeping or _unframed) and _may_be_recomputed(False):
-        _has_noted_layouts |= keeping is not None
+        if keeping and _first_kept_at is None:
+            _first_kept_at = torch_api.next_node_number()
         for key in _layout_keys(op, x):
             _note(key, keeping)
 
 
+def note_switch() -> None:
+    """A switch inside a checkpoint is not noted, since the recomputation makes it again."""
+    global _outermost
+    if torch_api.is_in_backward() or torch_api.is_in_programs_function():
+        return
+    _outermost = settings.active
+    keeps = _outermost is not None and _outermost.keep_channels_last
+    if keeps != (_switches[-1][1] is not None):
+        keeping = Snapshot(dict(settings.choices), True) if keeps else None
+        _switches.append((torch_api.next_node_number(), keeping))
+
+
+def _with_first_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | None:
+    """The settings that give a recomputed call the layout of its forward pass."""
+    if not torch_api.is_in_backward():
+        return now
+    if torch_api.is_recomputing():
+        return _with_noted_layout(op, x, now)
+    # Inference leaves no note, so it follows the mode that the running node was made in.
+    number, keeps = torch_api.backward_node_number(), _switches[-1][1] is not None
+    then = next((keeping for at, keeping in reversed(_switches) if at <= number), None)
+    if keeps == (then is not None) or settings.active is not _outermost:
+        return now  # the mode is as it was, or the checkpointed code has set its own
+    if then and torch_api.is_ordinary(x) and not settings.is_excluded():
+        return then
+    return now and now._replace(keeping=False)
+
+
 def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | None:
-    keys = _layout_keys(op, x) if _unframed else []
+    keys = _layout_keys(op, x) if _first_kept_at is not None else []
+    if torch_api.backward_node_number() + 1 < (_first_kept_at or 0):
+        del keys[1:]  # its forward pass made no note, and a like call's note is not its own
     then = next((_unframed.get(key) for key in keys if key in _unframed), None)
     return then or (now and now._replace(keeping=False))
 
@@ -141,14 +176,12 @@ def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | N
 def may_keep_layouts() -> bool:
     """Whether a pass of a reentrant checkpoint may keep channels-last. It stays true after the
     setting is switched off, since a recomputation may still follow an earlier note."""
-    return _has_noted_layouts or settings.keeping_here()
+    return _first_kept_at is not None or settings.keeping_here()
 
 
 def _may_be_recomputed(taken: bool) -> bool:
     """A checkpoint runs its forward pass under saved-tensor hooks, or inside an autograd function.
     A call of ours with no gradient is noted as well, for programs that recompute by hand."""
-    if torch.is_inference_mode_enabled():
-        return False
     if torch_api.saved_tensor_hooks(False) or torch_api.is_in_function_forward():
         return True
     return taken and not torch.is_grad_enabled()
