@@ -123,7 +123,7 @@ def is_recomputing() -> bool:
 
 def next_node_number() -> int:
     """The sequence number that autograd will give to this thread's next node."""
-    return _C._autograd._get_sequence_nr()
+    return int(_C._autograd._get_sequence_nr())
 
 
 def backward_node_number() -> int:
