@@ -297,10 +297,10 @@ def test_checkpointing(reentrant):
     assert len(fusions(check(Block(), image(), training=True, call=call))) == 2
 
 
-@pytest.mark.parametrize("layer", [nn.Conv1d, nn.Conv2d])
-def test_a_filter_that_is_left_to_stock_gets_a_gradient_with_its_own_strides(layer, monkeypatch):
+@pytest.mark.parametrize(("layer", "taps"), [(nn.Conv1d, 3), (nn.Conv2d, 3), (nn.Conv2d, 1)])
+def test_a_filter_that_is_left_to_stock_gets_a_gradient_with_its_strides(layer, taps, monkeypatch):
     monkeypatch.setattr("stridewise.blocks.lowering._is_wholly_ours", lambda conv, args: False)
-    model = nn.Sequential(layer(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), layer(8, 8, 3))
+    model = nn.Sequential(layer(3, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), layer(8, 8, taps))
     x = randn(2, 3, *[8] * len(model[0].kernel_size))
     assert fusions(check(model, x, training=True))
     weights = [model[0].weight, model[3].weight]

@@ -130,7 +130,7 @@ def _give_stock_channels_last(conv: Node) -> None:
     x, w = (cast(Node, conv.kwargs[role]) for role in ("x", "weight"))
     _, channels, *taps = value(w).shape
     is_trained = value(w).requires_grad and value(conv).requires_grad
-    if max(taps) > 1 and is_trained and _is_channels_first_on_stock(*map(value, (conv, x, w))):
+    if is_trained and _is_channels_first_on_stock(*map(value, (conv, x, w))):
         conv.update_kwarg("weight", insert(conv, calls.with_contiguous_gradient, w, like=w))
     is_saved_twice = value(conv).requires_grad and is_callers(x) and value(x).stride(1) != 1
     role = "weight" if is_saved_twice and channels > 1 and max(taps) > 1 else "x"
