@@ -1,7 +1,10 @@
 """A reentrant checkpoint draws the same masks in both passes, whichever of them can be fused."""
 
 import random
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -121,21 +124,43 @@ def test_a_checkpoint_that_seeds_itself_keeps_its_layout():
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4, check_stride=True)
 
 
-@pytest.mark.parametrize("inside", [None, False, True])
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("where", ["plain", "nested", "in a thread", "with its own mode"])
 @pytest.mark.parametrize(("first", "second"), [(True, None), (True, False), (False, True)])
-def test_inference_in_a_checkpoint_outlasts_a_switch(first, second, inside):
+def test_inference_in_a_checkpoint_outlasts_a_switch(first, second, where):
     conv, outputs = nn.Conv1d(16, 16, 3, device=DEVICE), []
 
     def mode(keeps):
         return nullcontext() if keeps is None else stridewise.enabled(keep_channels_last=keeps)
 
     def noted(x):
-        with mode(inside):
+        with mode(not first if where == "with its own mode" else None):
             outputs.append(y := inferred(conv, x))
         return y
 
-    with mode(first):
-        y = checkpoint(noted, randn(2, 12, 16).mT.requires_grad_(), use_reentrant=True)
+    call = partial(checkpoint, noted, use_reentrant=True)
+    if where == "nested":
+        call = partial(checkpoint, call, use_reentrant=True)
+    x = randn(2, 12, 16).mT.requires_grad_()
+    with mode(first), ThreadPoolExecutor(1) as pool:
+        y = pool.submit(call, x).result() if where == "in a thread" else call(x)
     with mode(second):
         y.sum().backward()
-    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4, check_stride=True)
+    torch.testing.assert_close(outputs[0], outputs[-1], atol=1e-4, rtol=1e-4, check_stride=True)
+    with mode(True), torch.inference_mode():
+        assert conv(x).stride(1) == 1
+
+
+def test_a_compiled_function_may_break_its_graph_in_inference_mode():
+    def forward(x):
+        with torch.inference_mode():
+            y = x + 1
+            torch._dynamo.graph_break()
+            return y * 2
+
+    stridewise.enable(keep_channels_last=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        y = torch.compile(forward, backend="eager")(x := randn(3))
+    assert y.is_inference()
+    assert torch.equal(y, (x + 1) * 2)

@@ -240,7 +240,7 @@ def test_kernels_may_arrive_before_a_checkpoint_repeats_its_inference(compiler):
     y = checkpoint(noted, x, use_reentrant=True)
     compiler.finish()
     y.sum().backward()
-    assert outputs[0].stride(1) == 1
+    assert outputs[0].is_contiguous()
     torch.testing.assert_close(*outputs, check_stride=True)
 
 

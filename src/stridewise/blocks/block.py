@@ -104,7 +104,7 @@ class Block:
         serve = functools.partial(self._serve, module, args, kwargs)
         is_hooked = torch_api.saved_tensor_hooks(False)
         # In a reentrant checkpoint both passes need one layout, since dropout follows memory order.
-        if torch_api.is_in_function_forward() or (torch_api.is_recomputing() and not is_hooked):
+        if torch_api.is_in_function_forward() or (torch_api.is_in_backward() and not is_hooked):
             serve = deferral.waiting()(serve)
         if is_hooked:  # a recomputation must save the same tensors
             op, arguments = f"fused {type(module).__name__}", (*args, *kwargs.values())
@@ -186,7 +186,7 @@ def _refusal_here() -> _Refusal | None:
     in only one of a reentrant checkpoint's passes, so where those differ it is fused in neither."""
     if not torch_modules.is_calling_plainly():
         return _Refusal("it is being compiled, traced or transformed")
-    is_recomputed = torch_api.is_recomputing() and not settings.is_replaying()
+    is_recomputed = torch_api.is_in_backward() and not settings.is_replaying()
     if (is_recomputed or torch_api.is_in_function_forward()) and recomputation.may_keep_layouts():
         return _Refusal("it is in a reentrant checkpoint, with keep_channels_last")
     return None

@@ -115,12 +115,6 @@ def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def is_recomputing() -> bool:
-    """Whether a call could be repeating one that was seen to be in an autograd function. Inference
-    mode hides that, so it leaves no notes to follow."""
-    return is_in_backward() and not torch.is_inference_mode_enabled()
-
-
 def next_node_number() -> int:
     """The sequence number that autograd will give to this thread's next node."""
     return int(_C._autograd._get_sequence_nr())
@@ -141,13 +135,10 @@ def is_in_function_forward() -> bool:
 def is_in_programs_function() -> bool:
     """In the forward pass of an autograd function that is not ours. Ours run only where gradients
     are recorded, and so never within a reentrant checkpoint's first pass."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    if torch.is_inference_mode_enabled():
-        return any(frame.f_code is torch.autograd.Function.apply.__code__ for frame in frames)
     return is_in_function_forward() and not any(
         (frame.f_code.co_name, frame.f_code.co_varnames[:1]) == ("forward", ("ctx",))
         and frame.f_globals.get("__name__", "").startswith("stridewise.")
-        for frame in frames
+        for frame, _ in traceback.walk_stack(sys._getframe())
     )
 
 

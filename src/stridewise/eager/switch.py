@@ -12,12 +12,12 @@ from stridewise.core import versions
 from stridewise.core.errors import refusal
 from stridewise.core.notices import warn_once
 from stridewise.core.torch_switches import SUGGEST_NHWC
-from stridewise.eager import conversion, lookahead
+from stridewise.eager import checkpointed_inference, conversion, lookahead
 from stridewise.ops import families
 from stridewise.ops.conv.operator import CONVOLUTION
 from stridewise.ops.families import selection
 from stridewise.runtime import settings
-from stridewise.runtime.dispatch import foresight, recomputation
+from stridewise.runtime.dispatch import foresight
 from stridewise.runtime.dispatch.selection import normalised
 from stridewise.runtime.native import activation
 from stridewise.runtime.settings import Settings
@@ -88,6 +88,8 @@ def restoring() -> Iterator[None]:
 def switch_to(wanted: Settings | None) -> None:
     if wanted is not None:
         activation.start()
+        if wanted.keep_channels_last:
+            checkpointed_inference.install()
     with selection.changing():
         settings.active = wanted
         _suggest_channels_last(wanted is not None and wanted.keep_channels_last)
@@ -97,7 +99,6 @@ def switch_to(wanted: Settings | None) -> None:
         else:
             selection.apply_all()
             install_hooks()
-    recomputation.note_switch()
 
 
 def install_hooks() -> None:

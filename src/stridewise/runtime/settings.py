@@ -75,7 +75,7 @@ def keeping_here() -> bool:
 
 
 def is_excluded() -> bool:
-    """Whether this thread is inside a module that `channels_last` has excluded."""
+    """Whether this thread is inside an excluded module, or a checkpoint's inference."""
     return bool(_excluded) and threading.get_ident() in _excluded
 
 

@@ -159,12 +159,8 @@ def must_wait(is_backend_op: bool) -> bool:
         return True
     is_hooked, is_replayed = bool(torch_api.saved_tensor_hooks(False)), settings.is_replaying()
     if settings.keeping_here():  # the sides' layouts differ, and so would a dropout's masks
-        is_forward = (  # which a backward pass runs only to recompute it
-            torch.is_grad_enabled()
-            or torch.is_inference_mode_enabled()
-            or torch_api.is_in_function_forward()
-        )
-        is_recomputed = is_replayed or (torch_api.is_in_backward() and is_forward)
+        records = torch.is_grad_enabled() or torch_api.is_in_function_forward()
+        is_recomputed = is_replayed or (torch_api.is_in_backward() and records)
         return is_hooked or is_recomputed or torch_api.is_in_programs_function()
     return not is_backend_op and (is_replayed or (is_hooked and _here.script is None))
 

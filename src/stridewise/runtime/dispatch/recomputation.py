@@ -11,7 +11,6 @@ be the same. The layout matters because any dropout that follows draws its mask 
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -23,7 +22,7 @@ from stridewise.core.torch_api import CheckpointFrame
 from stridewise.runtime import settings
 from stridewise.runtime.dispatch import deferral
 from stridewise.runtime.dispatch.deferral import Script
-from stridewise.runtime.settings import Settings, Snapshot
+from stridewise.runtime.settings import Snapshot
 
 Notes = dict[Hashable, Snapshot | None]
 _T = TypeVar("_T")
@@ -35,9 +34,6 @@ _unframed: Notes = {}
 _lock = threading.Lock()
 # Autograd's next sequence number when the first such note was made with `keep_channels_last` on.
 _first_kept_at: int | None = None
-# That number at each change of `keep_channels_last`, with the settings if they keep layouts.
-_switches: deque[tuple[int, Snapshot | None]] = deque([(0, None)], _MAX_NOTES)
-_outermost: Settings | None = None  # of the last switch outside any checkpoint
 
 
 def follow(
@@ -70,8 +66,7 @@ def follow(
             return _replay(then, ours)
     if frame is not None:
         ours = deferral.following(script := Script())(ours)
-    hooked = torch_api.saved_tensor_hooks(False)
-    in_backward = torch_api.is_in_backward() if random else torch_api.is_recomputing()
+    hooked, in_backward = torch_api.saved_tensor_hooks(False), torch_api.is_in_backward()
     key = _key(op, arguments, random) if random or (hooked and frame is None) else None
     recomputing = key is not None and in_backward
     if may_keep and not in_backward:
@@ -80,7 +75,9 @@ def follow(
     try:
         if recomputing:
             result = _replay(now := _unframed.get(key), ours)
-        elif may_keep and (then := _with_first_layout(op, arguments[0], now)) != now:
+        elif (
+            may_keep and in_backward and (then := _with_noted_layout(op, arguments[0], now)) != now
+        ):
             result = _replay(now := then, ours)  # in a reentrant or an outer checkpoint
         elif now is not None:
             result = ours()
@@ -137,36 +134,8 @@ def _note_layout(op: str, x: Tensor, now: Snapshot | None) -> None:
             _note(key, keeping)
 
 
-def note_switch() -> None:
-    """A switch inside a checkpoint is not noted, since the recomputation makes it again."""
-    global _outermost
-    if torch_api.is_in_backward() or torch_api.is_in_programs_function():
-        return
-    _outermost = settings.active
-    keeps = _outermost is not None and _outermost.keep_channels_last
-    if keeps != (_switches[-1][1] is not None):
-        keeping = Snapshot(dict(settings.choices), True) if keeps else None
-        _switches.append((torch_api.next_node_number(), keeping))
-
-
-def _with_first_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | None:
-    """The settings that give a recomputed call the layout of its forward pass."""
-    if not torch_api.is_in_backward():
-        return now
-    if torch_api.is_recomputing():
-        return _with_noted_layout(op, x, now)
-    # Inference leaves no note, so it follows the mode that the running node was made in.
-    number, keeps = torch_api.backward_node_number(), _switches[-1][1] is not None
-    then = next((keeping for at, keeping in reversed(_switches) if at <= number), None)
-    if keeps == (then is not None) or settings.active is not _outermost:
-        return now  # the mode is as it was, or the checkpointed code has set its own
-    if then and torch_api.is_ordinary(x) and not settings.is_excluded():
-        return then
-    return now and now._replace(keeping=False)
-
-
 def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | None:
-    keys = _layout_keys(op, x) if _first_kept_at is not None else []
+    keys = _layout_keys(op, x) if _first_kept_at is not None and not settings.is_excluded() else []
     if torch_api.backward_node_number() + 1 < (_first_kept_at or 0):
         del keys[1:]  # its forward pass made no note, and a like call's note is not its own
     then = next((_unframed.get(key) for key in keys if key in _unframed), None)
