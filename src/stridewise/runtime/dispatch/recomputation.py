@@ -32,7 +32,7 @@ _MAX_NOTES = 1 << 15  # far more calls than wait for their backward passes at on
 # The notes of calls that no frame of `torch.utils.checkpoint` accounts for.
 _unframed: Notes = {}
 _lock = threading.Lock()
-# Autograd's next sequence number when the first such note was made with `keep_channels_last` on.
+# The sequence number of the first autograd node whose forward pass can have noted a kept layout.
 _first_kept_at: int | None = None
 
 
@@ -129,14 +129,15 @@ def _note_layout(op: str, x: Tensor, now: Snapshot | None) -> None:
     keeping = now if now is not None and now.keeping else None
     if (keeping or _unframed) and _may_be_recomputed(False):
         if keeping and _first_kept_at is None:
-            _first_kept_at = torch_api.next_node_number()
+            # A running autograd function has its number already.
+            _first_kept_at = torch_api.next_node_number() - torch_api.is_in_function_forward()
         for key in _layout_keys(op, x):
             _note(key, keeping)
 
 
 def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | None:
     keys = _layout_keys(op, x) if _first_kept_at is not None and not settings.is_excluded() else []
-    if torch_api.backward_node_number() + 1 < (_first_kept_at or 0):
+    if torch_api.backward_node_number() < (_first_kept_at or 0):
         del keys[1:]  # its forward pass made no note, and a like call's note is not its own
     then = next((_unframed.get(key) for key in keys if key in _unframed), None)
     return then or (now and now._replace(keeping=False))
