@@ -4,7 +4,8 @@ import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
+from inspect import unwrap
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stridewise
+from stridewise.eager import checkpointed_inference
 
 
 def convolved(self, x, is_fusable=True):
@@ -149,6 +151,27 @@ def test_inference_in_a_checkpoint_outlasts_a_switch(first, second, where):
     torch.testing.assert_close(outputs[0], outputs[-1], atol=1e-4, rtol=1e-4, check_stride=True)
     with mode(True), torch.inference_mode():
         assert conv(x).stride(1) == 1
+
+
+def test_the_mode_may_first_be_switched_on_within_a_checkpoints_inference(monkeypatch):
+    for name in ("__enter__", "__exit__"):
+        monkeypatch.setattr(torch.inference_mode, name, unwrap(getattr(torch.inference_mode, name)))
+    monkeypatch.setattr(
+        checkpointed_inference, "install", cache(unwrap(checkpointed_inference.install))
+    )
+    conv, outputs = nn.Conv1d(16, 16, 3, device=DEVICE), []
+    kept = stridewise.enabled(keep_channels_last=True)(conv.forward)
+
+    def noted(x):
+        outputs.append(y := inferred(kept, x))
+        return y
+
+    checkpoint(
+        noted, x := randn(2, 12, 16).mT.requires_grad_(), use_reentrant=True
+    ).sum().backward()
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4, check_stride=True)
+    with torch.inference_mode():
+        assert kept(x).stride(1) == 1
 
 
 def test_a_compiled_function_may_break_its_graph_in_inference_mode():

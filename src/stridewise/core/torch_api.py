@@ -132,6 +132,13 @@ def is_in_function_forward() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_below_function() -> bool:
+    """Whether an autograd function is among the callers. It is slow, but sees past inference
+    mode."""
+    code = torch.autograd.Function.apply.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def is_in_programs_function() -> bool:
     """In the forward pass of an autograd function that is not ours. Ours run only where gradients
     are recorded, and so never within a reentrant checkpoint's first pass."""

@@ -7,6 +7,7 @@ mode hides from a call that it is in an autograd function, so only the block's s
 from __future__ import annotations
 
 import functools
+import threading
 from typing import Any
 
 import torch
@@ -21,9 +22,17 @@ _EXCLUDES = "_stridewise_excludes"
 def install() -> None:
     """It lasts while we are disabled, since a recomputation may still be to come."""
     enter, leave = torch.inference_mode.__enter__, torch.inference_mode.__exit__
+    # A block that has begun already cannot say when it ends, so it lasts until its thread's next.
+    unended = set[int]()
+    if torch.is_inference_mode_enabled() and torch_api.is_below_function():
+        unended.add(threading.get_ident())
+        settings.exclude_here(1)
 
     @functools.wraps(enter)
     def enter_and_exclude(self: torch.inference_mode) -> None:
+        if threading.get_ident() in unended and not torch.is_inference_mode_enabled():
+            unended.clear()
+            settings.exclude_here(-1)
         if torch_api.may_be_checkpointed():
             vars(self)[_EXCLUDES] = True
             settings.exclude_here(1)
