@@ -135,8 +135,12 @@ def is_in_function_forward() -> bool:
 def is_below_function() -> bool:
     """Whether an autograd function is among the callers. It is slow, but sees past inference
     mode."""
-    code = torch.autograd.Function.apply.__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        isinstance(frame.f_locals.get(name), torch.autograd.function.FunctionCtx)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_name == "forward"
+        for name in frame.f_code.co_varnames[:1]
+    )
 
 
 def is_in_programs_function() -> bool:
