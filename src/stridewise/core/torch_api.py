@@ -132,7 +132,7 @@ def is_in_function_forward() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def is_below_function() -> bool:
+def is_called_by_autograd_function() -> bool:
     """Whether an autograd function is among the callers. It is slow, but sees past inference
     mode."""
     return any(

@@ -20,11 +20,12 @@ _EXCLUDES = "_stridewise_excludes"
 
 @functools.cache
 def install() -> None:
-    """It lasts while we are disabled, since a recomputation may still be to come."""
+    """Wraps `torch.inference_mode` for good, since a recomputation may come after `disable()`."""
     enter, leave = torch.inference_mode.__enter__, torch.inference_mode.__exit__
-    # A block that has begun already cannot say when it ends, so it lasts until its thread's next.
+    # We cannot see the end of a block that began before the wrapping. Its thread therefore keeps
+    # stock's layouts until it begins another block.
     unended = set[int]()
-    if torch.is_inference_mode_enabled() and torch_api.is_below_function():
+    if torch.is_inference_mode_enabled() and torch_api.is_called_by_autograd_function():
         unended.add(threading.get_ident())
         settings.exclude_here(1)
 

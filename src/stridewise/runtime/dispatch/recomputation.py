@@ -138,7 +138,8 @@ def _note_layout(op: str, x: Tensor, now: Snapshot | None) -> None:
 def _with_noted_layout(op: str, x: Tensor, now: Snapshot | None) -> Snapshot | None:
     keys = _layout_keys(op, x) if _first_kept_at is not None and not settings.is_excluded() else []
     if torch_api.backward_node_number() < (_first_kept_at or 0):
-        del keys[1:]  # its forward pass made no note, and a like call's note is not its own
+        # This forward pass made no note, so the key without a state could only find another call's.
+        del keys[1:]
     then = next((_unframed.get(key) for key in keys if key in _unframed), None)
     return then or (now and now._replace(keeping=False))
 
